@@ -1,0 +1,1 @@
+"""Presets, installed as ``unity_rl.configs``."""

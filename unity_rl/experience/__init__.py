@@ -1,0 +1,1 @@
+"""From an environment's steps to transitions, and their storage."""

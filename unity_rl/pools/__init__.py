@@ -1,0 +1,1 @@
+"""Unity players and Gymnasium environments behind one batched interface."""
