@@ -137,12 +137,13 @@ class Arms:
         """
         count = len(self._axes)
         relative = self._axes[:, 0].mT @ self._axes[:, 1]
-        parts = (self._axes, relative, self.position)
-        pose = np.concatenate([part.reshape(count, -1) for part in parts], axis=1)
+        parts = (self._axes.reshape(count, 6, 3), relative, self.position)
+        pose = np.concatenate(parts, axis=1).reshape(count, 33)
         rows = (pose @ _ROWS_SLOPE + _ROWS_OFFSET).reshape(count, 2, 4, 13)
         transposed = rows.mT.copy()  # Jᵀ, once the gaps are removed
         transposed[:, :, 12] = 0.0
-        projections = _IDENTITY - transposed @ (np.linalg.inv(rows @ transposed) @ rows)
+        projections = transposed @ (np.linalg.inv(rows @ transposed) @ rows)
+        np.subtract(_IDENTITY, projections, out=projections)
         sweep = projections[:, 0] @ projections[:, 1]
         return np.linalg.matrix_power(sweep, self._engine.solver_iterations)
 

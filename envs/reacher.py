@@ -4,7 +4,7 @@ import sys
 
 import numpy as np
 
-from .arms import HAND_RADIUS, Arms
+from .arms import HAND_RADIUS, Arms, Engine
 from .player import main
 from .scene import Behavior
 from .settings import Parameters
@@ -26,10 +26,16 @@ class Reacher:
         parameters=("goal_size", "goal_speed", "deviation", "deviation_freq"),
     )
 
-    def __init__(self, agents: int, random: np.random.Generator, parameters: Parameters) -> None:
+    def __init__(
+        self,
+        agents: int,
+        random: np.random.Generator,
+        parameters: Parameters,
+        engine: Engine | None = None,
+    ) -> None:
         self._random = random
         self._parameters = parameters
-        self.arms = Arms(agents)
+        self.arms = Arms(agents, engine)
         self.goal_angle = np.zeros(agents)  # degrees
         self.goal_speed = np.zeros(agents)  # degrees per tick
         self._reach = np.zeros(agents)  # distance between centres at which hand and goal touch
