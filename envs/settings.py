@@ -100,19 +100,24 @@ def _read_parameter(payload: _Reader, parameters: Parameters) -> None:
 def _read_sampler(name: str, payload: _Reader, parameters: Parameters) -> None:
     seed, sampler = payload.read("ii")
     random = seeded_generator(seed)
+
+    def between(low: float, high: float) -> float:
+        # Unity accepts the bounds in either order, and Generator.uniform does not.
+        return low + (high - low) * random.random()
+
     if sampler == _UNIFORM:
         low, high = payload.read("ff")
-        parameters.set(name, lambda: random.uniform(low, high), f"uniform, {low:g} to {high:g}")
+        parameters.set(name, lambda: between(low, high), f"uniform, {low:g} to {high:g}")
     elif sampler == _GAUSSIAN:
         mean, deviation = payload.read("ff")
         description = f"Gaussian, mean {mean:g}, deviation {deviation:g}"
-        parameters.set(name, lambda: random.normal(mean, deviation), description)
+        parameters.set(name, lambda: random.normal(mean, abs(deviation)), description)
     elif sampler == _MULTI_RANGE:
         ranges = np.reshape(payload.read_counted("f"), (-1, 2))
         widths = np.abs(ranges[:, 1] - ranges[:, 0])
         chances = widths / widths.sum() if widths.any() else None
         description = f"uniform over {ranges.round(6).tolist()}"
-        parameters.set(name, lambda: random.uniform(*random.choice(ranges, p=chances)), description)
+        parameters.set(name, lambda: between(*random.choice(ranges, p=chances)), description)
     else:
         log.warning("ignored parameter %s: unknown sampler %d", name, sampler)
 
