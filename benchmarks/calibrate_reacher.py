@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 from reacher_recording import Episode, hand_errors, read_episodes, replay
+
 from unity_rl.envs.arms import Engine
 
 HORIZONS = (1, 5, 12, 25)  # decisions

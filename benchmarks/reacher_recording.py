@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+
 from unity_rl.envs.arms import TICK, Engine
 from unity_rl.envs.reacher import Reacher
 from unity_rl.envs.settings import Parameters

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from shared_files import shared_file
+
 from unity_rl.envs.arms import INERTIA, MASS_CENTRE, Arms, Engine
 from unity_rl.envs.reacher import Reacher
 from unity_rl.envs.rotations import matrices

@@ -7,6 +7,7 @@ import logging
 import numpy as np
 import pytest
 from shared_files import shared_file
+
 from unity_rl.envs import messages
 from unity_rl.envs.player import Player, ProtocolError
 from unity_rl.envs.reacher import Reacher

@@ -1,7 +1,30 @@
-"""Train Unity ML-Agents builds."""
+"""Train Unity ML-Agents builds. The names in ``__all__`` are the whole public API.
+
+Import this before ``mlagents_envs``: doing so makes that package work on a current protobuf.
+"""
+
+from typing import TYPE_CHECKING, Any
 
 from unity_rl import schemas
+from unity_rl.errors import InputError, RunError, UnityRLError
+
+if TYPE_CHECKING:
+    from unity_rl.api import check, evaluate, inspect, train
 
 __version__ = "0.1.0"
+__all__ = ["InputError", "RunError", "UnityRLError", "check", "evaluate", "inspect", "train"]
 
 schemas.install()
+
+
+def __getattr__(name: str) -> Any:
+    """Load the functions on first use, so that stand-in players and ``--help`` start quickly."""
+    if name in __all__:
+        from unity_rl import api
+
+        return getattr(api, name)
+    raise AttributeError(f"module 'unity_rl' has no attribute '{name}'")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

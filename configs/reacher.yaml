@@ -1,0 +1,2 @@
+env: standin:reacher
+target_return: 30

@@ -1,0 +1,79 @@
+"""Reading agents' entries with the protobuf library: always right, and slow."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from mlagents_envs.communicator_objects.agent_info_pb2 import AgentInfoProto
+from mlagents_envs.communicator_objects.space_type_pb2 import continuous
+
+from unity_rl.errors import InputError
+from unity_rl.steps import Sensor, Spec, Steps
+
+
+class MalformedEntryError(Exception):
+    """An entry that contradicts what its behaviour announced."""
+
+
+def read_spec(parameters: Any, first_entry: bytes) -> Spec:
+    """Actions come from a behaviour's brain parameters, and sensors from its first entry."""
+    sensors = []
+    for observation in AgentInfoProto.FromString(first_entry).observations:
+        if observation.compression_type:
+            raise InputError(
+                f"Sensor '{observation.name}' of '{parameters.brain_name}' sends compressed "
+                "images, which unity-rl does not read. Use vector or ray sensors."
+            )
+        sensors.append(Sensor(observation.name, tuple(observation.shape)))
+        _read_floats(observation, sensors[-1])
+
+    continuous_actions = parameters.action_spec.num_continuous_actions
+    branches = tuple(parameters.action_spec.discrete_branch_sizes)
+    if not continuous_actions and not branches:  # protocols before 1.3
+        sizes = tuple(parameters.vector_action_size_deprecated)
+        if parameters.vector_action_space_type_deprecated == continuous:
+            continuous_actions = sum(sizes)
+        else:
+            branches = sizes
+    return Spec(tuple(sensors), continuous_actions, branches)
+
+
+def decode_entries(entries: Sequence[bytes], spec: Spec) -> Steps:
+    """The keys of the result are Unity's bare ids."""
+    agents = [AgentInfoProto.FromString(entry) for entry in entries]
+    observations = tuple(np.empty((len(agents), *s.shape), np.float32) for s in spec.sensors)
+    forbidden = np.zeros((len(agents), sum(spec.discrete_branches)), bool)
+    for row, agent in enumerate(agents):
+        shapes = [list(observation.shape) for observation in agent.observations]
+        if shapes != [list(sensor.shape) for sensor in spec.sensors]:
+            raise MalformedEntryError(
+                f"agent {agent.id} sent observations {shapes}, but the behaviour has {spec}"
+            )
+        for index, observation in enumerate(agent.observations):
+            observations[index][row] = _read_floats(observation, spec.sensors[index])
+        if len(agent.action_mask) == forbidden.shape[1]:
+            forbidden[row] = agent.action_mask
+        elif agent.action_mask and spec.discrete_branches and not agent.done:
+            raise MalformedEntryError(
+                f"agent {agent.id} sent a mask of {len(agent.action_mask)} actions, "
+                f"but the behaviour has {spec}"
+            )
+    return Steps(
+        keys=np.array([agent.id for agent in agents], np.int64),
+        observations=observations,
+        rewards=np.array([agent.reward for agent in agents], np.float32),
+        ended=np.array([agent.done for agent in agents], bool),
+        truncated=np.array([agent.done and agent.max_step_reached for agent in agents], bool),
+        forbidden=forbidden,
+        group_ids=np.array([agent.group_id for agent in agents], np.int32),
+        group_rewards=np.array([agent.group_reward for agent in agents], np.float32),
+    )
+
+
+def _read_floats(observation: Any, sensor: Sensor) -> np.ndarray:
+    values = observation.float_data.data
+    if len(values) != sensor.size or min(sensor.shape, default=0) < 0:
+        raise MalformedEntryError(
+            f"sensor '{sensor.name}' has shape {list(sensor.shape)} but sent {len(values)} values"
+        )
+    return np.array(values, np.float32).reshape(sensor.shape)

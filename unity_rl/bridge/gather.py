@@ -1,0 +1,158 @@
+"""Reading all the entries of a behaviour at once, with NumPy.
+
+Unity writes an entry's fields in order and leaves out the zeros:
+
+    [reward] [done] [max_step_reached] [id] [action_mask] observations [group_id] [group_reward]
+
+and the observations differ between entries only in their floats. So one cursor per entry can walk
+the fields in step. Every byte is either read or compared with what it must be; when anything
+differs, the caller falls back to the protobuf library.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+from mlagents_envs.communicator_objects.agent_info_pb2 import AgentInfoProto
+
+from unity_rl.steps import Spec, Steps
+
+# A tag is (field number << 3) | wire type.
+_REWARD, _DONE, _MAX_STEP, _ID, _MASK = 0x3D, 0x40, 0x48, 0x50, 0x5A
+_GROUP_ID, _GROUP_REWARD = 0x70, 0x7D
+_LONGEST_VARINT = 10
+_LONGEST_SCALARS = 64
+
+
+class UnusualLayoutError(Exception):
+    """The entries may well be valid, but they are not laid out as Unity lays them out."""
+
+
+class EntryGatherer:
+    def __init__(self, spec: Spec, first_entry: bytes) -> None:
+        self._shapes = [sensor.shape for sensor in spec.sensors]
+        self._mask_size = sum(spec.discrete_branches)
+        empty_mask = AgentInfoProto(action_mask=[False] * self._mask_size).SerializeToString()
+        self._mask_header = np.frombuffer(empty_mask[: len(empty_mask) - self._mask_size], np.uint8)
+
+        # Two copies whose floats differ in every byte show where the floats are.
+        block, other = (_observation_block(first_entry, value) for value in (0.0, 0.1))
+        self._block_size = len(block)
+        self._fixed_columns = np.flatnonzero(block == other)
+        self._fixed_bytes = block[self._fixed_columns]
+        float_columns = np.flatnonzero(block != other)
+        self._float_slices = []
+        for sensor in spec.sensors:
+            start = int(float_columns[0]) if sensor.size else 0
+            self._float_slices.append(slice(start, start + 4 * sensor.size))
+            float_columns = float_columns[4 * sensor.size :]
+        self._padding = bytes(len(block) + len(empty_mask) + _LONGEST_SCALARS)
+
+    def gather(self, entries: Sequence[bytes]) -> Steps:
+        """Give what ``decode_entries`` gives, or raise ``UnusualLayoutError``."""
+        count = len(entries)
+        cursors = _Cursors(entries, self._padding)
+        rewards = cursors.read_floats(_REWARD)
+        ended = cursors.read_flags(_DONE)
+        at_limit = cursors.read_flags(_MAX_STEP)
+        ids = cursors.read_integers(_ID)
+        forbidden = self._read_masks(cursors, count)
+
+        blocks = cursors.read_bytes(self._block_size)
+        if (blocks[:, self._fixed_columns] != self._fixed_bytes).any():
+            raise UnusualLayoutError
+        observations = tuple(
+            blocks[:, columns].copy().view("<f4").reshape(count, *shape)
+            for columns, shape in zip(self._float_slices, self._shapes, strict=True)
+        )
+
+        if cursors.finished():
+            group_ids, group_rewards = np.zeros(count, np.int32), np.zeros(count, np.float32)
+        else:
+            group_ids = cursors.read_integers(_GROUP_ID)
+            group_rewards = cursors.read_floats(_GROUP_REWARD)
+            if not cursors.finished():
+                raise UnusualLayoutError
+        return Steps(
+            keys=ids.astype(np.int64),
+            observations=observations,
+            rewards=rewards,
+            ended=ended,
+            truncated=ended & at_limit,
+            forbidden=forbidden,
+            group_ids=group_ids,
+            group_rewards=group_rewards,
+        )
+
+    def _read_masks(self, cursors: "_Cursors", count: int) -> np.ndarray:
+        forbidden = np.zeros((count, self._mask_size), bool)
+        if self._mask_size:
+            present = cursors.at(_MASK)
+            header_size = len(self._mask_header)
+            fields = cursors.read_bytes(header_size + self._mask_size, present)
+            headers, values = fields[:, :header_size], fields[:, header_size:]
+            if (headers != self._mask_header).any() or (values > 1).any():
+                raise UnusualLayoutError
+            forbidden[present] = values
+        return forbidden
+
+
+def _observation_block(entry: bytes, value: float) -> np.ndarray:
+    """The bytes of an entry's observations, with every float set to ``value``."""
+    agent = AgentInfoProto(observations=AgentInfoProto.FromString(entry).observations)
+    for observation in agent.observations:
+        if observation.float_data.data:
+            observation.float_data.data[:] = [value] * len(observation.float_data.data)
+    return np.frombuffer(agent.SerializeToString(), np.uint8)
+
+
+class _Cursors:
+    """One read position per entry. Each ``read`` moves only the entries that have the field.
+
+    Positions only advance, so one that strays into the next entry fails ``finished``.
+    """
+
+    def __init__(self, entries: Sequence[bytes], padding: bytes) -> None:
+        self._data = b"".join([*entries, padding])
+        self._bytes = np.frombuffer(self._data, np.uint8)
+        lengths = np.fromiter(map(len, entries), np.int64, len(entries))
+        self._ends = lengths.cumsum()
+        self._positions = self._ends - lengths
+
+    def finished(self) -> bool:
+        return not np.count_nonzero(self._positions != self._ends)
+
+    def at(self, tag: int) -> np.ndarray:
+        return self._bytes[self._positions] == tag
+
+    def read_floats(self, tag: int) -> np.ndarray:
+        present = self.at(tag)
+        values = np.where(present, self._at_every_offset("<f4")[self._positions + 1], np.float32(0))
+        self._positions += 5 * present
+        return values
+
+    def read_flags(self, tag: int) -> np.ndarray:
+        present = self._at_every_offset("<u2")[self._positions] == (tag | 1 << 8)
+        self._positions += 2 * present
+        return present
+
+    def read_integers(self, tag: int) -> np.ndarray:
+        unfinished = self.at(tag)
+        self._positions += unfinished
+        values = np.zeros(len(unfinished), np.int64)
+        for index in range(_LONGEST_VARINT):
+            byte = self._bytes[self._positions] * unfinished
+            values |= (byte & 0x7F).astype(np.int64) << 7 * index
+            self._positions += unfinished
+            unfinished = byte > 0x7F
+            if not np.count_nonzero(unfinished):
+                return values.astype(np.int32)
+        raise UnusualLayoutError
+
+    def read_bytes(self, size: int, rows: np.ndarray | slice = slice(None)) -> np.ndarray:
+        windows = np.ndarray((len(self._data) - size, size), np.uint8, self._data, 0, (1, 1))
+        values = windows[self._positions[rows]]  # [rows, size]
+        self._positions[rows] += size
+        return values
+
+    def _at_every_offset(self, dtype: str) -> np.ndarray:
+        return np.ndarray((len(self._data) - 4,), dtype, self._data, 0, (1,))

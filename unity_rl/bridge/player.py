@@ -1,0 +1,127 @@
+"""The trainer's side of the conversation with one player."""
+
+from collections.abc import Callable, Mapping
+
+from google.protobuf.message import DecodeError
+
+from unity_rl.bridge import messages
+from unity_rl.bridge.codec import Codec
+from unity_rl.bridge.process import PlayerProcess
+from unity_rl.bridge.server import PlayerServer
+from unity_rl.errors import RunError, StoppedError
+from unity_rl.settings.run import EnvSettings
+from unity_rl.steps import Actions, Steps
+
+_EXIT_WAIT_SECONDS = 2.0
+
+
+class Player:
+    """Answers the two calls of the handshake itself; every later call waits for the pool."""
+
+    def __init__(
+        self, index: int, port: int | None, settings: EnvSettings, deliver: Callable[[bytes], None]
+    ) -> None:
+        self.index = index
+        self.codec = Codec(index)
+        self.server = PlayerServer(port, deliver)
+        self.process: PlayerProcess | None = None  # stays None for the Editor
+        self.holds_call = False
+        self._settings = settings
+        self._calls = 0
+        self._has_decided = False
+        self._silent_seconds = 0.0
+        self._seconds_without_decision = 0.0
+
+    @property
+    def responsive(self) -> bool:
+        """Whether it can be expected to quit when told to. It ignores that during the handshake."""
+        return self._calls > 2 and self._silent_seconds < self._settings.timeout_wait
+
+    def receive(self, request: bytes) -> dict[str, Steps] | None:
+        """The entries in a call, or None if it was part of the handshake."""
+        try:
+            message = messages.Envelope.FromString(request)
+        except DecodeError as error:
+            raise self._failure("sent something that is not an ML-Agents message.") from error
+        if message.header.status != messages.STATUS_CONTINUE:
+            raise self._departure()
+        self._calls += 1
+        self._silent_seconds = 0.0
+        decoded = self.codec.decode(message.unity_output)
+        if self._calls == 1:
+            hello = message.unity_output.rl_initialization_output
+            messages.check_protocol_version(hello.communication_version, hello.package_version)
+            seed = ((self._settings.seed or 0) + self.index) % 2**31
+            self.server.reply(messages.initialization_reply(seed))
+            self._seconds_without_decision = 0.0
+            return None
+        if self._calls == 2:
+            engine = messages.engine_side_channel(self._settings.engine)
+            self.server.reply(messages.reset_reply(engine))
+            return None
+        self.holds_call = True
+        if any(steps.decision_count for steps in decoded.values()):
+            self._has_decided = True
+            self._seconds_without_decision = 0.0
+        elif self._seconds_without_decision > self._settings.timeout_wait:
+            raise self._no_decision()
+        return decoded
+
+    def send(self, actions: Mapping[str, Actions]) -> None:
+        self.holds_call = False
+        self.server.reply(self.codec.encode(actions))
+
+    def reset(self) -> None:
+        self.holds_call = False
+        self.server.reply(messages.reset_reply())
+
+    def add_wait(self, seconds: float) -> None:
+        self._silent_seconds += seconds
+        self._seconds_without_decision += seconds
+
+    def check_health(self) -> None:
+        if self.process and (ending := self.process.exit_description()):
+            when = "before it connected" if self._calls == 0 else "while connected"
+            raise self._failure(f"{ending} {when}.")
+        if self._silent_seconds < self._settings.timeout_wait:
+            return
+        if self._calls == 0:
+            advice = (
+                "Check that the scene has an active Agent whose Behavior Type is Default"
+                if self.process
+                else f"Press Play in the Editor, with its ML-Agents port set to {self.server.port}"
+            )
+            raise self._timeout("never connected", advice)
+        if not self._has_decided:
+            raise self._no_decision()
+        raise self._timeout(
+            "stopped answering", "It is frozen or paused, or its agents no longer ask for decisions"
+        )
+
+    def _no_decision(self) -> RunError:
+        return self._timeout(
+            "connected, but no agent asked for a decision",
+            "Add a Decision Requester to the agent or call RequestDecision(), and set its "
+            "Behavior Type to Default",
+        )
+
+    def _departure(self) -> Exception:
+        self.server.dismiss()
+        if self.process is None:
+            return StoppedError("Play mode was stopped in the Editor.")
+        ending = self.process.exit_description(wait=_EXIT_WAIT_SECONDS)
+        return self._failure(
+            f"closed the connection{f' and {ending}' if ending else ''}. "
+            "Look for a call to Application.Quit, or a closed window."
+        )
+
+    def _timeout(self, stage: str, advice: str) -> RunError:
+        return self._failure(
+            f"{stage} (waited {self._settings.timeout_wait:g} s). {advice}. "
+            "If it only needs more time, raise --timeout-wait."
+        )
+
+    def _failure(self, what: str) -> RunError:
+        if self.process is None:
+            return RunError(f"The Editor {what}")
+        return RunError(f"Player {self.index} {what}\n{self.process.log_tail()}")

@@ -1,0 +1,124 @@
+"""The gRPC endpoint that one player dials."""
+
+import contextlib
+import os
+import socket
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from queue import SimpleQueue
+
+from unity_rl.bridge import messages
+from unity_rl.errors import InputError, RunError
+
+# gRPC reads these when it loads. Its fork handlers and its own log lines only add noise when a
+# player is launched or a port is taken.
+os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+
+import grpc
+
+MAX_MESSAGE_BYTES = 1024**3
+_SERVICE = "communicator_objects.UnityToExternalProto"
+_OPTIONS = (
+    ("grpc.so_reuseport", 0),  # with it, two trainers could share a port and each other's players
+    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+    ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
+)
+_FREE_PORT_ATTEMPTS = 20
+
+
+class PlayerServer:
+    """Hands each call's bytes to ``deliver`` and holds the call until ``reply``.
+
+    It listens on both loopback addresses, because the player dials ``localhost`` and would
+    otherwise reach whatever else holds the same port on the other one.
+    """
+
+    def __init__(self, port: int | None, deliver: Callable[[bytes], None]) -> None:
+        self._deliver = deliver
+        self._replies: SimpleQueue[bytes] = SimpleQueue()
+        self._lock = threading.Lock()
+        self._peer: str | None = None
+        self._closing = False
+        self._executor = ThreadPoolExecutor(2, "unity-rl-player")  # one to turn strangers away
+        self._server, self.port = self._listen_on(port) if port else self._listen_on_free_port()
+
+    def reply(self, message: bytes) -> None:
+        self._replies.put(message)
+
+    def dismiss(self) -> None:
+        """Answer the call that is held, and any later one, by telling the player to quit."""
+        self._closing = True
+        self._replies.put(messages.close_reply())
+
+    def close(self) -> None:
+        self.dismiss()
+        self._server.stop(grace=0.5).wait()
+        self._executor.shutdown()
+
+    def _exchange(self, request: bytes, context: grpc.ServicerContext) -> bytes:
+        if self._closing:
+            return messages.close_reply()
+        if not self._is_our_player(request, context.peer()):
+            context.abort(grpc.StatusCode.ALREADY_EXISTS, "This port already has its player.")
+        self._deliver(request)
+        reply = self._replies.get()
+        if self._closing:
+            self._replies.put(reply)  # releases any other call that is held
+        return reply
+
+    def _is_our_player(self, request: bytes, peer: str) -> bool:
+        """The first caller is ours. It may reconnect, but it never shakes hands twice."""
+        with self._lock:
+            if peer != self._peer and self._peer is not None:
+                output = messages.Envelope.FromString(request).unity_output
+                if output.rl_initialization_output.communication_version:
+                    return False
+            self._peer = peer
+            return True
+
+    def _listen_on(self, port: int) -> tuple[grpc.Server, int]:
+        bound = None if _has_listener(port) else self._bind(port)
+        if bound is None:
+            raise InputError(
+                f"Port {port} is taken or not permitted. Close the program that holds it (often "
+                "another trainer), or choose another with --set base_port=N. For builds, leave "
+                "base_port unset and free ports are picked."
+            )
+        return bound
+
+    def _listen_on_free_port(self) -> tuple[grpc.Server, int]:
+        for _ in range(_FREE_PORT_ATTEMPTS):
+            if bound := self._bind(0):
+                return bound
+        raise RunError("Cannot listen on any loopback port. Check the firewall, and num_envs.")
+
+    def _bind(self, port: int) -> tuple[grpc.Server, int] | None:
+        exchange = grpc.unary_unary_rpc_method_handler(self._exchange)
+        handler = grpc.method_handlers_generic_handler(_SERVICE, {"Exchange": exchange})
+        server = grpc.server(self._executor, [handler], options=_OPTIONS)
+        try:
+            port = server.add_insecure_port(f"127.0.0.1:{port}")
+            if _has_ipv6_loopback():
+                server.add_insecure_port(f"[::1]:{port}")
+        except RuntimeError:
+            server.start()  # gRPC releases a port only from a server that has run
+            server.stop(grace=None).wait()
+            return None
+        server.start()
+        return server, port
+
+
+def _has_listener(port: int) -> bool:
+    """Windows and macOS let a loopback bind shadow a listener on all interfaces, so ask first."""
+    with socket.socket() as probe:
+        probe.settimeout(0.2)
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def _has_ipv6_loopback() -> bool:
+    with contextlib.suppress(OSError), socket.socket(socket.AF_INET6) as probe:
+        probe.bind(("::1", 0))
+        return True
+    return False

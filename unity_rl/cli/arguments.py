@@ -1,0 +1,122 @@
+"""The command line's grammar and help."""
+
+import argparse
+import difflib
+from collections.abc import Sequence
+
+from unity_rl import __version__
+
+_ENV_HELP = "the path of a Unity build, editor, gym:ID or standin:NAME"
+_CONFIG_HELP = "a YAML file, or a preset: sac, reacher, reacher_classic, pendulum"
+
+_OVERVIEW = """\
+start here:
+  unity-rl train reacher                                 no Unity needed
+  unity-rl train sac --env path/to/Build --num-envs 4    your own game
+  unity-rl eval results/sac
+
+exit status: 0 finished or stopped on purpose, 1 failed while running, 2 bad input"""
+
+_TRAIN_EXAMPLES = """\
+examples:
+  unity-rl train sac --env Builds/Walker --num-envs 4 --run-id walker
+  unity-rl train sac --env editor            then press Play in Unity
+  unity-rl train sac --env gym:Pendulum-v1 --max-steps 5e4
+  unity-rl train reacher --set algorithm.hidden_sizes=[256,256] --set engine.graphics=true
+
+A flag beats --set, which beats CONFIG. 'unity-rl check CONFIG' lists every setting.
+Ctrl+C saves a checkpoint and exits."""
+
+
+def parse_arguments(arguments: Sequence[str]) -> argparse.Namespace:
+    # Cut off by hand: argparse would try to read the player's flags as ours.
+    ours, env_args = list(arguments), None
+    for index, argument in enumerate(arguments):
+        flag, equals, first = argument.partition("=")
+        if flag == "--env-args":
+            ours = [*arguments[:index], flag]
+            env_args = [*([first] if equals else []), *arguments[index + 1 :]]
+            break
+
+    parser, commands = _build_parsers()
+    parsed, unknown = parser.parse_known_args(ours)
+    if unknown:
+        command = commands[parsed.command]
+        flags = [word for word in command.format_usage().replace("]", " ").split() if "--" in word]
+        close = difflib.get_close_matches(unknown[0].partition("=")[0], [f[1:] for f in flags], 1)
+        advice = f" Did you mean {close[0]}?" if close else ""
+        command.error(f"unknown argument {unknown[0]}.{advice}")
+    parsed.env_args = env_args
+    return parsed
+
+
+def _build_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
+    parser = argparse.ArgumentParser(
+        prog="unity-rl",
+        description="Train the agents of a Unity ML-Agents build with reinforcement learning.",
+        epilog=_OVERVIEW,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=f"unity-rl {__version__}")
+    parser.add_argument("--debug", action="store_true", help="show a traceback with any failure")
+    subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str, epilog: str | None = None) -> argparse.ArgumentParser:
+        return subparsers.add_parser(
+            name,
+            help=summary,
+            description=f"{summary[0].upper()}{summary[1:]}.",
+            epilog=epilog,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+        )
+
+    train = command("train", "train a policy for each behaviour in a scene", _TRAIN_EXAMPLES)
+    add = train.add_argument
+    add("config", metavar="CONFIG", help=_CONFIG_HELP)
+    add("--env", help=_ENV_HELP)
+    add("--num-envs", metavar="N", help="player processes (default 1), or Gymnasium copies (20)")
+    add("--max-steps", metavar="N", help="decisions to train for, summed over agents and players")
+    add("--seed", metavar="N", help="makes the run repeatable (default: random, and recorded)")
+    add("--run-id", metavar="ID", help="the name of the run's folder (default: that of CONFIG)")
+    add("--results-dir", metavar="DIR", help="where run folders go (default: results)")
+    add("--force", action="store_true", help="overwrite an earlier run with the same ID")
+
+    evaluate = command("eval", "play a trained run without exploration and report its returns")
+    add = evaluate.add_argument
+    add("run", metavar="RUN", help="the run's folder, such as results/reacher")
+    add("--env", help=f"{_ENV_HELP} (default: the one it was trained on)")
+    add("--episodes", metavar="N", type=int, default=20, help="per behaviour (default 20)")
+    add("--checkpoint", metavar="best|latest|FILE", default="latest", help="(default: latest)")
+    add("--seed", metavar="N", help="chooses the episodes (default: derived from the run's)")
+
+    check = command("check", "validate a config and print its resolved settings; starts nothing")
+    check.add_argument("config", metavar="CONFIG", help=_CONFIG_HELP)
+
+    inspect = command("inspect", "show an environment's behaviours, sensors and actions")
+    inspect.add_argument("env", metavar="ENV", help=_ENV_HELP)
+
+    for each in (evaluate, inspect):
+        each.add_argument("--json", action="store_true", help="print the result as JSON alone")
+    for each in (train, evaluate, check, inspect):
+        each.add_argument(
+            "--set",
+            metavar="KEY=VALUE",
+            action="append",
+            default=[],
+            help="change a setting, such as "
+            + ("algorithm.gamma=0.98" if each in (train, check) else "engine.time_scale=1")
+            + "; can be repeated",
+        )
+        each.add_argument(
+            "--debug",
+            action="store_true",
+            default=argparse.SUPPRESS,
+            help="show a traceback with any failure",
+        )
+    for each in (train, evaluate, inspect):
+        add = each.add_argument
+        add("--timeout-wait", metavar="S", help="seconds to wait for a player (default 60)")
+        add("--env-args", nargs=argparse.REMAINDER, help="pass all that follows to the player")
+    return parser, dict(subparsers.choices)

@@ -1,0 +1,96 @@
+"""Each command: a call to the Python API, and its result as text."""
+
+import contextlib
+import json
+import sys
+from argparse import Namespace
+from collections.abc import Callable
+from typing import Any
+
+from unity_rl import api
+from unity_rl.settings.loading import parse_assignment, to_yaml
+
+
+def train(arguments: Namespace) -> str:
+    summary = api.train(
+        arguments.config,
+        num_envs=arguments.num_envs,
+        max_steps=arguments.max_steps,
+        seed=arguments.seed,
+        run_id=arguments.run_id,
+        results_dir=arguments.results_dir,
+        force=arguments.force,
+        **_environment(arguments),
+    )
+    lines = [f"{summary['status'].capitalize()} after {summary['seconds']:.1f} s."]
+    for name, result in summary["behaviors"].items():
+        score = result["mean_return"]
+        lines.append(
+            f"{name}: {result['steps']:,} steps, {result['updates']:,} updates, "
+            f"{result['episodes']:,} episodes"
+            + ("" if score is None else f", recent mean return {score:.2f}")
+        )
+    if summary["behaviors"]:
+        lines.append(f'To score the policy: unity-rl eval "{summary["run"]}"')
+    return "\n".join(lines)
+
+
+def evaluate(arguments: Namespace) -> str:
+    with contextlib.redirect_stdout(sys.stderr):  # environments print; the result stands alone
+        result = api.evaluate(
+            arguments.run,
+            episodes=arguments.episodes,
+            checkpoint=arguments.checkpoint,
+            seed=arguments.seed,
+            **_environment(arguments),
+        )
+    if arguments.json:
+        return json.dumps(result, indent=2)
+    return "\n".join(
+        "{name}: mean return {mean_return:.2f} over {episodes} episodes (deviation "
+        "{std_return:.2f}, from {min_return:.2f} to {max_return:.2f}), "
+        "mean length {mean_length:.0f}".format(name=name, **scores)
+        for name, scores in result["behaviors"].items()
+    )
+
+
+def check(arguments: Namespace) -> str:
+    return to_yaml(api.check(arguments.config, overrides=_overrides(arguments))).rstrip()
+
+
+def inspect(arguments: Namespace) -> str:
+    with contextlib.redirect_stdout(sys.stderr):
+        result = api.inspect(**_environment(arguments))
+    if arguments.json:
+        return json.dumps(result, indent=2)
+    lines = []
+    for name, behavior in result["behaviors"].items():
+        lines += [
+            name,
+            f"  agents: {behavior['agents']}",
+            *(f"  sensor: {item['shape']} {item['name']}" for item in behavior["sensors"]),
+            f"  continuous actions: {behavior['continuous_actions']}",
+            f"  discrete branches: {behavior['discrete_branches'] or 'none'}",
+        ]
+    return "\n".join(lines)
+
+
+COMMANDS: dict[str, Callable[[Namespace], str]] = {
+    "train": train,
+    "eval": evaluate,
+    "check": check,
+    "inspect": inspect,
+}
+
+
+def _overrides(arguments: Namespace) -> dict[str, Any]:
+    return dict(map(parse_assignment, arguments.set))
+
+
+def _environment(arguments: Namespace) -> dict[str, Any]:
+    return {
+        "env": arguments.env,
+        "env_args": arguments.env_args,
+        "timeout_wait": arguments.timeout_wait,
+        "overrides": _overrides(arguments),
+    }

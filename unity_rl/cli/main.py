@@ -1,0 +1,60 @@
+"""The entry point: logging, and exit statuses."""
+
+import contextlib
+import io
+import logging
+import os
+import sys
+from collections.abc import Iterator, Sequence
+
+from unity_rl.cli.arguments import parse_arguments
+from unity_rl.errors import InputError, StoppedError, UnityRLError
+from unity_rl.text import printable
+
+logger = logging.getLogger("unity_rl")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # a Windows pipe cannot encode every name
+            stream.reconfigure(errors="backslashreplace")
+    arguments = parse_arguments(sys.argv[1:] if argv is None else argv)
+    with _logging_to_console():
+        try:
+            from unity_rl.cli.commands import COMMANDS
+
+            _print(COMMANDS[arguments.command](arguments))
+        except (StoppedError, KeyboardInterrupt):
+            logger.info("Stopped.")
+        except UnityRLError as error:
+            logger.error("%s", error, exc_info=arguments.debug)
+            return 2 if isinstance(error, InputError) else 1
+    return 0
+
+
+def _print(text: str) -> None:
+    try:
+        print(printable(text), flush=True)
+    except OSError:
+        # The reader has gone. Python would report that again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+class _Formatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        label = f"{record.levelname.lower()}: " if record.levelno > logging.INFO else ""
+        return printable(label + super().format(record))
+
+
+@contextlib.contextmanager
+def _logging_to_console() -> Iterator[None]:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Formatter())
+    level = logger.level
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)

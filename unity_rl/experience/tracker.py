@@ -1,0 +1,171 @@
+"""The only code that matches agents' ids: it joins each decision to that agent's next entry."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from unity_rl.experience.slots import Slots
+from unity_rl.experience.transitions import Episode, Transitions
+from unity_rl.steps import Actions, Spec, Steps, key_workers
+
+NO_SLOT = -1
+# An agent that leaves without an ending looks like one that is slow to decide. It counts as gone
+# after this many batches, or four times the longest silence that any agent has come back from.
+PATIENCE = 2000
+# Up to this many open episodes cost too little to risk forgetting an agent that was only slow.
+_ALWAYS_KEPT = 1024
+_SWEEP_INTERVAL = 64
+# The rest of a dropped episode is not learned from, but an endless one must not mute its agent
+# for good.
+MUTED_ENTRIES = 1000
+
+
+class Tracker:
+    """Follows one behaviour. For each batch call ``match``, choose actions, then ``record``."""
+
+    def __init__(self, spec: Spec) -> None:
+        self.slots = Slots(spec)
+        self._slot_of: dict[int, int] = {}
+        self._now = 0
+        self._longest_silence = 0
+        self._transition_count = 0
+
+    def match(self, steps: Steps) -> np.ndarray:
+        """The slot of each entry's episode, or ``NO_SLOT`` for the ending of an unknown agent.
+
+        An agent that ends and then decides gets two slots, so the new episode starts clean.
+        """
+        self._now += 1
+        slot_of = self._slot_of
+        if self._now % _SWEEP_INTERVAL == 0 and len(slot_of) > _ALWAYS_KEPT:
+            self._forget_silent_agents()
+        slots = []
+        for key, ended in zip(steps.keys.tolist(), steps.ended.tolist(), strict=True):
+            if ended:
+                slots.append(slot_of.pop(key, NO_SLOT))
+                continue
+            if key not in slot_of:
+                slot_of[key] = self.slots.open(self._now)
+            slots.append(slot_of[key])
+        return np.array(slots, np.int64)
+
+    def record(
+        self, steps: Steps, slots: np.ndarray, actions: Actions, faulty: np.ndarray | None = None
+    ) -> tuple[Transitions, list[Episode]]:
+        """``faulty`` marks entries that must not be learned from; their episodes are dropped."""
+        action_rows = (~steps.ended).cumsum() - 1
+        parts, episodes = [], []
+        for rows in _runs_without_repeats(slots):
+            if faulty is not None:
+                self._drop(slots[rows[faulty[rows]]])
+            parts.append(self._join(steps, rows, slots[rows]))
+            ended = steps.ended[rows]
+            if np.count_nonzero(ended):
+                episodes += self._end(steps.keys[rows[ended]], slots[rows[ended]])
+                rows = rows[~ended]
+            self._remember(steps, rows, slots[rows], actions[action_rows[rows]])
+        return Transitions.concatenate(parts), episodes
+
+    def clear(self) -> None:
+        """Forget every open episode, as a reset of the pool requires."""
+        self.slots.free += self._slot_of.values()
+        self._slot_of.clear()
+
+    def oldest_open_episode(self) -> int | None:
+        """The lowest number among the episodes that can still be expected to finish."""
+        slots = np.fromiter(self._slot_of.values(), np.int64)
+        slots = slots[~self.slots.dropped[slots] & ~self._silent()[slots]]
+        return int(self.slots.episode_numbers[slots].min()) if len(slots) else None
+
+    def _join(self, steps: Steps, rows: np.ndarray, slots: np.ndarray) -> Transitions:
+        state = self.slots
+        silence = self._now - int(state.last_heard[slots].min(initial=self._now))
+        self._longest_silence = max(self._longest_silence, silence)
+        state.last_heard[slots] = self._now
+
+        # An episode's first entry closes nothing, and its reward was not earned by the policy.
+        pending = state.pending[slots]
+        rows, slots = rows[pending], slots[pending]
+        rewards, group_rewards = steps.rewards[rows], steps.group_rewards[rows]
+        state.returns[slots] += rewards
+        state.group_returns[slots] += group_rewards
+        state.lengths[slots] += 1
+
+        numbers = np.arange(self._transition_count, self._transition_count + len(rows))
+        self._transition_count += len(rows)
+        previous = state.previous[slots]
+        state.previous[slots] = numbers
+        ended, truncated = steps.ended[rows], steps.truncated[rows]
+        return Transitions(
+            numbers=numbers,
+            previous=previous,
+            observations=tuple(sensor[slots] for sensor in state.observations),
+            forbidden=state.forbidden[slots],
+            continuous_actions=state.continuous_actions[slots],
+            discrete_actions=state.discrete_actions[slots],
+            rewards=rewards + group_rewards,
+            next_observations=tuple(sensor[rows] for sensor in steps.observations),
+            next_forbidden=steps.forbidden[rows] & ~ended[:, None],  # an ending's mask is stale
+            terminated=ended & ~truncated,
+            truncated=truncated,
+        )
+
+    def _remember(
+        self, steps: Steps, rows: np.ndarray, slots: np.ndarray, actions: Actions
+    ) -> None:
+        state = self.slots
+        for stored, sensor in zip(state.observations, steps.observations, strict=True):
+            stored[slots] = sensor[rows]
+        state.forbidden[slots] = steps.forbidden[rows]
+        state.continuous_actions[slots] = actions.continuous
+        state.discrete_actions[slots] = actions.discrete
+        muted = state.muted_entries[slots] > 0
+        state.pending[slots] = ~muted
+        state.muted_entries[slots[muted]] -= 1
+
+    def _end(self, keys: np.ndarray, slots: np.ndarray) -> list[Episode]:
+        state = self.slots
+        state.free += slots.tolist()
+        return [
+            Episode(
+                number=int(state.episode_numbers[slot]),
+                worker=worker,
+                total_reward=float(state.returns[slot]),
+                total_group_reward=float(state.group_returns[slot]),
+                length=int(state.lengths[slot]),
+            )
+            for worker, slot in zip(key_workers(keys).tolist(), slots, strict=True)
+            if not state.dropped[slot]
+        ]
+
+    def _drop(self, slots: np.ndarray) -> None:
+        self.slots.dropped[slots] = True
+        self.slots.pending[slots] = False
+        self.slots.previous[slots] = -1
+        self.slots.muted_entries[slots] = MUTED_ENTRIES
+
+    def _silent(self) -> np.ndarray:
+        return self._now - self.slots.last_heard > max(PATIENCE, 4 * self._longest_silence)
+
+    def _forget_silent_agents(self) -> None:
+        silent = self._silent()
+        for key in [key for key, slot in self._slot_of.items() if silent[slot]]:
+            self.slots.free.append(self._slot_of.pop(key))
+
+
+def _runs_without_repeats(slots: np.ndarray) -> Iterator[np.ndarray]:
+    """Split the matched rows, in order, so that each part can be handled as one array.
+
+    There is a single part unless an agent decided and then sent more in the same message.
+    """
+    rows = np.flatnonzero(slots != NO_SLOT)
+    matched = slots[rows].tolist()
+    start = 0
+    if len(set(matched)) < len(matched):
+        seen: set[int] = set()
+        for index, slot in enumerate(matched):
+            if slot in seen:
+                yield rows[start:index]
+                start, seen = index, set()
+            seen.add(slot)
+    yield rows[start:]

@@ -1,0 +1,51 @@
+"""From the ``env`` setting to a pool."""
+
+import functools
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from unity_rl.bridge.builds import find_executable
+from unity_rl.errors import InputError
+from unity_rl.pools.base import EnvPool
+from unity_rl.settings.run import EnvSettings
+
+STANDINS = ("reacher",)
+
+
+def player_program(settings: EnvSettings) -> list[str] | None:
+    """The command that starts a player, or None for an environment that is not launched."""
+    if settings.env is None:
+        raise InputError(
+            "No environment is set. Add --env with the path of a build, editor, gym:ID "
+            f"or standin:NAME, such as --env standin:{STANDINS[0]}."
+        )
+    if settings.kind == "build":
+        return [str(find_executable(settings.env))]
+    if settings.kind == "standin":
+        name = settings.env.removeprefix("standin:")
+        if name not in STANDINS:
+            raise InputError(f"There is no stand-in '{name}'. Choose from: {', '.join(STANDINS)}.")
+        # -P: a stray numpy.py or grpc.py in the user's folder must not be imported.
+        return [sys.executable, "-P", "-m", f"unity_rl.envs.{name}"]
+    return None
+
+
+def open_pool(
+    settings: EnvSettings, log_folder: Path, check_stop: Callable[[], None] = lambda: None
+) -> EnvPool:
+    # Each kind imports only its own libraries, which shortens start-up.
+    program = player_program(settings)
+    if settings.kind == "gym":
+        from unity_rl.pools.gym import GymPool, make_environment
+
+        env_id = str(settings.env).removeprefix("gym:")
+        make = functools.partial(make_environment, env_id)
+        return GymPool(env_id.rpartition(":")[2], make, settings.worker_count, settings.seed or 0)
+
+    from unity_rl.bridge.process import Launch
+    from unity_rl.pools.unity import UnityPool
+
+    graphics = bool(settings.engine.graphics)
+    launch = Launch(program, settings.env_args, graphics) if program else None
+    return UnityPool(settings, launch, log_folder, check_stop)

@@ -1,0 +1,57 @@
+"""Choosing torch's device and threads."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+import torch
+
+from unity_rl.errors import InputError
+
+# Waking another thread costs about as much as this many multiply-adds save.
+_WORK_PER_THREAD = 8_000_000
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    if name != "cpu" and int(name.partition(":")[2] or 0) >= torch.cuda.device_count():
+        raise InputError(
+            f"'device' is {name}, but torch {torch.__version__} sees "
+            f"{torch.cuda.device_count()} CUDA devices. Use --set device=cpu, or install a CUDA "
+            "build of torch."
+        )
+    return torch.device(name)
+
+
+def choose_threads(cores: int, players: int, multiply_adds: int) -> int:
+    """The cores that the players leave, but no more than the largest layer can keep busy."""
+    return max(1, min(cores - players, multiply_adds // _WORK_PER_THREAD))
+
+
+def usable_cores() -> int:
+    cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        cores = min(cores, len(os.sched_getaffinity(0)))
+    with contextlib.suppress(OSError, ValueError):  # a container's limit, on Linux
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        cores = min(cores, max(1, int(quota) // int(period)))
+    return cores
+
+
+@contextlib.contextmanager
+def torch_configured(threads: int, seed: int, device: torch.device) -> Iterator[None]:
+    """Set torch's process-wide state for a run, and give a calling program its own back."""
+    previous_threads = torch.get_num_threads()
+    with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+        torch.manual_seed(seed)
+        torch.set_num_threads(threads)
+        # Adam's averages for dead units decay into denormals, which CPUs handle very slowly.
+        torch.set_flush_denormal(True)
+        try:
+            yield
+        finally:
+            torch.set_flush_denormal(False)
+            torch.set_num_threads(previous_threads)

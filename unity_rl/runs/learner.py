@@ -1,0 +1,101 @@
+"""One behaviour's algorithm, with its counters, its TensorBoard log and its checkpoints."""
+
+import statistics
+from collections import deque
+from pathlib import Path
+from typing import Any
+
+from tensorboardX import SummaryWriter
+from tensorboardX.proto.summary_pb2 import Summary
+
+from unity_rl.algorithms.base import Algorithm
+from unity_rl.experience.collector import Experience
+from unity_rl.experience.transitions import Episode
+from unity_rl.runs.checkpoints import Checkpoint, save_checkpoint
+from unity_rl.settings.run import RunSettings
+from unity_rl.steps import Spec
+
+SCORE_EPISODES = 100
+
+
+class Learner:
+    def __init__(
+        self, name: str, spec: Spec, algorithm: Algorithm, settings: RunSettings, folder: Path
+    ) -> None:
+        self.steps = 0
+        self.episodes = 0
+        self.mean_return: float | None = None
+        self._name = name
+        self._spec = spec
+        self._algorithm = algorithm
+        self._settings = settings
+        self._folder = folder
+        self._recent_returns: deque[float] = deque(maxlen=SCORE_EPISODES)
+        self._unlogged: list[Episode] = []
+        self._logged_steps = 0
+        self._writer = SummaryWriter(str(folder), flush_secs=10)
+
+    @property
+    def finished(self) -> bool:
+        return self.steps >= self._settings.max_steps
+
+    @property
+    def solved(self) -> bool:
+        target = self._settings.target_return
+        if target is None or self.mean_return is None:
+            return False
+        return self.episodes >= SCORE_EPISODES and self.mean_return >= target
+
+    def learn(self, experience: Experience) -> None:
+        if self.finished:  # it goes on acting until the other behaviours finish
+            return
+        self.steps += experience.steps
+        if experience.episodes:
+            self.episodes += len(experience.episodes)
+            self._unlogged += experience.episodes
+            self._recent_returns.extend(episode.total_reward for episode in experience.episodes)
+            self.mean_return = statistics.fmean(self._recent_returns)
+        self._algorithm.observe(experience.transitions)
+        self._algorithm.update()
+        interval = self._settings.log_interval
+        if self.steps // interval > self._logged_steps // interval:
+            self._log()
+
+    def save(self) -> Path:
+        checkpoint = Checkpoint(
+            behavior=self._name,
+            spec=self._spec,
+            settings=self._settings.algorithm,
+            steps=self.steps,
+            episodes=self.episodes,
+            recent_returns=list(self._recent_returns),
+            algorithm=self._algorithm.state_dict(),
+        )
+        return save_checkpoint(checkpoint, self._folder, self.mean_return)
+
+    def summary(self) -> dict[str, Any]:
+        return {
+            "steps": self.steps,
+            "updates": self._algorithm.updates,
+            "episodes": self.episodes,
+            "mean_return": self.mean_return,
+        }
+
+    def close(self) -> None:
+        self._log()
+        self._writer.close()
+
+    def _log(self) -> None:
+        scalars = self._algorithm.metrics()
+        episodes, self._unlogged = self._unlogged, []
+        if episodes:
+            mean = statistics.fmean
+            scalars["Environment/Cumulative Reward"] = mean(e.total_reward for e in episodes)
+            scalars["Environment/Episode Length"] = mean(e.length for e in episodes)
+            if any(group_returns := [episode.total_group_reward for episode in episodes]):
+                scalars["Environment/Group Cumulative Reward"] = mean(group_returns)
+        for tag, value in scalars.items():
+            # Through the file writer, since add_scalar turns the spaces in a tag into underscores.
+            summary = Summary(value=[Summary.Value(tag=tag, simple_value=value)])
+            self._writer.file_writer.add_summary(summary, self.steps)
+        self._logged_steps = self.steps

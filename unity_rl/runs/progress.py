@@ -1,0 +1,88 @@
+"""Showing how a run is going: a bar on a terminal, plain lines anywhere else."""
+
+import contextlib
+import logging
+import sys
+import time
+from collections.abc import Mapping
+from typing import Protocol, Self
+
+from tqdm import tqdm
+from tqdm.contrib.logging import logging_redirect_tqdm
+
+from unity_rl.text import printable
+
+_BAR_SECONDS = 0.25
+_LINE_SECONDS = 10.0
+_BAR_FORMAT = "{desc} {percentage:3.0f}%|{bar}| {n:,}/{total:,} [{elapsed}{postfix}]"
+
+
+class Standing(Protocol):
+    steps: int
+    episodes: int
+
+    @property
+    def mean_return(self) -> float | None: ...
+
+
+class Progress:
+    def __init__(self, behaviors: Mapping[str, Standing], max_steps: int, enabled: bool) -> None:
+        self._behaviors = behaviors
+        self._max_steps = max_steps
+        self._enabled = enabled and sys.stdout is not None
+        self._use_bars = self._enabled and sys.stdout.isatty()
+        self._bars: dict[str, tqdm] = {}
+        self._marks: dict[str, tuple[float, int]] = {}  # the time and steps when last shown
+        self._rates: dict[str, float] = {}
+        self._next_time = 0.0
+        self._cleanup = contextlib.ExitStack()
+
+    def __enter__(self) -> Self:
+        logger = logging.getLogger("unity_rl")
+        if self._use_bars and logger.handlers:
+            self._cleanup.enter_context(logging_redirect_tqdm([logger]))
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._show()
+        with contextlib.suppress(OSError):
+            self._cleanup.close()
+
+    def refresh(self) -> None:
+        if time.monotonic() >= self._next_time:
+            self._show()
+
+    def _show(self) -> None:
+        now = time.monotonic()
+        self._next_time = now + (_BAR_SECONDS if self._use_bars else _LINE_SECONDS)
+        try:
+            for name, standing in self._behaviors.items() if self._enabled else ():
+                then, steps_then = self._marks.get(name, (now, standing.steps))
+                self._marks[name] = now, standing.steps
+                if now > then and standing.steps > steps_then:
+                    self._show_one(name, standing, (standing.steps - steps_then) / (now - then))
+        except OSError:  # a closed pipe or terminal is no reason to lose the run
+            self._enabled = False
+
+    def _show_one(self, name: str, standing: Standing, rate: float) -> None:
+        score = standing.mean_return
+        recent = "no episode finished yet" if score is None else f"mean return {score:.2f}"
+        if not self._use_bars:
+            print(
+                f"{printable(name)}: step {standing.steps:,} of {self._max_steps:,}, "
+                f"{rate:,.0f} steps/s, {standing.episodes:,} episodes, {recent}",
+                flush=True,
+            )
+            return
+        if name not in self._bars:
+            self._bars[name] = tqdm(
+                desc=printable(name),
+                total=self._max_steps,
+                bar_format=_BAR_FORMAT,
+                dynamic_ncols=True,
+                file=sys.stdout,
+            )
+            self._cleanup.callback(self._bars[name].close)
+        self._rates[name] = rate = 0.8 * self._rates.get(name, rate) + 0.2 * rate
+        self._bars[name].n = min(standing.steps, self._max_steps)
+        self._bars[name].set_postfix_str(f"{rate:,.0f} steps/s, {recent}")

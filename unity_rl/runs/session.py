@@ -1,0 +1,83 @@
+"""A training run from start to end: its folder, its pool and its summary."""
+
+import contextlib
+import json
+import logging
+import os
+import secrets
+import time
+from pathlib import Path
+from typing import Any
+
+from unity_rl import __version__
+from unity_rl.errors import RunError, StoppedError
+from unity_rl.pools.opening import open_pool
+from unity_rl.runs.folder import CONFIGURATION, SUMMARY, RunFolder
+from unity_rl.runs.stopping import deferred_signals
+from unity_rl.settings.loading import to_yaml
+from unity_rl.settings.run import RunSettings
+
+SUMMARY_FORMAT_VERSION = 1
+
+logger = logging.getLogger(__name__)
+
+
+def run_training(settings: RunSettings, force: bool, show_progress: bool) -> dict[str, Any]:
+    started = time.monotonic()
+    settings = _pin_down(settings)
+    folder = RunFolder(Path(settings.results_dir, str(settings.run_id)))
+    with contextlib.ExitStack() as stack:
+        check_stop = stack.enter_context(deferred_signals())
+        # Whatever can be refused comes before the folder is touched, so that --force with a
+        # mistyped path does not cost the earlier run. Torch is slow to load, so it comes last.
+        pool = stack.enter_context(contextlib.closing(open_pool(settings, folder.logs, check_stop)))
+        from unity_rl.runs.training import Trainer
+
+        trainer = Trainer(settings, pool, folder)
+        try:
+            check_stop()
+        except StoppedError:
+            return _summary(folder, "stopped", started, {})
+        stack.enter_context(folder.claim(force))
+        stack.callback(pool.close)  # the players write to the folder until they are gone
+
+        status = "failed"
+        try:
+            folder.write_text(CONFIGURATION, to_yaml(settings.model_dump(mode="json")))
+            status = trainer.run(check_stop, show_progress)
+        except (StoppedError, KeyboardInterrupt) as stop:
+            logger.info("%s", str(stop) or "Interrupted.")
+            status = "stopped"
+        except OSError as error:
+            raise RunError(f"{error}. Check the free space in {folder.path}.") from error
+        finally:
+            summary = _summary(folder, status, started, trainer.summaries())
+            try:
+                folder.write_text(SUMMARY, json.dumps(summary, indent=2) + "\n")
+            except OSError as error:
+                logger.warning("Cannot write %s: %s.", folder.path / SUMMARY, error.strerror)
+    return summary
+
+
+def _pin_down(settings: RunSettings) -> RunSettings:
+    """Make the stored settings repeat this run, from any working folder."""
+    changes: dict[str, Any] = {}
+    if settings.seed is None:
+        changes["seed"] = secrets.randbelow(1_000_000)
+    if settings.env and settings.kind == "build":
+        changes["env"] = os.path.abspath(Path(settings.env).expanduser())  # noqa: PTH100
+    return settings.model_copy(update=changes)
+
+
+def _summary(
+    folder: RunFolder, status: str, started: float, behaviors: dict[str, Any]
+) -> dict[str, Any]:
+    return {
+        "format_version": SUMMARY_FORMAT_VERSION,
+        "unity_rl_version": __version__,
+        "run": str(folder.path),
+        "status": status,
+        "seconds": round(time.monotonic() - started, 3),
+        "restarts": 0,
+        "behaviors": behaviors,
+    }

@@ -1,0 +1,36 @@
+"""The value types that settings are built from."""
+
+from decimal import Decimal, InvalidOperation
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+
+def whole_number(value: Any) -> int:
+    """Read 100000, 100_000, 1e5 and 1.0e+5 alike, and exactly."""
+    try:
+        number = Decimal(str(value))
+    except InvalidOperation:
+        number = Decimal("NaN")
+    if not number.is_finite() or number.adjusted() > 17 or number != int(number):
+        raise ValueError("must be a whole number of at most 18 digits, such as 100000 or 1e5")
+    return int(number)
+
+
+Integer = Annotated[int, BeforeValidator(whole_number)]
+Count = Annotated[Integer, Field(ge=0)]
+PositiveCount = Annotated[Integer, Field(gt=0)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+
+
+class Section(BaseModel):
+    """A group of settings. docs/settings.md describes each one, and a test keeps it complete."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    def changed(self, *names: str) -> list[str]:
+        """Those of the named settings that differ from their defaults."""
+        fields = type(self).model_fields
+        return [name for name in names if getattr(self, name) != fields[name].default]

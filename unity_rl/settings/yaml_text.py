@@ -1,0 +1,129 @@
+"""Reading YAML as plain data, with the line of every key.
+
+Scalars stay text and each setting converts its own. That is why ``1e5`` can be a number in one
+place while ``007`` and ``no`` stay names in another, which YAML's own typing would not allow.
+"""
+
+import codecs
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from unity_rl.errors import InputError
+
+MAX_FILE_BYTES = 256 * 1024
+MAX_VALUES = 20_000
+MAX_DEPTH = 32
+
+KeyPath = tuple[str, ...]
+_STANDARD_TAG = "tag:yaml.org,2002:"
+_PLAIN_TAGS = {"null", "bool", "int", "float", "str", "seq", "map", "timestamp", "merge", "value"}
+
+
+@dataclass(frozen=True)
+class Document:
+    data: Any
+    lines: dict[KeyPath, int]
+
+
+def read_yaml(path: Path) -> Document:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+    if len(content) > MAX_FILE_BYTES:
+        raise InputError(
+            f"{path} is over {MAX_FILE_BYTES // 1024} KiB, too large for a config. "
+            "Check that it is the right file."
+        )
+    return parse_yaml(_decode(content), str(path))
+
+
+def parse_yaml(text: str, source: str) -> Document:
+    try:
+        _refuse_deep_nesting(text, source)
+        root = yaml.compose(text, Loader=yaml.SafeLoader)
+    except yaml.YAMLError as error:
+        raise InputError(_describe_syntax_error(error, source)) from error
+    converter = _Converter(source)
+    return Document(None if root is None else converter.convert(root, ()), converter.lines)
+
+
+def _decode(content: bytes) -> str:
+    utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = content.decode("utf-16" if utf16 else "utf-8-sig")
+    except UnicodeDecodeError:
+        text = content.decode("cp1252", errors="replace")  # what older Windows editors save
+    return text.rstrip("\x1a")
+
+
+def _refuse_deep_nesting(text: str, source: str) -> None:
+    """Composing recurses, and scanning slows with depth, so look at the depth first."""
+    depth = 0
+    for event in yaml.parse(text, Loader=yaml.SafeLoader):
+        depth += isinstance(event, yaml.CollectionStartEvent)
+        depth -= isinstance(event, yaml.CollectionEndEvent)
+        if depth > MAX_DEPTH:
+            raise InputError(f"{source} nests more than {MAX_DEPTH} levels deep. Flatten it.")
+
+
+def _describe_syntax_error(error: yaml.YAMLError, source: str) -> str:
+    if not isinstance(error, yaml.MarkedYAMLError) or error.problem_mark is None:
+        return f"{source} is not a text file. Save it as UTF-8."
+    problem = f"{error.context}, {error.problem}" if error.context else str(error.problem)
+    if "'\\t'" in problem:
+        advice = "Use spaces, not tabs."
+    elif "escape" in problem:
+        advice = "Put Windows paths in 'single quotes', or write them with /."
+    else:
+        advice = "Check its indentation, brackets and quotes."
+    return f"{source}, line {error.problem_mark.line + 1}: not valid YAML ({problem}). {advice}"
+
+
+class _Converter:
+    def __init__(self, source: str) -> None:
+        self.lines: dict[KeyPath, int] = {}
+        self._source = source
+        self._values = 0
+
+    def convert(self, node: yaml.Node, path: KeyPath, depth: int = 0) -> Any:
+        self._values += 1
+        if self._values > MAX_VALUES or depth > MAX_DEPTH:
+            raise self._error(
+                node,
+                f"it expands past {MAX_VALUES} values or {MAX_DEPTH} levels. Use fewer aliases",
+            )
+        if node.tag.removeprefix(_STANDARD_TAG) not in _PLAIN_TAGS:
+            raise self._error(node, f"the tag {node.tag} is not allowed. Write a plain value")
+        if isinstance(node, yaml.MappingNode):
+            return self._convert_mapping(node, path, depth + 1)
+        if isinstance(node, yaml.SequenceNode):
+            return [self.convert(item, path, depth + 1) for item in node.value]
+        return None if node.tag == _STANDARD_TAG + "null" else node.value
+
+    def _convert_mapping(self, node: yaml.MappingNode, path: KeyPath, depth: int) -> dict[str, Any]:
+        inherited: dict[str, Any] = {}
+        own: dict[str, Any] = {}
+        for key_node, value_node in node.value:
+            if not isinstance(key_node, yaml.ScalarNode):
+                raise self._error(key_node, "a key must be a plain name")
+            key = key_node.value.strip()
+            if key_node.tag == _STANDARD_TAG + "merge":
+                parents = self.convert(value_node, path, depth)
+                for parent in parents if isinstance(parents, list) else [parents]:
+                    if not isinstance(parent, dict):
+                        raise self._error(key_node, "<< must be followed by a section's alias")
+                    inherited = parent | inherited
+            elif key in own:
+                raise self._error(key_node, f"'{key}' is set twice. Remove one")
+            else:
+                self.lines[(*path, key)] = key_node.start_mark.line + 1
+                own[key] = self.convert(value_node, (*path, key), depth)
+        return inherited | own
+
+    def _error(self, node: yaml.Node, problem: str) -> InputError:
+        return InputError(f"{self._source}, line {node.start_mark.line + 1}: {problem}.")

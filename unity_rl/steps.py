@@ -1,0 +1,129 @@
+"""What crosses the boundary between an environment and the trainer."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Sensor:
+    name: str
+    shape: tuple[int, ...]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(frozen=True)
+class Spec:
+    """A behaviour's sensors, in wire order, and its actions."""
+
+    sensors: tuple[Sensor, ...]
+    continuous_actions: int
+    discrete_branches: tuple[int, ...] = ()
+
+    def fits(self, other: "Spec") -> bool:
+        """Whether one policy can serve both. Sensor names play no part."""
+        return str(self) == str(other)
+
+    def __str__(self) -> str:
+        return (
+            f"observations {[list(sensor.shape) for sensor in self.sensors]}, "
+            f"{self.continuous_actions} continuous actions, "
+            f"discrete branches {list(self.discrete_branches)}"
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "sensors": [asdict(sensor) | {"shape": list(sensor.shape)} for sensor in self.sensors],
+            "continuous_actions": self.continuous_actions,
+            "discrete_branches": list(self.discrete_branches),
+        }
+
+    @classmethod
+    def from_dict(cls, data: dict[str, Any]) -> "Spec":
+        sensors = (Sensor(**item | {"shape": tuple(item["shape"])}) for item in data["sensors"])
+        return cls(tuple(sensors), data["continuous_actions"], tuple(data["discrete_branches"]))
+
+
+@dataclass(frozen=True, slots=True)
+class Actions:
+    continuous: np.ndarray  # [agents, continuous actions] float32, in [-1, 1]
+    discrete: np.ndarray  # [agents, branches] int64
+
+    def __len__(self) -> int:
+        return len(self.continuous)
+
+    def __getitem__(self, rows: slice | np.ndarray) -> "Actions":
+        return Actions(self.continuous[rows], self.discrete[rows])
+
+    @classmethod
+    def zeros(cls, count: int, spec: Spec) -> "Actions":
+        return cls(
+            np.zeros((count, spec.continuous_actions), np.float32),
+            np.zeros((count, len(spec.discrete_branches)), np.int64),
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Steps:
+    """One behaviour's entries from any number of workers, in the order they were sent.
+
+    An entry either asks for a decision or ends an episode. A key can occur more than once, as when
+    an agent ends and then decides. Action i answers the i-th entry that is not an ending.
+    """
+
+    keys: np.ndarray  # [entries] int64, see agent_keys
+    observations: tuple[np.ndarray, ...]  # per sensor [entries, *shape]; final ones on endings
+    rewards: np.ndarray  # [entries] float32, earned since the agent's previous entry
+    ended: np.ndarray  # [entries] bool
+    truncated: np.ndarray  # [entries] bool, an ending that a time limit caused
+    forbidden: np.ndarray  # [entries, sum of branches] bool
+    group_ids: np.ndarray  # [entries] int32, 0 for no group
+    group_rewards: np.ndarray  # [entries] float32
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    @property
+    def decision_count(self) -> int:
+        return len(self.ended) - int(np.count_nonzero(self.ended))
+
+    @classmethod
+    def concatenate(cls, parts: Sequence["Steps"]) -> "Steps":
+        if len(parts) == 1:
+            return parts[0]
+        by_sensor = zip(*(part.observations for part in parts), strict=True)
+        return cls(
+            keys=np.concatenate([part.keys for part in parts]),
+            observations=tuple(np.concatenate(arrays) for arrays in by_sensor),
+            rewards=np.concatenate([part.rewards for part in parts]),
+            ended=np.concatenate([part.ended for part in parts]),
+            truncated=np.concatenate([part.truncated for part in parts]),
+            forbidden=np.concatenate([part.forbidden for part in parts]),
+            group_ids=np.concatenate([part.group_ids for part in parts]),
+            group_rewards=np.concatenate([part.group_rewards for part in parts]),
+        )
+
+
+# From the top, a key holds the worker (13 bits), its stream (18) and Unity's agent id (32).
+# A stream is one team of one behaviour in one launch, so no two of those ever share a key.
+_ID_BITS = 32
+_STREAM_BITS = 18
+
+
+def agent_keys(worker: int | np.ndarray, stream: int, ids: np.ndarray) -> np.ndarray:
+    prefix = ((worker << _STREAM_BITS) | stream % 2**_STREAM_BITS) << _ID_BITS
+    return prefix | ids.astype(np.uint32).astype(np.int64)
+
+
+def key_workers(keys: np.ndarray) -> np.ndarray:
+    return keys >> (_ID_BITS + _STREAM_BITS)
+
+
+def key_ids(keys: np.ndarray) -> np.ndarray:
+    return keys.astype(np.int32)
