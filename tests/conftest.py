@@ -1,0 +1,62 @@
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from support import TINY
+
+import unity_rl
+from unity_rl.cli.main import main
+
+FAKE_PLAYER = Path(__file__).with_name("fake_player.py")
+
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def _work_in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def build(tmp_path):
+    """A build that runs the fake player, at a path with a space and an accent."""
+    folder = tmp_path / "my café builds"
+    folder.mkdir()
+    if sys.platform == "win32":
+        pytest.skip("the fake build is a shell script")
+    path = folder / "Game"
+    path.write_text(f'#!/bin/sh\nexec {shlex.join([sys.executable, str(FAKE_PLAYER)])} "$@"\n')
+    path.chmod(0o755)
+    return path
+
+
+@pytest.fixture
+def run(tmp_path):
+    return tmp_path / "results" / "sac"
+
+
+@pytest.fixture
+def train_fake(build):
+    """Train a tiny SAC on the fake player, whose options are given as one string."""
+
+    def train(options="", overrides=None, **arguments):
+        defaults = {"env": build, "env_args": options.split(), "max_steps": 200, "seed": 0}
+        return unity_rl.train("sac", overrides=TINY | (overrides or {}), **defaults | arguments)
+
+    return train
+
+
+@pytest.fixture
+def cli(capsys):
+    """Run the command in this process, and return its status, output and errors."""
+
+    def run(*arguments):
+        try:
+            status = main([str(argument) for argument in arguments])
+        except SystemExit as stop:
+            status = stop.code
+        return status, *capsys.readouterr()
+
+    return run

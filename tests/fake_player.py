@@ -1,0 +1,181 @@
+"""A scripted player for tests, written straight on the protobuf library and able to misbehave.
+
+Each agent observes a target in its first value and is paid for matching it with its first action.
+What the player was launched with and sent is written, as JSON lines, beside its log.
+"""
+
+import argparse
+import json
+import os
+import random
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import grpc
+
+import unity_rl  # noqa: F401 (makes the schemas importable)
+
+# isort: split
+from mlagents_envs.communicator_objects.unity_message_pb2 import UnityMessageProto
+
+METHOD = "/communicator_objects.UnityToExternalProto/Exchange"
+
+
+def parse_arguments():
+    parser = argparse.ArgumentParser(allow_abbrev=False)
+    add = parser.add_argument
+    add("--mlagents-port", type=int)
+    add("-logFile", type=Path)
+    add("-nographics", action="store_true")
+    add("-batchmode", action="store_true")
+    add("--behavior", default="Fake")
+    add("--agents", type=int, default=4)
+    add("--observations", type=int, default=3)
+    add("--actions", type=int, default=2)
+    add("--branches", type=int, nargs="*", default=[])
+    add("--episode-length", type=int, default=10)
+    add("--protocol", default="1.5.0")
+    add("--sleep", type=float, default=0)
+    add("--reward", type=float, help="a constant reward, in place of the task's")
+    add("--late-behavior", type=int, help="the step at which a second behaviour appears")
+    add("--late-behavior-leaves", type=int, default=10**9)
+    add("--child", action="store_true", help="start a process of its own")
+    add("--ignore-close", type=int, help="the worker that does so")
+    add("--fail", help="abort, exit, quit, freeze, only-endings, nan, inf, nan-reward")
+    add("--at", type=int, default=0, help="the step of the failure; -1 is before connecting")
+    add("--every", type=int, default=10**9)
+    add("--worker", type=int, help="the only worker that fails")
+    return parser.parse_args()
+
+
+class FakePlayer:
+    def __init__(self, options):
+        self.options = options
+        self.worker = int(options.logFile.stem.rpartition("-")[2])
+        self.log = options.logFile.open("w", buffering=1, encoding="utf-8")
+        self.notes = options.logFile.with_suffix(".jsonl").open("w", buffering=1)
+        self.old_protocol = options.protocol < "1.3"
+        self.targets = {}
+        self.rewards = {}
+
+    def note(self, **facts):
+        print(json.dumps(facts), file=self.notes)
+
+    def failing(self, step):
+        options = self.options
+        due = step >= options.at and (step - options.at) % options.every == 0
+        return options.fail if due and options.worker in (None, self.worker) else None
+
+    def maybe_die(self, step):
+        failure = self.failing(step)
+        if failure in ("abort", "exit"):
+            print("NullReferenceException: the last words", file=self.log)
+            if failure == "abort":
+                os.abort()
+            os._exit(3)
+        if failure == "freeze":
+            time.sleep(600)
+        if failure == "quit":
+            self.exchange(UnityMessageProto(header={"status": 400}))
+            sys.exit(0)
+
+    def call(self, message):
+        message.header.status = 200
+        try:
+            reply = self.exchange(message)
+        except grpc.RpcError as error:
+            self.note(error=error.code().name)
+            reply = UnityMessageProto()
+        if reply.header.status != 200:
+            self.note(closed=reply.header.status)
+            if self.options.ignore_close == self.worker:
+                signal.signal(signal.SIGTERM, signal.SIG_IGN)
+                time.sleep(600)
+            sys.exit(0)
+        return reply.unity_input
+
+    def run(self):
+        options = self.options
+        child = options.child and subprocess.Popen(
+            [sys.executable, "-c", "import time; time.sleep(600)"]
+        )
+        self.note(arguments=sys.argv[1:], pid=os.getpid(), child=child and child.pid)
+        self.note(port=options.mlagents_port)
+        self.maybe_die(-1)
+        channel = grpc.insecure_channel(f"localhost:{options.mlagents_port}")
+        self.exchange = channel.unary_unary(
+            METHOD, UnityMessageProto.SerializeToString, UnityMessageProto.FromString
+        )
+        hello = UnityMessageProto()
+        hello.unity_output.rl_initialization_output.communication_version = options.protocol
+        initialization = self.call(hello).rl_initialization_input
+        random.seed(initialization.seed)
+        opening = self.call(UnityMessageProto()).rl_input
+        self.note(seed=initialization.seed, side_channel=opening.side_channel.hex())
+        for step in range(10**9):
+            self.maybe_die(step)
+            time.sleep(options.sleep)
+            self.step(step)
+
+    def step(self, step):
+        options = self.options
+        message = UnityMessageProto()
+        starts = {f"{options.behavior}?team=0": 0}
+        late = options.late_behavior
+        if late is not None and late <= step < options.late_behavior_leaves:
+            starts["Late?team=0"] = late
+        for name, start in starts.items():
+            if step == start:
+                self.announce(message, name)
+            entries = message.unity_output.rl_output.agentInfos[name].value
+            for agent in range(options.agents):
+                if options.fail == "only-endings":
+                    self.fill(entries.add(done=True), name, agent, step)
+                    continue
+                if step > start and step % options.episode_length == 0:
+                    self.fill(entries.add(done=True, max_step_reached=True), name, agent, step)
+                self.fill(entries.add(), name, agent, step)
+        for name, actions in self.call(message).rl_input.agent_actions.items():
+            rows = [
+                list(a.vector_actions_deprecated if self.old_protocol else a.continuous_actions)
+                for a in actions.value
+            ]
+            assert len(rows) == options.agents
+            self.note(step=step, behavior=name, actions=rows)
+            for agent, row in enumerate(rows):
+                self.rewards[name, agent] = (
+                    1 - abs(row[0] - self.targets[name, agent]) if row else 0
+                )
+
+    def announce(self, message, name):
+        options = self.options
+        parameters = message.unity_output.rl_initialization_output.brain_parameters.add()
+        parameters.brain_name = name
+        if self.old_protocol:
+            parameters.vector_action_size_deprecated.extend(options.branches or [options.actions])
+            parameters.vector_action_space_type_deprecated = 0 if options.branches else 1
+        else:
+            parameters.action_spec.num_continuous_actions = options.actions
+            parameters.action_spec.discrete_branch_sizes.extend(options.branches)
+
+    def fill(self, entry, name, agent, step):
+        options = self.options
+        entry.id = agent
+        entry.reward = self.rewards.pop((name, agent), 0)
+        if options.reward is not None:
+            entry.reward = options.reward
+        values = [random.uniform(-0.8, 0.8) for _ in range(options.observations)]
+        self.targets[name, agent] = values[0]
+        failure = self.failing(step) if agent == 2 else None
+        if failure in ("nan", "inf"):
+            values[5] = float(failure)
+        if failure == "nan-reward":
+            entry.reward = float("nan")
+        entry.observations.add(shape=[len(values)], float_data={"data": values}, name="Eyes")
+
+
+if __name__ == "__main__":
+    FakePlayer(parse_arguments()).run()

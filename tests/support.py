@@ -1,0 +1,91 @@
+"""Small builders and readers that several test files share."""
+
+import json
+import socket
+import subprocess
+import sys
+import time
+
+import numpy as np
+import psutil
+
+from unity_rl.steps import Actions, Sensor, Spec, Steps
+
+UNITY_RL = [sys.executable, "-m", "unity_rl"]
+TINY = {"algorithm.hidden_sizes": [16], "algorithm.batch_size": 16, "algorithm.warmup.steps": 40}
+TINY_FLAGS = [word for key, value in TINY.items() for word in ("--set", f"{key}={value}")]
+
+
+def vector_spec(observations=1, actions=1, branches=()):
+    return Spec((Sensor("vector", (observations,)),), actions, branches)
+
+
+def make_steps(entries):
+    """From (key, observation, reward, ending), where ending is None, 'terminal' or 'truncated'."""
+    keys, observations, rewards, endings = zip(*entries, strict=True)
+    return Steps(
+        keys=np.array(keys, np.int64),
+        observations=(np.array(observations, np.float32).reshape(len(keys), -1),),
+        rewards=np.array(rewards, np.float32),
+        ended=np.array([ending is not None for ending in endings]),
+        truncated=np.array([ending == "truncated" for ending in endings]),
+        forbidden=np.zeros((len(keys), 0), bool),
+        group_ids=np.zeros(len(keys), np.int32),
+        group_rewards=np.zeros(len(keys), np.float32),
+    )
+
+
+def track(tracker, entries, faulty=None):
+    """Feed one batch, answering each decision with the negative of its observation."""
+    steps = make_steps(entries)
+    continuous = -steps.observations[0][~steps.ended, :1]
+    actions = Actions(continuous, np.zeros((len(continuous), 0), np.int64))
+    return tracker.record(steps, tracker.match(steps), actions, faulty)
+
+
+def player_notes(run, worker=0):
+    """What a fake player wrote down: its facts in one dictionary, and the actions it got."""
+    path = run / "run_logs" / f"Player-{worker}.jsonl"
+    text = path.read_text() if path.exists() else ""
+    facts, actions = {}, []
+    for line in map(json.loads, text.split("\n")[:-1]):
+        if "actions" in line:
+            actions.append(line)
+        else:
+            facts |= line
+    return facts, actions
+
+
+def read_summary(run):
+    return json.loads((run / "summary.json").read_text())
+
+
+def start_command(*arguments, **options):
+    command = [*UNITY_RL, *map(str, arguments)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    return subprocess.Popen(command, text=True, **pipes | options)
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.02)
+
+
+def is_running(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0

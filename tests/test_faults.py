@@ -1,0 +1,76 @@
+"""NaN and infinity from a player or from the policy."""
+
+import numpy as np
+import pytest
+import torch
+from support import make_steps, player_notes, read_summary, vector_spec
+
+import unity_rl
+from unity_rl.algorithms.sac import Sac
+from unity_rl.experience.faults import FaultMonitor
+from unity_rl.runs.checkpoints import load_checkpoint
+
+SCENE = "--observations 47 --actions 4 --reward 1"
+
+
+@pytest.fixture
+def observed(monkeypatch):
+    """Everything that reaches the algorithm."""
+    batches, observe = [], Sac.observe
+
+    def recording(self, transitions):
+        batches.append(transitions)
+        observe(self, transitions)
+
+    monkeypatch.setattr(Sac, "observe", recording)
+    return batches
+
+
+def assert_all_finite(observed, run):
+    for batch in observed:
+        for array in (*batch.observations, *batch.next_observations, batch.rewards):
+            assert np.isfinite(array).all()
+    assert np.isfinite([line["actions"] for line in player_notes(run)[1]]).all()
+    (path,) = run.glob("Fake/*.pt")
+    policy = load_checkpoint(path).algorithm["policy"]
+    assert all(value.isfinite().all() for value in policy.values() if torch.is_tensor(value))
+
+
+@pytest.mark.parametrize(
+    ("failure", "fault"),
+    [
+        ("nan", "observation 0 ('Eyes') is NaN at index 5"),
+        ("inf", "observation 0 ('Eyes') is infinite at index 5"),
+        ("nan-reward", "the reward is NaN"),
+    ],
+)
+def test_one_bad_value_costs_one_episode(failure, fault, train_fake, run, observed, caplog):
+    summary = train_fake(f"{SCENE} --fail {failure} --at 303", max_steps=4 * 401)
+    assert f"Behaviour 'Fake', agent 2 of worker 0: {fault}" in caplog.text
+    assert summary["behaviors"]["Fake"]["episodes"] == 4 * 40 - 1
+    assert summary["behaviors"]["Fake"]["mean_return"] == 10
+    assert sum(map(len, observed)) == 4 * 400 - 8
+    assert_all_finite(observed, run)
+
+
+def test_bad_values_that_keep_coming_save_and_stop(train_fake, run, observed):
+    with pytest.raises(unity_rl.RunError, match=r"agent 2.*index 5.*keep coming"):
+        train_fake(f"{SCENE} --fail nan --at 30 --every 1", max_steps=10**6)
+    assert read_summary(run)["status"] == "failed"
+    assert_all_finite(observed, run)
+
+
+def test_rare_faults_never_add_up_to_a_stop():
+    monitor = FaultMonitor("A", vector_spec())
+    good, bad = make_steps([(0, 0, 0, None)]), make_steps([(0, 0, 0, None), (1, np.nan, 0, None)])
+    for _ in range(150):
+        assert monitor.check(bad).tolist() == [False, True]
+        monitor.note_clean_episode()
+        assert all(monitor.check(good) is None for _ in range(110))
+
+
+def test_a_diverged_policy_is_blamed_and_nothing_bad_is_sent_or_saved(train_fake, run):
+    with pytest.raises(unity_rl.RunError, match=r"algorithm\.learning_rate"):
+        train_fake(overrides={"algorithm.learning_rate": 1e30}, max_steps=10**5)
+    assert np.isfinite([line["actions"] for line in player_notes(run)[1]]).all()
+    assert not list(run.glob("Fake/*.pt"))

@@ -1,0 +1,89 @@
+from collections import Counter
+
+import numpy as np
+import pytest
+from reference_tracker import as_rows, irregular_batches
+from support import track, vector_spec
+
+from unity_rl.errors import InputError
+from unity_rl.experience.replay import Replay
+from unity_rl.experience.tracker import Tracker
+
+
+def filled(batches, capacity=100):
+    tracker, replay = Tracker(vector_spec()), Replay(vector_spec(), capacity, seed=0)
+    for entries in batches:
+        replay.add(track(tracker, entries)[0])
+    return replay
+
+
+def sampled(replay, n_step, gamma, count=200):
+    sample = replay.sample(count, n_step, gamma)
+    columns = (
+        sample.observations[0][:, 0],
+        sample.continuous_actions[:, 0],
+        sample.rewards,
+        sample.discounts,
+        sample.next_observations[0][:, 0],
+    )
+    return list(zip(*(column.tolist() for column in columns), strict=True))
+
+
+@pytest.mark.parametrize(
+    ("ending", "expected"),
+    [
+        ("terminal", {(1, -1, 2, 0.25, 3), (2, -2, 4, 0, 4), (3, -3, 4, 0, 4)}),
+        ("truncated", {(1, -1, 2, 0.25, 3), (2, -2, 4, 0.25, 4), (3, -3, 4, 0.5, 4)}),
+        (None, {(1, -1, 2, 0.25, 3), (2, -2, 4, 0.25, 4), (3, -3, 4, 0.5, 4)}),
+    ],
+)
+def test_two_step_returns_by_hand(ending, expected):
+    entries = [(0, 1, 0, None), (0, 2, 1, None), (0, 3, 2, None), (0, 4, 4, ending)]
+    assert set(sampled(filled([entry] for entry in entries), n_step=2, gamma=0.5)) == expected
+
+
+@pytest.mark.parametrize("capacity", [2, 17, 200, 100_000])
+@pytest.mark.parametrize("seed", range(4))
+def test_samples_follow_one_episode_however_often_the_ring_wraps(seed, capacity):
+    tracker, replay = Tracker(vector_spec()), Replay(vector_spec(), capacity, seed)
+    outcome = {}
+    for entries in irregular_batches(seed, batches=60):
+        transitions = track(tracker, entries)[0]
+        replay.add(transitions)
+        for _, _, (before,), _, reward, (after,), terminated, _ in as_rows(transitions):
+            outcome[before] = (reward, after, terminated)
+        if not outcome:
+            continue
+        for start, action, rewards, discount, end in sampled(replay, 3, 0.5, count=20):
+            assert action == -start
+            # A chain is cut short only where the ring has had to store a link's start anew.
+            possible, total, weight, at = [], 0, 1, start
+            while at in outcome and len(possible) < 3:
+                reward, at, terminated = outcome[at]
+                total, weight = total + weight * reward, weight * 0.5
+                possible.append((total, 0 if terminated else weight, at))
+            assert (rewards, discount, end) in possible[-1 if capacity == 100_000 else 0 :]
+    assert 0 < replay.transition_count <= min(capacity, len(outcome))
+
+
+def test_sampling_is_uniform_over_transitions():
+    long_episode = [[(0, value, 0, None)] for value in range(6)]
+    short_episodes = [[(1, value, 0, None), (1, -1, 0, "terminal")] for value in range(10, 15)]
+    replay = filled(long_episode + short_episodes)
+    counts = Counter(row[0] for row in sampled(replay, 1, 0.9, count=20_000))
+    assert len(counts) == replay.transition_count == 10
+    assert all(1850 < count < 2150 for count in counts.values())
+
+
+def test_each_observation_takes_one_row_and_the_oldest_go_first():
+    replay = filled(([(0, value, 0, None)] for value in range(50)), capacity=10)
+    assert {row[0] for row in sampled(replay, 1, 0.9)} == set(range(40, 49))
+
+
+def test_a_replay_larger_than_memory_is_refused():
+    with pytest.raises(InputError, match=r"GB.*algorithm\.replay_size"):
+        Replay(vector_spec(observations=1000), 10**12, seed=0)
+
+
+def test_a_batch_with_no_transitions_adds_nothing():
+    assert filled([[(0, np.float32(1), 0, None)]]).transition_count == 0
