@@ -1,0 +1,61 @@
+"""What the benchmarks share: running a process against the clock, and summing up seeds."""
+
+import json
+import os
+import platform
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import psutil
+
+UNITY_RL = [sys.executable, "-m", "unity_rl"]
+
+
+@dataclass(frozen=True)
+class Measured:
+    output: str
+    seconds: float  # from launch to exit
+    peak_gigabytes: float  # resident, summed over the process and its children
+
+
+def measure(command: Sequence[Any]) -> Measured:
+    started = time.perf_counter()
+    process = psutil.Popen(list(map(str, command)), stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+    peak = 0
+    while True:
+        try:
+            output, errors = process.communicate(timeout=1)
+            break
+        except subprocess.TimeoutExpired:
+            peak = max(peak, _resident_bytes(process))
+    if process.returncode:
+        sys.exit(f"{command} failed:\n{errors.decode()}")
+    return Measured(output.decode(), time.perf_counter() - started, peak / 1e9)
+
+
+def evaluate(run: os.PathLike[str], episodes: int) -> float:
+    output = measure([*UNITY_RL, "eval", run, "--episodes", episodes, "--json"]).output
+    (scores,) = json.loads(output)["behaviors"].values()
+    return scores["mean_return"]
+
+
+def spread(values: Sequence[float], digits: int = 0) -> str:
+    """The median, and the range."""
+    middle, low, high = (f"{f(values):,.{digits}f}" for f in (statistics.median, min, max))
+    return f"{middle} ({low} to {high})"
+
+
+def describe_machine() -> str:
+    return f"{platform.platform()}, {os.cpu_count()} cores, Python {platform.python_version()}"
+
+
+def _resident_bytes(process: psutil.Process) -> int:
+    try:
+        return sum(each.memory_info().rss for each in [process, *process.children(recursive=True)])
+    except psutil.Error:
+        return 0
