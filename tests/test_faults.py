@@ -60,17 +60,27 @@ def test_bad_values_that_keep_coming_save_and_stop(train_fake, run, observed):
     assert_all_finite(observed, run)
 
 
-def test_rare_faults_never_add_up_to_a_stop():
+def test_a_value_that_stays_bad_until_its_episode_ends_is_one_fault():
     monitor = FaultMonitor("A", vector_spec())
     good, bad = make_steps([(0, 0, 0, None)]), make_steps([(0, 0, 0, None), (1, np.nan, 0, None)])
-    for _ in range(150):
-        assert monitor.check(bad).tolist() == [False, True]
-        monitor.note_clean_episode()
-        assert all(monitor.check(good) is None for _ in range(110))
+    for _ in range(4):  # two in any window
+        for step in range(900):
+            assert monitor.check(bad, np.array([False, step > 0])).tolist() == [False, True]
+        assert all(monitor.check(good, np.array([False])) is None for _ in range(9000))
+
+
+@pytest.mark.parametrize(("new_episodes", "batches"), [(True, 20), (False, 2000)])
+def test_frequent_or_endless_faults_stop_the_run(new_episodes, batches):
+    monitor, bad = FaultMonitor("A", vector_spec()), make_steps([(1, 0, np.inf, None)])
+    for _ in range(batches - 1):
+        monitor.check(bad, np.array([not new_episodes]))
+    with pytest.raises(unity_rl.RunError, match="the reward is infinite"):
+        monitor.check(bad, np.array([not new_episodes]))
 
 
 def test_a_diverged_policy_is_blamed_and_nothing_bad_is_sent_or_saved(train_fake, run):
     with pytest.raises(unity_rl.RunError, match=r"algorithm\.learning_rate"):
-        train_fake(overrides={"algorithm.learning_rate": 1e30}, max_steps=10**5)
+        train_fake(overrides={"algorithm.learning_rate": 1e30, "checkpoint_interval": 40})
     assert np.isfinite([line["actions"] for line in player_notes(run)[1]]).all()
-    assert not list(run.glob("Fake/*.pt"))
+    assert [path.name for path in run.glob("Fake/*.pt")] == ["checkpoint-40.pt"]
+    assert_all_finite([], run)

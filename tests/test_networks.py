@@ -28,6 +28,16 @@ def test_observations_are_standardised_at_any_offset_and_scale(offset, scale):
     np.testing.assert_allclose(result, (unit - unit.mean(axis=0)) / unit.std(axis=0), atol=0.02)
 
 
+def test_one_wild_value_does_not_flatten_a_feature_but_a_real_change_is_followed():
+    values = np.random.default_rng(0).normal(size=(4000, 2)).astype(np.float32)
+    values[1000, 0] = 3e38
+    values[2000:, 1] *= 1e6
+    normalizer = ObservationNormalizer(2, enabled=True)
+    for batch in np.split(values, 400):
+        normalizer.update([batch])
+    assert (1 / normalizer.scale).tolist() == pytest.approx([1.1, 0.707e6], rel=0.1)
+
+
 def test_a_constant_is_zero_and_a_surprise_is_bounded():
     constants = np.tile(np.float32([0, 0.1, -3e38]), (1000, 1))
     assert (normalized(constants) == 0).all()

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import signal
 import struct
 import sys
 from pathlib import Path
@@ -15,8 +16,8 @@ from tensorboardX.proto.event_pb2 import Event
 
 import unity_rl
 from unity_rl import InputError
-from unity_rl.runs import hardware, training
-from unity_rl.runs.checkpoints import find_checkpoints, load_checkpoint
+from unity_rl.runs import hardware, stopping, training
+from unity_rl.runs.checkpoints import find_checkpoints, load_checkpoint, prune_checkpoints
 from unity_rl.runs.folder import RunFolder, replacing
 
 
@@ -157,12 +158,48 @@ def test_an_existing_run_is_kept_unless_forced(cli, run):
     status, _, errors = cli("train", "sac", "--env", "gym:Pendulum-v1")
     assert (status, "--force" in errors, "--run-id" in errors) == (2, True, True)
     assert cli("train", "sac", "--env", "mistyped", "--force")[0] == 2
+    assert cli("train", "sac", "--env", "standin:reacher", "--force", "--env-args", "-x")[0] == 1
     assert [path.name for path in run.glob("*/*.pt")] == ["checkpoint-100.pt"]
+    assert read_summary(run)["status"] == "finished"
+    assert unity_rl.check(run / "configuration.yaml")["env"] == "gym:Pendulum-v1"
 
     command = ["train", "sac", "--env", "gym:Pendulum-v1", "--max-steps", 20, "--force"]
     assert cli(*command, *TINY_FLAGS)[0] == 0
     assert [path.name for path in run.glob("*/*.pt")] == ["checkpoint-20.pt"]
     assert (run / "Pendulum-v1" / "notes.txt").read_text() == "mine"
+
+
+def test_the_latest_checkpoints_and_the_best_are_kept(tmp_path):
+    for name in ["1_return9", "2_return3", "3_return4", "10_return5"]:
+        (tmp_path / f"checkpoint-{name}.pt").touch()
+    prune_checkpoints(tmp_path, keep=2)
+    assert {path.stem[11:] for path in tmp_path.iterdir()} == {
+        "1_return9",
+        "3_return4",
+        "10_return5",
+    }
+
+
+def test_repeated_set_flags_add_up(cli):
+    output = cli("check", "sac", "--set", "engine={width: 9}", "--set", "engine={height: 7}")[1]
+    assert "width: 9\n  height: 7" in output
+
+
+def test_a_behaviour_that_was_never_trained_stands_idle_in_evaluation(train_fake, run, caplog):
+    train_fake()
+    scores = unity_rl.evaluate(run, env_args=["--late-behavior", "3"])["behaviors"]
+    assert list(scores) == ["Fake"]
+    assert "no policy for 'Late'" in caplog.text
+
+
+def test_impatient_signals_cannot_interrupt_a_save(monkeypatch):
+    monkeypatch.setattr(stopping, "_HANG_SECONDS", -1)
+    with stopping.deferred_signals() as check_stop:
+        with pytest.raises(KeyboardInterrupt):  # the way out while nothing checks
+            signal.raise_signal(signal.SIGINT)
+        with pytest.raises(unity_rl.UnityRLError, match="SIGINT"):
+            check_stop()
+        signal.raise_signal(signal.SIGINT)
 
 
 def test_a_failed_launch_does_not_block_the_next_attempt(train_fake):

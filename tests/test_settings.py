@@ -43,7 +43,7 @@ def test_what_check_prints_reads_back_the_same(name):
 
 
 def test_the_sac_preset_is_the_defaults():
-    assert unity_rl.check("sac") == unity_rl.check({"run_id": "sac"})
+    assert unity_rl.check("sac") == unity_rl.check({})
 
 
 def test_the_classic_preset():
@@ -133,6 +133,10 @@ def test_damaged_configs_are_read_or_refused_but_never_crash():
         except InputError:
             refused += 1
     assert 100 < refused < 300
+
+
+def test_non_breaking_spaces_from_a_web_page():
+    assert check_file("algorithm:\n\xa0\xa0gamma:\xa00.5")["algorithm"]["gamma"] == 0.5
 
 
 def test_an_unknown_preset_names_the_nearest():

@@ -12,7 +12,13 @@ from typing import Any
 from unity_rl.errors import InputError
 from unity_rl.pools.opening import player_program
 from unity_rl.runs.folder import CONFIGURATION
-from unity_rl.settings.loading import Config, load_settings, validate, warn_of_unused
+from unity_rl.settings.loading import (
+    Config,
+    default_run_id,
+    load_settings,
+    validate,
+    warn_of_unused,
+)
 from unity_rl.settings.run import EnvSettings
 from unity_rl.settings.yaml_text import Document
 
@@ -58,6 +64,7 @@ def train(
         timeout_wait=timeout_wait,
     )
     settings = load_settings(config, {**(overrides or {}), **named})
+    settings = settings.model_copy(update={"run_id": settings.run_id or default_run_id(config)})
     warn_of_unused(settings)
     return run_training(settings, force, progress)
 
@@ -87,6 +94,8 @@ def evaluate(
         raise InputError(f"episodes must be a whole number of 1 or more, not {episodes!r}.")
     trained = load_settings(folder / CONFIGURATION)
     stored = trained.model_dump(include={"env", "env_args", "timeout_wait", "engine"})
+    if env is not None and EnvSettings(env=os.fspath(env) or None).kind != trained.kind:
+        del stored["env_args"], stored["engine"]  # they were meant for another kind of player
     stored["seed"] = ((trained.seed or 0) + _EVALUATION_SEED_OFFSET) % 2**31
     named = _given(env=env, env_args=env_args, seed=seed, timeout_wait=timeout_wait)
     settings = _env_settings(stored, {**(overrides or {}), **named})

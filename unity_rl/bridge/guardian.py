@@ -17,7 +17,8 @@ import psutil
 def detached() -> dict[str, Any]:
     """``Popen`` arguments that keep the terminal's Ctrl+C, meant for the trainer, from a child."""
     if sys.platform == "win32":
-        return {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
+        # With a hidden console of its own, it also survives the closing of the trainer's window.
+        return {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP | subprocess.CREATE_NO_WINDOW}
     return {"start_new_session": True}
 
 

@@ -22,7 +22,7 @@ examples:
   unity-rl train sac --env Builds/Walker --num-envs 4 --run-id walker
   unity-rl train sac --env editor            then press Play in Unity
   unity-rl train sac --env gym:Pendulum-v1 --max-steps 5e4
-  unity-rl train reacher --set algorithm.hidden_sizes=[256,256] --set engine.graphics=true
+  unity-rl train reacher --set "algorithm.hidden_sizes=[256, 256]"
 
 A flag beats --set, which beats CONFIG. 'unity-rl check CONFIG' lists every setting.
 Ctrl+C saves a checkpoint and exits."""
@@ -43,7 +43,9 @@ def parse_arguments(arguments: Sequence[str]) -> argparse.Namespace:
     if unknown:
         command = commands[parsed.command]
         flags = [word for word in command.format_usage().replace("]", " ").split() if "--" in word]
-        close = difflib.get_close_matches(unknown[0].partition("=")[0], [f[1:] for f in flags], 1)
+        close = difflib.get_close_matches(
+            unknown[0].partition("=")[0], [f[1:] for f in flags], 1, 0.75
+        )
         advice = f" Did you mean {close[0]}?" if close else ""
         command.error(f"unknown argument {unknown[0]}.{advice}")
     parsed.env_args = env_args

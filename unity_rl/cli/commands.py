@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from unity_rl import api
-from unity_rl.settings.loading import parse_assignment, to_yaml
+from unity_rl.settings.loading import dotted, parse_assignment, to_yaml
 
 
 def train(arguments: Namespace) -> str:
@@ -84,7 +84,7 @@ COMMANDS: dict[str, Callable[[Namespace], str]] = {
 
 
 def _overrides(arguments: Namespace) -> dict[str, Any]:
-    return dict(map(parse_assignment, arguments.set))
+    return dotted(map(parse_assignment, arguments.set))
 
 
 def _environment(arguments: Namespace) -> dict[str, Any]:

@@ -58,8 +58,9 @@ class Collector:
         for name, steps in batches.items():
             if name not in self.trackers:
                 self._add_behavior(name)
-            faulty[name] = self._monitors[name].check(steps)
-            slots[name] = self.trackers[name].match(steps)
+            tracker = self.trackers[name]
+            slots[name] = tracker.match(steps)
+            faulty[name] = self._monitors[name].check(steps, tracker.is_dropped(slots[name]))
             actions[name] = self._act(name, steps, slots[name], faulty[name])
         self._pool.send(actions)
 
@@ -68,8 +69,6 @@ class Collector:
             transitions, episodes = self.trackers[name].record(
                 steps, slots[name], actions[name], faulty[name]
             )
-            if episodes:
-                self._monitors[name].note_clean_episode()
             collected[name] = Experience(len(actions[name]), transitions, episodes)
         return collected
 

@@ -9,8 +9,9 @@ from unity_rl.errors import RunError
 from unity_rl.steps import Spec, Steps, key_ids, key_workers
 
 WINDOW_BATCHES = 10_000
-MOST_IN_WINDOW = 100
-MOST_BETWEEN_EPISODES = 20
+# Broken physics often stays broken until its episode ends, and that is still one fault. The run
+# stops when the window holds any of these (faulty batches, batches that dropped an episode).
+LIMITS = ((0, 20), (100, 3), (2000, 0))
 _WARNINGS_IN_WINDOW = 5
 
 logger = logging.getLogger(__name__)
@@ -23,11 +24,11 @@ class FaultMonitor:
         self._behavior = behavior
         self._spec = spec
         self._now = 0
-        self._recent: deque[int] = deque()
-        self._since_clean_episode = 0
+        self._faulty_batches: deque[int] = deque()
+        self._dropping_batches: deque[int] = deque()
 
-    def check(self, steps: Steps) -> np.ndarray | None:
-        """[entries] bool, or None if every value is finite."""
+    def check(self, steps: Steps, already_dropped: np.ndarray) -> np.ndarray | None:
+        """Which entries are faulty, or None if every value is finite. Both are [entries] bool."""
         self._now += 1
         arrays = (steps.rewards, steps.group_rewards, *steps.observations)
         if all(np.isfinite(array).all() for array in arrays):
@@ -35,27 +36,25 @@ class FaultMonitor:
         faulty = np.zeros(len(steps), bool)
         for array in arrays:
             faulty |= ~np.isfinite(array).all(axis=tuple(range(1, array.ndim)))
-        self._report(self._describe(steps, int(faulty.argmax())), int(faulty.sum()))
+        new = np.flatnonzero(faulty & ~already_dropped)
+        self._report(self._describe(steps, int(new[0] if len(new) else faulty.argmax())), len(new))
         return faulty
 
-    def note_clean_episode(self) -> None:
-        self._since_clean_episode = 0
-
-    def _report(self, fault: str, count: int) -> None:
-        self._since_clean_episode += 1
-        self._recent.append(self._now)
-        while self._recent[0] <= self._now - WINDOW_BATCHES:
-            self._recent.popleft()
-        if (
-            len(self._recent) >= MOST_IN_WINDOW
-            or self._since_clean_episode >= MOST_BETWEEN_EPISODES
-        ):
+    def _report(self, fault: str, dropped: int) -> None:
+        self._faulty_batches.append(self._now)
+        if dropped:
+            self._dropping_batches.append(self._now)
+        for batches in (self._faulty_batches, self._dropping_batches):
+            while batches and batches[0] <= self._now - WINDOW_BATCHES:
+                batches.popleft()
+        faulty, dropping = len(self._faulty_batches), len(self._dropping_batches)
+        if any(faulty >= limit[0] and dropping >= limit[1] for limit in LIMITS):
             raise RunError(
                 f"{fault}, and non-finite values keep coming. Look for a division by zero or "
                 "unstable physics where the scene computes this value."
             )
-        if len(self._recent) <= _WARNINGS_IN_WINDOW:
-            others = f", as are those of {count - 1} more like it" if count > 1 else ""
+        if dropped and dropping <= _WARNINGS_IN_WINDOW:
+            others = f", as are {dropped - 1} more like it" if dropped > 1 else ""
             logger.warning("%s. Its episode is dropped%s.", fault, others)
 
     def _describe(self, steps: Steps, row: int) -> str:

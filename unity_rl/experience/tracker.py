@@ -66,6 +66,10 @@ class Tracker:
             self._remember(steps, rows, slots[rows], actions[action_rows[rows]])
         return Transitions.concatenate(parts), episodes
 
+    def is_dropped(self, slots: np.ndarray) -> np.ndarray:
+        """An unknown agent's ending counts as dropped: it has no episode to lose."""
+        return np.append(self.slots.dropped, True)[slots]  # NO_SLOT indexes the last
+
     def clear(self) -> None:
         """Forget every open episode, as a reset of the pool requires."""
         self.slots.free += self._slot_of.values()

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 CLIP = 5.0
 _FLOAT32_RESOLUTION = 2.0**-23
 _SMALLEST_DEVIATION = 1e-30
+_COUNT_BEFORE_LIMITING = 100
 
 
 class ObservationNormalizer(nn.Module):
@@ -47,6 +48,12 @@ class ObservationNormalizer(nn.Module):
         # Welford's update for a batch, in float64. Only distances from the mean are squared, so
         # a large offset costs no precision.
         values = np.concatenate(flat, axis=1, dtype=np.float64)
+        if self._count >= _COUNT_BEFORE_LIMITING:
+            # No one value may more than double a variance. A stray 1e30 then does not flatten its
+            # feature for the rest of the run, while a real change is caught up with in a few steps.
+            limit = np.where(self._squared_distances > 0, np.sqrt(self._squared_distances), np.inf)
+            np.minimum(values, self._mean + limit, out=values)
+            np.maximum(values, self._mean - limit, out=values)
         batch_mean = values.sum(axis=0) / count
         values -= batch_mean
         shift = batch_mean - self._mean

@@ -1,6 +1,8 @@
 """Copies of a Gymnasium environment, each playing the part of a worker with one agent."""
 
+import sys
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import gymnasium
@@ -15,10 +17,15 @@ _Entry = tuple[int, np.ndarray, float, bool, bool]
 
 
 def make_environment(env_id: str) -> gymnasium.Env[Any, Any]:
+    # gym:MODULE:ID finds a module in the working folder, however the trainer was started.
+    if ":" in env_id and str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
     try:
         return gymnasium.make(env_id, disable_env_checker=True)
-    except (gymnasium.error.Error, ImportError, ValueError, TypeError) as error:
-        raise InputError(f"Cannot make the Gymnasium environment '{env_id}': {error}") from error
+    except Exception as error:
+        raise InputError(
+            f"Cannot make the Gymnasium environment '{env_id}'. {type(error).__name__}: {error}"
+        ) from error
 
 
 class GymPool:

@@ -1,5 +1,6 @@
 """Saving and finding checkpoints. They hold tensors and plain data, so loading runs no code."""
 
+import contextlib
 import io
 import math
 import re
@@ -75,23 +76,33 @@ def load_checkpoint(path: Path) -> Checkpoint:
 
 def find_checkpoints(run: Path, choice: str) -> list[Path]:
     """One per behaviour. A named file stands for its own, and any others use their latest."""
-    chosen: dict[Path, tuple[tuple[float, int], Path]] = {}
-    for path in sorted(run.glob(f"*/{CHECKPOINT_PATTERN}")):
-        if match := _NAME.fullmatch(path.name):
-            score = float(match["score"] or -math.inf) if choice == "best" else 0.0
-            candidate = (score, int(match["step"])), path
-            chosen[path.parent] = max(chosen.get(path.parent, candidate), candidate)
-    paths = [path for _, path in chosen.values()]
-
+    ranked = (_ranked(folder, choice == "best") for folder in sorted(run.glob("*/")))
+    paths = [each[-1] for each in ranked if each]
     if choice in ("best", "latest"):
         if not paths:
             raise InputError(f"{run} holds no checkpoint. Its summary.json says how it ended.")
         return paths
-    for named in (Path(choice).expanduser(), run / choice, *(folder / choice for folder in chosen)):
+    for named in (Path(choice).expanduser(), run / choice, *(p.parent / choice for p in paths)):
         if named.is_file():
             others = [path for path in paths if not path.parent.samefile(named.parent)]
             return [*others, named] if len(paths) > 1 else [named]
     raise InputError(f"There is no checkpoint '{choice}'. Use best, latest or a file's path.")
+
+
+def prune_checkpoints(folder: Path, keep: int) -> None:
+    """Keep the latest few, and the best."""
+    for path in set(_ranked(folder, by_score=False)[:-keep]) - {_ranked(folder, by_score=True)[-1]}:
+        with contextlib.suppress(OSError):  # Windows refuses while an evaluation has it open
+            path.unlink()
+
+
+def _ranked(folder: Path, by_score: bool) -> list[Path]:
+    """From worst to best, or from oldest to latest."""
+    ranks = {}
+    for path in folder.glob(CHECKPOINT_PATTERN):
+        if match := _NAME.fullmatch(path.name):
+            ranks[path] = float(match["score"] or -math.inf) if by_score else 0, int(match["step"])
+    return sorted(ranks, key=ranks.__getitem__)
 
 
 def _is_finite(value: Any) -> bool:

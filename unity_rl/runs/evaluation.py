@@ -3,6 +3,7 @@
 import itertools
 import logging
 import statistics
+import time
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ import torch
 from unity_rl.algorithms import sac
 from unity_rl.errors import InputError, StoppedError
 from unity_rl.experience.collector import Collector, Controller
+from unity_rl.experience.idle import IdlePolicy
 from unity_rl.experience.transitions import Episode
 from unity_rl.runs.checkpoints import Checkpoint, find_checkpoints, load_checkpoint
 from unity_rl.runs.hardware import torch_configured
@@ -22,6 +24,7 @@ from unity_rl.steps import Spec
 
 # One agent whose episode never ends must not hold up the result for ever.
 _MOST_EPISODES_PER_COUNTED = 200
+_REPORT_SECONDS = 10.0
 
 logger = logging.getLogger(__name__)
 
@@ -40,6 +43,9 @@ def _play(
     playing: dict[str, str] = {}  # the scene's name for a behaviour, to its checkpoint's
 
     def make_controller(name: str, spec: Spec) -> Controller:
+        if name not in checkpoints and checkpoints.keys() & pool.specs.keys():
+            logger.warning("The run has no policy for '%s', so its agents stand idle.", name)
+            return Controller(IdlePolicy(spec), explore=False)
         checkpoint = _match(name, spec, checkpoints, is_first=not playing)
         playing[name] = checkpoint.behavior
         policy = sac.make_policy(spec, checkpoint.settings)
@@ -61,11 +67,17 @@ def _play(
         collector = Collector(pool, make_controller)
         collector.reset()
         last_heard: dict[str, int] = {}
+        next_report = time.monotonic() + _REPORT_SECONDS
         try:
             for exchange in itertools.count():
                 for name, experience in collector.collect().items():
-                    finished[name] += experience.episodes
-                    last_heard[name] = exchange
+                    if name in playing:
+                        finished[name] += experience.episodes
+                        last_heard[name] = exchange
+                if time.monotonic() > next_report:
+                    next_report += _REPORT_SECONDS
+                    done = {name: len(episodes) for name, episodes in finished.items()}
+                    logger.info("Episodes finished after %d exchanges: %s", exchange, done)
                 # Wait a while for trained behaviours that have yet to appear.
                 awaited = {name: 0 for name in checkpoints if name not in playing.values()}
                 if finished and all(

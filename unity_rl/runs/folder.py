@@ -20,11 +20,10 @@ CHECKPOINT_PATTERN = "checkpoint-*.pt"
 _LOCK = ".lock"
 _PARTIAL = ".partial"
 
-_WRITTEN_BY_A_RUN = (
+_LOG_FILES = (f"{LOGS}/Player-*.log", f"{LOGS}/Player-*.out")
+_RESULT_FILES = (
     CONFIGURATION,
     SUMMARY,
-    f"{LOGS}/Player-*.log",
-    f"{LOGS}/Player-*.out",
     f"*/{CHECKPOINT_PATTERN}",
     f"*/{CHECKPOINT_PATTERN}{_PARTIAL}",
     "*/events.out.tfevents.*",
@@ -36,21 +35,23 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path.expanduser().absolute()
         self.logs = self.path / LOGS
+        self.holds_earlier_run = False
         self._behavior_folders: dict[str, Path] = {}
 
     @contextlib.contextmanager
     def claim(self, force: bool) -> Iterator[None]:
-        """Hold the folder for one trainer, cleared of an earlier run's files."""
+        """Hold the folder for one trainer. An earlier run's results stay until ``begin``."""
         with contextlib.ExitStack() as stack:
             try:
                 self.path.mkdir(parents=True, exist_ok=True)
                 stack.enter_context(filelock.FileLock(self.path / _LOCK, timeout=0))
-                if not force and self._holds_something():
+                self.holds_earlier_run = self._holds_something()
+                if self.holds_earlier_run and not force:
                     raise InputError(
                         f"The run folder {self.path} already exists. Choose another --run-id, "
                         "or add --force to overwrite that run."
                     )
-                self._clear()
+                self._remove(_LOG_FILES)
             except filelock.Timeout as error:
                 raise InputError(
                     f"Another trainer is writing to {self.path}. Choose another --run-id."
@@ -60,6 +61,12 @@ class RunFolder:
                     f"Cannot write to {self.path}: {error.strerror}. Choose another --results-dir."
                 ) from error
             yield
+
+    def begin(self, configuration: str) -> None:
+        """Replace any earlier run's results with this run's configuration."""
+        self._remove(_RESULT_FILES)
+        self.holds_earlier_run = False
+        self.write_text(CONFIGURATION, configuration)
 
     def behavior(self, name: str) -> Path:
         """A behaviour's folder. Its name comes from a player, so it is not trusted as a path."""
@@ -83,15 +90,15 @@ class RunFolder:
             file.write(text.encode("utf-8", errors="backslashreplace"))
 
     def _holds_something(self) -> bool:
-        """A run that failed before it had anything to save does not block another attempt."""
+        """A run that ended before it had anything to save does not block another attempt."""
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
             summary = json.loads((self.path / SUMMARY).read_bytes())
-            if summary["status"] == "failed" and not summary["behaviors"]:
+            if summary["status"] in ("failed", "stopped") and not summary["behaviors"]:
                 return any(self.path.glob(f"*/{CHECKPOINT_PATTERN}"))
         return any(entry.name != _LOCK for entry in self.path.iterdir())
 
-    def _clear(self) -> None:
-        for pattern in _WRITTEN_BY_A_RUN:
+    def _remove(self, patterns: tuple[str, ...]) -> None:
+        for pattern in patterns:
             for file in list(self.path.glob(pattern)):
                 if file.parent == self.path:
                     file.unlink()

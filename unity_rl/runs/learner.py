@@ -11,7 +11,7 @@ from tensorboardX.proto.summary_pb2 import Summary
 from unity_rl.algorithms.base import Algorithm
 from unity_rl.experience.collector import Experience
 from unity_rl.experience.transitions import Episode
-from unity_rl.runs.checkpoints import Checkpoint, save_checkpoint
+from unity_rl.runs.checkpoints import Checkpoint, prune_checkpoints, save_checkpoint
 from unity_rl.settings.run import RunSettings
 from unity_rl.steps import Spec
 
@@ -32,7 +32,6 @@ class Learner:
         self._folder = folder
         self._recent_returns: deque[float] = deque(maxlen=SCORE_EPISODES)
         self._unlogged: list[Episode] = []
-        self._logged_steps = 0
         self._writer = SummaryWriter(str(folder), flush_secs=10)
 
     @property
@@ -47,6 +46,7 @@ class Learner:
         return self.episodes >= SCORE_EPISODES and self.mean_return >= target
 
     def learn(self, experience: Experience) -> None:
+        settings = self._settings
         if self.finished:  # it goes on acting until the other behaviours finish
             return
         self.steps += experience.steps
@@ -57,9 +57,11 @@ class Learner:
             self.mean_return = statistics.fmean(self._recent_returns)
         self._algorithm.observe(experience.transitions)
         self._algorithm.update()
-        interval = self._settings.log_interval
-        if self.steps // interval > self._logged_steps // interval:
+        before = self.steps - experience.steps
+        if self.steps // settings.log_interval > before // settings.log_interval:
             self._log()
+        if self.steps // settings.checkpoint_interval > before // settings.checkpoint_interval:
+            self.save()
 
     def save(self) -> Path:
         checkpoint = Checkpoint(
@@ -71,7 +73,9 @@ class Learner:
             recent_returns=list(self._recent_returns),
             algorithm=self._algorithm.state_dict(),
         )
-        return save_checkpoint(checkpoint, self._folder, self.mean_return)
+        path = save_checkpoint(checkpoint, self._folder, self.mean_return)
+        prune_checkpoints(self._folder, self._settings.keep_checkpoints)
+        return path
 
     def summary(self) -> dict[str, Any]:
         return {
@@ -98,4 +102,3 @@ class Learner:
             # Through the file writer, since add_scalar turns the spaces in a tag into underscores.
             summary = Summary(value=[Summary.Value(tag=tag, simple_value=value)])
             self._writer.file_writer.add_summary(summary, self.steps)
-        self._logged_steps = self.steps

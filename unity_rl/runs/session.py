@@ -12,9 +12,8 @@ from typing import Any
 from unity_rl import __version__
 from unity_rl.errors import RunError, StoppedError
 from unity_rl.pools.opening import open_pool
-from unity_rl.runs.folder import CONFIGURATION, SUMMARY, RunFolder
+from unity_rl.runs.folder import SUMMARY, RunFolder
 from unity_rl.runs.stopping import deferred_signals
-from unity_rl.settings.loading import to_yaml
 from unity_rl.settings.run import RunSettings
 
 SUMMARY_FORMAT_VERSION = 1
@@ -28,8 +27,7 @@ def run_training(settings: RunSettings, force: bool, show_progress: bool) -> dic
     folder = RunFolder(Path(settings.results_dir, str(settings.run_id)))
     with contextlib.ExitStack() as stack:
         check_stop = stack.enter_context(deferred_signals())
-        # Whatever can be refused comes before the folder is touched, so that --force with a
-        # mistyped path does not cost the earlier run. Torch is slow to load, so it comes last.
+        # Torch is slow to load, so a bad path or a taken port is reported first.
         pool = stack.enter_context(contextlib.closing(open_pool(settings, folder.logs, check_stop)))
         from unity_rl.runs.training import Trainer
 
@@ -43,7 +41,6 @@ def run_training(settings: RunSettings, force: bool, show_progress: bool) -> dic
 
         status = "failed"
         try:
-            folder.write_text(CONFIGURATION, to_yaml(settings.model_dump(mode="json")))
             status = trainer.run(check_stop, show_progress)
         except (StoppedError, KeyboardInterrupt) as stop:
             logger.info("%s", str(stop) or "Interrupted.")
@@ -53,7 +50,8 @@ def run_training(settings: RunSettings, force: bool, show_progress: bool) -> dic
         finally:
             summary = _summary(folder, status, started, trainer.summaries())
             try:
-                folder.write_text(SUMMARY, json.dumps(summary, indent=2) + "\n")
+                if not folder.holds_earlier_run:
+                    folder.write_text(SUMMARY, json.dumps(summary, indent=2) + "\n")
             except OSError as error:
                 logger.warning("Cannot write %s: %s.", folder.path / SUMMARY, error.strerror)
     return summary

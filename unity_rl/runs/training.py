@@ -17,6 +17,7 @@ from unity_rl.runs import hardware
 from unity_rl.runs.folder import RunFolder
 from unity_rl.runs.learner import Learner
 from unity_rl.runs.progress import Progress
+from unity_rl.settings.loading import to_yaml
 from unity_rl.settings.run import RunSettings
 from unity_rl.steps import Spec
 
@@ -37,6 +38,8 @@ class Trainer:
     def run(self, check_stop: Callable[[], None], show_progress: bool) -> str:
         """Train, and save however that ends. Returns ``solved`` or ``finished``."""
         settings = self._settings
+        if not self._folder.holds_earlier_run:
+            self._begin()
         with (
             hardware.torch_configured(settings.threads or 1, settings.seed or 0, self._device),
             contextlib.ExitStack() as self._at_exit,
@@ -64,6 +67,9 @@ class Trainer:
     def summaries(self) -> dict[str, dict[str, Any]]:
         return {name: learner.summary() for name, learner in self._learners.items()}
 
+    def _begin(self) -> None:
+        self._folder.begin(to_yaml(self._settings.model_dump(mode="json")))
+
     def _add_behavior(self, name: str, spec: Spec) -> Controller:
         settings = self._settings
         sac.check_spec(name, spec)
@@ -82,6 +88,8 @@ class Trainer:
             *(name, spec, self._device, torch.get_num_threads()),
         )
 
+        if self._folder.holds_earlier_run:  # --force gives it up only for a run that can train
+            self._begin()
         learner = Learner(name, spec, algorithm, settings, self._folder.behavior(name))
         self._learners[name] = learner
         self._at_exit.callback(learner.close)

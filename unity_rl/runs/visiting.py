@@ -1,10 +1,12 @@
 """Opening an environment for a short while, outside any run folder."""
 
 import contextlib
+import shutil
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from unity_rl.errors import RunError
 from unity_rl.pools.base import EnvPool
 from unity_rl.pools.opening import open_pool
 from unity_rl.runs.stopping import deferred_signals
@@ -13,10 +15,18 @@ from unity_rl.settings.run import EnvSettings
 
 @contextlib.contextmanager
 def visit(settings: EnvSettings) -> Iterator[tuple[EnvPool, Callable[[], None]]]:
-    """Yield a pool, and the check for Ctrl+C. A failure quotes the players' temporary logs."""
-    with (
-        deferred_signals() as check_stop,
-        tempfile.TemporaryDirectory(prefix="unity-rl-", ignore_cleanup_errors=True) as logs,
-        contextlib.closing(open_pool(settings, Path(logs), check_stop)) as pool,
-    ):
-        yield pool, check_stop
+    """Yield a pool, and the check for Ctrl+C. Players' logs are kept only if one fails."""
+    logs = Path(tempfile.mkdtemp(prefix="unity-rl-"))
+    keep_logs = False
+    try:
+        with (
+            deferred_signals() as check_stop,
+            contextlib.closing(open_pool(settings, logs, check_stop)) as pool,
+        ):
+            yield pool, check_stop
+    except RunError:
+        keep_logs = any(logs.iterdir())
+        raise
+    finally:
+        if not keep_logs:
+            shutil.rmtree(logs, ignore_errors=True)

@@ -3,7 +3,7 @@
 import copy
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from importlib import resources
 from pathlib import Path
 from typing import Any, TypeVar
@@ -30,24 +30,37 @@ def presets() -> dict[str, Path]:
 def load_settings(config: Config, overrides: Mapping[str, Any] | None = None) -> RunSettings:
     """``overrides`` maps dotted keys to values, and beats the config."""
     if isinstance(config, Mapping):
-        name, source, document = "run", "config", Document(dict(config), {})
+        source, document = "config", Document(dict(config), {})
     else:
         path = _find_config(os.fspath(config))
-        name, source, document = path.stem, str(path), read_yaml(path)
+        source, document = str(path), read_yaml(path)
         _check_document(document, source)
     settings = validate(RunSettings, document, overrides or {}, source)
     if settings.format_version > FORMAT_VERSION:
         raise _newer_format(source, settings.format_version)
-    if settings.run_id is None:
-        return settings.model_copy(update={"run_id": name.strip(". ") or "run"})
     return settings
+
+
+def default_run_id(config: Config) -> str:
+    return ("" if isinstance(config, Mapping) else Path(config).stem.strip(". ")) or "run"
+
+
+def dotted(overrides: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """Spell out sections key by key, so that setting one leaves the others in its section."""
+    flat: dict[str, Any] = {}
+    for key, value in overrides:
+        if isinstance(value, Mapping) and value:
+            flat |= dotted((f"{key}.{inner}", item) for inner, item in value.items())
+        else:
+            flat[key] = value
+    return flat
 
 
 def validate(
     model: type[Settings], document: Document, overrides: Mapping[str, Any], source: str = ""
 ) -> Settings:
     data = copy.deepcopy(document.data)
-    for key, value in overrides.items():
+    for key, value in dotted(overrides.items()).items():
         _assign(data, tuple(key.split(".")), value)
 
     def where(path: KeyPath) -> str:
@@ -122,10 +135,6 @@ def _newer_format(source: str, version: int) -> InputError:
 
 
 def _assign(data: dict[str, Any], path: KeyPath, value: Any) -> None:
-    if isinstance(value, Mapping):  # merges into its section, leaving the other settings there
-        for key, item in value.items():
-            _assign(data, (*path, str(key)), item)
-        return
     for section in path[:-1]:
         if not isinstance(data.get(section), dict):
             data[section] = {}

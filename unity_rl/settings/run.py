@@ -55,6 +55,11 @@ class EnvSettings(Section):
             raise ValueError("base_port plus num_envs passes port 65535: lower base_port")
         if "--mlagents-port" in self.env_args:
             raise ValueError("env_args must not hold --mlagents-port: set base_port instead")
+        if self.worker_count > 1 and "-logfile" in map(str.lower, self.env_args):
+            raise ValueError(
+                "with -logFile in env_args all players would write one file: remove it, "
+                "and each gets its own log in run_logs"
+            )
         return self
 
     def unused(self) -> dict[str, str]:
@@ -78,6 +83,8 @@ class RunSettings(EnvSettings):
     max_steps: PositiveCount = 1_000_000
     target_return: float | None = None
     log_interval: PositiveCount = 2000
+    checkpoint_interval: PositiveCount = 50_000
+    keep_checkpoints: PositiveCount = 3
     device: str = "auto"
     threads: Annotated[PositiveCount, Field(le=1024)] | None = None
     algorithm: SacSettings = SacSettings()
@@ -107,4 +114,7 @@ class RunSettings(EnvSettings):
 
     def unused(self) -> dict[str, str]:
         algorithm = {f"algorithm.{key}": reason for key, reason in self.algorithm.unused().items()}
+        warmup = self.algorithm.warmup
+        if self.max_steps <= warmup.steps and warmup.steps_per_update is None:
+            algorithm["algorithm"] = "max_steps ends the run during warm-up, before any update"
         return super().unused() | algorithm

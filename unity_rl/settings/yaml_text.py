@@ -5,6 +5,7 @@ place while ``007`` and ``no`` stay names in another, which YAML's own typing wo
 """
 
 import codecs
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -58,7 +59,10 @@ def _decode(content: bytes) -> str:
         text = content.decode("utf-16" if utf16 else "utf-8-sig")
     except UnicodeDecodeError:
         text = content.decode("cp1252", errors="replace")  # what older Windows editors save
-    return text.rstrip("\x1a")
+    # Text pasted from a web page has non-breaking spaces where YAML needs plain ones.
+    return re.sub("(?m)(?<=[:-])\xa0+|^[ \xa0]+", lambda match: " " * len(match[0]), text).rstrip(
+        "\x1a"
+    )
 
 
 def _refuse_deep_nesting(text: str, source: str) -> None:
