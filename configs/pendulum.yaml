@@ -1,8 +1,15 @@
+# Twenty copies of Pendulum, until 100 episodes average -200. Needs no Unity and no display.
+# Settings left out are those of sac.yaml.
+format_version: 1
 env: gym:Pendulum-v1
 target_return: -200
 max_steps: 200_000
+
 algorithm:
+  name: sac
   hidden_sizes: [64, 64]
-  learning_rate: 5e-3
+  batch_size: 128
+  learning_rate: 0.007
+  steps_per_update: 20
   gamma: 0.98
-  tau: 0.05
+  tau: 0.1

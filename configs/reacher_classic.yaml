@@ -10,6 +10,7 @@ algorithm:
   temperature: 1.0e-5
   learn_temperature: false
   hidden_sizes: [400, 300]
+  activation: relu
   layer_norm: false
   normalize_observations: false
   normalize_rewards: false

@@ -61,7 +61,7 @@ def test_scaled_rewards_do_not_depend_on_their_unit(size):
 
 def test_log_probabilities_are_those_of_a_squashed_gaussian():
     torch.manual_seed(0)
-    policy = Policy(vector_spec(3, 2), [8], normalize=False).double()
+    policy = Policy(vector_spec(3, 2), [8], "silu", normalize=False).double()
     features = torch.randn(100, 3).double()
     actions, log_probabilities = policy.sample(features)
     mean, log_deviation = policy.actor(features).chunk(2, dim=1)
@@ -72,7 +72,7 @@ def test_log_probabilities_are_those_of_a_squashed_gaussian():
 
 
 def test_saturated_actions_stay_in_range_with_finite_log_probabilities():
-    policy = Policy(vector_spec(3, 2), [8], normalize=False)
+    policy = Policy(vector_spec(3, 2), [8], "silu", normalize=False)
     actions, log_probabilities = policy.sample(1e4 * torch.randn(100, 3))
     assert actions.abs().max() == 1
     assert log_probabilities.isfinite().all()
@@ -80,7 +80,7 @@ def test_saturated_actions_stay_in_range_with_finite_log_probabilities():
 
 @pytest.mark.parametrize("layer_norm", [False, True])
 def test_stacked_networks_equal_separate_ones(layer_norm):
-    stacked, inputs = StackedMlp(2, 3, [5], 1, layer_norm), torch.randn(7, 3)
+    stacked, inputs = StackedMlp(2, 3, [5], 1, "relu", layer_norm), torch.randn(7, 3)
     first, second = stacked.layers
     for member in range(2):
         hidden = inputs @ first.weight[member] + first.bias[member]
@@ -91,7 +91,7 @@ def test_stacked_networks_equal_separate_ones(layer_norm):
 
 def test_adam_equals_torchs_own():
     torch.manual_seed(0)
-    ours = nn.Sequential(nn.Linear(4, 3), StackedMlp(2, 3, [5], 1, layer_norm=True))
+    ours = nn.Sequential(nn.Linear(4, 3), StackedMlp(2, 3, [5], 1, "relu", layer_norm=True))
     theirs = copy.deepcopy(ours)
     optimizer = Adam(ours.parameters(), 0.01)
     reference = torch.optim.Adam(theirs.parameters(), 0.01)

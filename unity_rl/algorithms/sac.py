@@ -34,7 +34,7 @@ class Batch(NamedTuple):
 
 
 def make_policy(spec: Spec, settings: SacSettings) -> Policy:
-    return Policy(spec, settings.hidden_sizes, settings.normalize_observations)
+    return Policy(spec, settings.hidden_sizes, settings.activation, settings.normalize_observations)
 
 
 def check_spec(behavior: str, spec: Spec) -> None:
@@ -61,7 +61,9 @@ class Sac:
         self._target_entropy = settings.target_entropy_per_action * spec.continuous_actions
 
         def network(members: int, inputs: int) -> StackedMlp:
-            return StackedMlp(members, inputs, settings.hidden_sizes, 1, settings.layer_norm)
+            return StackedMlp(
+                members, inputs, settings.hidden_sizes, 1, settings.activation, settings.layer_norm
+            )
 
         self.policy = make_policy(spec, settings).to(device)
         features = self.policy.feature_size

@@ -8,16 +8,22 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 
+ACTIVATIONS = {"silu": functional.silu, "relu": torch.relu_}
+
+
 class Mlp(nn.Module):
-    def __init__(self, inputs: int, hidden_sizes: Sequence[int], outputs: int) -> None:
+    def __init__(
+        self, inputs: int, hidden_sizes: Sequence[int], outputs: int, activation: str
+    ) -> None:
         super().__init__()
+        self._activation = ACTIVATIONS[activation]
         sizes = list(itertools.pairwise([inputs, *hidden_sizes, outputs]))
         self.layers = nn.ModuleList(nn.Linear(*pair) for pair in sizes)
 
     def forward(self, values: Tensor) -> Tensor:
         *hidden_layers, output_layer = self.layers
         for layer in hidden_layers:
-            values = layer(values).relu_()
+            values = self._activation(layer(values))
         return output_layer(values)
 
 
@@ -25,10 +31,17 @@ class StackedMlp(nn.Module):
     """Several independent networks over one input, run as one batched product per layer."""
 
     def __init__(
-        self, members: int, inputs: int, hidden_sizes: Sequence[int], outputs: int, layer_norm: bool
+        self,
+        members: int,
+        inputs: int,
+        hidden_sizes: Sequence[int],
+        outputs: int,
+        activation: str,
+        layer_norm: bool,
     ) -> None:
         super().__init__()
         self._members = members
+        self._activation = ACTIVATIONS[activation]
         self._layer_norm = layer_norm
         sizes = itertools.pairwise([inputs, *hidden_sizes, outputs])
         self.layers = nn.ModuleList(_StackedLinear(members, *pair) for pair in sizes)
@@ -41,7 +54,7 @@ class StackedMlp(nn.Module):
             values = layer(values)
             if self._layer_norm:
                 values = functional.layer_norm(values, values.shape[-1:])
-            values = values.relu_()
+            values = self._activation(values)
         return output_layer(values)
 
 

@@ -18,11 +18,13 @@ LOG_DEVIATION_RANGE = (-10.0, 2.0)
 class Policy(nn.Module):
     """A Gaussian squashed by tanh, so that actions lie in [-1, 1]."""
 
-    def __init__(self, spec: Spec, hidden_sizes: Sequence[int], normalize: bool) -> None:
+    def __init__(
+        self, spec: Spec, hidden_sizes: Sequence[int], activation: str, normalize: bool
+    ) -> None:
         super().__init__()
         self.feature_size = sum(sensor.size for sensor in spec.sensors)
         self.normalizer = ObservationNormalizer(self.feature_size, normalize)
-        self.actor = Mlp(self.feature_size, hidden_sizes, 2 * spec.continuous_actions)
+        self.actor = Mlp(self.feature_size, hidden_sizes, 2 * spec.continuous_actions, activation)
 
     def sample(self, features: Tensor) -> tuple[Tensor, Tensor]:
         """Reparameterised actions [batch, actions] and their log-probabilities [batch]."""

@@ -34,6 +34,7 @@ class SacSettings(Section):
     hidden_sizes: Annotated[
         tuple[Annotated[PositiveCount, Field(le=8192)], ...], Field(max_length=16)
     ] = (128, 128)
+    activation: Literal["silu", "relu"] = "silu"
     layer_norm: bool = True
     normalize_observations: bool = True
     normalize_rewards: bool = True
@@ -44,7 +45,7 @@ class SacSettings(Section):
     gamma: Fraction = 0.99
     n_step: Annotated[PositiveCount, Field(le=100)] = 3
     tau: Annotated[float, Field(gt=0, le=1)] = 0.02
-    temperature: Positive = 0.05
+    temperature: Positive = 0.03
     learn_temperature: bool = True
     target_entropy_per_action: Annotated[float, Field(le=0.69)] = -1.0
     value_network: bool = False
