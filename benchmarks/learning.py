@@ -1,44 +1,87 @@
-"""Train a config on several seeds, evaluate each result, and print medians and ranges.
+"""Train each row on several seeds, evaluate each result, and print a table of medians and ranges.
 
-    python benchmarks/learning.py reacher --num-envs 2
+    python benchmarks/learning.py "^reacher" Pendulum
 
-Arguments other than those below go to 'unity-rl train'.
+A row with a target stops once 100 training episodes average that. The last rows need
+gymnasium[box2d,mujoco].
 """
 
 import argparse
 import json
+import re
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from measuring import UNITY_RL, describe_machine, evaluate, measure, spread
 
+SEEDS = 5
+
+
+def rows(names: str, env: str, target: float | None, max_steps: int) -> list[str]:
+    options = f"--env {env} --max-steps {max_steps}"
+    options += "" if target is None else f" --set target_return={target}"
+    return [f"{name} {options}" for name in names.split()]
+
+
+ROWS = [
+    "reacher",
+    "reacher --num-envs 2",
+    "3dball",
+    *rows("sac td3 ddpg ppo", "gym:Pendulum-v1", -200, 300_000),
+    *rows("cacla", "gym:Pendulum-v1", None, 60_000),
+    *rows("ppo dqn sac", "gym:CartPole-v1", 475, 200_000),
+    *rows("ppo sac", "standin:3dball", 90, 300_000),
+    *rows("ppo dqn", "standin:camera", 0.8, 100_000),
+    *rows("sac ddpg ppo", "standin:reacher", 30, 3_000_000),
+    *rows("sac", "gym:LunarLanderContinuous-v3", None, 60_000),
+    *rows("sac", "gym:Hopper-v5", None, 60_000),
+    *rows("sac", "gym:HalfCheetah-v5", None, 60_000),
+]
+
+
+def train_and_evaluate(row: str, seed: int) -> dict[str, float]:
+    with tempfile.TemporaryDirectory() as results:
+        run = Path(results, "run")
+        options = ["--seed", seed, "--results-dir", results, "--run-id", run.name]
+        measured = measure([*UNITY_RL, "train", *row.split(), *options])
+        summary = json.loads((run / "summary.json").read_text())
+        (behavior,) = summary["behaviors"].values()
+        return {
+            "solved": summary["status"] == "solved",
+            "steps": behavior["steps"],
+            "return": evaluate(run, episodes=20),
+            "seconds": measured.seconds,
+            "gigabytes": measured.peak_gigabytes,
+        }
+
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("--seeds", type=int, default=5)
-    parser.add_argument("--episodes", type=int, default=20, help="of evaluation")
-    arguments, training = parser.parse_known_args()
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("patterns", nargs="*", default=[""], help="choose rows (default: all)")
+    parser.add_argument(
+        "--jobs", type=int, default=1, help="runs at once; over 1, nothing is timed"
+    )
+    arguments = parser.parse_args()
+    chosen = [row for pattern in arguments.patterns for row in ROWS if re.search(pattern, row)]
+    digits = {"steps": 0, "return": 2} | (
+        {"seconds": 0, "gigabytes": 2} if arguments.jobs == 1 else {}
+    )
 
-    print(f"{' '.join(training)} on {describe_machine()}")
-    rows = []
-    for seed in range(arguments.seeds):
-        with tempfile.TemporaryDirectory() as results:
-            run = Path(results, "run")
-            options = ["--seed", seed, "--results-dir", results, "--run-id", run.name]
-            measured = measure([*UNITY_RL, "train", *options, *training])
-            summary = json.loads((run / "summary.json").read_text())
-            (behavior,) = summary["behaviors"].values()
-            rows.append(
-                {
-                    "steps": behavior["steps"],
-                    "seconds": round(measured.seconds, 1),
-                    "peak GB": round(measured.peak_gigabytes, 2),
-                    "evaluation return": round(evaluate(run, arguments.episodes), 2),
-                }
-            )
-        print(f"seed {seed}, {summary['status']}: {rows[-1]}", flush=True)
-    for column, digits in zip(rows[0], (0, 0, 2, 1), strict=True):
-        print(f"{column}: {spread([row[column] for row in rows], digits)}")
+    print(describe_machine())
+    print(f"| train | reached the target | {' | '.join(digits)} |")
+    with ThreadPoolExecutor(arguments.jobs) as pool:
+        pending = {
+            row: [pool.submit(train_and_evaluate, row, seed) for seed in range(SEEDS)]
+            for row in dict.fromkeys(chosen)
+        }
+        for row, futures in pending.items():
+            results = [future.result() for future in futures]
+            cells = [spread([each[key] for each in results], digits[key]) for key in digits]
+            solved = sum(each["solved"] for each in results)
+            print(f"| {row} | {solved} of {SEEDS} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

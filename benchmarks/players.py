@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from unity_rl.algorithms.sac import make_policy
+from unity_rl.algorithms.sac import Sac
 from unity_rl.experience.collector import Collector, Controller
 from unity_rl.pools.opening import open_pool
 from unity_rl.settings.algorithms import SacSettings
@@ -28,7 +28,7 @@ def steps_per_second(folder: Path, players: int, sleep: float) -> float:
     pool = open_pool(settings, folder)
     try:
         collector = Collector(
-            pool, lambda _, spec: Controller(make_policy(spec, SacSettings()), True)
+            pool, lambda _, spec: Controller(Sac.make_policy(spec, SacSettings()), True)
         )
         collector.reset()
         collector.collect()

@@ -8,8 +8,10 @@ max_steps: 200_000
 algorithm:
   name: sac
   hidden_sizes: [64, 64]
+  activation: relu
+  layer_norm: false
   batch_size: 128
-  learning_rate: 0.007
-  steps_per_update: 20
+  learning_rate: 0.01
+  steps_per_update: 30
   gamma: 0.98
-  tau: 0.1
+  tau: 0.15

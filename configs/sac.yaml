@@ -10,7 +10,6 @@ algorithm:
   normalize_rewards: true
   learning_rate: 0.002
   batch_size: 256
-  replay_size: 1_000_000
   steps_per_update: 10
   gamma: 0.99
   n_step: 3

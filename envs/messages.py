@@ -1,5 +1,6 @@
 """Build the messages that a player sends, with the fields that Unity's C# SDK fills."""
 
+import io
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -13,6 +14,8 @@ COMMUNICATION_VERSION = "1.5.0"
 PACKAGE_VERSION = "4.0.0"
 
 _NO_DIMENSION_PROPERTY = 1
+_SPATIAL = 2
+_PNG = 1
 
 
 def status_only(status: int) -> UnityMessageProto:
@@ -36,6 +39,8 @@ def add_brain_parameters(message: UnityMessageProto, behavior: Behavior) -> None
     brains = message.unity_output.rl_initialization_output.brain_parameters
     brain = brains.add(brain_name=behavior.name, is_training=True)
     brain.action_spec.num_continuous_actions = behavior.continuous_actions
+    brain.action_spec.num_discrete_actions = len(behavior.discrete_branches)
+    brain.action_spec.discrete_branch_sizes.extend(behavior.discrete_branches)
 
 
 def add_entries(
@@ -44,25 +49,41 @@ def add_entries(
     agents: Iterable[int],
     observations: Sequence[np.ndarray],
     rewards: np.ndarray,
-    truncated: bool = False,
+    forbidden: np.ndarray | None,
+    done: bool,
+    truncated: bool,
 ) -> None:
     """Append one entry for each of `agents`, which index the arrays and serve as ids."""
     entries = message.unity_output.rl_output.agentInfos[behavior.name].value
     # Copying a prepared entry costs less than setting its fields for each agent.
-    blank = entries.add(done=truncated, max_step_reached=truncated)
+    blank = entries.add(done=done, max_step_reached=truncated)
     for sensor in observations:
-        blank.observations.add(
-            shape=sensor.shape[1:],
-            dimension_properties=[_NO_DIMENSION_PROPERTY],
-            name=f"VectorSensor_size{sensor.shape[1]}",
-        )
+        observation = blank.observations.add(shape=sensor.shape[1:])
+        if sensor.dtype == np.uint8:
+            observation.name, observation.compression_type = "CameraSensor", _PNG
+            observation.dimension_properties.extend([_NO_DIMENSION_PROPERTY, _SPATIAL, _SPATIAL])
+        else:
+            observation.name = f"VectorSensor_size{sensor.shape[1]}"
+            observation.dimension_properties.append(_NO_DIMENSION_PROPERTY)
     entries.pop()
-    sensor_rows = [sensor.tolist() for sensor in observations]
     agent_rewards = rewards.tolist()
     for agent in agents:
         entry = entries.add()
         entry.CopyFrom(blank)
         entry.id = agent
         entry.reward = agent_rewards[agent]
-        for index, rows in enumerate(sensor_rows):
-            entry.observations[index].float_data.data.extend(rows[agent])
+        if forbidden is not None:
+            entry.action_mask.extend(forbidden[agent].tolist())
+        for index, sensor in enumerate(observations):
+            if sensor.dtype == np.uint8:
+                entry.observations[index].compressed_data = _png(sensor[agent])
+            else:
+                entry.observations[index].float_data.data.extend(sensor[agent].tolist())
+
+
+def _png(pixels: np.ndarray) -> bytes:
+    from PIL import Image  # only scenes with a camera pay for loading it
+
+    file = io.BytesIO()
+    Image.fromarray(pixels.transpose(1, 2, 0)).save(file, "PNG", compress_level=1)
+    return file.getvalue()

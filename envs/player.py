@@ -14,7 +14,7 @@ from mlagents_envs.communicator_objects.unity_message_pb2 import UnityMessagePro
 from mlagents_envs.communicator_objects.unity_rl_input_pb2 import UnityRLInputProto
 
 from . import messages
-from .scene import Scene
+from .scene import Masking, Scene
 from .settings import Parameters, read_side_channels, seeded_generator
 
 EXCHANGE_METHOD = "/communicator_objects.UnityToExternalProto/Exchange"
@@ -43,7 +43,9 @@ class Player:
         self._agents = np.arange(agents)
         self._scene_ticks = 0
         self._episode_ticks = np.zeros(agents, dtype=int)
-        self._actions = np.zeros((agents, self._behavior.continuous_actions))
+        width = self._behavior.continuous_actions + len(self._behavior.discrete_branches)
+        self._actions = np.zeros((agents, width))
+        self._forbidden: np.ndarray | None = None  # as of the last decision
         self._rewards = np.zeros(agents)  # earned since each agent's previous entry
         self._outgoing = messages.status_only(messages.OK)
 
@@ -64,6 +66,7 @@ class Player:
         log.info("seed: %d", seed)
         self._step_input(messages.status_only(messages.OK))
         self._scene = self._scene_type(len(self._agents), seeded_generator(seed), self._parameters)
+        self._masks = self._scene.forbidden if isinstance(self._scene, Masking) else None
         self._reset_scene()
         messages.add_brain_parameters(self._outgoing, self._behavior)
 
@@ -72,21 +75,35 @@ class Player:
         self._scene_ticks += 1
         self._episode_ticks += 1
         if deciding:
+            self._forbidden = self._masks() if self._masks else None
             self._queue_entries(self._agents)
         if self._outgoing.HasField("unity_output"):
             self._send_entries(deciding)
-        self._scene.act(self._actions)
-        (truncated,) = (self._episode_ticks >= self._behavior.max_step).nonzero()
-        if truncated.size:
-            # The final observation is taken now, and leaves with the next tick's message.
-            self._queue_entries(truncated, truncated=True)
-            self._begin_episodes(truncated)
+        if outcome := self._scene.act(self._actions):
+            self._rewards[:] = outcome.rewards
+            self._end_episodes(outcome.ended, truncated=False)
+        self._end_episodes(self._episode_ticks >= self._behavior.max_step, truncated=True)
         self._rewards += self._scene.simulate()
 
-    def _queue_entries(self, agents: np.ndarray, truncated: bool = False) -> None:
-        observations = self._scene.observe()
+    def _end_episodes(self, ending: np.ndarray, truncated: bool) -> None:
+        (agents,) = ending.nonzero()
+        if agents.size:
+            # The final observation is taken now, and leaves with the next tick's message.
+            self._queue_entries(agents, done=True, truncated=truncated)
+            self._begin_episodes(agents)
+
+    def _queue_entries(
+        self, agents: np.ndarray, done: bool = False, truncated: bool = False
+    ) -> None:
         messages.add_entries(
-            self._outgoing, self._behavior, agents.tolist(), observations, self._rewards, truncated
+            self._outgoing,
+            self._behavior,
+            agents.tolist(),
+            self._scene.observe(),
+            self._rewards,
+            self._forbidden,
+            done,
+            truncated,
         )
         self._rewards[agents] = 0.0
 
@@ -102,18 +119,25 @@ class Player:
         name = self._behavior.name
         if unknown := set(step_input.agent_actions) - {name}:
             raise ProtocolError(f"got actions for {sorted(unknown)}, but the behaviour is {name}")
-        rows = [action.continuous_actions[:] for action in step_input.agent_actions[name].value]
+        sent = step_input.agent_actions[name].value
+        rows = [action.continuous_actions[:] + action.discrete_actions[:] for action in sent]
         if not rows:
             return np.zeros_like(self._actions)
         agents, size = self._actions.shape
         if len(rows) != agents or any(len(row) != size for row in rows):
             raise ProtocolError(
-                f"expected {agents} actions of {size} continuous values, "
+                f"expected {agents} actions of {size} values, "
                 f"got {len(rows)} of {sorted({len(row) for row in rows})}"
             )
         actions = np.array(rows)
         if np.isnan(actions).any():
             raise ProtocolError("got an action that is not a number")
+        if self._forbidden is not None:
+            # Unity would carry on. A stand-in exists to show a trainer's mistakes.
+            starts = np.cumsum([0, *self._behavior.discrete_branches[:-1]])
+            chosen = starts + actions[:, self._behavior.continuous_actions :].astype(int)
+            if np.take_along_axis(self._forbidden, chosen, axis=1).any():
+                raise ProtocolError("got an action that its mask forbids")
         return actions
 
     def _reset_scene(self) -> None:

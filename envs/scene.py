@@ -1,7 +1,7 @@
 """What a stand-in scene gives the player. Every array has one row per agent."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -17,6 +17,14 @@ class Behavior:
     decision_period: int  # ticks
     max_step: int  # ticks
     parameters: tuple[str, ...]  # the environment parameters that the scene reads
+    discrete_branches: tuple[int, ...] = ()
+
+
+class Outcome(NamedTuple):
+    """What a scene does with SetReward and EndEpisode when it gets an action."""
+
+    rewards: np.ndarray  # these replace what was earned since each agent's previous entry
+    ended: np.ndarray
 
 
 class Scene(Protocol):
@@ -29,10 +37,16 @@ class Scene(Protocol):
         """Begin an episode for the agents with these indices (Unity's OnEpisodeBegin)."""
 
     def observe(self) -> list[np.ndarray]:
-        """Return one [agents, size] array per sensor (CollectObservations)."""
+        """Return one array per sensor: [agents, size], or bytes in [agents, 3, height, width]."""
 
-    def act(self, actions: np.ndarray) -> None:
-        """Take unclipped [agents, continuous_actions], once every tick (OnActionReceived)."""
+    def act(self, actions: np.ndarray) -> Outcome | None:
+        """Take unclipped continuous actions, then discrete ones, every tick (OnActionReceived)."""
 
     def simulate(self) -> np.ndarray:
         """Advance the physics by one tick and return the [agents] rewards it earns."""
+
+
+@runtime_checkable
+class Masking(Protocol):
+    def forbidden(self) -> np.ndarray:
+        """Return [agents, sum of branches] (WriteDiscreteActionMask)."""

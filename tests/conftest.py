@@ -7,6 +7,7 @@ import torch
 from support import TINY
 
 import unity_rl
+from unity_rl.algorithms.base import Algorithm
 from unity_rl.cli.main import main
 
 FAKE_PLAYER = Path(__file__).with_name("fake_player.py")
@@ -46,6 +47,19 @@ def train_fake(build):
         return unity_rl.train("sac", overrides=TINY | (overrides or {}), **defaults | arguments)
 
     return train
+
+
+@pytest.fixture
+def observed(monkeypatch):
+    """Every batch of transitions that reaches an algorithm."""
+    batches, observe = [], Algorithm.observe
+
+    def recording(self, transitions):
+        batches.append(transitions)
+        observe(self, transitions)
+
+    monkeypatch.setattr(Algorithm, "observe", recording)
+    return batches
 
 
 @pytest.fixture

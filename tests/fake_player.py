@@ -5,6 +5,8 @@ What the player was launched with and sent is written, as JSON lines, beside its
 """
 
 import argparse
+import functools
+import io
 import json
 import os
 import random
@@ -36,6 +38,8 @@ def parse_arguments():
     add("--observations", type=int, default=3)
     add("--actions", type=int, default=2)
     add("--branches", type=int, nargs="*", default=[])
+    add("--masks", action="store_true", help="forbid one wrong action of each branch")
+    add("--camera", action="store_true", help="add a flat grey 84 by 84 picture")
     add("--episode-length", type=int, default=10)
     add("--protocol", default="1.5.0")
     add("--sleep", type=float, default=0)
@@ -51,6 +55,15 @@ def parse_arguments():
     return parser.parse_args()
 
 
+@functools.cache
+def grey_png():
+    from PIL import Image
+
+    file = io.BytesIO()
+    Image.new("RGB", (84, 84), "grey").save(file, "PNG")
+    return file.getvalue()
+
+
 class FakePlayer:
     def __init__(self, options):
         self.options = options
@@ -60,6 +73,10 @@ class FakePlayer:
         self.old_protocol = options.protocol < "1.3"
         self.targets = {}
         self.rewards = {}
+        self.masks = {}
+        with options.logFile.with_suffix(".launches").open("a") as launches:
+            mode = "headless" if options.nographics else "graphics"
+            print(mode, os.environ.get("DISPLAY"), file=launches)
 
     def note(self, **facts):
         print(json.dumps(facts), file=self.notes)
@@ -140,15 +157,26 @@ class FakePlayer:
                 self.fill(entries.add(), name, agent, step)
         for name, actions in self.call(message).rl_input.agent_actions.items():
             rows = [
-                list(a.vector_actions_deprecated if self.old_protocol else a.continuous_actions)
-                for a in actions.value
+                list(action.vector_actions_deprecated)
+                if self.old_protocol
+                else [*action.continuous_actions, *action.discrete_actions]
+                for action in actions.value
             ]
             assert len(rows) == options.agents
             self.note(step=step, behavior=name, actions=rows)
             for agent, row in enumerate(rows):
-                self.rewards[name, agent] = (
-                    1 - abs(row[0] - self.targets[name, agent]) if row else 0
-                )
+                self.rewards[name, agent] = self.pay(row, self.targets[name, agent], (name, agent))
+
+    def pay(self, row, target, key):
+        """Up to 1 for the first continuous action, and up to 1 shared among the branches."""
+        branches = self.options.branches
+        count = len(row) - len(branches)
+        assert all(abs(value) <= 1 for value in row[:count])
+        reward = 1 - abs(row[0] - target) if count else 0
+        for branch, choice in enumerate(row[count:]):
+            assert not self.masks[key] or choice != self.masks[key][branch]
+            reward += (choice == (target > 0)) / len(branches)
+        return reward
 
     def announce(self, message, name):
         options = self.options
@@ -175,6 +203,15 @@ class FakePlayer:
         if failure == "nan-reward":
             entry.reward = float("nan")
         entry.observations.add(shape=[len(values)], float_data={"data": values}, name="Eyes")
+        self.masks[name, agent] = []
+        for size in options.branches if options.masks else ():
+            wrong = random.choice([None, *(n for n in range(size) if n != (values[0] > 0))])
+            self.masks[name, agent].append(wrong)
+            entry.action_mask.extend(choice == wrong for choice in range(size))
+        if options.camera:
+            entry.observations.add(
+                shape=[3, 84, 84], compression_type=1, compressed_data=grey_png(), name="Camera"
+            )
 
 
 if __name__ == "__main__":

@@ -1,15 +1,34 @@
-"""Environments whose values are known, and a short loop that trains on them."""
+"""Environments whose values are known, and a short loop that trains any algorithm on them."""
 
 import gymnasium
 import numpy as np
 import torch
 from gymnasium import spaces
 
-from unity_rl.algorithms.sac import Sac
-from unity_rl.experience.collector import Collector, Controller
-from unity_rl.experience.warmup import Warmup
+from unity_rl.algorithms.base import Context
+from unity_rl.algorithms.off_policy import Batch
+from unity_rl.algorithms.registry import ALGORITHMS
+from unity_rl.experience.collector import Collector
 from unity_rl.pools.gym import GymPool
-from unity_rl.settings.algorithms import SacSettings
+from unity_rl.settings.algorithms import SETTINGS_OF
+
+QUICK = {
+    "hidden_sizes": [32],
+    "batch_size": 64,
+    "replay_size": 2000,
+    "learning_rate": 5e-3,
+    "critic_learning_rate": 5e-3,
+    "steps_per_update": 4,
+    "rollout_size": 64,
+    "tau": 0.2,
+    "gamma": 0.8,
+    "n_step": 1,
+    "temperature": 1e-6,  # leaves the soft value equal to the plain one
+    "learn_temperature": False,
+    "normalize_rewards": False,
+    "warmup": {"steps": 100},
+    "exploration": {"steps": 500, "end": 0.2},
+}
 
 
 class Probe(gymnasium.Env):
@@ -17,42 +36,39 @@ class Probe(gymnasium.Env):
 
     observation_space = spaces.Box(-np.inf, np.inf, (1,))
 
-    def __init__(self, rule, starts=(0,), action_space=None):
+    def __init__(self, rule, starts=(0,), action_space=None, info=lambda state: {}):
         self.rule = rule
         self.starts = starts
         self.action_space = action_space or spaces.Box(-1, 1, (1,))
+        self.info = info
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
         self.state = self.np_random.choice(self.starts)
-        return np.float32([self.state]), {}
+        return np.float32([self.state]), self.info(self.state)
 
     def step(self, action):
         self.state, *outcome = self.rule(self.state, action)
-        return np.float32([self.state]), *outcome, {}
+        return np.float32([self.state]), *outcome, self.info(self.state)
 
 
-def train_on_probe(rule, starts=(0,), exchanges=400, seed=0, device="cpu", **settings):
+def make_algorithm(name, spec, seed=0, device="cpu", max_steps=10_000, **settings):
+    model = SETTINGS_OF[name]
+    quick = {key: value for key, value in QUICK.items() if key in model.model_fields}
+    context = Context(spec, torch.device(device), max_steps, seed, seed + 1, seed + 2)
+    return ALGORITHMS[name](context, model(**quick | settings))
+
+
+def train_on_probe(name, rule, starts=(0,), exchanges=400, seed=0, probe=None, **settings):
+    """``name`` is an algorithm's, with ``-discrete`` added for a choice of three actions."""
     torch.manual_seed(seed)
-    pool = GymPool("Probe", lambda: Probe(rule, starts), copies=4, seed=seed)
-    defaults = {
-        "hidden_sizes": [32],
-        "batch_size": 64,
-        "replay_size": 10_000,
-        "learning_rate": 5e-3,
-        "steps_per_update": 4,
-        "tau": 0.2,
-        "gamma": 0.8,
-        "n_step": 1,
-        "temperature": 1e-6,  # leaves the soft value equal to the plain one
-        "learn_temperature": False,
-        "normalize_rewards": False,
-        "warmup": {"steps": 100},
-    }
-    settings = SacSettings(**defaults | settings)
-    algorithm = Sac(pool.specs["Probe"], settings, torch.device(device), seed)
-    controller = Controller(algorithm.policy, True, Warmup(settings.warmup, seed))
-    collector = Collector(pool, lambda name, spec: controller)
+    name, _, discrete = name.partition("-")
+    options = {"action_space": spaces.Discrete(3)} if discrete or name == "dqn" else {}
+    pool = GymPool("Probe", lambda: Probe(rule, starts, **options | (probe or {})), 4, seed)
+    if name == "ppo":  # its standardised advantages keep it moving, even at the optimum
+        settings = {"learning_rate_schedule": "linear", "max_steps": 4 * exchanges} | settings
+    algorithm = make_algorithm(name, pool.specs["Probe"], seed, **settings)
+    collector = Collector(pool, lambda name, spec: algorithm.controller())
     collector.reset()
     for _ in range(exchanges):
         algorithm.observe(collector.collect()["Probe"].transitions)
@@ -60,15 +76,54 @@ def train_on_probe(rule, starts=(0,), exchanges=400, seed=0, device="cpu", **set
     return algorithm
 
 
+def best_actions(algorithm, state):
+    allowed = np.zeros((1, sum(algorithm.context.spec.discrete_branches)), bool)
+    return algorithm.policy.act((np.float32([[state]]),), allowed, explore=False)
+
+
 def best_action(algorithm, state):
-    actions = algorithm.policy.act((np.float32([[state]]),), np.zeros((1, 0), bool), explore=False)
-    return actions.continuous.item()
+    actions = best_actions(algorithm, state)
+    return (actions.continuous if actions.continuous.size else actions.discrete).item()
 
 
+@torch.no_grad()
 def value(algorithm, state):
-    """Both critics' estimates for the policy's action, in the environment's units."""
-    device = algorithm.log_temperature.device
-    features = algorithm.policy.normalizer([torch.tensor([[float(state)]], device=device)])
-    action = torch.tensor([[best_action(algorithm, state)]], device=device)
-    estimates = algorithm.critics(torch.cat([features, action], dim=1))
-    return (estimates.flatten() / algorithm.reward_scaler.scale).tolist()
+    """The critic's estimate for the policy's best action, in the environment's units."""
+    observations = [torch.tensor([[float(state)]])]
+    features = algorithm.policy.encoder(observations)
+    actions = best_actions(algorithm, state)
+    name = algorithm.settings.name
+    if name == "ppo":
+        estimates = torch.tensor(algorithm._values([observations[0].numpy()]))
+    elif name == "cacla":
+        estimates = algorithm.value(features)
+    elif name == "dqn":
+        estimates = algorithm.policy.actor(features)
+    else:
+        estimates = algorithm.critics(torch.cat([features, torch.tensor(actions.continuous)], 1))
+    if actions.discrete.size and name != "ppo":
+        estimates = algorithm.policy.branches.pick(estimates, torch.tensor(actions.discrete))
+    return estimates.mean().item() / algorithm.reward_scaler.scale
+
+
+@torch.no_grad()
+def set_linear(layer, weights, biases):
+    layer.weight.copy_(torch.tensor(weights).reshape(layer.weight.shape))
+    layer.bias.copy_(torch.tensor(biases).reshape(layer.bias.shape))
+
+
+def two_transitions(branches=(), **changes):
+    """From s = 1 and 2, with a = 0 and 1 and r = 1 and 2, to s' = 4. The second is an ending."""
+    continuous = torch.zeros(2, 0) if branches else torch.tensor([[0.0], [1.0]])
+    allowed = torch.zeros(2, sum(branches), dtype=torch.bool)
+    batch = Batch(
+        observations=[torch.tensor([[1.0], [2.0]])],
+        forbidden=allowed,
+        continuous_actions=continuous,
+        discrete_actions=torch.tensor([[0], [1]]).expand(2, len(branches)),
+        rewards=torch.tensor([1.0, 2.0]),
+        discounts=torch.tensor([0.5, 0.0]),
+        next_observations=[torch.tensor([[4.0], [4.0]])],
+        next_forbidden=allowed,
+    )
+    return batch._replace(**changes)

@@ -6,24 +6,10 @@ import torch
 from support import make_steps, player_notes, read_summary, vector_spec
 
 import unity_rl
-from unity_rl.algorithms.sac import Sac
 from unity_rl.experience.faults import FaultMonitor
 from unity_rl.runs.checkpoints import load_checkpoint
 
 SCENE = "--observations 47 --actions 4 --reward 1"
-
-
-@pytest.fixture
-def observed(monkeypatch):
-    """Everything that reaches the algorithm."""
-    batches, observe = [], Sac.observe
-
-    def recording(self, transitions):
-        batches.append(transitions)
-        observe(self, transitions)
-
-    monkeypatch.setattr(Sac, "observe", recording)
-    return batches
 
 
 def assert_all_finite(observed, run):

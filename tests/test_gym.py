@@ -37,7 +37,7 @@ def test_discrete_actions_honour_their_start():
 
 def test_composite_observations_are_flattened():
     reader = ObservationReader(spaces.Dict(a=spaces.Discrete(3), b=spaces.Box(0, 1, (1,))))
-    assert reader.read({"a": 1, "b": np.float32([0.5])}).tolist() == [0, 1, 0, 0.5]
+    assert reader.read({"a": 1, "b": np.float32([0.5])})[0].tolist() == [0, 1, 0, 0.5]
 
 
 def test_an_ending_carries_the_final_observation_and_termination_beats_truncation():

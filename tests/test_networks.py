@@ -3,13 +3,15 @@ import copy
 import numpy as np
 import pytest
 import torch
+from probes import set_linear
 from support import vector_spec
 from torch import distributions, nn
 
 from unity_rl.networks.layers import StackedMlp
 from unity_rl.networks.normalizers import CLIP, ObservationNormalizer, RewardScaler
-from unity_rl.networks.optimizers import Adam, TargetUpdater
-from unity_rl.networks.policy import Policy
+from unity_rl.networks.optimizers import Optimizer, Target
+from unity_rl.networks.policy import Policy, sample_squashed
+from unity_rl.settings.algorithms import PpoSettings, SacSettings
 
 
 def normalized(values, probe=None):
@@ -61,10 +63,10 @@ def test_scaled_rewards_do_not_depend_on_their_unit(size):
 
 def test_log_probabilities_are_those_of_a_squashed_gaussian():
     torch.manual_seed(0)
-    policy = Policy(vector_spec(3, 2), [8], "silu", normalize=False).double()
+    policy = Policy(vector_spec(3, 2), SacSettings(), "squashed").double()
     features = torch.randn(100, 3).double()
-    actions, log_probabilities = policy.sample(features)
-    mean, log_deviation = policy.actor(features).chunk(2, dim=1)
+    actions, log_probabilities = sample_squashed(policy(features))
+    mean, log_deviation, _ = policy(features)
     squashed = distributions.TransformedDistribution(
         distributions.Normal(mean, log_deviation.exp()), [distributions.TanhTransform()]
     )
@@ -72,8 +74,8 @@ def test_log_probabilities_are_those_of_a_squashed_gaussian():
 
 
 def test_saturated_actions_stay_in_range_with_finite_log_probabilities():
-    policy = Policy(vector_spec(3, 2), [8], "silu", normalize=False)
-    actions, log_probabilities = policy.sample(1e4 * torch.randn(100, 3))
+    policy = Policy(vector_spec(3, 2), SacSettings(), "squashed")
+    actions, log_probabilities = sample_squashed(policy(1e4 * torch.randn(100, 3)))
     assert actions.abs().max() == 1
     assert log_probabilities.isfinite().all()
 
@@ -89,23 +91,52 @@ def test_stacked_networks_equal_separate_ones(layer_norm):
         torch.testing.assert_close(stacked(inputs)[member], expected)
 
 
-def test_adam_equals_torchs_own():
+def test_hybrid_draws_follow_their_distribution_and_report_their_probability():
+    torch.manual_seed(0)
+    policy = Policy(vector_spec(1, 1, (3, 2)), PpoSettings(hidden_sizes=[]), "clipped")
+    set_linear(policy.actor.head, [0.0] * 6, [0.5, 0, np.log(3), 99, 0, 0])
+    nn.init.constant_(policy.log_deviations, np.log(2))
+    forbidden = np.tile([False, False, True, False, False], (20_000, 1))
+    actions = policy.act((np.zeros((20_000, 1), np.float32),), forbidden, explore=True)
+    assert np.bincount(actions.discrete[:, 0]) / 20_000 == pytest.approx([0.25, 0.75], abs=0.01)
+    assert (actions.continuous.mean(), actions.continuous.std()) == pytest.approx(
+        (0.5, 2), abs=0.04
+    )
+
+    normal = distributions.Normal(0.5, 2.0)
+    continuous, discrete = torch.tensor(actions.continuous), torch.tensor(actions.discrete)
+    expected = normal.log_prob(continuous[:, 0]) + (0.5 * (0.25 + 0.5 * discrete[:, 0])).log()
+    np.testing.assert_allclose(actions.log_probabilities, expected, atol=1e-5)
+    outputs = policy(torch.zeros(20_000, 1))
+    entropies = policy.judge(outputs, torch.tensor(forbidden), continuous, discrete)[1]
+    choices = -0.25 * np.log(0.25) - 0.75 * np.log(0.75) + np.log(2)
+    assert entropies[0].item() == pytest.approx(normal.entropy().item() + choices)
+
+
+@pytest.mark.parametrize("kind", ["Adam", "RAdam", "RMSprop"])
+@pytest.mark.parametrize(("limit", "decay"), [(None, 0), (0.01, 0.1)])
+def test_optimisers_equal_torchs_own(kind, limit, decay):
     torch.manual_seed(0)
     ours = nn.Sequential(nn.Linear(4, 3), StackedMlp(2, 3, [5], 1, "relu", layer_norm=True))
     theirs = copy.deepcopy(ours)
-    optimizer = Adam(ours.parameters(), 0.01)
-    reference = torch.optim.Adam(theirs.parameters(), 0.01)
-    for inputs in torch.randn(5, 7, 4):
+    settings = SacSettings(optimizer=kind.lower(), max_gradient_norm=limit)
+    optimizer = Optimizer(ours.parameters(), settings, 0.01, decay)
+    reference = getattr(torch.optim, kind)(theirs.parameters(), 0.01, weight_decay=decay)
+    for inputs in torch.randn(8, 7, 4):
         optimizer.minimize(ours(inputs).square().mean())
         reference.zero_grad()
         theirs(inputs).square().mean().backward()
+        nn.utils.clip_grad_norm_(theirs.parameters(), limit or np.inf)
         reference.step()
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
 
 
-def test_polyak_averaging():
-    target, source = nn.Linear(1, 1), nn.Linear(1, 1)
-    nn.init.constant_(target.weight, 1)
+@pytest.mark.parametrize(("tau", "interval", "expected"), [(0.25, 1, [1.5, 1.875]), (1, 2, [1, 3])])
+def test_soft_and_hard_target_updates(tau, interval, expected):
+    source = nn.Linear(1, 1)
+    nn.init.constant_(source.weight, 1)
+    target = Target(source, SacSettings(tau=tau, target_update_interval=interval))
     nn.init.constant_(source.weight, 3)
-    TargetUpdater(target, source, tau=0.25).step()
-    assert (target.weight.item(), source.weight.item()) == (1.5, 3)
+    for weight in expected:
+        target.step()
+        assert target.network.weight.item() == weight

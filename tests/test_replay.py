@@ -6,12 +6,13 @@ from reference_tracker import as_rows, irregular_batches
 from support import track, vector_spec
 
 from unity_rl.errors import InputError
+from unity_rl.experience.priorities import SumTree
 from unity_rl.experience.replay import Replay
 from unity_rl.experience.tracker import Tracker
 
 
-def filled(batches, capacity=100):
-    tracker, replay = Tracker(vector_spec()), Replay(vector_spec(), capacity, seed=0)
+def filled(batches, capacity=100, **options):
+    tracker, replay = Tracker(vector_spec()), Replay(vector_spec(), capacity, seed=0, **options)
     for entries in batches:
         replay.add(track(tracker, entries)[0])
     return replay
@@ -43,9 +44,9 @@ def test_two_step_returns_by_hand(ending, expected):
 
 
 @pytest.mark.parametrize("capacity", [2, 17, 200, 100_000])
-@pytest.mark.parametrize("seed", range(4))
-def test_samples_follow_one_episode_however_often_the_ring_wraps(seed, capacity):
-    tracker, replay = Tracker(vector_spec()), Replay(vector_spec(), capacity, seed)
+@pytest.mark.parametrize(("seed", "exponent"), [(0, None), (1, None), (2, 0.6), (3, 1.0)])
+def test_samples_follow_one_episode_however_often_the_ring_wraps(seed, exponent, capacity):
+    tracker, replay = Tracker(vector_spec()), Replay(vector_spec(), capacity, seed, exponent)
     outcome = {}
     for entries in irregular_batches(seed, batches=60):
         transitions = track(tracker, entries)[0]
@@ -73,6 +74,39 @@ def test_sampling_is_uniform_over_transitions():
     counts = Counter(row[0] for row in sampled(replay, 1, 0.9, count=20_000))
     assert len(counts) == replay.transition_count == 10
     assert all(1850 < count < 2150 for count in counts.values())
+
+
+def test_prioritised_sampling_and_its_weights():
+    replay = filled(([(0, value, 0, None)] for value in range(4)), priority_exponent=0.5)
+    replay.prioritize(np.arange(3), np.float32([1, -4, 25]))
+    counts = np.bincount(replay.sample(8000, 1, 0.9).rows)
+    assert counts.tolist() == pytest.approx([1000, 2000, 5000], abs=3)
+    weights = replay.importance_weights(np.arange(3), beta=0.5)
+    assert weights.tolist() == pytest.approx([1, 2**-0.5, 5**-0.5], rel=1e-3)
+
+
+def test_a_new_transition_gets_the_highest_priority_so_far():
+    tracker, replay = Tracker(vector_spec()), Replay(vector_spec(), 100, 0, priority_exponent=1)
+    for value in range(4):
+        if value == 3:
+            replay.prioritize(np.arange(2), np.float32([9, 2]))
+        replay.add(track(tracker, [(0, value, 0, None)])[0])
+    counts = np.bincount(replay.sample(2000, 1, 0.9).rows)
+    assert counts.tolist() == pytest.approx([900, 200, 900], abs=3)
+
+
+@pytest.mark.parametrize("capacity", [1, 16, 17, 5000])
+def test_a_sum_tree_draws_in_proportion_and_never_a_zero(capacity):
+    random = np.random.default_rng(capacity)
+    tree, priorities = SumTree(capacity), np.zeros(capacity)
+    for _ in range(30):
+        rows = np.unique(random.integers(capacity, size=40))
+        values = 10 ** random.uniform(-9, 9, len(rows)) * (random.random(len(rows)) < 0.7)
+        values[0] += 1e-9
+        tree[rows] = priorities[rows] = values
+        counts = np.bincount(tree.draw(500, random), minlength=capacity)
+        assert not counts[priorities == 0].any()
+        assert np.abs(counts - 500 * priorities / priorities.sum()).max() < 2
 
 
 def test_each_observation_takes_one_row_and_the_oldest_go_first():

@@ -6,6 +6,7 @@ import pytest
 
 import unity_rl
 from unity_rl import InputError
+from unity_rl.settings.algorithms import SETTINGS_OF
 from unity_rl.settings.explaining import setting_paths
 from unity_rl.settings.loading import parse_assignment, presets, to_yaml
 from unity_rl.settings.run import RunSettings
@@ -42,8 +43,9 @@ def test_what_check_prints_reads_back_the_same(name):
     assert check_file(to_yaml(resolved)) == resolved
 
 
-def test_the_sac_preset_is_the_defaults():
-    assert unity_rl.check("sac") == unity_rl.check({})
+@pytest.mark.parametrize("name", SETTINGS_OF)
+def test_an_algorithms_preset_is_its_defaults(name):
+    assert unity_rl.check(name) == unity_rl.check({"algorithm": {"name": name}})
 
 
 def test_the_classic_preset():
@@ -69,12 +71,13 @@ def test_the_classic_preset():
 
 def test_any_misspelt_key_names_the_right_one():
     generator = random.Random(0)
-    for *sections, name in PATHS:
-        place = generator.randrange(1, len(name))
-        wrong = ".".join([*sections, name[:place] + "q" + name[place:]])
-        right = ".".join([*sections, name])
-        with pytest.raises(InputError, match=re.escape(f"'{wrong}'. Did you mean '{right}'?")):
-            unity_rl.check("sac", overrides={wrong: 1})
+    for preset in SETTINGS_OF:
+        for *sections, name in setting_paths(RunSettings, [preset]):
+            place = generator.randrange(1, len(name))
+            wrong = ".".join([*sections, name[:place] + "q" + name[place:]])
+            message = re.escape(f"'{wrong}'. Did you mean '{'.'.join([*sections, name])}'?")
+            with pytest.raises(InputError, match=message):
+                unity_rl.check({"algorithm": {"name": preset}}, overrides={wrong: 1})
 
 
 @pytest.mark.parametrize(
@@ -91,7 +94,13 @@ def test_any_misspelt_key_names_the_right_one():
         ("timeout_wait: nan", "finite"),
         ("algorithm: {gamma: 1.5}", "less than or equal to 1"),
         ("algorithm: {hidden_sizes: 64}", r"a list, written as \[a, b\]"),
-        ("algorithm: {name: ppx}", "'ppx'.*'sac'"),
+        ("algorithm: {name: ppx}", "'ppx'. Did you mean 'ppo'"),
+        ("algorithm: {name: ppo, tau: 1}", "no setting of ppo, only of sac, ddpg"),
+        ("per_behavior:\n  A:\n    max_step: 1", "line 3.*mean 'per_behavior.A.max_steps'"),
+        ("per_behavior: {A: {algorithm: {gama: 1}}}", "mean 'per_behavior.A.algorithm.gamma'"),
+        ("per_behavior: {'A?team=0': {}}", "without its"),
+        ("per_behavior: {A: 3}", "a section"),
+        ("noise_free_worker: true", "no worker to explore"),
         ("algorithm: {replay_size: 10}", "at least twice batch_size"),
         ("algorithm: 3", "a section"),
         ("run_id: ../elsewhere", "plain folder name"),
@@ -157,6 +166,10 @@ def test_an_override_changes_one_setting_of_a_section():
         ("pendulum", "engine.time_scale", 5),
         ("pendulum", "env_args", ["-x"]),
         ("reacher", "engine.graphics", True),
+        ("reacher", "frame_stack", 4),
+        ("ppo", "algorithm.value_weight", 1),
+        ("dqn", "algorithm.prioritized_replay.alpha", 1),
+        ("ddpg", "algorithm.noise.floor", 0.2),
         ("sac", "algorithm.warmup.ou_theta", 0.5),
         ("sac", "algorithm.warmup.gaussian_sigma", 0.5),
         ("reacher_classic", "algorithm.target_entropy_per_action", -2),

@@ -132,7 +132,7 @@ def test_omitted_actions_mean_zeros():
     ("bad", "complaint"),
     [
         (reply(actions=[[0.0] * 4]), "expected 2 actions"),
-        (reply(actions=[[0.0] * 3] * 2), "of 4 continuous"),
+        (reply(actions=[[0.0] * 3] * 2), "of 4 values"),
         (reply(actions=[[np.nan] * 4] * 2), "not a number"),
         (reply(actions=[[0.0] * 4] * 2, name="Reacher"), "the behaviour is"),
         (messages.status_only(messages.OK), "no rl_input"),

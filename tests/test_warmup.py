@@ -4,18 +4,20 @@ from support import vector_spec
 
 from unity_rl.algorithms.bookkeeping import UpdateSchedule
 from unity_rl.experience.collector import Collector, Controller
+from unity_rl.experience.noise import ContinuousNoise, EpsilonNoise
 from unity_rl.experience.warmup import Warmup
 from unity_rl.pools.gym import GymPool, make_environment
-from unity_rl.settings.algorithms import WarmupSettings
+from unity_rl.settings.exploration import NoiseSettings, WarmupSettings
 from unity_rl.steps import Actions
 
 AGENTS = 20_000
+NO_MASKS = np.zeros((AGENTS, 0), bool)
 
 
 def draws(count=1, **settings):
-    warmup = Warmup(WarmupSettings(steps=10**9, **settings), seed=0)
+    warmup = Warmup(vector_spec(), WarmupSettings(steps=10**9, **settings), seed=0)
     noise = np.zeros((AGENTS, 1), np.float32)
-    return [warmup.act(noise, np.arange(AGENTS))[:, 0] for _ in range(count)]
+    return [warmup.act(NO_MASKS, noise, np.arange(AGENTS)).continuous[:, 0] for _ in range(count)]
 
 
 def test_uniform_actions_fill_the_range():
@@ -36,6 +38,27 @@ def test_ou_noise_has_its_known_deviation_and_correlation():
     assert np.corrcoef(series[-2], series[-1])[0, 1] == pytest.approx(0.8, abs=0.02)
 
 
+@pytest.mark.parametrize(("episodes", "sigma"), [(0, 0.2), (2, 0.05), (50, 0.01)])
+@pytest.mark.parametrize(("kind", "growth"), [("gaussian", 1), ("ou", np.hypot(1, 0.85))])
+def test_action_noise_decays_per_episode_to_its_floor(episodes, sigma, kind, growth):
+    noise = ContinuousNoise(NoiseSettings(kind=kind, sigma=0.2, decay=0.5, floor=0.01), seed=0)
+    noise.episodes = episodes
+    state = np.zeros((AGENTS, 1), np.float32)
+    for _ in range(2):
+        actions = Actions.zeros(AGENTS, vector_spec())
+        noise.perturb(actions, NO_MASKS, state, np.arange(AGENTS))
+    assert actions.continuous.std() == pytest.approx(sigma * growth, rel=0.03)
+
+
+def test_epsilon_strays_uniformly_among_allowed_actions():
+    actions = Actions.zeros(AGENTS, vector_spec(1, 0, (3,)))
+    forbidden = np.tile([False, True, False], (AGENTS, 1))
+    EpsilonNoise((3,), 0.4, seed=0).perturb(actions, forbidden, None, None)
+    counts = np.bincount(actions.discrete[:, 0])
+    assert counts[1] == 0
+    assert counts[2] / AGENTS == pytest.approx(0.2, abs=0.01)
+
+
 def test_warmup_lasts_exactly_the_stated_steps():
     class Constant:
         def act(self, observations, forbidden, explore):
@@ -44,7 +67,7 @@ def test_warmup_lasts_exactly_the_stated_steps():
             return actions
 
     pool = GymPool("Pendulum", lambda: make_environment("Pendulum-v1"), copies=4, seed=0)
-    warmup = Warmup(WarmupSettings(steps=10), seed=0)
+    warmup = Warmup(vector_spec(), WarmupSettings(steps=10), seed=0)
     collector = Collector(pool, lambda name, spec: Controller(Constant(), True, warmup))
     collector.reset()
     batches = [collector.collect()["Pendulum"].transitions for _ in range(6)]

@@ -10,11 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from unity_rl.errors import InputError
+from unity_rl.experience.action_table import read_action_table
 from unity_rl.pools.opening import player_program
 from unity_rl.runs.folder import CONFIGURATION
 from unity_rl.settings.loading import (
     Config,
     default_run_id,
+    dotted,
     load_settings,
     validate,
     warn_of_unused,
@@ -26,6 +28,7 @@ PathLike = str | os.PathLike[str]
 
 # Added to the run's seed, so that evaluation plays episodes that training did not.
 _EVALUATION_SEED_OFFSET = 1_000_003
+_EVALUATION_EPSILON = "algorithm.exploration.evaluation_epsilon"
 
 logger = logging.getLogger(__name__)
 
@@ -93,12 +96,17 @@ def evaluate(
     if not isinstance(episodes, int) or episodes < 1:
         raise InputError(f"episodes must be a whole number of 1 or more, not {episodes!r}.")
     trained = load_settings(folder / CONFIGURATION)
-    stored = trained.model_dump(include={"env", "env_args", "timeout_wait", "engine"})
+    stored = trained.model_dump(include=set(EnvSettings.model_fields) - {"num_envs", "base_port"})
     if env is not None and EnvSettings(env=os.fspath(env) or None).kind != trained.kind:
         del stored["env_args"], stored["engine"]  # they were meant for another kind of player
     stored["seed"] = ((trained.seed or 0) + _EVALUATION_SEED_OFFSET) % 2**31
     named = _given(env=env, env_args=env_args, seed=seed, timeout_wait=timeout_wait)
-    settings = _env_settings(stored, {**(overrides or {}), **named})
+    changes = dotted((overrides or {}).items())
+    epsilon = changes.pop(_EVALUATION_EPSILON, None)
+    if epsilon is not None:
+        checked = load_settings({"algorithm": {"name": "dqn"}}, {_EVALUATION_EPSILON: epsilon})
+        epsilon = checked.to_dict()["algorithm"]["exploration"]["evaluation_epsilon"]
+    settings = _env_settings(stored, changes | named)
     if settings.kind == "gym" and settings.num_envs is None:
         settings = settings.model_copy(update={"num_envs": min(episodes, settings.worker_count)})
     if settings.kind == trained.kind == "editor" and settings.base_port is None:
@@ -106,7 +114,7 @@ def evaluate(
 
     from unity_rl.runs.evaluation import run_evaluation
 
-    return run_evaluation(folder, settings, os.fspath(checkpoint), episodes)
+    return run_evaluation(folder, settings, os.fspath(checkpoint), episodes, epsilon)
 
 
 def check(config: Config, *, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
@@ -120,7 +128,12 @@ def check(config: Config, *, overrides: Mapping[str, Any] | None = None) -> dict
         if settings.kind != "build":
             raise
         logger.warning("%s", problem)
-    return settings.model_dump(mode="json")
+    for table in settings.action_tables():
+        if Path(table).expanduser().exists():
+            read_action_table(table)
+        else:
+            logger.warning("The action table %s is missing.", table)
+    return settings.to_dict()
 
 
 def inspect(

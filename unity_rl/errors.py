@@ -13,5 +13,16 @@ class RunError(UnityRLError):
     """A failure while running. The command exits with status 1."""
 
 
+class DivergedError(RunError):
+    """A behaviour's networks are past saving."""
+
+    def __init__(self, behavior: str, symptom: str) -> None:
+        super().__init__(
+            f"Learning of '{behavior}' has diverged: {symptom}. Earlier checkpoints are kept. "
+            "Lower algorithm.learning_rate, and check the scene for huge rewards."
+        )
+        self.behavior = behavior
+
+
 class StoppedError(UnityRLError):
     """The user ended the run on purpose, with a signal or the Editor's Stop button."""

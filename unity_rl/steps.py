@@ -11,7 +11,12 @@ import numpy as np
 @dataclass(frozen=True)
 class Sensor:
     name: str
-    shape: tuple[int, ...]
+    shape: tuple[int, ...]  # an image or grid is [channels, height, width]
+    dtype: str = "float32"  # or uint8, for an image whose 255 stands for 1
+
+    @property
+    def is_image(self) -> bool:
+        return len(self.shape) == 3
 
     @property
     def size(self) -> int:
@@ -52,14 +57,19 @@ class Spec:
 
 @dataclass(frozen=True, slots=True)
 class Actions:
-    continuous: np.ndarray  # [agents, continuous actions] float32, in [-1, 1]
+    continuous: np.ndarray  # [agents, continuous actions] float32; a pool clips to [-1, 1]
     discrete: np.ndarray  # [agents, branches] int64
+    log_probabilities: np.ndarray | None = None  # [agents], for on-policy learning
 
     def __len__(self) -> int:
         return len(self.continuous)
 
     def __getitem__(self, rows: slice | np.ndarray) -> "Actions":
-        return Actions(self.continuous[rows], self.discrete[rows])
+        logs = None if self.log_probabilities is None else self.log_probabilities[rows]
+        return Actions(self.continuous[rows], self.discrete[rows], logs)
+
+    def __setitem__(self, rows: slice | np.ndarray, other: "Actions") -> None:
+        self.continuous[rows], self.discrete[rows] = other.continuous, other.discrete
 
     @classmethod
     def zeros(cls, count: int, spec: Spec) -> "Actions":
@@ -85,9 +95,15 @@ class Steps:
     forbidden: np.ndarray  # [entries, sum of branches] bool
     group_ids: np.ndarray  # [entries] int32, 0 for no group
     group_rewards: np.ndarray  # [entries] float32
+    branch_rewards: np.ndarray | None = None  # [entries, branches], from Gymnasium only
 
     def __len__(self) -> int:
         return len(self.keys)
+
+    def __getitem__(self, rows: np.ndarray) -> "Steps":
+        arrays = {name: getattr(self, name) for name in self.__slots__}
+        selected = {name: a[rows] for name, a in arrays.items() if isinstance(a, np.ndarray)}
+        return Steps(observations=tuple(a[rows] for a in self.observations), **selected)
 
     @property
     def decision_count(self) -> int:
@@ -95,6 +111,7 @@ class Steps:
 
     @classmethod
     def concatenate(cls, parts: Sequence["Steps"]) -> "Steps":
+        """For Unity's steps, which have no branch rewards."""
         if len(parts) == 1:
             return parts[0]
         by_sensor = zip(*(part.observations for part in parts), strict=True)

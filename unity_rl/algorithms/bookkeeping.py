@@ -1,12 +1,13 @@
 """When updates are due, and the averaging of what they report."""
 
 import math
+from collections import defaultdict
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from unity_rl.settings.algorithms import WarmupSettings
+from unity_rl.settings.exploration import WarmupSettings
 
 
 class UpdateSchedule:
@@ -42,16 +43,19 @@ class Averages:
     """Sums on the device, so that no update waits for a GPU to hand back a number."""
 
     def __init__(self) -> None:
-        self._tags: list[str] = []
-        self._sum = torch.zeros(())
-        self._count = 0
+        self._sums: dict[tuple[str, ...], tuple[Tensor, int]] = {}  # by the tags reported together
 
     def add(self, values: dict[str, Tensor]) -> None:
         stacked = torch.stack(list(values.values())).detach()
-        self._tags = list(values)
-        self._sum = self._sum + stacked if self._count else stacked
-        self._count += 1
+        total, count = self._sums.get(tuple(values), (None, 0))
+        self._sums[tuple(values)] = stacked if total is None else total + stacked, count + 1
 
     def take(self) -> dict[str, float]:
-        count, self._count = self._count, 0
-        return dict(zip(self._tags, (self._sum / count).tolist(), strict=True)) if count else {}
+        sums: dict[str, float] = defaultdict(float)
+        counts: dict[str, int] = defaultdict(int)
+        for tags, (totals, count) in self._sums.items():
+            for tag, total in zip(tags, totals.tolist(), strict=True):
+                sums[tag] += total
+                counts[tag] += count
+        self._sums.clear()
+        return {tag: total / counts[tag] for tag, total in sums.items()}

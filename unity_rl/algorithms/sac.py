@@ -1,192 +1,151 @@
-"""Soft Actor-Critic.
+"""Soft Actor-Critic, for continuous, discrete and hybrid actions.
 
 By default this is the form with target critics and a learned temperature (Haarnoja et al., 2018,
 arXiv:1812.05905). ``value_network`` selects the original, with a state-value network and its
 target (arXiv:1801.01290).
+
+A critic takes the continuous action as input and gives one value per discrete action. Q is the
+mean over branches of the chosen values, so its expectation under the policy is exact.
 """
 
-import copy
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from unity_rl.algorithms.bookkeeping import Averages, UpdateSchedule
-from unity_rl.errors import InputError
-from unity_rl.experience.replay import Replay
-from unity_rl.experience.transitions import Transitions
-from unity_rl.networks.layers import StackedMlp
-from unity_rl.networks.normalizers import RewardScaler
-from unity_rl.networks.optimizers import Adam, TargetUpdater
-from unity_rl.networks.policy import Policy
+from unity_rl.algorithms.base import VALUE_TAG, Context
+from unity_rl.algorithms.off_policy import Batch, OffPolicyAlgorithm
+from unity_rl.experience.collector import Controller
+from unity_rl.networks.layers import StackedMlp, make_critics
+from unity_rl.networks.optimizers import Optimizer, Target, minimize, regression_loss
+from unity_rl.networks.policy import Policy, sample_squashed
 from unity_rl.settings.algorithms import SacSettings
 from unity_rl.steps import Spec
 
 
-class Batch(NamedTuple):
-    features: Tensor  # [batch, features], normalised observations
-    actions: Tensor  # [batch, actions]
-    rewards: Tensor  # [batch], scaled n-step sums
-    discounts: Tensor  # [batch]
-    next_features: Tensor
+class SoftValues(NamedTuple):
+    values: Tensor  # [batch]
+    entropies: dict[str, Tensor]  # [batch], for each kind of action that the behaviour has
 
 
-def make_policy(spec: Spec, settings: SacSettings) -> Policy:
-    return Policy(spec, settings.hidden_sizes, settings.activation, settings.normalize_observations)
+class Sac(OffPolicyAlgorithm):
+    continuous = discrete = True
 
+    @staticmethod
+    def make_policy(spec: Spec, settings: SacSettings) -> Policy:
+        return Policy(spec, settings, "squashed")
 
-def check_spec(behavior: str, spec: Spec) -> None:
-    if spec.discrete_branches or not spec.continuous_actions:
-        problem = "SAC here needs continuous actions and no discrete ones"
-    elif any(len(sensor.shape) > 2 for sensor in spec.sensors):
-        problem = "SAC here reads vector observations, not images or grids"
-    elif not any(sensor.size for sensor in spec.sensors):
-        problem = "There is nothing to learn from without observations"
-    else:
-        return
-    raise InputError(f"Behaviour '{behavior}' has {spec}. {problem}: change the agent to match.")
-
-
-class Sac:
-    def __init__(self, spec: Spec, settings: SacSettings, device: torch.device, seed: int) -> None:
+    def __init__(self, context: Context, settings: SacSettings) -> None:
+        super().__init__(context, settings)
         self.settings = settings
-        self.updates = 0
-        self.replay = Replay(spec, settings.replay_size, seed)
-        self.reward_scaler = RewardScaler(settings.gamma, settings.normalize_rewards)
-        self._device = device
-        self._schedule = UpdateSchedule(settings.steps_per_update, settings.warmup)
-        self._averages = Averages()
-        self._target_entropy = settings.target_entropy_per_action * spec.continuous_actions
+        spec, device, features = context.spec, context.device, self.policy.encoder.size
+        inputs, outputs = features + spec.continuous_actions, sum(spec.discrete_branches) or 1
+        self.critics = make_critics(2, inputs, outputs, settings).to(device)
+        self.value = None
+        if settings.value_network:
+            self.value = make_critics(1, features, 1, settings).to(device)
+        self.target = Target(self.value or self.critics, settings)
+        sizes = {"Continuous": spec.continuous_actions, "Discrete": spec.discrete_branches}
+        start = math.log(settings.temperature)
+        self.log_temperatures = nn.ParameterDict(
+            {kind: nn.Parameter(torch.tensor(start)) for kind, size in sizes.items() if size}
+        ).to(device)
 
-        def network(members: int, inputs: int) -> StackedMlp:
-            return StackedMlp(
-                members, inputs, settings.hidden_sizes, 1, settings.activation, settings.layer_norm
-            )
+        def optimizer(*networks: nn.Module) -> Optimizer:
+            return Optimizer(nn.ModuleList(networks).parameters(), settings, settings.learning_rate)
 
-        self.policy = make_policy(spec, settings).to(device)
-        features = self.policy.feature_size
-        self.critics = network(2, features + spec.continuous_actions).to(device)
-        self.value = network(1, features).to(device) if settings.value_network else None
-        tracked = self.value or self.critics
-        self.target = copy.deepcopy(tracked).requires_grad_(False)
-        self._target_updater = TargetUpdater(self.target, tracked, settings.tau)
-        self.log_temperature = nn.Parameter(
-            torch.tensor(math.log(settings.temperature), device=device), settings.learn_temperature
-        )
+        # Only the critics train the image encoders; the actor reads their features.
+        self.critic_optimizer = optimizer(self.critics, self.policy.encoder)
+        self.actor_optimizer = optimizer(self.policy.actor)
+        self.value_optimizer = optimizer(self.value) if self.value else None
+        self.temperature_optimizer = optimizer(self.log_temperatures)
 
-        # Adam treats each parameter apart, so losses that share none can share a step.
-        after_critics = [*self.policy.parameters(), *(self.value or nn.Identity()).parameters()]
-        if settings.learn_temperature:
-            after_critics.append(self.log_temperature)
-        self._critic_optimizer = Adam(self.critics.parameters(), settings.learning_rate)
-        self._actor_optimizer = Adam(after_critics, settings.learning_rate)
+    def controller(self) -> Controller:
+        return Controller(self.policy, explore=True, warmup=self.warmup)
 
-    def observe(self, transitions: Transitions) -> None:
-        self.policy.normalizer.update(transitions.observations)
-        self.reward_scaler.update(transitions.rewards)
-        self.replay.add(transitions)
-        has_a_batch = self.replay.transition_count >= self.settings.batch_size
-        self._schedule.add(len(transitions), has_a_batch)
+    def learn(self, batch: Batch) -> tuple[dict[str, Tensor], Tensor]:
+        features = self.policy.encoder(batch.observations)
+        errors = self.critic_errors(features, batch)
+        critic_losses = regression_loss(errors, self.settings.loss, batch.weights)
+        self.critic_optimizer.minimize(critic_losses.sum())
+        metrics = {"Losses/Q1 Loss": critic_losses[0], "Losses/Q2 Loss": critic_losses[1]}
 
-    def update(self) -> None:
-        for _ in range(self._schedule.take()):
-            self._averages.add(self.learn(self.sample_batch()))
-            self.updates += 1
-
-    def learn(self, batch: Batch) -> dict[str, Tensor]:
-        """One gradient step on every network."""
-        critic_losses = self.critic_losses(batch)
-        self._critic_optimizer.minimize(critic_losses.sum())
-
-        soft_values, log_probabilities = self.soft_values(self.critics, batch.features)
-        mean_value, entropy = soft_values.mean(), -log_probabilities.detach().mean()
-        # J(π) = E[α log π(a|s) − Q(s, a)]
-        loss = policy_loss = -mean_value
-        metrics = {}
-        if self.value:
-            metrics["Losses/Value Loss"] = self.value_loss(batch.features, soft_values)
+        # J(π) = E[α log π(a|s) − Q(s, a)]. The losses below share no parameter with it, so one
+        # backward pass serves them all.
+        features = features.detach()
+        soft = self.soft_values(self.critics, features, batch.forbidden)
+        metrics[VALUE_TAG] = soft.values.mean()
+        loss = metrics["Losses/Policy Loss"] = -metrics[VALUE_TAG]
+        optimizers = [self.actor_optimizer]
+        if self.value_optimizer:
+            metrics["Losses/Value Loss"] = self.value_loss(features, soft.values, batch.weights)
             loss = loss + metrics["Losses/Value Loss"]
+            optimizers.append(self.value_optimizer)
+        entropies = {kind: each.detach().mean() for kind, each in soft.entropies.items()}
         if self.settings.learn_temperature:
-            loss = loss + self.temperature_loss(entropy)
-        self._actor_optimizer.minimize(loss)
+            loss = loss + self.temperature_loss(entropies, batch.forbidden)
+            optimizers.append(self.temperature_optimizer)
+        minimize(loss, optimizers)
 
-        self._target_updater.step()
-        return metrics | {
-            "Losses/Q1 Loss": critic_losses[0],
-            "Losses/Q2 Loss": critic_losses[1],
-            "Losses/Policy Loss": policy_loss,
-            "Policy/Entropy": entropy,
-            "Policy/Extrinsic Value": mean_value,
-        }
+        self.target.step()
+        return metrics | {"Policy/Entropy": _total(*entropies.values())}, errors
 
-    def soft_values(self, critics: StackedMlp, features: Tensor) -> tuple[Tensor, Tensor]:
-        """V(s) = min Q(s, a) − α log π(a|s) for a fresh a ~ π, and that log π. Both [batch]."""
-        actions, log_probabilities = self.policy.sample(features)
-        first, second = critics(torch.cat([features, actions], dim=1)).squeeze(2)
-        temperature = self.log_temperature.detach().exp()
-        return torch.minimum(first, second) - temperature * log_probabilities, log_probabilities
+    def soft_values(self, critics: StackedMlp, features: Tensor, forbidden: Tensor) -> SoftValues:
+        """V(s) = min Q(s, a) + α H, with a fresh continuous a ~ π, averaged over discrete ones."""
+        outputs = self.policy(features)
+        entropies = {}
+        if "Continuous" in self.log_temperatures:
+            actions, log_probabilities = sample_squashed(outputs)
+            features = torch.cat([features, actions], dim=1)
+            entropies["Continuous"] = -log_probabilities
+        values = critics(features)  # [2, batch, discrete actions or 1]
+        if branch_count := len(self.policy.branches.sizes):
+            logs = self.policy.branches.log_probabilities(outputs.scores, forbidden)
+            probabilities = logs.exp()
+            values = (probabilities * values).sum(dim=2, keepdim=True) / branch_count
+            entropies["Discrete"] = -(probabilities * logs).sum(dim=1)
+        bonuses = [self.log_temperatures[kind].detach().exp() * h for kind, h in entropies.items()]
+        return SoftValues(_total(torch.minimum(*values.squeeze(2)), *bonuses), entropies)
 
-    def critic_losses(self, batch: Batch) -> Tensor:
-        """J(Q) = E[(Q(s, a) − r − γ^k V̄(s'))²], for each of the two critics."""
+    def critic_errors(self, features: Tensor, batch: Batch) -> Tensor:
+        """Q(s, a) − r − γ^k V̄(s'), as [2, batch]."""
         with torch.no_grad():
+            next_features = self.policy.encoder(batch.next_observations)
             if self.value:
-                next_values = self.target(batch.next_features).flatten()
+                next_values = self.target.network(next_features).flatten()
             else:
-                next_values, _ = self.soft_values(self.target, batch.next_features)
+                soft = self.soft_values(self.target.network, next_features, batch.next_forbidden)
+                next_values = soft.values
             targets = batch.rewards + batch.discounts * next_values
-        estimates = self.critics(torch.cat([batch.features, batch.actions], dim=1)).squeeze(2)
-        return (estimates - targets).square().mean(dim=1)
+        estimates = self.critics(torch.cat([features, batch.continuous_actions], dim=1))
+        if self.policy.branches.sizes:
+            estimates = self.policy.branches.pick(estimates, batch.discrete_actions).mean(dim=2)
+        return estimates.flatten(1) - targets
 
-    def value_loss(self, features: Tensor, soft_values: Tensor) -> Tensor:
+    def value_loss(self, features: Tensor, soft_values: Tensor, weights: Tensor | None) -> Tensor:
         """J(V) = E[(V(s) − min Q(s, a) + α log π(a|s))²]"""
         assert self.value is not None
-        return (self.value(features).flatten() - soft_values.detach()).square().mean()
+        errors = self.value(features).flatten() - soft_values.detach()
+        return regression_loss(errors, self.settings.loss, weights)
 
-    def temperature_loss(self, entropy: Tensor) -> Tensor:
+    def temperature_loss(self, entropies: dict[str, Tensor], forbidden: Tensor) -> Tensor:
         """J(α) = log α (H − H̄), so α falls while the entropy is above its target."""
-        return self.log_temperature * (entropy - self._target_entropy)
-
-    def sample_batch(self) -> Batch:
         settings = self.settings
-        sample = self.replay.sample(settings.batch_size, settings.n_step, settings.gamma)
-
-        def tensor(array: np.ndarray) -> Tensor:
-            return torch.from_numpy(array).to(self._device)
-
-        return Batch(
-            features=self.policy.normalizer([tensor(array) for array in sample.observations]),
-            actions=tensor(sample.continuous_actions),
-            rewards=tensor(sample.rewards * self.reward_scaler.scale),
-            discounts=tensor(sample.discounts),
-            next_features=self.policy.normalizer([tensor(a) for a in sample.next_observations]),
-        )
+        targets: dict[str, Tensor | float] = {
+            "Continuous": settings.target_entropy_per_action * self.context.spec.continuous_actions
+        }
+        if "Discrete" in entropies:
+            largest = self.policy.branches.largest_entropy(forbidden).mean()
+            targets["Discrete"] = settings.target_entropy_fraction * largest
+        return _total(*(self.log_temperatures[k] * (h - targets[k]) for k, h in entropies.items()))
 
     def metrics(self) -> dict[str, float]:
-        metrics = self._averages.take()
-        if metrics:
-            metrics["Policy/Extrinsic Value"] /= self.reward_scaler.scale
-            metrics["Policy/Continuous Entropy Coeff"] = math.exp(self.log_temperature.item())
-        return metrics
+        return super().metrics() | {
+            f"Policy/{kind} Entropy Coeff": log_temperature.exp().item()
+            for kind, log_temperature in self.log_temperatures.items()
+        }
 
-    def state_dict(self) -> dict[str, Any]:
-        parts = {name: part.state_dict() for name, part in self._parts().items()}
-        return parts | {"log_temperature": self.log_temperature.detach(), "updates": self.updates}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        for name, part in self._parts().items():
-            part.load_state_dict(state[name])
-        self.log_temperature.data.copy_(state["log_temperature"])
-        self.updates = state["updates"]
-
-    def _parts(self) -> dict[str, Any]:
-        return {
-            "policy": self.policy,
-            "critics": self.critics,
-            "target": self.target,
-            "critic_optimizer": self._critic_optimizer,
-            "actor_optimizer": self._actor_optimizer,
-            "reward_scaler": self.reward_scaler,
-            "schedule": self._schedule,
-        } | ({"value": self.value} if self.value else {})
+def _total(first: Tensor, *others: Tensor) -> Tensor:
+    return sum(others, first)

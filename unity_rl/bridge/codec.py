@@ -1,5 +1,6 @@
 """One player's messages to arrays, and arrays to replies."""
 
+import contextlib
 import dataclasses
 import re
 from collections.abc import Mapping, Sequence
@@ -11,8 +12,11 @@ from unity_rl.bridge import messages
 from unity_rl.bridge.actions import ActionEncoder
 from unity_rl.bridge.entries import MalformedEntryError, decode_entries, read_spec
 from unity_rl.bridge.gather import EntryGatherer, UnusualLayoutError
+from unity_rl.bridge.images import arrange_floats
 from unity_rl.errors import RunError
 from unity_rl.steps import Actions, Spec, Steps, agent_keys
+
+_STREAMS_PER_LAUNCH = 1024
 
 
 def behavior_name(wire_name: str) -> str:
@@ -23,24 +27,41 @@ def behavior_name(wire_name: str) -> str:
 class _Stream:
     """One team of one behaviour."""
 
-    def __init__(self, number: int, parameters: Any, first_entry: bytes) -> None:
+    def __init__(self, number: int, spec: Spec, first_entry: bytes, image_order: str) -> None:
         self.number = number
-        self.spec = read_spec(parameters, first_entry)
-        self.encoder = ActionEncoder(self.spec)
-        self._gatherer = EntryGatherer(self.spec, first_entry)
+        self.spec = spec
+        self.encoder = ActionEncoder(spec)
+        self._image_order = image_order
+        has_pngs = any(sensor.dtype == "uint8" for sensor in spec.sensors)  # their sizes vary
+        self._gatherer = None if has_pngs else EntryGatherer(spec, first_entry)
 
-    def decode(self, entries: Sequence[bytes]) -> Steps:
-        try:
-            return self._gatherer.gather(entries)
-        except UnusualLayoutError:
-            return decode_entries(entries, self.spec)
+    def decode(self, entries: Sequence[bytes], worker: int) -> Steps:
+        steps = None
+        if self._gatherer:
+            with contextlib.suppress(UnusualLayoutError):
+                steps = self._gatherer.gather(entries)
+        if steps is None:
+            steps = decode_entries(entries, self.spec)
+        observations = tuple(
+            arrange_floats(values, sensor.shape, self._image_order)
+            if sensor.is_image and sensor.dtype == "float32"
+            else values
+            for sensor, values in zip(self.spec.sensors, steps.observations, strict=True)
+        )
+        if steps.forbidden.size:
+            steps.forbidden[steps.ended] = False  # an ending's mask is left over from before
+        keys = agent_keys(worker, self.number, steps.keys)
+        return dataclasses.replace(steps, keys=keys, observations=observations)
 
 
 class Codec:
     """Learns a player's behaviours as they appear. Names here keep their team suffix."""
 
-    def __init__(self, worker: int) -> None:
+    def __init__(self, worker: int, launch: int = 0, image_order: str = "hwc") -> None:
         self._worker = worker
+        self._first_stream = launch * _STREAMS_PER_LAUNCH
+        self._image_order = image_order
+        self._package_version = ""
         self._parameters: dict[str, Any] = {}
         self._streams: dict[str, _Stream] = {}
 
@@ -49,7 +70,9 @@ class Codec:
 
     def decode(self, output: Any) -> dict[str, Steps]:
         """Read the ``unity_output`` of an envelope. Behaviours with no entries are left out."""
-        for parameters in output.rl_initialization_output.brain_parameters:
+        initialization = output.rl_initialization_output
+        self._package_version = self._package_version or initialization.package_version
+        for parameters in initialization.brain_parameters:
             self._parameters[parameters.brain_name] = parameters
         decoded = {}
         lists = output.rl_output.agentInfos
@@ -59,14 +82,12 @@ class Codec:
                 continue
             try:
                 stream = self._streams.get(name) or self._open_stream(name, entries[0])
-                steps = stream.decode(entries)
+                decoded[name] = stream.decode(entries, self._worker)
             except (MalformedEntryError, DecodeError) as error:
                 raise RunError(
                     f"Player {self._worker}, behaviour '{name}': {error}. Give all the agents of "
                     "a behaviour the same sensors and actions, and rebuild."
                 ) from error
-            keys = agent_keys(self._worker, stream.number, steps.keys)
-            decoded[name] = dataclasses.replace(steps, keys=keys)
         return decoded
 
     def encode(self, actions: Mapping[str, Actions]) -> bytes:
@@ -77,5 +98,7 @@ class Codec:
     def _open_stream(self, name: str, first_entry: bytes) -> _Stream:
         if name not in self._parameters:
             raise MalformedEntryError("it sent agents without announcing their actions")
-        self._streams[name] = _Stream(len(self._streams), self._parameters[name], first_entry)
+        spec = read_spec(self._parameters[name], first_entry, self._package_version)
+        number = self._first_stream + len(self._streams)
+        self._streams[name] = _Stream(number, spec, first_entry, self._image_order)
         return self._streams[name]

@@ -7,7 +7,7 @@ import numpy as np
 from mlagents_envs.communicator_objects.agent_info_pb2 import AgentInfoProto
 from mlagents_envs.communicator_objects.space_type_pb2 import continuous
 
-from unity_rl.errors import InputError
+from unity_rl.bridge.images import BadImageError, decode_pngs, image_shape
 from unity_rl.steps import Sensor, Spec, Steps
 
 
@@ -15,17 +15,21 @@ class MalformedEntryError(Exception):
     """An entry that contradicts what its behaviour announced."""
 
 
-def read_spec(parameters: Any, first_entry: bytes) -> Spec:
+def read_spec(parameters: Any, first_entry: bytes, package_version: str) -> Spec:
     """Actions come from a behaviour's brain parameters, and sensors from its first entry."""
     sensors = []
     for observation in AgentInfoProto.FromString(first_entry).observations:
-        if observation.compression_type:
-            raise InputError(
-                f"Sensor '{observation.name}' of '{parameters.brain_name}' sends compressed "
-                "images, which unity-rl does not read. Use vector or ray sensors."
-            )
-        sensors.append(Sensor(observation.name, tuple(observation.shape)))
-        _read_floats(observation, sensors[-1])
+        shape = tuple(observation.shape)
+        try:
+            if len(shape) == 3:
+                shape = image_shape(observation, package_version)
+            elif observation.compression_type:
+                raise BadImageError("only an image can be compressed")
+        except BadImageError as error:
+            raise _bad_sensor(observation, error) from error
+        dtype = "uint8" if observation.compression_type else "float32"
+        sensors.append(Sensor(observation.name, shape, dtype))
+        _read_observation(observation, sensors[-1])
 
     continuous_actions = parameters.action_spec.num_continuous_actions
     branches = tuple(parameters.action_spec.discrete_branch_sizes)
@@ -39,18 +43,18 @@ def read_spec(parameters: Any, first_entry: bytes) -> Spec:
 
 
 def decode_entries(entries: Sequence[bytes], spec: Spec) -> Steps:
-    """The keys of the result are Unity's bare ids."""
+    """The keys of the result are Unity's bare ids, and floats are in their wire order."""
     agents = [AgentInfoProto.FromString(entry) for entry in entries]
-    observations = tuple(np.empty((len(agents), *s.shape), np.float32) for s in spec.sensors)
+    observations = tuple(np.empty((len(agents), *s.shape), s.dtype) for s in spec.sensors)
     forbidden = np.zeros((len(agents), sum(spec.discrete_branches)), bool)
     for row, agent in enumerate(agents):
         shapes = [list(observation.shape) for observation in agent.observations]
-        if shapes != [list(sensor.shape) for sensor in spec.sensors]:
+        if list(map(sorted, shapes)) != [sorted(sensor.shape) for sensor in spec.sensors]:
             raise MalformedEntryError(
                 f"agent {agent.id} sent observations {shapes}, but the behaviour has {spec}"
             )
         for index, observation in enumerate(agent.observations):
-            observations[index][row] = _read_floats(observation, spec.sensors[index])
+            observations[index][row] = _read_observation(observation, spec.sensors[index])
         if len(agent.action_mask) == forbidden.shape[1]:
             forbidden[row] = agent.action_mask
         elif agent.action_mask and spec.discrete_branches and not agent.done:
@@ -70,10 +74,20 @@ def decode_entries(entries: Sequence[bytes], spec: Spec) -> Steps:
     )
 
 
-def _read_floats(observation: Any, sensor: Sensor) -> np.ndarray:
+def _read_observation(observation: Any, sensor: Sensor) -> np.ndarray:
+    if sensor.dtype == "uint8":
+        mapping = observation.compressed_channel_mapping[:]
+        try:
+            return decode_pngs(observation.compressed_data, mapping, sensor.shape)
+        except BadImageError as error:
+            raise _bad_sensor(observation, error) from error
     values = observation.float_data.data
     if len(values) != sensor.size or min(sensor.shape, default=0) < 0:
-        raise MalformedEntryError(
-            f"sensor '{sensor.name}' has shape {list(sensor.shape)} but sent {len(values)} values"
-        )
+        raise _bad_sensor(observation, f"it sent {len(values)} values")
     return np.array(values, np.float32).reshape(sensor.shape)
+
+
+def _bad_sensor(observation: Any, problem: object) -> MalformedEntryError:
+    return MalformedEntryError(
+        f"sensor '{observation.name}' has the shape {list(observation.shape)}, but {problem}"
+    )

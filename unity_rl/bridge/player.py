@@ -19,10 +19,15 @@ class Player:
     """Answers the two calls of the handshake itself; every later call waits for the pool."""
 
     def __init__(
-        self, index: int, port: int | None, settings: EnvSettings, deliver: Callable[[bytes], None]
+        self,
+        index: int,
+        launch: int,
+        port: int | None,
+        settings: EnvSettings,
+        deliver: Callable[[bytes], None],
     ) -> None:
         self.index = index
-        self.codec = Codec(index)
+        self.codec = Codec(index, launch, settings.float_image_order)
         self.server = PlayerServer(port, deliver)
         self.process: PlayerProcess | None = None  # stays None for the Editor
         self.holds_call = False

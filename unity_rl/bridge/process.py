@@ -24,6 +24,8 @@ class Launch:
     program: Sequence[str]
     user_arguments: Sequence[str]
     graphics: bool
+    display: str | None = None  # an X display to use in place of the user's
+    watch_for_cameras: bool = False  # a Unity build, whose cameras are blank without graphics
 
 
 class PlayerProcess:
@@ -50,7 +52,7 @@ class PlayerProcess:
                     stdin=subprocess.DEVNULL,
                     stdout=console,
                     stderr=subprocess.STDOUT,
-                    env=_without_proxy_for_localhost(),
+                    env=_environment(launch),
                     **detached(),
                 )
             except OSError as error:
@@ -88,9 +90,10 @@ class PlayerProcess:
                 self._console.unlink()
 
 
-def _without_proxy_for_localhost() -> dict[str, str]:
-    """gRPC honours ``http_proxy`` even for localhost, which would send the player astray."""
-    return os.environ | {"no_grpc_proxy": "localhost,127.0.0.1,::1"}
+def _environment(launch: Launch) -> dict[str, str]:
+    # gRPC honours http_proxy even for localhost, which would send the player astray.
+    environment = os.environ | {"no_grpc_proxy": "localhost,127.0.0.1,::1"}
+    return environment | ({"DISPLAY": launch.display} if launch.display else {})
 
 
 def _tail(path: Path) -> str:

@@ -7,7 +7,10 @@ from collections.abc import Sequence
 from unity_rl import __version__
 
 _ENV_HELP = "the path of a Unity build, editor, gym:ID or standin:NAME"
-_CONFIG_HELP = "a YAML file, or a preset: sac, reacher, reacher_classic, pendulum"
+_CONFIG_HELP = (
+    "a YAML file; an algorithm for any scene (sac, ppo, ddpg, td3, dqn, cacla); "
+    "or a ready task (reacher, reacher_classic, 3dball, pendulum)"
+)
 
 _OVERVIEW = """\
 start here:
@@ -99,6 +102,14 @@ def _build_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argume
     inspect = command("inspect", "show an environment's behaviours, sensors and actions")
     inspect.add_argument("env", metavar="ENV", help=_ENV_HELP)
 
+    for each in (train, evaluate):
+        each.add_argument(
+            "--no-graphics",
+            action="append_const",
+            dest="set",
+            const="engine.graphics=false",
+            help="stay headless even if the scene has image sensors; cameras then see nothing",
+        )
     for each in (evaluate, inspect):
         each.add_argument("--json", action="store_true", help="print the result as JSON alone")
     for each in (train, evaluate, check, inspect):

@@ -84,7 +84,7 @@ COMMANDS: dict[str, Callable[[Namespace], str]] = {
 
 
 def _overrides(arguments: Namespace) -> dict[str, Any]:
-    return dotted(map(parse_assignment, arguments.set))
+    return dotted(map(parse_assignment, arguments.set or []))
 
 
 def _environment(arguments: Namespace) -> dict[str, Any]:

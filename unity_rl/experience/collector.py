@@ -6,13 +6,14 @@ from typing import Protocol
 
 import numpy as np
 
-from unity_rl.errors import RunError
+from unity_rl.errors import DivergedError, RunError
 from unity_rl.experience.faults import FaultMonitor
+from unity_rl.experience.noise import Noise
 from unity_rl.experience.tracker import Tracker
 from unity_rl.experience.transitions import Episode, Transitions
 from unity_rl.experience.warmup import Warmup
 from unity_rl.pools.base import EnvPool
-from unity_rl.steps import Actions, Spec, Steps
+from unity_rl.steps import Actions, Spec, Steps, key_workers
 
 
 class ActingPolicy(Protocol):
@@ -26,8 +27,9 @@ class Controller:
     """How one behaviour's actions are chosen."""
 
     policy: ActingPolicy
-    explore: bool
+    explore: bool  # whether the policy draws its actions, or gives its best
     warmup: Warmup | None = None
+    noise: Noise | None = None
 
 
 @dataclass(frozen=True)
@@ -38,10 +40,18 @@ class Experience:
 
 
 class Collector:
-    def __init__(self, pool: EnvPool, make_controller: Callable[[str, Spec], Controller]) -> None:
+    def __init__(
+        self,
+        pool: EnvPool,
+        make_controller: Callable[[str, Spec], Controller],
+        max_episode_steps: int | None = None,
+        noise_free_worker: int | None = None,
+    ) -> None:
         """``make_controller`` is called once for each behaviour, when it first appears."""
         self.trackers: dict[str, Tracker] = {}
         self._pool = pool
+        self._max_episode_steps = max_episode_steps
+        self._noise_free_worker = noise_free_worker
         self._make_controller = make_controller
         self._controllers: dict[str, Controller] = {}
         self._monitors: dict[str, FaultMonitor] = {}
@@ -59,9 +69,14 @@ class Collector:
             if name not in self.trackers:
                 self._add_behavior(name)
             tracker = self.trackers[name]
+            if self._max_episode_steps:
+                steps = batches[name] = tracker.cut_long_episodes(steps, self._max_episode_steps)
             slots[name] = tracker.match(steps)
             faulty[name] = self._monitors[name].check(steps, tracker.is_dropped(slots[name]))
-            actions[name] = self._act(name, steps, slots[name], faulty[name])
+            try:
+                actions[name] = self._act(name, steps, slots[name], faulty[name] is not None)
+            except FloatingPointError as error:
+                raise DivergedError(name, "the policy's output is not finite") from error
         self._pool.send(actions)
 
         collected = {}
@@ -72,35 +87,46 @@ class Collector:
             collected[name] = Experience(len(actions[name]), transitions, episodes)
         return collected
 
+    def _refuse_empty_choices(self, name: str, forbidden: np.ndarray) -> None:
+        starts = np.cumsum([0, *self._pool.specs[name].discrete_branches[:-1]])
+        for branch in np.logical_and.reduceat(forbidden, starts, axis=1).nonzero()[1]:
+            raise RunError(
+                f"An agent of '{name}' has masked every action of branch {branch}. "
+                "Leave at least one allowed, such as doing nothing."
+            )
+
     def _add_behavior(self, name: str) -> None:
         spec = self._pool.specs[name]
         self._controllers[name] = self._make_controller(name, spec)
         self._monitors[name] = FaultMonitor(name, spec)
         self.trackers[name] = Tracker(spec)
 
-    def _act(
-        self, name: str, steps: Steps, slots: np.ndarray, faulty: np.ndarray | None
-    ) -> Actions:
+    def _act(self, name: str, steps: Steps, slots: np.ndarray, has_faults: bool) -> Actions:
         controller = self._controllers[name]
         count = steps.decision_count
         rows = slice(None) if count == len(steps) else ~steps.ended
+        slots, forbidden = slots[rows], steps.forbidden[rows]
         observations = tuple(sensor[rows] for sensor in steps.observations)
-        if faulty is not None:
+        if has_faults:
             observations = tuple(np.where(np.isfinite(array), array, 0) for array in observations)
 
-        warmup = controller.warmup
+        if forbidden.any():
+            self._refuse_empty_choices(name, forbidden)
+
+        warmup, noise = controller.warmup, self.trackers[name].slots.noise
         if count <= (warmup.remaining if warmup else 0):
             actions = Actions.zeros(count, self._pool.specs[name])
         else:
-            actions = controller.policy.act(observations, steps.forbidden[rows], controller.explore)
+            actions = controller.policy.act(observations, forbidden, controller.explore)
+            if controller.noise:
+                controller.noise.perturb(actions, forbidden, noise, slots)
         if warmup and warmup.remaining:
-            random = warmup.act(self.trackers[name].slots.noise, slots[rows])
-            actions.continuous[: len(random)] = random
+            random = warmup.act(forbidden, noise, slots)
+            actions[: len(random)] = random
 
-        if not np.isfinite(actions.continuous).all():
-            raise RunError(
-                f"The policy of '{name}' gave a non-finite action for finite observations, so its "
-                "weights have diverged. Lower algorithm.learning_rate, and check the scene for "
-                "huge rewards."
-            )
+        if self._noise_free_worker is not None:
+            calm = np.flatnonzero(key_workers(steps.keys[rows]) == self._noise_free_worker)
+            if len(calm):
+                seen = tuple(sensor[calm] for sensor in observations)
+                actions[calm] = controller.policy.act(seen, forbidden[calm], explore=False)
         return actions

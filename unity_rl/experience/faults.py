@@ -30,7 +30,8 @@ class FaultMonitor:
     def check(self, steps: Steps, already_dropped: np.ndarray) -> np.ndarray | None:
         """Which entries are faulty, or None if every value is finite. Both are [entries] bool."""
         self._now += 1
-        arrays = (steps.rewards, steps.group_rewards, *steps.observations)
+        sent = (steps.rewards, steps.group_rewards, steps.branch_rewards, *steps.observations)
+        arrays = [array for array in sent if array is not None and array.dtype != np.uint8]
         if all(np.isfinite(array).all() for array in arrays):
             return None
         faulty = np.zeros(len(steps), bool)
@@ -69,9 +70,10 @@ class FaultMonitor:
                     f"{agent}: observation {number} ('{sensor.name}') "
                     f"is {_name(values[index])} at index {index}"
                 )
-        if np.isfinite(steps.rewards[row]):
-            return f"{agent}: the group reward is {_name(steps.group_rewards[row])}"
-        return f"{agent}: the reward is {_name(steps.rewards[row])}"
+        for label, values in (("reward", steps.rewards), ("group reward", steps.group_rewards)):
+            if not np.isfinite(values[row]):
+                return f"{agent}: the {label} is {_name(values[row])}"
+        return f"{agent}: the reward of a branch is not finite"
 
 
 def _name(value: float) -> str:

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from unity_rl.experience.noise import best_allowed
 from unity_rl.steps import Actions, Spec
 
 
@@ -15,7 +16,6 @@ class IdlePolicy:
         self, observations: tuple[np.ndarray, ...], forbidden: np.ndarray, explore: bool
     ) -> Actions:
         actions = Actions.zeros(len(forbidden), self._spec)
-        masks = np.split(forbidden, np.cumsum(self._spec.discrete_branches, dtype=int), axis=1)
-        for branch, mask in enumerate(masks[:-1]):
-            actions.discrete[:, branch] = mask.argmin(axis=1)
+        scores = np.zeros(forbidden.shape)
+        actions.discrete[:] = best_allowed(scores, forbidden, self._spec.discrete_branches)
         return actions

@@ -1,26 +1,36 @@
-"""Replay in preallocated arrays, with n-step returns."""
+"""Replay in preallocated arrays, with n-step returns and optional priorities."""
 
+import contextlib
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import psutil
 
 from unity_rl.errors import InputError
+from unity_rl.experience.priorities import SumTree
 from unity_rl.experience.transitions import Transitions
 from unity_rl.steps import Spec
 
+DEFAULT_ROWS = 1_000_000
+DEFAULT_BYTES = 2_400_000_000
 _NONE = -1
+_SMALLEST_ERROR = 1e-4  # keeps every transition within reach of sampling
 
 
 @dataclass(frozen=True, slots=True)
 class Sample:
     """The target for a row is ``rewards + discounts * value(next_observations)``."""
 
+    rows: np.ndarray
     observations: tuple[np.ndarray, ...]
+    forbidden: np.ndarray
     continuous_actions: np.ndarray
-    rewards: np.ndarray  # r_t + γ r_{t+1} + ..., over k ≤ n steps
+    discrete_actions: np.ndarray
+    rewards: np.ndarray  # r_t + γ r_{t+1} + ..., over k ≤ n steps; [rows] or [rows, branches]
     discounts: np.ndarray  # γ^k, or 0 if the episode terminated within them
     next_observations: tuple[np.ndarray, ...]  # k steps on
+    next_forbidden: np.ndarray
 
 
 class Replay:
@@ -31,21 +41,36 @@ class Replay:
     so the ring cannot overwrite it first.
     """
 
-    def __init__(self, spec: Spec, capacity: int, seed: int) -> None:
+    def __init__(
+        self,
+        spec: Spec,
+        capacity: int,
+        seed: int,
+        priority_exponent: float | None = None,
+        per_branch: bool = False,
+    ) -> None:
         _refuse_if_too_large(spec, capacity)
         self.transition_count = 0
         self._capacity = capacity
+        self._per_branch = per_branch
         self._rows_written = 0
         self._random = np.random.default_rng(seed)
         # The system commits these pages only as they are written.
-        self._observations = [np.zeros((capacity, *s.shape), np.float32) for s in spec.sensors]
+        branches = len(spec.discrete_branches)
+        self._observations = [np.zeros((capacity, *s.shape), s.dtype) for s in spec.sensors]
+        self._forbidden = np.zeros((capacity, sum(spec.discrete_branches)), bool)
         self._continuous_actions = np.zeros((capacity, spec.continuous_actions), np.float32)
-        self._rewards = np.zeros(capacity, np.float32)
+        self._discrete_actions = np.zeros((capacity, branches), np.int64)
+        self._rewards = np.zeros((capacity, branches if per_branch else 1), np.float32)
         self._terminal = np.zeros(capacity, bool)
         self._successors = np.full(capacity, _NONE, np.int64)
         # The transition that led to each row, and the way back from its number to the row.
         self._arrivals = np.full(capacity, _NONE, np.int64)
         self._row_of_arrival = np.zeros(capacity, np.int64)
+
+        self._priority_exponent = priority_exponent or 0.0
+        self._priorities = None if priority_exponent is None else SumTree(capacity)
+        self._highest_priority = 1.0
 
     def add(self, transitions: Transitions) -> None:
         most = self._capacity // 2
@@ -57,22 +82,40 @@ class Replay:
 
     def sample(self, count: int, n_step: int, gamma: float) -> Sample:
         rows = last = self._draw_rows(count)
-        rewards = np.zeros(count, np.float32)
+        rewards = np.zeros((count, self._rewards.shape[1]), np.float32)
         discounts = np.ones(count, np.float32)
         for _ in range(n_step):
             successors = self._successors[last]
             goes_on = successors != _NONE
-            rewards += discounts * self._rewards[last]  # 0 on a row with no successor
+            rewards += discounts[:, None] * self._rewards.take(last, axis=0)  # 0 past the end
             discounts[goes_on] *= gamma
             last = np.where(goes_on, successors, last)
         discounts[self._terminal[last]] = 0
         return Sample(
+            rows=rows,
             observations=tuple(sensor.take(rows, axis=0) for sensor in self._observations),
+            forbidden=self._forbidden.take(rows, axis=0),
             continuous_actions=self._continuous_actions.take(rows, axis=0),
-            rewards=rewards,
+            discrete_actions=self._discrete_actions.take(rows, axis=0),
+            rewards=rewards if self._per_branch else rewards[:, 0],
             discounts=discounts,
             next_observations=tuple(sensor.take(last, axis=0) for sensor in self._observations),
+            next_forbidden=self._forbidden.take(last, axis=0),
         )
+
+    def importance_weights(self, rows: np.ndarray, beta: float) -> np.ndarray:
+        """w = (N P)^−β, divided by the largest in the batch."""
+        assert self._priorities is not None
+        priorities = self._priorities[rows]
+        return ((priorities / priorities.min()) ** -beta).astype(np.float32)
+
+    def prioritize(self, rows: np.ndarray, errors: np.ndarray) -> None:
+        """p = |δ|^α. New transitions get the highest so far."""
+        assert self._priorities is not None
+        sizes = np.nan_to_num(np.abs(errors), nan=0, posinf=0).astype(np.float64)
+        priorities = (sizes + _SMALLEST_ERROR) ** self._priority_exponent
+        self._priorities[rows] = priorities
+        self._highest_priority = max(self._highest_priority, float(priorities.max()))
 
     def _add(self, batch: Transitions) -> None:
         if not len(batch):
@@ -86,33 +129,42 @@ class Replay:
         follows_in_batch = batch.previous >= batch.numbers[0]
         starts = np.flatnonzero(~(stored | follows_in_batch))
         if len(starts):
-            rows[starts] = self._append(tuple(sensor[starts] for sensor in batch.observations))
+            observations = tuple(sensor[starts] for sensor in batch.observations)
+            rows[starts] = self._append(observations, batch.forbidden[starts])
 
-        next_rows = self._append(batch.next_observations)
+        next_rows = self._append(batch.next_observations, batch.next_forbidden)
         self._terminal[next_rows] = batch.terminated
         self._arrivals[next_rows] = batch.numbers
         self._row_of_arrival[batch.numbers % capacity] = next_rows
         rows[follows_in_batch] = next_rows[batch.previous[follows_in_batch] - batch.numbers[0]]
 
         self._continuous_actions[rows] = batch.continuous_actions
-        self._rewards[rows] = batch.rewards
+        self._discrete_actions[rows] = batch.discrete_actions
+        self._rewards[rows] = batch.branch_rewards if self._per_branch else batch.rewards[:, None]
         self._successors[rows] = next_rows
+        if self._priorities is not None:
+            self._priorities[rows] = self._highest_priority
         self.transition_count += len(batch)
 
-    def _append(self, observations: tuple[np.ndarray, ...]) -> np.ndarray:
-        count = len(observations[0])
+    def _append(self, observations: tuple[np.ndarray, ...], forbidden: np.ndarray) -> np.ndarray:
+        count = len(forbidden)
         rows = np.arange(self._rows_written, self._rows_written + count) % self._capacity
         self._rows_written += count
         self.transition_count -= int(np.count_nonzero(self._successors[rows] != _NONE))
         for stored, sensor in zip(self._observations, observations, strict=True):
             stored[rows] = sensor
+        self._forbidden[rows] = forbidden
         self._rewards[rows] = 0
         self._terminal[rows] = False
         self._successors[rows] = self._arrivals[rows] = _NONE
+        if self._priorities is not None:
+            self._priorities[rows] = 0.0
         return rows
 
     def _draw_rows(self, count: int) -> np.ndarray:
-        """Uniform over transitions, by rejecting the rows that start none."""
+        if self._priorities is not None:
+            return self._priorities.draw(count, self._random)
+        # Uniform over transitions, by rejecting the rows that start none.
         filled = min(self._rows_written, self._capacity)
         attempts = count * filled // self.transition_count + 16
         rows = np.empty(0, np.int64)
@@ -122,12 +174,23 @@ class Replay:
         return rows[:count]
 
 
+def default_capacity(spec: Spec) -> int:
+    return min(DEFAULT_ROWS, DEFAULT_BYTES // row_bytes(spec))
+
+
+def row_bytes(spec: Spec) -> int:
+    observations = sum(sensor.size * np.dtype(sensor.dtype).itemsize for sensor in spec.sensors)
+    discrete = sum(spec.discrete_branches) + 12 * len(spec.discrete_branches)
+    return observations + 4 * spec.continuous_actions + discrete + 38  # links, flags and priority
+
+
 def _refuse_if_too_large(spec: Spec, capacity: int) -> None:
-    row_bytes = 4 * (sum(sensor.size for sensor in spec.sensors) + spec.continuous_actions) + 29
-    memory = psutil.virtual_memory().total
-    if capacity * row_bytes > 0.8 * memory:
+    memory, size = psutil.virtual_memory().total, row_bytes(spec)
+    with contextlib.suppress(OSError, ValueError):  # a container's limit, on Linux
+        memory = min(memory, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    if capacity * size > 0.8 * memory:
         raise InputError(
-            f"A replay of {capacity:,} steps needs {capacity * row_bytes / 1e9:,.1f} GB, and this "
+            f"A replay of {capacity:,} steps needs {capacity * size / 1e9:,.1f} GB, and this "
             f"machine has {memory / 1e9:.1f} GB. Set algorithm.replay_size to "
-            f"{memory // 2 // row_bytes:,} or less."
+            f"{memory // 2 // size} or less."
         )

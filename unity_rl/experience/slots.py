@@ -11,11 +11,12 @@ class Slots:
     """One row of each array per open episode. Rows are reused, and doubled when all are taken."""
 
     def __init__(self, spec: Spec) -> None:
-        self.observations = [np.zeros((0, *sensor.shape), np.float32) for sensor in spec.sensors]
+        self.observations = [np.zeros((0, *sensor.shape), sensor.dtype) for sensor in spec.sensors]
         self.forbidden = np.zeros((0, sum(spec.discrete_branches)), bool)
         self.continuous_actions = np.zeros((0, spec.continuous_actions), np.float32)
         self.discrete_actions = np.zeros((0, len(spec.discrete_branches)), np.int64)
-        self.pending = np.zeros(0, bool)  # the four above hold a decision awaiting its outcome
+        self.log_probabilities = np.zeros(0, np.float32)
+        self.pending = np.zeros(0, bool)  # the five above hold a decision awaiting its outcome
         self.previous = np.zeros(0, np.int64)
         self.noise = np.zeros((0, spec.continuous_actions), np.float32)
 

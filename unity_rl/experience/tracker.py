@@ -30,6 +30,21 @@ class Tracker:
         self._longest_silence = 0
         self._transition_count = 0
 
+    def cut_long_episodes(self, steps: Steps, limit: int) -> Steps:
+        """Put a truncation before each decision that would take its episode past the limit."""
+        repeats = np.ones(len(steps), np.int64)
+        seen = set()
+        for row, key in enumerate(steps.keys.tolist()):
+            slot = None if key in seen or steps.ended[row] else self._slot_of.get(key)
+            repeats[row] += slot is not None and self.slots.lengths[slot] + 1 >= limit
+            seen.add(key)
+        if repeats.max() == 1:
+            return steps
+        longer = steps[np.repeat(np.arange(len(steps)), repeats)]
+        cuts = (repeats.cumsum() - 2)[repeats == 2]
+        longer.ended[cuts] = longer.truncated[cuts] = True
+        return longer
+
     def match(self, steps: Steps) -> np.ndarray:
         """The slot of each entry's episode, or ``NO_SLOT`` for the ending of an unknown agent.
 
@@ -100,16 +115,24 @@ class Tracker:
         previous = state.previous[slots]
         state.previous[slots] = numbers
         ended, truncated = steps.ended[rows], steps.truncated[rows]
+        rewards = rewards + group_rewards
+        if steps.branch_rewards is None:
+            branch_rewards = rewards[:, None].repeat(state.discrete_actions.shape[1], axis=1)
+        else:
+            branch_rewards = steps.branch_rewards[rows]
         return Transitions(
             numbers=numbers,
             previous=previous,
+            workers=key_workers(steps.keys[rows]),
             observations=tuple(sensor[slots] for sensor in state.observations),
             forbidden=state.forbidden[slots],
             continuous_actions=state.continuous_actions[slots],
             discrete_actions=state.discrete_actions[slots],
-            rewards=rewards + group_rewards,
+            log_probabilities=state.log_probabilities[slots],
+            rewards=rewards,
+            branch_rewards=branch_rewards,
             next_observations=tuple(sensor[rows] for sensor in steps.observations),
-            next_forbidden=steps.forbidden[rows] & ~ended[:, None],  # an ending's mask is stale
+            next_forbidden=steps.forbidden[rows],
             terminated=ended & ~truncated,
             truncated=truncated,
         )
@@ -123,6 +146,8 @@ class Tracker:
         state.forbidden[slots] = steps.forbidden[rows]
         state.continuous_actions[slots] = actions.continuous
         state.discrete_actions[slots] = actions.discrete
+        if actions.log_probabilities is not None:
+            state.log_probabilities[slots] = actions.log_probabilities
         muted = state.muted_entries[slots] > 0
         state.pending[slots] = ~muted
         state.muted_entries[slots[muted]] -= 1

@@ -14,11 +14,14 @@ class Transitions:
 
     numbers: np.ndarray  # int64, counting up from 0 within a behaviour
     previous: np.ndarray  # the number of the transition before it in its episode, or -1
+    workers: np.ndarray
     observations: tuple[np.ndarray, ...]
     forbidden: np.ndarray
     continuous_actions: np.ndarray
     discrete_actions: np.ndarray
+    log_probabilities: np.ndarray  # of the actions, where the policy reported them
     rewards: np.ndarray  # the agent's own plus its group's
+    branch_rewards: np.ndarray  # [transitions, branches]; the same, unless each has its own
     next_observations: tuple[np.ndarray, ...]  # the true final ones, where an episode ended
     next_forbidden: np.ndarray
     terminated: np.ndarray  # ended with no future, so its value is 0

@@ -1,33 +1,68 @@
 """Random actions for the first steps of a run."""
 
+import logging
+
 import numpy as np
 
-from unity_rl.settings.algorithms import WarmupSettings
+from unity_rl.experience.action_table import read_action_table
+from unity_rl.experience.noise import advance_ou, random_allowed
+from unity_rl.settings.exploration import WarmupSettings
+from unity_rl.steps import Actions, Spec
+
+logger = logging.getLogger(__name__)
 
 
 class Warmup:
-    def __init__(self, settings: WarmupSettings, seed: int) -> None:
+    def __init__(self, spec: Spec, settings: WarmupSettings, seed: int) -> None:
         self.remaining = settings.steps
+        self._spec = spec
         self._settings = settings
         self._random = np.random.default_rng(seed)
+        self._table = None
+        if settings.table and settings.steps:
+            self._table = read_action_table(settings.table).for_actions(
+                spec, settings.table_columns
+            )
+            supplied = set(self._table[0]) >= set(range(spec.continuous_actions))
+            if supplied and settings.distribution != "uniform":
+                logger.warning("warmup.distribution has no effect: the table gives every action.")
 
-    def act(self, noise: np.ndarray, slots: np.ndarray) -> np.ndarray:
-        """Continuous actions for the first of ``slots``, as many as there are steps left.
+    def act(self, forbidden: np.ndarray, noise: np.ndarray, slots: np.ndarray) -> Actions:
+        """Actions for the first of ``slots``, as many as there are steps left.
 
-        ``noise`` is [slots, actions]. It is advanced in place, and the tracker zeroes it for each
-        new episode.
+        ``noise`` is [all slots, actions]. It is advanced in place, and the tracker zeroes it for
+        each new episode.
         """
         settings = self._settings
-        slots = slots[: self.remaining]
+        slots, forbidden = slots[: self.remaining], forbidden[: self.remaining]
         self.remaining -= len(slots)
-        shape = (len(slots), noise.shape[1])
+        shape = (len(slots), self._spec.continuous_actions)
         if settings.distribution == "uniform":
-            actions = self._random.uniform(-1, 1, shape)
+            continuous = self._random.uniform(-1, 1, shape)
         else:
-            actions = self._random.normal(0, settings.gaussian_sigma, shape).clip(-1, 1)
+            continuous = self._random.normal(0, settings.gaussian_sigma, shape).clip(-1, 1)
+        discrete = random_allowed(forbidden, self._spec.discrete_branches, self._random)
+        if self._table:
+            self._draw_from_table(*self._table, continuous, discrete, forbidden)
         if settings.ou_sigma:
-            # Ornstein-Uhlenbeck, in unit time steps: x ← x − θ x + σ N(0, 1)
             kicks = self._random.normal(0, settings.ou_sigma, shape)
-            noise[slots] += kicks - settings.ou_theta * noise[slots]
-            actions += noise[slots]
-        return actions.clip(-1, 1).astype(np.float32)
+            continuous += advance_ou(noise, slots, kicks, settings.ou_theta)
+        return Actions(continuous.clip(-1, 1).astype(np.float32), discrete)
+
+    def _draw_from_table(
+        self,
+        actions: list[int],
+        table: np.ndarray,
+        continuous: np.ndarray,
+        discrete: np.ndarray,
+        forbidden: np.ndarray,
+    ) -> None:
+        drawn = table[self._random.integers(len(table), size=len(continuous))]
+        for action, values in zip(actions, drawn.T, strict=True):
+            branch = action - self._spec.continuous_actions
+            if branch < 0:
+                continuous[:, action] = values
+                continue
+            columns = sum(self._spec.discrete_branches[:branch]) + values.astype(int)
+            allowed = ~forbidden[np.arange(len(values)), columns]
+            discrete[allowed, branch] = values[allowed]

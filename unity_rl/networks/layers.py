@@ -1,30 +1,48 @@
 """Dense networks, single and stacked."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from unity_rl.settings.algorithms import OffPolicySettings
 
-ACTIVATIONS = {"silu": functional.silu, "relu": torch.relu_}
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "relu": torch.relu_,
+    "tanh": torch.tanh,
+}
 
 
 class Mlp(nn.Module):
     def __init__(
-        self, inputs: int, hidden_sizes: Sequence[int], outputs: int, activation: str
+        self,
+        inputs: int,
+        hidden_sizes: Sequence[int],
+        outputs: int,
+        activation: str,
+        layer_norm: bool = False,
     ) -> None:
         super().__init__()
         self._activation = ACTIVATIONS[activation]
-        sizes = list(itertools.pairwise([inputs, *hidden_sizes, outputs]))
-        self.layers = nn.ModuleList(nn.Linear(*pair) for pair in sizes)
+        self._layer_norm = layer_norm
+        sizes = [inputs, *hidden_sizes]
+        self.layers = nn.ModuleList(nn.Linear(*pair) for pair in itertools.pairwise(sizes))
+        self.head = nn.Linear(sizes[-1], outputs)
 
     def forward(self, values: Tensor) -> Tensor:
-        *hidden_layers, output_layer = self.layers
-        for layer in hidden_layers:
-            values = self._activation(layer(values))
-        return output_layer(values)
+        return self.head(self.body(values))
+
+    def body(self, values: Tensor) -> Tensor:
+        return _hidden(values, self.layers, self._activation, self._layer_norm)
+
+    @torch.no_grad()
+    def start_near_zero(self) -> None:
+        """An untrained actor then has no preference."""
+        self.head.weight *= 0.01
+        self.head.bias.zero_()
 
 
 class StackedMlp(nn.Module):
@@ -50,12 +68,27 @@ class StackedMlp(nn.Module):
         """[batch, inputs] to [members, batch, outputs]"""
         values = values.expand(self._members, -1, -1)
         *hidden_layers, output_layer = self.layers
-        for layer in hidden_layers:
-            values = layer(values)
-            if self._layer_norm:
-                values = functional.layer_norm(values, values.shape[-1:])
-            values = self._activation(values)
-        return output_layer(values)
+        return output_layer(_hidden(values, hidden_layers, self._activation, self._layer_norm))
+
+
+def make_critics(count: int, inputs: int, outputs: int, settings: OffPolicySettings) -> StackedMlp:
+    return StackedMlp(
+        count, inputs, settings.hidden_sizes, outputs, settings.activation, settings.layer_norm
+    )
+
+
+def _hidden(
+    values: Tensor,
+    layers: Iterable[nn.Module],
+    activation: Callable[[Tensor], Tensor],
+    layer_norm: bool,
+) -> Tensor:
+    for layer in layers:
+        values = layer(values)
+        if layer_norm:
+            values = functional.layer_norm(values, values.shape[-1:])
+        values = activation(values)
+    return values
 
 
 class _StackedLinear(nn.Module):

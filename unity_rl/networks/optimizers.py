@@ -1,49 +1,92 @@
-"""Gradient steps and target updates."""
+"""Losses, gradient steps and target updates."""
 
-from collections.abc import Iterable
-from typing import Any
+import copy
+import functools
+from collections.abc import Iterable, Sequence
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 from torch.optim.adam import adam
+from torch.optim.radam import radam
+from torch.optim.rmsprop import rmsprop
+
+from unity_rl.settings.algorithms import LearningSettings, OffPolicySettings
+
+Network = TypeVar("Network", bound=nn.Module)
 
 
-class Adam:
-    """Torch's fused Adam kernel, without ``torch.optim.Optimizer`` around it.
+def regression_loss(errors: Tensor, kind: str, weights: Tensor | None = None) -> Tensor:
+    """The mean over the last axis, the batch, of the squared or Huber loss."""
+    if kind == "huber":
+        losses = functional.huber_loss(errors, torch.zeros_like(errors), reduction="none")
+    else:
+        losses = errors.square()
+    return (losses if weights is None else weights * losses).mean(dim=-1)
+
+
+class Optimizer:
+    """Torch's optimiser kernels, fused for Adam, without ``torch.optim.Optimizer`` around them.
 
     That class imports the whole compiler on first use, which delays every start, and its
     bookkeeping costs as much as the step itself on small networks.
     """
 
-    def __init__(self, parameters: Iterable[Tensor], learning_rate: float) -> None:
-        self._parameters = list(parameters)
-        self._learning_rate = learning_rate
+    def __init__(
+        self,
+        parameters: Iterable[Tensor],
+        settings: LearningSettings,
+        learning_rate: float,
+        weight_decay: float = 0.0,
+    ) -> None:
+        self.parameters = [parameter for parameter in parameters if parameter.numel()]
+        self.learning_rate = self._first_learning_rate = learning_rate
+        self._settings = settings
+        self._weight_decay = weight_decay
+        counter_device = self.parameters[0].device if settings.optimizer == "adam" else "cpu"
         self._state = {
-            "means": [torch.zeros_like(parameter) for parameter in self._parameters],
-            "squares": [torch.zeros_like(parameter) for parameter in self._parameters],
-            "steps": [parameter.new_zeros(()) for parameter in self._parameters],
+            "means": [torch.zeros_like(parameter) for parameter in self.parameters],
+            "squares": [torch.zeros_like(parameter) for parameter in self.parameters],
+            "steps": [torch.zeros((), device=counter_device) for _ in self.parameters],
         }
 
+    def follow_schedule(self, progress: float) -> None:
+        schedule = self._settings.learning_rate_schedule
+        self.learning_rate = scheduled(self._first_learning_rate, schedule, progress)
+
     def minimize(self, loss: Tensor) -> None:
-        """One step. Gradients are computed for these parameters alone, and are not kept."""
-        gradients = torch.autograd.grad(loss, self._parameters)
-        with torch.no_grad():
-            adam(
-                self._parameters,
-                [gradient.contiguous() for gradient in gradients],  # the kernel ignores strides
-                self._state["means"],
-                self._state["squares"],
-                [],
-                self._state["steps"],
-                fused=True,
-                amsgrad=False,
-                beta1=0.9,
-                beta2=0.999,
-                lr=self._learning_rate,
-                weight_decay=0.0,
-                eps=1e-8,
-                maximize=False,
+        minimize(loss, [self])
+
+    @torch.no_grad()
+    def step(self, gradients: Sequence[Tensor]) -> None:
+        gradients = [gradient.contiguous() for gradient in gradients]  # fused Adam ignores strides
+        if limit := self._settings.max_gradient_norm:
+            norm = torch.stack(torch._foreach_norm(gradients)).norm()
+            gradients = list(torch._foreach_mul(gradients, limit / norm.clamp(min=limit)))
+
+        means, squares, steps = self._state.values()
+        kernel: Any
+        if self._settings.optimizer == "rmsprop":
+            state = [squares, [], [], steps]
+            kernel = functools.partial(
+                rmsprop, alpha=0.99, momentum=0, centered=False, foreach=True
             )
+        elif self._settings.optimizer == "radam":
+            state = [means, squares, steps]
+            kernel = functools.partial(radam, beta1=0.9, beta2=0.999, foreach=True)
+        else:
+            state = [means, squares, [], steps]
+            kernel = functools.partial(adam, beta1=0.9, beta2=0.999, amsgrad=False, fused=True)
+        kernel(
+            self.parameters,
+            gradients,
+            *state,
+            lr=self.learning_rate,
+            weight_decay=self._weight_decay,
+            eps=1e-8,
+            maximize=False,
+        )
 
     def state_dict(self) -> dict[str, Any]:
         return dict(self._state)
@@ -54,14 +97,42 @@ class Adam:
                 tensor.copy_(saved)
 
 
-class TargetUpdater:
-    """Polyak averaging: target ← target + τ (source − target)"""
+def minimize(loss: Tensor, optimizers: Sequence[Optimizer]) -> None:
+    """One backward pass, for these optimisers' parameters alone, and one step of each."""
+    parameters = [parameter for optimizer in optimizers for parameter in optimizer.parameters]
+    gradients = torch.autograd.grad(loss, parameters)
+    for optimizer in optimizers:
+        count = len(optimizer.parameters)
+        optimizer.step(gradients[:count])
+        gradients = gradients[count:]
 
-    def __init__(self, target: nn.Module, source: nn.Module, tau: float) -> None:
-        self._targets: list[Tensor] = list(target.parameters())
+
+def scheduled(start: float, schedule: str, progress: float) -> float:
+    """A linear schedule falls to a hundredth of its start as ``progress`` goes from 0 to 1."""
+    return start * (1 - 0.99 * min(progress, 1.0)) if schedule == "linear" else start
+
+
+class Target(Generic[Network]):
+    """A slow copy: every so many steps, target ← target + τ (source − target). τ = 1 is hard."""
+
+    def __init__(
+        self, source: Network, settings: OffPolicySettings, twin: Network | None = None
+    ) -> None:
+        self.network = (copy.deepcopy(source) if twin is None else twin).requires_grad_(False)
+        self._targets: list[Tensor] = list(self.network.parameters())
         self._sources: list[Tensor] = list(source.parameters())
-        self._tau = tau
+        self._settings = settings
+        self._steps = 0
 
     @torch.no_grad()
     def step(self) -> None:
-        torch._foreach_lerp_(self._targets, self._sources, self._tau)
+        self._steps += 1
+        if self._targets and self._steps % self._settings.target_update_interval == 0:
+            torch._foreach_lerp_(self._targets, self._sources, self._settings.tau)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"network": self.network.state_dict(), "steps": self._steps}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.network.load_state_dict(state["network"])
+        self._steps = state["steps"]

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
@@ -12,38 +12,53 @@ from unity_rl.errors import InputError, RunError
 from unity_rl.pools.gym_spaces import ActionWriter, ObservationReader
 from unity_rl.steps import Actions, Spec, Steps, agent_keys
 
-# copy, observation, reward, ended, truncated
-_Entry = tuple[int, np.ndarray, float, bool, bool]
+
+class _Entry(NamedTuple):
+    copy: int
+    observations: list[np.ndarray]
+    reward: float
+    ended: bool
+    truncated: bool
+    info: dict[str, Any]
 
 
-def make_environment(env_id: str) -> gymnasium.Env[Any, Any]:
+def make_environment(env_id: str, max_episode_steps: int | None = None) -> gymnasium.Env[Any, Any]:
     # gym:MODULE:ID finds a module in the working folder, however the trainer was started.
     if ":" in env_id and str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))
     try:
-        return gymnasium.make(env_id, disable_env_checker=True)
+        environment = gymnasium.make(env_id, disable_env_checker=True)
     except Exception as error:
         raise InputError(
             f"Cannot make the Gymnasium environment '{env_id}'. {type(error).__name__}: {error}"
         ) from error
+    if max_episode_steps is None:
+        return environment
+    return gymnasium.wrappers.TimeLimit(environment, max_episode_steps)
 
 
 class GymPool:
     def __init__(
-        self, name: str, make: Callable[[], gymnasium.Env[Any, Any]], copies: int, seed: int
+        self,
+        name: str,
+        make: Callable[[], gymnasium.Env[Any, Any]],
+        copies: int,
+        seed: int,
+        frame_stack: int = 1,
     ) -> None:
         self.process_count = 0
         self._name = name
         self._environments = [make() for _ in range(copies)]
-        self._reader = ObservationReader(self._environments[0].observation_space)
+        self._reader = ObservationReader(self._environments[0].observation_space, frame_stack)
         self._writer = ActionWriter(self._environments[0].action_space)
         self._spec = Spec(
-            (self._reader.sensor,), self._writer.continuous_actions, self._writer.discrete_branches
+            self._reader.sensors, self._writer.continuous_actions, self._writer.discrete_branches
         )
         self.specs = {name: self._spec}
         # Not seed + copy: runs with neighbouring seeds would then share most of their episodes.
         self._seeds: list[int | None] = np.random.SeedSequence(seed).generate_state(copies).tolist()
         self._actions: np.ndarray | None = None
+        self._latest: dict[int, list[np.ndarray]] = {}  # each copy's observations
 
     def reset(self) -> None:
         self._actions = None
@@ -53,25 +68,12 @@ class GymPool:
 
     def recv(self) -> dict[str, Steps]:
         try:
-            entries = self._advance()
+            return {self._name: self._to_steps(self._advance())}
         except Exception as error:
             raise RunError(
-                f"The Gymnasium environment '{self._name}' raised {error!r}. "
+                f"The Gymnasium environment '{self._name}' failed with {error!r}. "
                 "Run again with --debug to see where."
             ) from error
-        copies, observations, rewards, ended, truncated = zip(*entries, strict=True)
-        count = len(entries)
-        steps = Steps(
-            keys=agent_keys(np.array(copies, np.int64), 0, np.zeros(count, np.int32)),
-            observations=(np.array(observations),),
-            rewards=np.array(rewards, np.float32),
-            ended=np.array(ended),
-            truncated=np.array(truncated),
-            forbidden=np.zeros((count, sum(self._spec.discrete_branches)), bool),
-            group_ids=np.zeros(count, np.int32),
-            group_rewards=np.zeros(count, np.float32),
-        )
-        return {self._name: steps}
 
     def close(self) -> None:
         environments, self._environments = self._environments, []
@@ -83,16 +85,38 @@ class GymPool:
             return [self._begin_episode(copy) for copy in range(len(self._environments))]
         entries = []
         for copy, environment in enumerate(self._environments):
-            observation, reward, terminated, truncated, _ = environment.step(self._actions[copy])
+            observation, reward, terminated, truncated, info = environment.step(self._actions[copy])
             ended = bool(terminated or truncated)
             reward = reward.item() if isinstance(reward, np.ndarray) else float(reward)
-            observation = self._reader.read(observation)
-            entries.append((copy, observation, reward, ended, ended and not terminated))
+            stack = self._latest[copy] = self._reader.read(observation, self._latest[copy])
+            entries.append(_Entry(copy, stack, reward, ended, ended and not terminated, dict(info)))
             if ended:
                 entries.append(self._begin_episode(copy))
         return entries
 
     def _begin_episode(self, copy: int) -> _Entry:
-        observation, _ = self._environments[copy].reset(seed=self._seeds[copy])
+        observation, info = self._environments[copy].reset(seed=self._seeds[copy])
         self._seeds[copy] = None
-        return copy, self._reader.read(observation), 0.0, False, False
+        self._latest[copy] = self._reader.read(observation)
+        return _Entry(copy, self._latest[copy], 0.0, False, False, info)
+
+    def _to_steps(self, entries: list[_Entry]) -> Steps:
+        copies, observations, rewards, ended, truncated, infos = zip(*entries, strict=True)
+        count, branches = len(entries), self._spec.discrete_branches
+        forbidden = np.zeros((count, sum(branches)), bool)
+        branch_rewards = np.empty((count, len(branches)), np.float32)
+        for row, info in enumerate(infos if branches else ()):
+            branch_rewards[row] = info.get("branch_rewards", rewards[row])
+            if "action_mask" in info:
+                forbidden[row] = self._writer.forbidden(info["action_mask"])
+        return Steps(
+            keys=agent_keys(np.array(copies, np.int64), 0, np.zeros(count, np.int32)),
+            observations=tuple(map(np.array, zip(*observations, strict=True))),
+            rewards=np.array(rewards, np.float32),
+            ended=np.array(ended),
+            truncated=np.array(truncated),
+            forbidden=forbidden,
+            group_ids=np.zeros(count, np.int32),
+            group_rewards=np.zeros(count, np.float32),
+            branch_rewards=branch_rewards if branches else None,
+        )

@@ -12,23 +12,69 @@ _LARGEST_REAL_BOUND = 1e30  # environments also write "no bound" as the largest 
 
 
 class ObservationReader:
-    """A Box keeps its shape. Any other space is flattened, with discrete values one-hot."""
+    """An observation is one sensor, unless it is a Dict or Tuple that holds an image."""
 
-    def __init__(self, space: spaces.Space[Any]) -> None:
+    def __init__(self, space: spaces.Space[Any], frame_stack: int = 1) -> None:
         if not space.is_np_flattenable:
             raise InputError(
                 f"The observation space {space} has no fixed size. "
                 "Wrap the environment so that it gives a Box."
             )
-        self._space = space
-        shape = space.shape if isinstance(space, spaces.Box) else (spaces.flatdim(space),)
-        self.sensor = Sensor("observation", tuple(map(int, shape)) or (1,))
+        members: dict[Any, spaces.Space[Any]] = {}
+        if isinstance(space, spaces.Dict | spaces.Tuple):
+            members = dict(space.items() if isinstance(space, spaces.Dict) else enumerate(space))
+        self._readers = {
+            key: _SensorReader(str(key), member, frame_stack) for key, member in members.items()
+        }
+        if not any(reader.sensor.is_image for reader in self._readers.values()):
+            self._readers = {None: _SensorReader("observation", space, frame_stack)}
+        self.sensors = tuple(reader.sensor for reader in self._readers.values())
 
-    def read(self, observation: Any) -> np.ndarray:
-        """Copies, since an environment may reuse its array for the next observation."""
+    def read(self, observation: Any, previous: list[np.ndarray] | None = None) -> list[np.ndarray]:
+        """Frames are stacked oldest first, after ``previous``; an episode starts with copies."""
+        return [
+            reader.read(
+                observation if key is None else observation[key], previous[n] if previous else None
+            )
+            for n, (key, reader) in enumerate(self._readers.items())
+        ]
+
+
+class _SensorReader:
+    """An image becomes [channels, height, width], and any space but a Box a flat vector."""
+
+    def __init__(self, name: str, space: spaces.Space[Any], frame_stack: int) -> None:
+        self._space = space
+        self._frame_stack = frame_stack
+        shape = space.shape if isinstance(space, spaces.Box) else (spaces.flatdim(space),)
+        is_bytes = (
+            isinstance(space, spaces.Box) and space.dtype == np.uint8 and space.high.max() > 1
+        )
+        if len(shape) == 2 and is_bytes:
+            shape = (1, *shape)
+        # Gymnasium's images have their channels last, unless a wrapper has moved the short axis.
+        # A fourth axis, in front, is a wrapper's stack of frames.
+        self._channels_last = len(shape) >= 3 and shape[-1] <= shape[-3]
+        self._shape = tuple(map(int, shape)) or (1,)
+        dtype = "uint8" if is_bytes and len(shape) >= 3 else "float32"
+        first, *rest = self._arrange(np.empty(self._shape, bool)).shape
+        self.sensor = Sensor(name, (frame_stack * first, *rest), dtype)
+
+    def read(self, observation: Any, previous: np.ndarray | None) -> np.ndarray:
         if not isinstance(self._space, spaces.Box):
             observation = spaces.flatten(self._space, observation)
-        return np.array(observation, np.float32).reshape(self.sensor.shape)
+        # A copy, since an environment may reuse its array for the next observation.
+        frame = self._arrange(np.array(observation, self.sensor.dtype).reshape(self._shape))
+        if self._frame_stack == 1:
+            return frame
+        if previous is None:
+            return np.concatenate([frame] * self._frame_stack)
+        return np.concatenate([previous[len(frame) :], frame])
+
+    def _arrange(self, values: np.ndarray) -> np.ndarray:
+        if self._channels_last:
+            values = np.moveaxis(values, -1, -3)
+        return values.reshape(-1, *values.shape[-2:]) if values.ndim > 3 else values
 
 
 class ActionWriter:
@@ -54,6 +100,14 @@ class ActionWriter:
                 f"The action space {space} is not supported. Wrap the environment so that it "
                 "takes a Box of floats, a Discrete or a MultiDiscrete."
             )
+
+    def forbidden(self, mask: Any) -> np.ndarray:
+        """From ``info["action_mask"]``: 1 allows, in one array or in one for each branch."""
+        sizes = self.discrete_branches
+        forbidden = np.concatenate([np.ravel(part) for part in mask]) == 0
+        if len(forbidden) != sum(sizes):
+            raise ValueError(f"action_mask has {len(forbidden)} values, for the branches {sizes}")
+        return forbidden
 
     def write(self, actions: Actions) -> np.ndarray:
         """[copies, *space.shape]"""

@@ -10,7 +10,7 @@ from unity_rl.errors import InputError
 from unity_rl.pools.base import EnvPool
 from unity_rl.settings.run import EnvSettings
 
-STANDINS = ("reacher",)
+STANDINS = {"reacher": "reacher", "3dball": "ball", "camera": "camera"}
 
 
 def player_program(settings: EnvSettings) -> list[str] | None:
@@ -18,7 +18,7 @@ def player_program(settings: EnvSettings) -> list[str] | None:
     if settings.env is None:
         raise InputError(
             "No environment is set. Add --env with the path of a build, editor, gym:ID "
-            f"or standin:NAME, such as --env standin:{STANDINS[0]}."
+            "or standin:NAME, such as --env standin:reacher."
         )
     if settings.kind == "build":
         return [str(find_executable(settings.env))]
@@ -27,12 +27,15 @@ def player_program(settings: EnvSettings) -> list[str] | None:
         if name not in STANDINS:
             raise InputError(f"There is no stand-in '{name}'. Choose from: {', '.join(STANDINS)}.")
         # -P: a stray numpy.py or grpc.py in the user's folder must not be imported.
-        return [sys.executable, "-P", "-m", f"unity_rl.envs.{name}"]
+        return [sys.executable, "-P", "-m", f"unity_rl.envs.{STANDINS[name]}"]
     return None
 
 
 def open_pool(
-    settings: EnvSettings, log_folder: Path, check_stop: Callable[[], None] = lambda: None
+    settings: EnvSettings,
+    log_folder: Path,
+    check_stop: Callable[[], None] = lambda: None,
+    needs_pictures: bool = True,
 ) -> EnvPool:
     # Each kind imports only its own libraries, which shortens start-up.
     program = player_program(settings)
@@ -40,12 +43,21 @@ def open_pool(
         from unity_rl.pools.gym import GymPool, make_environment
 
         env_id = str(settings.env).removeprefix("gym:")
-        make = functools.partial(make_environment, env_id)
-        return GymPool(env_id.rpartition(":")[2], make, settings.worker_count, settings.seed or 0)
+        make = functools.partial(make_environment, env_id, settings.max_episode_steps)
+        return GymPool(
+            env_id.rpartition(":")[2],
+            make,
+            settings.worker_count,
+            settings.seed or 0,
+            settings.frame_stack,
+        )
 
     from unity_rl.bridge.process import Launch
     from unity_rl.pools.unity import UnityPool
 
-    graphics = bool(settings.engine.graphics)
-    launch = Launch(program, settings.env_args, graphics) if program else None
+    graphics = settings.kind == "build" and bool(settings.engine.graphics)
+    watch = needs_pictures and settings.kind == "build" and not graphics
+    launch = (
+        Launch(program, settings.env_args, graphics, watch_for_cameras=watch) if program else None
+    )
     return UnityPool(settings, launch, log_folder, check_stop)

@@ -1,6 +1,7 @@
 """Unity players, or the Editor, served from this process."""
 
 import contextlib
+import dataclasses
 import functools
 import logging
 import time
@@ -10,10 +11,12 @@ from pathlib import Path
 from queue import Empty, SimpleQueue
 
 from unity_rl.bridge.codec import behavior_name
+from unity_rl.bridge.display import VirtualDisplay
 from unity_rl.bridge.guardian import Guardian
 from unity_rl.bridge.player import Player
 from unity_rl.bridge.process import Launch, PlayerProcess
 from unity_rl.errors import InputError
+from unity_rl.pools.graphics import launch_with_graphics, with_a_display
 from unity_rl.settings.run import EnvSettings
 from unity_rl.steps import Actions, Spec, Steps
 
@@ -35,7 +38,10 @@ class UnityPool:
         """With no ``launch``, wait for the Editor. ``check_stop`` may raise to end a wait."""
         self.specs: dict[str, Spec] = {}
         self.process_count = settings.worker_count
+        self._settings = settings
         self._launch = launch
+        self._launches = 0
+        self._display: VirtualDisplay | None = None
         self._log_folder = log_folder
         self._check_stop = check_stop
         self._inbox: SimpleQueue[tuple[int, bytes]] = SimpleQueue()
@@ -44,15 +50,7 @@ class UnityPool:
         self._names: dict[tuple[int, str], str] = {}  # (worker, name with team) to name
         self._unanswered: list[dict[str, Steps]] = []  # per worker, by name with team
         self._players: list[Player] = []
-        base_port = settings.base_port or (None if launch else EDITOR_PORT)
-        try:
-            for index in range(settings.worker_count):
-                port = base_port + index if base_port else None
-                deliver = functools.partial(self._deliver, index)
-                self._players.append(Player(index, port, settings, deliver))
-        except BaseException:
-            self.close()
-            raise
+        self._listen()
 
     def reset(self) -> None:
         if not self._started:
@@ -66,10 +64,13 @@ class UnityPool:
     def recv(self) -> dict[str, Steps]:
         self._unanswered = self._wait_for_all()
         parts = defaultdict(list)
+        known = len(self.specs)
         for player, decoded in zip(self._players, self._unanswered, strict=True):
             for wire_name, steps in decoded.items():
                 name = self._names.get((player.index, wire_name))
                 parts[name or self._register(player, wire_name)].append(steps)
+        if len(self.specs) > known and self._relaunched_with_graphics():
+            return self.recv()
         return {name: Steps.concatenate(steps) for name, steps in parts.items()}
 
     def send(self, actions: Mapping[str, Actions]) -> None:
@@ -84,11 +85,16 @@ class UnityPool:
             player.send(reply)
 
     def close(self) -> None:
-        players, self._players = self._players, []
         with contextlib.ExitStack() as cleanup:  # runs last to first, whatever fails
-            if self._guardian:
-                cleanup.callback(self._guardian.close)
-                self._guardian = None
+            for part in (self._guardian, self._display):
+                if part:
+                    cleanup.callback(part.close)
+            self._guardian = self._display = None
+            self._close_players()
+
+    def _close_players(self) -> None:
+        players, self._players = self._players, []
+        with contextlib.ExitStack() as cleanup:
             for player in players:
                 player.server.dismiss()
                 cleanup.callback(player.server.close)
@@ -97,6 +103,35 @@ class UnityPool:
                 if player.process:
                     grace = max(0.0, deadline - time.monotonic()) if player.responsive else 0.0
                     player.process.close(grace)
+
+    def _listen(self) -> None:
+        base_port = self._settings.base_port or (None if self._launch else EDITOR_PORT)
+        try:
+            for index in range(self._settings.worker_count):
+                port = base_port + index if base_port else None
+                deliver = functools.partial(self._deliver, index)
+                self._players.append(Player(index, self._launches, port, self._settings, deliver))
+        except BaseException:
+            self.close()
+            raise
+
+    def _relaunched_with_graphics(self) -> bool:
+        launch = self._launch
+        images = [s.name for spec in self.specs.values() for s in spec.sensors if s.is_image]
+        if not (images and self._guardian and launch and launch.watch_for_cameras):
+            return False
+        self._launch = launch = dataclasses.replace(launch, watch_for_cameras=False)
+        chosen = self._settings.engine.graphics
+        relaunch, self._display = launch_with_graphics(launch, chosen, images, self._guardian)
+        if relaunch is None:
+            return False
+        self._close_players()
+        self._launch = relaunch
+        self._launches += 1  # gives the agents new keys, so that no episode spans the two launches
+        self._inbox = SimpleQueue()
+        self._listen()
+        self._start_players()
+        return True
 
     def _deliver(self, index: int, request: bytes) -> None:
         self._inbox.put((index, request))
@@ -107,7 +142,11 @@ class UnityPool:
             logger.info("Listening on port %d. Press Play in the Unity Editor.", port)
             return
         self._log_folder.mkdir(parents=True, exist_ok=True)
-        self._guardian = Guardian()
+        self._guardian = self._guardian or Guardian()
+        if self._launch.graphics and self._display is None:
+            self._launch, self._display = with_a_display(self._launch, self._guardian)
+            if self._display and self._display.name is None:
+                logger.warning("engine.graphics is true, but there is no display. Install xvfb.")
         for player in self._players:
             log = self._log_folder / f"Player-{player.index}.log"
             player.process = PlayerProcess(self._launch, player.server.port, log, self._guardian)
@@ -136,9 +175,12 @@ class UnityPool:
     def _register(self, player: Player, wire_name: str) -> str:
         name = behavior_name(wire_name)
         spec = player.codec.spec(wire_name)
-        if not self.specs.setdefault(name, spec).fits(spec):
+        known = self.specs.setdefault(name, spec)
+        if known.fits(spec) and [s.dtype for s in known.sensors] != [s.dtype for s in spec.sensors]:
+            raise InputError(f"Give the image sensors of all '{name}' agents one compression type.")
+        if not known.fits(spec):
             raise InputError(
-                f"Behaviour '{name}' has {self.specs[name]}, but '{wire_name}' in player "
+                f"Behaviour '{name}' has {known}, but '{wire_name}' in player "
                 f"{player.index} has {spec}. Agents that differ need different behaviour names."
             )
         self._names[player.index, wire_name] = name

@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from pydantic import TypeAdapter
 
-from unity_rl.errors import InputError, RunError
+from unity_rl.errors import DivergedError, InputError, RunError
 from unity_rl.runs.folder import CHECKPOINT_PATTERN, replacing
-from unity_rl.settings.algorithms import SacSettings
+from unity_rl.settings.algorithms import AlgorithmSettings, LearningSettings
 from unity_rl.steps import Spec
 
 FORMAT_VERSION = 1
@@ -23,7 +24,7 @@ _NAME = re.compile(r"checkpoint-(?P<step>\d+)(_return(?P<score>-?\d+(\.\d+)?(e[+
 class Checkpoint:
     behavior: str
     spec: Spec
-    settings: SacSettings
+    settings: LearningSettings
     steps: int
     episodes: int
     recent_returns: list[float]
@@ -32,10 +33,7 @@ class Checkpoint:
 
 def save_checkpoint(checkpoint: Checkpoint, folder: Path, score: float | None) -> Path:
     if not _is_finite(checkpoint.algorithm):
-        raise RunError(
-            f"The weights of '{checkpoint.behavior}' are not finite, so they were not saved. "
-            "Lower algorithm.learning_rate, and check the scene for huge rewards."
-        )
+        raise DivergedError(checkpoint.behavior, "its weights are not finite")
     contents = vars(checkpoint) | {
         "format_version": FORMAT_VERSION,
         "spec": checkpoint.spec.to_dict(),
@@ -60,7 +58,9 @@ def load_checkpoint(path: Path) -> Checkpoint:
         version = contents.pop("format_version")
         if version <= FORMAT_VERSION:
             contents["spec"] = Spec.from_dict(contents["spec"])
-            contents["settings"] = SacSettings.model_validate(contents["settings"])
+            contents["settings"] = TypeAdapter(AlgorithmSettings).validate_python(
+                contents["settings"]
+            )
             return Checkpoint(**contents)
     except OSError as error:
         raise InputError(f"Cannot read the checkpoint {path}: {error.strerror}.") from error

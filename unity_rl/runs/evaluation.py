@@ -1,5 +1,6 @@
 """Playing saved policies without exploration."""
 
+import dataclasses
 import itertools
 import logging
 import statistics
@@ -10,7 +11,7 @@ from typing import Any
 
 import torch
 
-from unity_rl.algorithms import sac
+from unity_rl.algorithms.registry import ALGORITHMS
 from unity_rl.errors import InputError, StoppedError
 from unity_rl.experience.collector import Collector, Controller
 from unity_rl.experience.idle import IdlePolicy
@@ -19,6 +20,7 @@ from unity_rl.runs.checkpoints import Checkpoint, find_checkpoints, load_checkpo
 from unity_rl.runs.hardware import torch_configured
 from unity_rl.runs.training import ABSENT_EXCHANGES
 from unity_rl.runs.visiting import visit
+from unity_rl.settings.algorithms import DqnSettings
 from unity_rl.settings.run import EnvSettings
 from unity_rl.steps import Spec
 
@@ -29,10 +31,26 @@ _REPORT_SECONDS = 10.0
 logger = logging.getLogger(__name__)
 
 
-def run_evaluation(run: Path, settings: EnvSettings, choice: str, count: int) -> dict[str, Any]:
-    loaded = map(load_checkpoint, find_checkpoints(run, choice))
+def run_evaluation(
+    run: Path, settings: EnvSettings, choice: str, count: int, epsilon: float | None
+) -> dict[str, Any]:
+    loaded = [load_checkpoint(path) for path in find_checkpoints(run, choice)]
+    if epsilon is not None:
+        loaded = [_with_epsilon(checkpoint, epsilon) for checkpoint in loaded]
     episodes = _play(settings, {checkpoint.behavior: checkpoint for checkpoint in loaded}, count)
     return {"behaviors": {name: _describe(played) for name, played in episodes.items() if played}}
+
+
+def _with_epsilon(checkpoint: Checkpoint, epsilon: float) -> Checkpoint:
+    settings = checkpoint.settings
+    if not isinstance(settings, DqnSettings):
+        logger.warning(
+            "evaluation_epsilon has no effect on '%s': it is not DQN.", checkpoint.behavior
+        )
+        return checkpoint
+    exploration = settings.exploration.model_copy(update={"evaluation_epsilon": epsilon})
+    settings = settings.model_copy(update={"exploration": exploration})
+    return dataclasses.replace(checkpoint, settings=settings)
 
 
 def _play(
@@ -48,9 +66,10 @@ def _play(
             return Controller(IdlePolicy(spec), explore=False)
         checkpoint = _match(name, spec, checkpoints, is_first=not playing)
         playing[name] = checkpoint.behavior
-        policy = sac.make_policy(spec, checkpoint.settings)
+        algorithm = ALGORITHMS[checkpoint.settings.name]
+        policy = algorithm.make_policy(spec, checkpoint.settings)
         policy.load_state_dict(checkpoint.algorithm["policy"])
-        return Controller(policy, explore=False)
+        return algorithm.evaluation_controller(policy, checkpoint.settings, settings.seed or 0)
 
     def has_enough(name: str) -> bool:
         if len(finished[name]) < count:
@@ -64,7 +83,7 @@ def _play(
         visit(settings) as (pool, check_stop),
         torch_configured(1, settings.seed or 0, torch.device("cpu")),
     ):
-        collector = Collector(pool, make_controller)
+        collector = Collector(pool, make_controller, settings.max_episode_steps)
         collector.reset()
         last_heard: dict[str, int] = {}
         next_report = time.monotonic() + _REPORT_SECONDS

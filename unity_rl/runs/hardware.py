@@ -9,6 +9,7 @@ import psutil
 import torch
 
 from unity_rl.errors import InputError
+from unity_rl.steps import Spec
 
 # Waking another thread costs about as much as this many multiply-adds save.
 _WORK_PER_THREAD = 8_000_000
@@ -29,6 +30,12 @@ def choose_device(name: str) -> torch.device:
 def choose_threads(cores: int, players: int, multiply_adds: int) -> int:
     """The cores that the players leave, but no more than the largest layer can keep busy."""
     return max(1, min(cores - players, multiply_adds // _WORK_PER_THREAD))
+
+
+def largest_product(policy: torch.nn.Module, spec: Spec) -> int:
+    """Roughly, the multiply-adds of the costliest layer for one observation."""
+    dense = max(weights.numel() for weights in policy.parameters())
+    return max(dense, *(64 * sensor.size * sensor.is_image for sensor in spec.sensors))
 
 
 def usable_cores() -> int:

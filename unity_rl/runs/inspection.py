@@ -14,7 +14,7 @@ _EXCHANGES = 50
 def run_inspection(settings: EnvSettings) -> dict[str, Any]:
     live: dict[str, set[int]] = defaultdict(set)
     most_agents: dict[str, int] = defaultdict(int)
-    with visit(settings) as (pool, check_stop):
+    with visit(settings, needs_pictures=False) as (pool, check_stop):
         pool.reset()
         exchanges = 0
         while exchanges < _EXCHANGES:

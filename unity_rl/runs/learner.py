@@ -1,5 +1,6 @@
 """One behaviour's algorithm, with its counters, its TensorBoard log and its checkpoints."""
 
+import math
 import statistics
 from collections import deque
 from pathlib import Path
@@ -9,6 +10,7 @@ from tensorboardX import SummaryWriter
 from tensorboardX.proto.summary_pb2 import Summary
 
 from unity_rl.algorithms.base import Algorithm
+from unity_rl.errors import DivergedError
 from unity_rl.experience.collector import Experience
 from unity_rl.experience.transitions import Episode
 from unity_rl.runs.checkpoints import Checkpoint, prune_checkpoints, save_checkpoint
@@ -16,6 +18,7 @@ from unity_rl.settings.run import RunSettings
 from unity_rl.steps import Spec
 
 SCORE_EPISODES = 100
+NOISE_FREE_WORKER = 0
 
 
 class Learner:
@@ -23,12 +26,16 @@ class Learner:
         self, name: str, spec: Spec, algorithm: Algorithm, settings: RunSettings, folder: Path
     ) -> None:
         self.steps = 0
+        self.max_steps = settings.for_behavior(name).max_steps
         self.episodes = 0
         self.mean_return: float | None = None
         self._name = name
         self._spec = spec
         self._algorithm = algorithm
         self._settings = settings
+        self._own = settings.for_behavior(name)
+        self._noise_free_returns: deque[float] = deque(maxlen=SCORE_EPISODES)
+        self._unlogged_noise_free: list[float] = []
         self._folder = folder
         self._recent_returns: deque[float] = deque(maxlen=SCORE_EPISODES)
         self._unlogged: list[Episode] = []
@@ -36,11 +43,11 @@ class Learner:
 
     @property
     def finished(self) -> bool:
-        return self.steps >= self._settings.max_steps
+        return self.steps >= self.max_steps
 
     @property
     def solved(self) -> bool:
-        target = self._settings.target_return
+        target = self._own.target_return
         if target is None or self.mean_return is None:
             return False
         return self.episodes >= SCORE_EPISODES and self.mean_return >= target
@@ -50,24 +57,33 @@ class Learner:
         if self.finished:  # it goes on acting until the other behaviours finish
             return
         self.steps += experience.steps
-        if experience.episodes:
-            self.episodes += len(experience.episodes)
-            self._unlogged += experience.episodes
-            self._recent_returns.extend(episode.total_reward for episode in experience.episodes)
+        transitions, episodes = experience.transitions, experience.episodes
+        if settings.noise_free_worker:
+            apart = [e.total_reward for e in episodes if e.worker == NOISE_FREE_WORKER]
+            self._noise_free_returns.extend(apart)
+            self._unlogged_noise_free += apart
+            episodes = [episode for episode in episodes if episode.worker != NOISE_FREE_WORKER]
+            if self._algorithm.on_policy:  # its actions were not drawn from the policy
+                transitions = transitions[transitions.workers != NOISE_FREE_WORKER]
+        if episodes:
+            self.episodes += len(episodes)
+            self._unlogged += episodes
+            self._recent_returns.extend(episode.total_reward for episode in episodes)
             self.mean_return = statistics.fmean(self._recent_returns)
-        self._algorithm.observe(experience.transitions)
+        self._algorithm.observe(transitions)
         self._algorithm.update()
         before = self.steps - experience.steps
         if self.steps // settings.log_interval > before // settings.log_interval:
-            self._log()
+            self._refuse_non_finite(self._log())
         if self.steps // settings.checkpoint_interval > before // settings.checkpoint_interval:
             self.save()
 
     def save(self) -> Path:
+        self._refuse_non_finite(self._log())
         checkpoint = Checkpoint(
             behavior=self._name,
             spec=self._spec,
-            settings=self._settings.algorithm,
+            settings=self._own.algorithm,
             steps=self.steps,
             episodes=self.episodes,
             recent_returns=list(self._recent_returns),
@@ -78,18 +94,25 @@ class Learner:
         return path
 
     def summary(self) -> dict[str, Any]:
-        return {
+        summary = {
             "steps": self.steps,
             "updates": self._algorithm.updates,
             "episodes": self.episodes,
             "mean_return": self.mean_return,
         }
+        if self._noise_free_returns:
+            summary["noise_free_return"] = statistics.fmean(self._noise_free_returns)
+        return summary
 
     def close(self) -> None:
-        self._log()
         self._writer.close()
 
-    def _log(self) -> None:
+    def _refuse_non_finite(self, scalars: dict[str, float]) -> None:
+        for tag, value in scalars.items():
+            if not math.isfinite(value):
+                raise DivergedError(self._name, f"'{tag}' is {value}")
+
+    def _log(self) -> dict[str, float]:
         scalars = self._algorithm.metrics()
         episodes, self._unlogged = self._unlogged, []
         if episodes:
@@ -98,7 +121,11 @@ class Learner:
             scalars["Environment/Episode Length"] = mean(e.length for e in episodes)
             if any(group_returns := [episode.total_group_reward for episode in episodes]):
                 scalars["Environment/Group Cumulative Reward"] = mean(group_returns)
+        if self._unlogged_noise_free:
+            scalars["Environment/Noise-free Reward"] = statistics.fmean(self._unlogged_noise_free)
+            self._unlogged_noise_free.clear()
         for tag, value in scalars.items():
             # Through the file writer, since add_scalar turns the spaces in a tag into underscores.
             summary = Summary(value=[Summary.Value(tag=tag, simple_value=value)])
             self._writer.file_writer.add_summary(summary, self.steps)
+        return scalars

@@ -19,6 +19,7 @@ _BAR_FORMAT = "{desc} {percentage:3.0f}%|{bar}| {n:,}/{total:,} [{elapsed}{postf
 
 class Standing(Protocol):
     steps: int
+    max_steps: int
     episodes: int
 
     @property
@@ -26,9 +27,8 @@ class Standing(Protocol):
 
 
 class Progress:
-    def __init__(self, behaviors: Mapping[str, Standing], max_steps: int, enabled: bool) -> None:
+    def __init__(self, behaviors: Mapping[str, Standing], enabled: bool) -> None:
         self._behaviors = behaviors
-        self._max_steps = max_steps
         self._enabled = enabled and sys.stdout is not None
         self._use_bars = self._enabled and sys.stdout.isatty()
         self._bars: dict[str, tqdm] = {}
@@ -69,7 +69,7 @@ class Progress:
         recent = "no episode finished yet" if score is None else f"mean return {score:.2f}"
         if not self._use_bars:
             print(
-                f"{printable(name)}: step {standing.steps:,} of {self._max_steps:,}, "
+                f"{printable(name)}: step {standing.steps:,} of {standing.max_steps:,}, "
                 f"{rate:,.0f} steps/s, {standing.episodes:,} episodes, {recent}",
                 flush=True,
             )
@@ -77,12 +77,12 @@ class Progress:
         if name not in self._bars:
             self._bars[name] = tqdm(
                 desc=printable(name),
-                total=self._max_steps,
+                total=standing.max_steps,
                 bar_format=_BAR_FORMAT,
                 dynamic_ncols=True,
                 file=sys.stdout,
             )
             self._cleanup.callback(self._bars[name].close)
         self._rates[name] = rate = 0.8 * self._rates.get(name, rate) + 0.2 * rate
-        self._bars[name].n = min(standing.steps, self._max_steps)
+        self._bars[name].n = min(standing.steps, standing.max_steps)
         self._bars[name].set_postfix_str(f"{rate:,.0f} steps/s, {recent}")

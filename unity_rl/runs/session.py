@@ -11,9 +11,11 @@ from typing import Any
 
 from unity_rl import __version__
 from unity_rl.errors import RunError, StoppedError
+from unity_rl.experience.action_table import read_action_table
 from unity_rl.pools.opening import open_pool
 from unity_rl.runs.folder import SUMMARY, RunFolder
 from unity_rl.runs.stopping import deferred_signals
+from unity_rl.settings.loading import load_settings
 from unity_rl.settings.run import RunSettings
 
 SUMMARY_FORMAT_VERSION = 1
@@ -24,6 +26,8 @@ logger = logging.getLogger(__name__)
 def run_training(settings: RunSettings, force: bool, show_progress: bool) -> dict[str, Any]:
     started = time.monotonic()
     settings = _pin_down(settings)
+    for table in settings.action_tables():  # a bad one is refused before any player starts
+        read_action_table(table)
     folder = RunFolder(Path(settings.results_dir, str(settings.run_id)))
     with contextlib.ExitStack() as stack:
         check_stop = stack.enter_context(deferred_signals())
@@ -59,12 +63,20 @@ def run_training(settings: RunSettings, force: bool, show_progress: bool) -> dic
 
 def _pin_down(settings: RunSettings) -> RunSettings:
     """Make the stored settings repeat this run, from any working folder."""
-    changes: dict[str, Any] = {}
+    data = settings.to_dict()
     if settings.seed is None:
-        changes["seed"] = secrets.randbelow(1_000_000)
+        data["seed"] = secrets.randbelow(1_000_000)
     if settings.env and settings.kind == "build":
-        changes["env"] = os.path.abspath(Path(settings.env).expanduser())  # noqa: PTH100
-    return settings.model_copy(update=changes)
+        data["env"] = _absolute(settings.env)
+    for behavior in (data, *data["per_behavior"].values()):
+        warmup = behavior.get("algorithm", {}).get("warmup", {})
+        if warmup.get("table"):
+            warmup["table"] = _absolute(warmup["table"])
+    return load_settings(data)
+
+
+def _absolute(path: str) -> str:
+    return os.path.abspath(Path(path).expanduser())  # noqa: PTH100 (keeps symlinks)
 
 
 def _summary(

@@ -1,6 +1,7 @@
 """The training loop."""
 
 import contextlib
+import functools
 import itertools
 import logging
 from collections.abc import Callable
@@ -9,16 +10,19 @@ from typing import Any
 import numpy as np
 import torch
 
-from unity_rl.algorithms import sac
+from unity_rl.algorithms.base import Context
+from unity_rl.algorithms.registry import choose_algorithm
+from unity_rl.errors import DivergedError
 from unity_rl.experience.collector import Collector, Controller
-from unity_rl.experience.warmup import Warmup
 from unity_rl.pools.base import EnvPool
 from unity_rl.runs import hardware
 from unity_rl.runs.folder import RunFolder
-from unity_rl.runs.learner import Learner
+from unity_rl.runs.learner import NOISE_FREE_WORKER, Learner
 from unity_rl.runs.progress import Progress
+from unity_rl.settings.explaining import nearest
 from unity_rl.settings.loading import to_yaml
 from unity_rl.settings.run import RunSettings
+from unity_rl.settings.scene import unused_in_scene
 from unity_rl.steps import Spec
 
 # A behaviour that has left the scene must not keep the run going for ever.
@@ -43,9 +47,10 @@ class Trainer:
         with (
             hardware.torch_configured(settings.threads or 1, settings.seed or 0, self._device),
             contextlib.ExitStack() as self._at_exit,
-            Progress(self._learners, settings.max_steps, show_progress) as progress,
+            Progress(self._learners, show_progress) as progress,
         ):
-            collector = Collector(self._pool, self._add_behavior)
+            calm = NOISE_FREE_WORKER if settings.noise_free_worker else None
+            collector = Collector(self._pool, self._add_behavior, settings.max_episode_steps, calm)
             collector.reset()
             last_heard: dict[str, int] = {}
             for exchange in itertools.count():
@@ -62,30 +67,47 @@ class Trainer:
                 if present and all(learner.solved or learner.finished for learner in present):
                     break
                 check_stop()
+        for name in settings.per_behavior.keys() - self._learners.keys():
+            logger.warning(
+                "per_behavior lists '%s', which never appeared. The scene had: %s.",
+                *(name, ", ".join(self._learners)),
+            )
+        for name, summary in self.summaries().items():
+            if not summary["updates"]:
+                logger.warning("'%s' got no update, so it is untrained. Raise max_steps.", name)
         return "solved" if all(learner.solved for learner in present) else "finished"
 
     def summaries(self) -> dict[str, dict[str, Any]]:
         return {name: learner.summary() for name, learner in self._learners.items()}
 
     def _begin(self) -> None:
-        self._folder.begin(to_yaml(self._settings.model_dump(mode="json")))
+        self._folder.begin(to_yaml(self._settings.to_dict()))
 
     def _add_behavior(self, name: str, spec: Spec) -> Controller:
         settings = self._settings
-        sac.check_spec(name, spec)
+        own = settings.for_behavior(name)
+        absent = settings.per_behavior.keys() - self._pool.specs.keys()
+        if absent and name not in settings.per_behavior:
+            logger.warning(
+                "'%s' takes the run's settings, since per_behavior does not list it. It does "
+                "list '%s', which has not appeared.",
+                *(name, nearest(name, sorted(absent))),
+            )
+        algorithm_type = choose_algorithm(own.algorithm.name, name, spec)
         seeds = np.random.SeedSequence([settings.seed or 0, len(self._learners)])
-        replay_seed, warmup_seed = seeds.generate_state(2).tolist()
-        algorithm = sac.Sac(spec, settings.algorithm, self._device, replay_seed)
+        context = Context(spec, self._device, own.max_steps, *seeds.generate_state(3).tolist())
+        algorithm = algorithm_type(context, own.algorithm)
+        for key, reason in unused_in_scene(own.algorithm, spec).items():
+            logger.warning("'algorithm.%s' has no effect on '%s': %s.", key, name, reason)
         if settings.threads is None:
-            largest_layer = max(weights.numel() for weights in algorithm.policy.parameters())
-            work = settings.algorithm.batch_size * largest_layer
+            work = own.algorithm.batch_size * hardware.largest_product(algorithm.policy, spec)
             wanted = hardware.choose_threads(
                 hardware.usable_cores(), self._pool.process_count, work
             )
             torch.set_num_threads(max(wanted, torch.get_num_threads()))
         logger.info(
-            "Training '%s' with SAC: %s. Device: %s, torch threads: %d.",
-            *(name, spec, self._device, torch.get_num_threads()),
+            "Training '%s' with %s: %s. Device: %s, torch threads: %d.",
+            *(name, own.algorithm.name.upper(), spec, self._device, torch.get_num_threads()),
         )
 
         if self._folder.holds_earlier_run:  # --force gives it up only for a run that can train
@@ -93,6 +115,12 @@ class Trainer:
         learner = Learner(name, spec, algorithm, settings, self._folder.behavior(name))
         self._learners[name] = learner
         self._at_exit.callback(learner.close)
-        self._at_exit.callback(lambda: logger.info("Saved %s", learner.save()))
-        warmup = Warmup(settings.algorithm.warmup, warmup_seed)
-        return Controller(algorithm.policy, explore=True, warmup=warmup)
+        self._at_exit.push(functools.partial(_save_last, name, learner))
+        return algorithm.controller()
+
+
+def _save_last(
+    name: str, learner: Learner, _: object, error: BaseException | None, __: object
+) -> None:
+    if not (isinstance(error, DivergedError) and error.behavior == name):
+        logger.info("Saved %s", learner.save())

@@ -14,14 +14,16 @@ from unity_rl.settings.run import EnvSettings
 
 
 @contextlib.contextmanager
-def visit(settings: EnvSettings) -> Iterator[tuple[EnvPool, Callable[[], None]]]:
+def visit(
+    settings: EnvSettings, needs_pictures: bool = True
+) -> Iterator[tuple[EnvPool, Callable[[], None]]]:
     """Yield a pool, and the check for Ctrl+C. Players' logs are kept only if one fails."""
     logs = Path(tempfile.mkdtemp(prefix="unity-rl-"))
     keep_logs = False
     try:
         with (
             deferred_signals() as check_stop,
-            contextlib.closing(open_pool(settings, logs, check_stop)) as pool,
+            contextlib.closing(open_pool(settings, logs, check_stop, needs_pictures)) as pool,
         ):
             yield pool, check_stop
     except RunError:

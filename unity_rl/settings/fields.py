@@ -30,7 +30,17 @@ class Section(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
-    def changed(self, *names: str) -> list[str]:
-        """Those of the named settings that differ from their defaults."""
+    def unused(self) -> dict[str, str]:
+        """Settings that were changed but can have no effect, each with the reason."""
+        return {
+            f"{name}.{key}": reason
+            for name, section in self
+            if isinstance(section, Section)
+            for key, reason in section.unused().items()
+        }
+
+    def idle(self, condition: bool, reason: str, *names: str) -> dict[str, str]:
+        """If the condition holds, those of the named settings that differ from their defaults."""
         fields = type(self).model_fields
-        return [name for name in names if getattr(self, name) != fields[name].default]
+        changed = (name for name in names if getattr(self, name) != fields[name].default)
+        return dict.fromkeys(changed, reason) if condition else {}

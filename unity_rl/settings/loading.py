@@ -3,6 +3,7 @@
 import copy
 import logging
 import os
+import re
 from collections.abc import Iterable, Mapping
 from importlib import resources
 from pathlib import Path
@@ -42,7 +43,8 @@ def load_settings(config: Config, overrides: Mapping[str, Any] | None = None) ->
 
 
 def default_run_id(config: Config) -> str:
-    return ("" if isinstance(config, Mapping) else Path(config).stem.strip(". ")) or "run"
+    stem = "" if isinstance(config, Mapping) else Path(config).stem
+    return re.sub(r'[\x00-\x1f\\:*?"<>|]', "_", stem)[:50].strip(". ") or "run"
 
 
 def dotted(overrides: Iterable[tuple[str, Any]]) -> dict[str, Any]:

@@ -1,10 +1,16 @@
 """The settings of a run and of the environment it plays in."""
 
-from typing import Annotated, Literal, Self
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from unity_rl.settings.algorithms import SacSettings
+from unity_rl.settings.algorithms import (
+    AlgorithmSettings,
+    OffPolicySettings,
+    PpoSettings,
+    SacSettings,
+)
 from unity_rl.settings.fields import Count, Integer, Positive, PositiveCount, Section
 
 FORMAT_VERSION = 1
@@ -32,6 +38,9 @@ class EnvSettings(Section):
     seed: _Int32 | None = None
     base_port: Annotated[PositiveCount, Field(le=65535)] | None = None
     timeout_wait: Positive = 60.0
+    max_episode_steps: PositiveCount | None = None
+    frame_stack: Annotated[PositiveCount, Field(le=64)] = 1
+    float_image_order: Literal["hwc", "chw"] = "hwc"
     engine: EngineSettings = EngineSettings()
 
     @property
@@ -63,31 +72,96 @@ class EnvSettings(Section):
         return self
 
     def unused(self) -> dict[str, str]:
-        """Settings that were changed but can have no effect, each with the reason."""
-        engine = [f"engine.{key}" for key in self.engine.changed(*EngineSettings.model_fields)]
-        if self.kind == "gym":
-            keys = [*self.changed("env_args", "base_port", "timeout_wait"), *engine]
-            return dict.fromkeys(keys, "a Gymnasium environment has no player process")
-        if self.kind == "standin":
-            return dict.fromkeys(engine, "a stand-in has no engine and always runs at full speed")
-        if self.kind == "editor":
-            keys = self.changed("env_args") + [key for key in engine if key == "engine.graphics"]
-            return dict.fromkeys(keys, "the Editor is not launched by the trainer")
-        return {}
+        gym, standin, editor = (self.kind == kind for kind in ("gym", "standin", "editor"))
+        no_player = "a Gymnasium environment has no player process"
+        not_launched = "the Editor is not launched by the trainer"
+        no_engine = no_player if gym else "a stand-in has no engine and always runs at full speed"
+        engine = self.engine.idle(gym or standin, no_engine, *EngineSettings.model_fields)
+        engine |= self.engine.idle(editor, not_launched, "graphics")
+        return (
+            super().unused()
+            | {f"engine.{key}": reason for key, reason in engine.items()}
+            | self.idle(
+                gym, no_player, "env_args", "base_port", "timeout_wait", "float_image_order"
+            )
+            | self.idle(editor, not_launched, "env_args")
+            | self.idle(
+                not gym, "Unity stacks observations in the sensor's Inspector", "frame_stack"
+            )
+        )
 
 
-class RunSettings(EnvSettings):
+class BehaviorSettings(Section):
+    """What can differ between the behaviours of one scene."""
+
+    max_steps: PositiveCount = 1_000_000
+    target_return: float | None = None
+    algorithm: AlgorithmSettings = SacSettings()
+
+    def unused(self) -> dict[str, str]:
+        algorithm, unused = self.algorithm, super().unused()
+        if isinstance(algorithm, PpoSettings) and self.max_steps <= algorithm.rollout_size:
+            unused["algorithm"] = "max_steps ends the run before its first rollout is full"
+        if isinstance(algorithm, OffPolicySettings):
+            warmup = algorithm.warmup
+            if self.max_steps <= warmup.steps and warmup.steps_per_update is None:
+                unused["algorithm"] = "max_steps ends the run during warm-up, before any update"
+        return unused
+
+
+class RunSettings(BehaviorSettings, EnvSettings):
     format_version: PositiveCount = FORMAT_VERSION
     run_id: str | None = None
     results_dir: Annotated[str, Field(min_length=1)] = "results"
-    max_steps: PositiveCount = 1_000_000
-    target_return: float | None = None
+    noise_free_worker: bool = False
     log_interval: PositiveCount = 2000
     checkpoint_interval: PositiveCount = 50_000
     keep_checkpoints: PositiveCount = 3
     device: str = "auto"
     threads: Annotated[PositiveCount, Field(le=1024)] | None = None
-    algorithm: SacSettings = SacSettings()
+    per_behavior: dict[str, BehaviorSettings] = Field(default_factory=dict)
+
+    def for_behavior(self, name: str) -> BehaviorSettings:
+        return self.per_behavior.get(name, self)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Everything, but for what behaviours inherit, so that an override still reaches them."""
+        data = self.model_dump(mode="json")
+        own = {name: _differences(data, each) for name, each in data["per_behavior"].items()}
+        return data | {"per_behavior": own}
+
+    @field_validator("per_behavior")
+    @classmethod
+    def _names_have_no_team(cls, behaviors: dict[str, Any]) -> dict[str, Any]:
+        for name in behaviors:
+            if "?team=" in name:
+                raise ValueError(f"teams share one policy, so write '{name}' without its ?team=")
+        return behaviors
+
+    def action_tables(self) -> list[str]:
+        algorithms = [each.algorithm for each in (self, *self.per_behavior.values())]
+        warmups = [each.warmup for each in algorithms if isinstance(each, OffPolicySettings)]
+        return [warmup.table for warmup in warmups if warmup.table and warmup.steps]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _behaviors_inherit(cls, data: Any) -> Any:
+        """A behaviour starts from the run's settings, but not from another algorithm's."""
+        if not isinstance(data, Mapping) or not isinstance(data.get("per_behavior"), Mapping):
+            return data
+        shared = {key: data[key] for key in BehaviorSettings.model_fields if key in data}
+        return {
+            **data,
+            "per_behavior": {
+                name: _merged(shared, own) for name, own in data["per_behavior"].items()
+            },
+        }
+
+    @model_validator(mode="after")
+    def _some_worker_explores(self) -> Self:
+        if self.noise_free_worker and self.worker_count < 2:
+            raise ValueError("noise_free_worker leaves no worker to explore: raise num_envs")
+        return self
 
     @field_validator("run_id")
     @classmethod
@@ -113,8 +187,27 @@ class RunSettings(EnvSettings):
         return device
 
     def unused(self) -> dict[str, str]:
-        algorithm = {f"algorithm.{key}": reason for key, reason in self.algorithm.unused().items()}
-        warmup = self.algorithm.warmup
-        if self.max_steps <= warmup.steps and warmup.steps_per_update is None:
-            algorithm["algorithm"] = "max_steps ends the run during warm-up, before any update"
-        return super().unused() | algorithm
+        return super().unused() | {
+            f"per_behavior.{name}.{key}": reason
+            for name, behavior in self.per_behavior.items()
+            for key, reason in behavior.unused().items()
+        }
+
+
+def _differences(shared: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
+    """The inverse of ``_merged``."""
+    if own.get("name") != shared.get("name"):
+        return own
+    return {
+        key: _differences(shared[key], value) if isinstance(value, dict) else value
+        for key, value in own.items()
+        if value != shared[key]
+    }
+
+
+def _merged(shared: Any, own: Any) -> Any:
+    if not isinstance(shared, Mapping) or not isinstance(own, Mapping):
+        return own
+    if "name" in own and own["name"] != shared.get("name", "sac"):
+        return own
+    return {**shared, **{key: _merged(shared.get(key), value) for key, value in own.items()}}

@@ -4,7 +4,6 @@ Scalars stay text and each setting converts its own. That is why ``1e5`` can be 
 place while ``007`` and ``no`` stay names in another, which YAML's own typing would not allow.
 """
 
-import codecs
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +12,7 @@ from typing import Any
 import yaml
 
 from unity_rl.errors import InputError
+from unity_rl.text import decode
 
 MAX_FILE_BYTES = 256 * 1024
 MAX_VALUES = 20_000
@@ -54,15 +54,8 @@ def parse_yaml(text: str, source: str) -> Document:
 
 
 def _decode(content: bytes) -> str:
-    utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = content.decode("utf-16" if utf16 else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = content.decode("cp1252", errors="replace")  # what older Windows editors save
-    # Text pasted from a web page has non-breaking spaces where YAML needs plain ones.
-    return re.sub("(?m)(?<=[:-])\xa0+|^[ \xa0]+", lambda match: " " * len(match[0]), text).rstrip(
-        "\x1a"
-    )
+    """Text pasted from a web page has non-breaking spaces where YAML needs plain ones."""
+    return re.sub("(?m)(?<=[:-])\xa0+|^[ \xa0]+", lambda run: " " * len(run[0]), decode(content))
 
 
 def _refuse_deep_nesting(text: str, source: str) -> None:

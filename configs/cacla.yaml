@@ -1,0 +1,21 @@
+# CACLA, for a scene it has never seen: add --env.
+# These are its defaults. docs/algorithms explains each; 'unity-rl check cacla' lists the rest.
+format_version: 1
+max_steps: 1_000_000
+
+algorithm:
+  name: cacla
+  hidden_sizes: [128, 128]
+  learning_rate: 0.001
+  critic_learning_rate: 0.002
+  batch_size: 256
+  replay_size: 10000
+  steps_per_update: 10.0
+  gamma: 0.99
+  n_step: 3
+  tau: 0.02
+  noise:
+    kind: gaussian
+    sigma: 0.5
+  warmup:
+    steps: 1000

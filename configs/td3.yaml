@@ -1,0 +1,23 @@
+# Twin Delayed DDPG, for a scene it has never seen: add --env.
+# These are its defaults. docs/algorithms explains each; 'unity-rl check td3' lists the rest.
+format_version: 1
+max_steps: 1_000_000
+
+algorithm:
+  name: td3
+  hidden_sizes: [128, 128]
+  learning_rate: 0.002
+  critic_learning_rate: 0.002
+  batch_size: 256
+  steps_per_update: 10.0
+  gamma: 0.99
+  n_step: 3
+  tau: 0.04
+  twin_critics: true
+  target_noise: 0.2
+  actor_interval: 2
+  noise:
+    kind: gaussian
+    sigma: 0.3
+  warmup:
+    steps: 1000

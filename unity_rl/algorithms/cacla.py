@@ -1,0 +1,73 @@
+"""Continuous Actor-Critic Learning Automaton (van Hasselt and Wiering, 2007), from replay."""
+
+import torch
+from torch import Tensor
+
+from unity_rl.algorithms.base import VALUE_TAG, Context
+from unity_rl.algorithms.off_policy import Batch, OffPolicyAlgorithm
+from unity_rl.experience.collector import Controller
+from unity_rl.experience.noise import ContinuousNoise
+from unity_rl.networks.layers import make_critics
+from unity_rl.networks.optimizers import Optimizer, Target, minimize, regression_loss
+from unity_rl.networks.policy import Policy
+from unity_rl.settings.algorithms import CaclaSettings
+from unity_rl.steps import Spec
+
+
+class Cacla(OffPolicyAlgorithm):
+    continuous, discrete = True, False
+
+    @staticmethod
+    def make_policy(spec: Spec, settings: CaclaSettings) -> Policy:
+        policy = Policy(spec, settings, "deterministic")
+        policy.actor.start_near_zero()
+        return policy
+
+    def __init__(self, context: Context, settings: CaclaSettings) -> None:
+        super().__init__(context, settings)
+        self.settings = settings
+        self.noise = ContinuousNoise(settings.noise, context.noise_seed)
+        self.value = make_critics(1, self.policy.encoder.size, 1, settings).to(context.device)
+        self.target = Target(self.value, settings)
+        critic_parameters = [*self.value.parameters(), *self.policy.encoder.parameters()]
+        self.critic_optimizer = Optimizer(
+            critic_parameters, settings, settings.critic_learning_rate
+        )
+        self.actor_optimizer = Optimizer(
+            self.policy.actor.parameters(), settings, settings.learning_rate
+        )
+
+    def controller(self) -> Controller:
+        return Controller(self.policy, explore=False, warmup=self.warmup, noise=self.noise)
+
+    def learn(self, batch: Batch) -> tuple[dict[str, Tensor], Tensor]:
+        # δ = r + γ^k V̄(s') − V(s)
+        with torch.no_grad():
+            next_values = self.target.network(self.policy.encoder(batch.next_observations))
+        features = self.policy.encoder(batch.observations)
+        values = self.value(features).flatten()
+        errors = batch.rewards + batch.discounts * next_values.flatten() - values
+        critic_loss = regression_loss(errors, self.settings.loss, batch.weights)
+
+        # The actor moves toward each action that turned out better than expected, by the same
+        # amount however much better it was.
+        better = (errors.detach() > 0).float()
+        weights = better if batch.weights is None else better * batch.weights
+        distances = self.policy.actor(features.detach()).tanh() - batch.continuous_actions
+        actor_loss = (weights * distances.square().sum(dim=1)).sum() / weights.sum().clamp(min=1e-8)
+
+        minimize(critic_loss + actor_loss, [self.critic_optimizer, self.actor_optimizer])
+        self.target.step()
+        return {
+            "Losses/Value Loss": critic_loss,
+            "Losses/Policy Loss": actor_loss,
+            "Policy/Positive TD Share": better.mean(),
+            VALUE_TAG: values.mean(),
+        }, errors
+
+    def follow_schedules(self) -> None:
+        super().follow_schedules()
+        self.noise.episodes = self.episodes
+
+    def metrics(self) -> dict[str, float]:
+        return super().metrics() | {"Policy/Noise": self.noise.sigma}

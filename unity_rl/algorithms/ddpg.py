@@ -1,0 +1,91 @@
+"""Deep Deterministic Policy Gradient (Lillicrap et al., 2015, arXiv:1509.02971).
+
+TD3 (Fujimoto et al., 2018, arXiv:1802.09477) is the same with ``twin_critics``, ``target_noise``
+and ``actor_interval``.
+"""
+
+import torch
+from torch import Tensor
+
+from unity_rl.algorithms.base import VALUE_TAG, Context
+from unity_rl.algorithms.off_policy import Batch, OffPolicyAlgorithm
+from unity_rl.experience.collector import Controller
+from unity_rl.experience.noise import ContinuousNoise
+from unity_rl.networks.layers import make_critics
+from unity_rl.networks.optimizers import Optimizer, Target, regression_loss
+from unity_rl.networks.policy import Policy
+from unity_rl.settings.algorithms import DdpgSettings
+from unity_rl.steps import Spec
+
+
+class Ddpg(OffPolicyAlgorithm):
+    continuous, discrete = True, False
+
+    @staticmethod
+    def make_policy(spec: Spec, settings: DdpgSettings) -> Policy:
+        policy = Policy(spec, settings, "deterministic")
+        policy.actor.start_near_zero()
+        return policy
+
+    def __init__(self, context: Context, settings: DdpgSettings) -> None:
+        super().__init__(context, settings)
+        self.settings = settings
+        self.noise = ContinuousNoise(settings.noise, context.noise_seed)
+        inputs = self.policy.encoder.size + context.spec.continuous_actions
+        self.critics = make_critics(1 + settings.twin_critics, inputs, 1, settings).to(
+            context.device
+        )
+        self.target_critics = Target(self.critics, settings)
+        self.target_actor = Target(self.policy.actor, settings)
+        self.critic_optimizer = Optimizer(
+            [*self.critics.parameters(), *self.policy.encoder.parameters()],
+            settings,
+            settings.critic_learning_rate,
+            settings.critic_weight_decay,
+        )
+        self.actor_optimizer = Optimizer(
+            self.policy.actor.parameters(), settings, settings.learning_rate
+        )
+
+    def controller(self) -> Controller:
+        return Controller(self.policy, explore=False, warmup=self.warmup, noise=self.noise)
+
+    def learn(self, batch: Batch) -> tuple[dict[str, Tensor], Tensor]:
+        features = self.policy.encoder(batch.observations)
+        estimates = self.critics(torch.cat([features, batch.continuous_actions], dim=1)).squeeze(2)
+        errors = estimates - self.targets(batch)  # [critics, batch]
+        critic_loss = regression_loss(errors, self.settings.loss, batch.weights).sum()
+        self.critic_optimizer.minimize(critic_loss)
+        metrics = {"Losses/Value Loss": critic_loss, VALUE_TAG: estimates.mean()}
+
+        if self.updates % self.settings.actor_interval == 0:
+            metrics["Losses/Policy Loss"] = self.actor_loss(features.detach())
+            self.actor_optimizer.minimize(metrics["Losses/Policy Loss"])
+            self.target_critics.step()
+            self.target_actor.step()
+        return metrics, errors
+
+    @torch.no_grad()
+    def targets(self, batch: Batch) -> Tensor:
+        """y = r + γ^k min Q̄(s', clip(μ̄(s') + ε))"""
+        features = self.policy.encoder(batch.next_observations)
+        actions = self.target_actor.network(features).tanh()
+        if self.settings.target_noise:
+            limit = self.settings.target_noise_clip
+            noise = (self.settings.target_noise * torch.randn_like(actions)).clamp(-limit, limit)
+            actions = (actions + noise).clamp(-1, 1)
+        values = self.target_critics.network(torch.cat([features, actions], dim=1))
+        return batch.rewards + batch.discounts * values.amin(dim=0).flatten()
+
+    def actor_loss(self, features: Tensor) -> Tensor:
+        """−E[Q₁(s, tanh u)] + λ E[u²]. Once tanh saturates, only the penalty has a gradient."""
+        unsquashed = self.policy.actor(features)
+        values = self.critics(torch.cat([features, unsquashed.tanh()], dim=1))[0]
+        return self.settings.saturation_penalty * unsquashed.square().mean() - values.mean()
+
+    def follow_schedules(self) -> None:
+        super().follow_schedules()
+        self.noise.episodes = self.episodes
+
+    def metrics(self) -> dict[str, float]:
+        return super().metrics() | {"Policy/Noise": self.noise.sigma}

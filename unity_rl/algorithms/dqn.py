@@ -1,0 +1,94 @@
+"""Deep Q-Network (Mnih et al., 2015), plain or Double (van Hasselt et al., arXiv:1509.06461).
+
+Each action branch has its own head, which learns its own values from its own reward if the
+environment gives one, and from the shared reward otherwise.
+"""
+
+import torch
+from torch import Tensor
+
+from unity_rl.algorithms.base import VALUE_TAG, Context
+from unity_rl.algorithms.off_policy import Batch, OffPolicyAlgorithm
+from unity_rl.errors import InputError
+from unity_rl.experience.collector import Controller
+from unity_rl.experience.noise import EpsilonNoise
+from unity_rl.networks.optimizers import Optimizer, Target, regression_loss
+from unity_rl.networks.policy import Policy
+from unity_rl.settings.algorithms import DqnSettings
+from unity_rl.steps import Spec
+
+
+class Dqn(OffPolicyAlgorithm):
+    continuous, discrete = False, True
+
+    @staticmethod
+    def make_policy(spec: Spec, settings: DqnSettings) -> Policy:
+        """The policy's scores are the action values."""
+        return Policy(spec, settings, "deterministic", settings.layer_norm)
+
+    @classmethod
+    def evaluation_controller(cls, policy: Policy, settings: DqnSettings, seed: int) -> Controller:
+        noise = EpsilonNoise(policy.branches.sizes, settings.exploration.evaluation_epsilon, seed)
+        return Controller(policy, explore=False, noise=noise)
+
+    def __init__(self, context: Context, settings: DqnSettings) -> None:
+        super().__init__(context, settings, per_branch=True)
+        self.settings = settings
+        heads = range(len(context.spec.discrete_branches))
+        self._learning_heads = [head for head in heads if head not in settings.frozen_heads]
+        if not self._learning_heads or not set(settings.frozen_heads) <= set(heads):
+            raise InputError(
+                f"algorithm.frozen_heads is {list(settings.frozen_heads)}, and the behaviour has "
+                f"the heads {list(heads)}. List only those, and leave one to learn."
+            )
+        self.noise = EpsilonNoise(context.spec.discrete_branches, 1.0, context.noise_seed)
+        self.target_encoder = Target(self.policy.encoder, settings, self.policy.encoder.twin())
+        self.target_heads = Target(self.policy.actor, settings)
+        self.optimizer = Optimizer(self.policy.parameters(), settings, settings.learning_rate)
+        self.follow_schedules()
+
+    def controller(self) -> Controller:
+        if self.settings.exploration.kind == "softmax":
+            return Controller(self.policy, explore=True, warmup=self.warmup)
+        return Controller(self.policy, explore=False, warmup=self.warmup, noise=self.noise)
+
+    def learn(self, batch: Batch) -> tuple[dict[str, Tensor], Tensor]:
+        values = self.policy.actor(self.policy.encoder(batch.observations))
+        estimates = self.policy.branches.pick(values, batch.discrete_actions)
+        errors = (estimates - self.targets(batch)).T  # [heads, batch]
+        if self.settings.frozen_heads:
+            errors = errors[self._learning_heads]
+        loss = regression_loss(errors, self.settings.loss, batch.weights).mean()
+        self.optimizer.minimize(loss)
+        self.target_encoder.step()
+        self.target_heads.step()
+        return {"Losses/Value Loss": loss, VALUE_TAG: estimates.mean()}, errors
+
+    @torch.no_grad()
+    def targets(self, batch: Batch) -> Tensor:
+        """y = r + γ^k Q̄(s', a*), as [batch, heads]. a* is Q̄'s best allowed, or Q's if Double."""
+        policy = self.policy
+        values = self.target_heads.network(self.target_encoder.network(batch.next_observations))
+        judge = (
+            policy.actor(policy.encoder(batch.next_observations))
+            if self.settings.double
+            else values
+        )
+        best = policy.branches.best(judge, batch.next_forbidden)
+        return batch.rewards + batch.discounts[:, None] * policy.branches.pick(values, best)
+
+    @property
+    def exploration_level(self) -> float:
+        """ε falls linearly. A temperature falls geometrically, since it acts by its ratios."""
+        schedule = self.settings.exploration
+        share = min(self.transitions / schedule.steps, 1.0)
+        if schedule.kind == "softmax":
+            return schedule.start * (schedule.end / schedule.start) ** share
+        return schedule.start + (schedule.end - schedule.start) * share
+
+    def follow_schedules(self) -> None:
+        super().follow_schedules()
+        self.noise.epsilon = self.policy.temperature = self.exploration_level
+
+    def metrics(self) -> dict[str, float]:
+        return super().metrics() | {"Policy/Exploration": self.exploration_level}

@@ -1,0 +1,83 @@
+"""Feeding an algorithm from replay. As in ``base``, no learning rule lives here."""
+
+from abc import abstractmethod
+from typing import NamedTuple
+
+from torch import Tensor
+
+from unity_rl.algorithms.base import Algorithm, Context
+from unity_rl.algorithms.bookkeeping import UpdateSchedule
+from unity_rl.experience.replay import Replay, Sample, default_capacity
+from unity_rl.experience.transitions import Transitions
+from unity_rl.experience.warmup import Warmup
+from unity_rl.settings.algorithms import OffPolicySettings
+
+
+class Batch(NamedTuple):
+    observations: list[Tensor]  # per sensor
+    forbidden: Tensor  # [batch, sum of branches]
+    continuous_actions: Tensor  # [batch, actions]
+    discrete_actions: Tensor  # [batch, branches]
+    rewards: Tensor  # [batch], or [batch, branches] if per branch; scaled n-step sums
+    discounts: Tensor  # [batch], γ^k, or 0 past a true ending
+    next_observations: list[Tensor]
+    next_forbidden: Tensor
+    weights: Tensor | None = None  # [batch], under prioritised replay
+
+
+class OffPolicyAlgorithm(Algorithm):
+    def __init__(
+        self, context: Context, settings: OffPolicySettings, per_branch: bool = False
+    ) -> None:
+        super().__init__(context, settings)
+        self._settings = settings
+        self._per_branch = per_branch
+        capacity = settings.replay_size or max(
+            default_capacity(context.spec), 2 * settings.batch_size
+        )
+        exponent = (
+            settings.prioritized_replay.alpha if settings.prioritized_replay.enabled else None
+        )
+        self.replay = Replay(context.spec, capacity, context.replay_seed, exponent, per_branch)
+        self.schedule = UpdateSchedule(settings.steps_per_update, settings.warmup)
+        self.warmup = Warmup(context.spec, settings.warmup, context.warmup_seed)
+
+    @abstractmethod
+    def learn(self, batch: Batch) -> tuple[dict[str, Tensor], Tensor]:
+        """One gradient step. Returns metrics, and TD errors whose last axis is the batch."""
+
+    def store(self, transitions: Transitions) -> None:
+        self.policy.encoder.observe(transitions.observations)
+        rewards = transitions.branch_rewards.ravel() if self._per_branch else transitions.rewards
+        self.reward_scaler.update(rewards)
+        self.replay.add(transitions)
+        has_a_batch = self.replay.transition_count >= self._settings.batch_size
+        self.schedule.add(len(transitions), has_a_batch)
+
+    def update(self) -> None:
+        settings = self._settings
+        for _ in range(self.schedule.take()):
+            sample = self.replay.sample(settings.batch_size, settings.n_step, settings.gamma)
+            metrics, errors = self.learn(self.to_batch(sample))
+            if settings.prioritized_replay.enabled:
+                sizes = errors.detach().abs().reshape(-1, settings.batch_size).mean(dim=0)
+                self.replay.prioritize(sample.rows, sizes.cpu().numpy())
+            self.averages.add(metrics)
+            self.updates += 1
+
+    def to_batch(self, sample: Sample) -> Batch:
+        weights = None
+        if (priority := self._settings.prioritized_replay).enabled:
+            beta = priority.beta + (priority.final_beta - priority.beta) * self.progress
+            weights = self.tensor(self.replay.importance_weights(sample.rows, beta))
+        return Batch(
+            observations=[self.tensor(sensor) for sensor in sample.observations],
+            forbidden=self.tensor(sample.forbidden),
+            continuous_actions=self.tensor(sample.continuous_actions),
+            discrete_actions=self.tensor(sample.discrete_actions),
+            rewards=self.tensor(sample.rewards * self.reward_scaler.scale),
+            discounts=self.tensor(sample.discounts),
+            next_observations=[self.tensor(sensor) for sensor in sample.next_observations],
+            next_forbidden=self.tensor(sample.next_forbidden),
+            weights=weights,
+        )

@@ -1,0 +1,82 @@
+"""From a behaviour's sensors to one vector of features."""
+
+import copy
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from unity_rl.errors import InputError
+from unity_rl.networks.normalizers import ObservationNormalizer
+from unity_rl.settings.algorithms import LearningSettings
+from unity_rl.steps import Sensor, Spec
+
+# Convolutions as (channels, kernel, stride, padding), then the width of the dense layer.
+_NATURE = ([(32, 8, 4, 0), (64, 4, 2, 0), (64, 3, 1, 0)], 512)  # Mnih et al., 2015
+_SMALL = ([(16, 8, 4, 0), (32, 4, 2, 0)], 128)
+_SMALL_FOR_GRIDS = ([(16, 3, 1, 1), (32, 3, 2, 1)], 128)
+_SMALLEST_SIDE_FOR_NATURE = 36
+_SMALLEST_SIDE_FOR_STRIDES = 32
+
+
+class ImageEncoder(nn.Module):
+    def __init__(self, sensor: Sensor, kind: str) -> None:
+        super().__init__()
+        channels, *sides = sensor.shape
+        if kind == "nature" and min(sides) < _SMALLEST_SIDE_FOR_NATURE:
+            raise InputError(
+                f"Sensor '{sensor.name}' is {sides[1]} wide and {sides[0]} high, and the Nature "
+                f"CNN needs {_SMALLEST_SIDE_FOR_NATURE}. Set algorithm.visual_encoder to small."
+            )
+        small = _SMALL if min(sides) >= _SMALLEST_SIDE_FOR_STRIDES else _SMALL_FOR_GRIDS
+        convolutions, self.size = _NATURE if kind == "nature" else small
+        layers: list[nn.Module] = []
+        for outputs, kernel, stride, padding in convolutions:
+            layers += [nn.Conv2d(channels, outputs, kernel, stride, padding), nn.ReLU(inplace=True)]
+            channels = outputs
+            sides = [(side + 2 * padding - kernel) // stride + 1 for side in sides]
+        # The norm gives the features the unit scale of the normalised vectors beside them.
+        dense = nn.Linear(channels * sides[0] * sides[1], self.size)
+        norm = nn.LayerNorm(self.size, elementwise_affine=False)
+        self.layers = nn.Sequential(*layers, nn.Flatten(), dense, norm)
+        for layer in self.layers:
+            if isinstance(layer, nn.Conv2d | nn.Linear) and layer.bias is not None:
+                # Torch's default shrinks a sparse picture until only the biases are left.
+                nn.init.kaiming_uniform_(layer.weight, nonlinearity="relu")
+                nn.init.zeros_(layer.bias)
+
+    def forward(self, images: Tensor) -> Tensor:
+        """[batch, channels, height, width], as bytes or floats, to [batch, size]"""
+        return self.layers(images if images.is_floating_point() else images * (1 / 255))
+
+
+class Encoder(nn.Module):
+    """Vectors are joined and normalised, and each image goes through a CNN of its own."""
+
+    def __init__(self, spec: Spec, settings: LearningSettings) -> None:
+        super().__init__()
+        sensors = spec.sensors
+        self._vectors = [index for index, sensor in enumerate(sensors) if not sensor.is_image]
+        self._images = [index for index, sensor in enumerate(sensors) if sensor.is_image]
+        vector_size = sum(sensors[index].size for index in self._vectors)
+        self.normalizer = ObservationNormalizer(vector_size, settings.normalize_observations)
+        encoders = [ImageEncoder(sensors[index], settings.visual_encoder) for index in self._images]
+        self.image_encoders = nn.ModuleList(encoders)
+        self.size = vector_size + sum(encoder.size for encoder in encoders)
+
+    def forward(self, observations: Sequence[Tensor]) -> Tensor:
+        if not self._images:
+            return self.normalizer(observations)
+        parts = [self.normalizer([observations[i] for i in self._vectors])] if self._vectors else []
+        for index, encoder in zip(self._images, self.image_encoders, strict=True):
+            parts.append(encoder(observations[index]))
+        return torch.cat(parts, dim=1)
+
+    def observe(self, observations: Sequence[np.ndarray]) -> None:
+        if self._vectors:
+            self.normalizer.update([observations[index] for index in self._vectors])
+
+    def twin(self) -> "Encoder":
+        """A copy with CNNs of its own, which shares this one's normaliser."""
+        return copy.deepcopy(self, {id(self.normalizer): self.normalizer})
