@@ -92,7 +92,10 @@ class PlayerProcess:
 
 def _environment(launch: Launch) -> dict[str, str]:
     # gRPC honours http_proxy even for localhost, which would send the player astray.
-    environment = os.environ | {"no_grpc_proxy": "localhost,127.0.0.1,::1"}
+    # Its older releases read only no_proxy.
+    loopback = "localhost,127.0.0.1,::1"
+    no_proxy = ",".join(filter(None, [os.environ.get("no_proxy"), loopback]))  # noqa: SIM112
+    environment = os.environ | {"no_grpc_proxy": loopback, "no_proxy": no_proxy}
     return environment | ({"DISPLAY": launch.display} if launch.display else {})
 
 

@@ -1,0 +1,78 @@
+env: gym:Pendulum-v1
+env_args: []
+num_envs: 1
+seed: 0
+base_port: null
+timeout_wait: 60.0
+max_episode_steps: null
+frame_stack: 1
+float_image_order: hwc
+engine:
+  graphics: null
+  time_scale: 20.0
+  width: 84
+  height: 84
+  quality_level: 5
+  target_frame_rate: -1
+  capture_frame_rate: 60
+max_steps: 210
+target_return: null
+algorithm:
+  name: td3
+  hidden_sizes:
+  - 4
+  activation: silu
+  visual_encoder: small
+  normalize_observations: true
+  normalize_rewards: true
+  reward_clip: null
+  gamma: 0.99
+  batch_size: 16
+  optimizer: adam
+  learning_rate: 0.002
+  learning_rate_schedule: constant
+  max_gradient_norm: null
+  loss: squared
+  layer_norm: true
+  replay_size: null
+  steps_per_update: 10.0
+  n_step: 3
+  tau: 0.04
+  target_update_interval: 1
+  prioritized_replay:
+    enabled: false
+    alpha: 0.6
+    beta: 0.4
+    final_beta: 1.0
+  warmup:
+    steps: 20
+    distribution: uniform
+    gaussian_sigma: 1.0
+    table: null
+    table_columns: []
+    ou_sigma: 0.0
+    ou_theta: 0.15
+    steps_per_update: null
+  critic_learning_rate: 0.002
+  critic_weight_decay: 0.0
+  saturation_penalty: 0.001
+  noise:
+    kind: gaussian
+    sigma: 0.3
+    theta: 0.15
+    decay: 1.0
+    floor: 0.05
+  twin_critics: true
+  target_noise: 0.2
+  target_noise_clip: 0.5
+  actor_interval: 2
+format_version: 1
+run_id: td3
+results_dir: results
+noise_free_worker: false
+log_interval: 2000
+checkpoint_interval: 50000
+keep_checkpoints: 3
+device: auto
+threads: null
+per_behavior: {}
