@@ -94,7 +94,7 @@ def _environment(launch: Launch) -> dict[str, str]:
     # gRPC honours http_proxy even for localhost, which would send the player astray.
     # Its older releases read only no_proxy.
     loopback = "localhost,127.0.0.1,::1"
-    no_proxy = ",".join(filter(None, [os.environ.get("no_proxy"), loopback]))  # noqa: SIM112
+    no_proxy = ",".join(filter(None, [os.environ.get("no_proxy"), loopback]))
     environment = os.environ | {"no_grpc_proxy": loopback, "no_proxy": no_proxy}
     return environment | ({"DISPLAY": launch.display} if launch.display else {})
 
