@@ -9,7 +9,6 @@ from mlagents_envs.communicator_objects.unity_message_pb2 import UnityMessagePro
 from .scene import Behavior
 
 OK = 200
-CLOSING = 400
 COMMUNICATION_VERSION = "1.5.0"
 PACKAGE_VERSION = "4.0.0"
 

@@ -2,13 +2,13 @@
 
 import contextlib
 import os
-import socket
 import subprocess
 import sys
 
 import grpc
 import numpy as np
 import pytest
+from support import free_port
 
 import unity_rl  # noqa: F401  (makes mlagents_envs importable)
 
@@ -21,12 +21,6 @@ from mlagents_envs.side_channel.environment_parameters_channel import Environmen
 
 NAME = "Reacher?team=0"
 COMMAND = [sys.executable, "-m", "unity_rl.envs.reacher"]
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 @pytest.fixture

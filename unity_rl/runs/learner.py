@@ -25,15 +25,15 @@ class Learner:
     def __init__(
         self, name: str, spec: Spec, algorithm: Algorithm, settings: RunSettings, folder: Path
     ) -> None:
+        self._own = settings.for_behavior(name)
         self.steps = 0
-        self.max_steps = settings.for_behavior(name).max_steps
+        self.max_steps = self._own.max_steps
         self.episodes = 0
         self.mean_return: float | None = None
         self._name = name
         self._spec = spec
         self._algorithm = algorithm
         self._settings = settings
-        self._own = settings.for_behavior(name)
         self._noise_free_returns: deque[float] = deque(maxlen=SCORE_EPISODES)
         self._unlogged_noise_free: list[float] = []
         self._folder = folder
@@ -74,12 +74,12 @@ class Learner:
         self._algorithm.update()
         before = self.steps - experience.steps
         if self.steps // settings.log_interval > before // settings.log_interval:
-            self._refuse_non_finite(self._log())
+            self._log_and_check()
         if self.steps // settings.checkpoint_interval > before // settings.checkpoint_interval:
             self.save()
 
     def save(self) -> Path:
-        self._refuse_non_finite(self._log())
+        self._log_and_check()
         checkpoint = Checkpoint(
             behavior=self._name,
             spec=self._spec,
@@ -107,12 +107,7 @@ class Learner:
     def close(self) -> None:
         self._writer.close()
 
-    def _refuse_non_finite(self, scalars: dict[str, float]) -> None:
-        for tag, value in scalars.items():
-            if not math.isfinite(value):
-                raise DivergedError(self._name, f"'{tag}' is {value}")
-
-    def _log(self) -> dict[str, float]:
+    def _log_and_check(self) -> None:
         scalars = self._algorithm.metrics()
         episodes, self._unlogged = self._unlogged, []
         if episodes:
@@ -128,4 +123,6 @@ class Learner:
             # Through the file writer, since add_scalar turns the spaces in a tag into underscores.
             summary = Summary(value=[Summary.Value(tag=tag, simple_value=value)])
             self._writer.file_writer.add_summary(summary, self.steps)
-        return scalars
+        for tag, value in scalars.items():
+            if not math.isfinite(value):
+                raise DivergedError(self._name, f"'{tag}' is {value}")
