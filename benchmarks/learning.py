@@ -16,6 +16,7 @@ from pathlib import Path
 from measuring import UNITY_RL, describe_machine, evaluate, measure, spread
 
 SEEDS = 5
+HERE = Path(__file__).parent
 
 
 def rows(names: str, env: str, target: float | None, max_steps: int) -> list[str]:
@@ -31,12 +32,9 @@ ROWS = [
     *rows("sac td3 ddpg ppo", "gym:Pendulum-v1", -200, 300_000),
     *rows("cacla", "gym:Pendulum-v1", None, 60_000),
     *rows("ppo dqn sac", "gym:CartPole-v1", 475, 200_000),
-    *rows("ppo sac", "standin:3dball", 90, 300_000),
-    *rows("ppo dqn", "standin:camera", 0.8, 100_000),
-    *rows("sac ddpg ppo", "standin:reacher", 30, 3_000_000),
+    *(f"tuned/{path.name}" for path in sorted(HERE.glob("tuned/*.yaml"))),
     *rows("sac", "gym:LunarLanderContinuous-v3", None, 60_000),
     *rows("sac", "gym:Hopper-v5", None, 60_000),
-    *rows("sac", "gym:HalfCheetah-v5", None, 60_000),
 ]
 
 
@@ -44,7 +42,8 @@ def train_and_evaluate(row: str, seed: int) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as results:
         run = Path(results, "run")
         options = ["--seed", seed, "--results-dir", results, "--run-id", run.name]
-        measured = measure([*UNITY_RL, "train", *row.split(), *options])
+        words = [HERE / word if word.endswith(".yaml") else word for word in row.split()]
+        measured = measure([*UNITY_RL, "train", *words, *options])
         summary = json.loads((run / "summary.json").read_text())
         (behavior,) = summary["behaviors"].values()
         return {
