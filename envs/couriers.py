@@ -8,6 +8,7 @@ from gymnasium import spaces
 
 SIDE = 5
 COURIERS = 2
+CELL_PIXELS = 48
 MOVES = np.array([(0, 0), (-1, 0), (1, 0), (0, -1), (0, 1)])
 
 
@@ -17,7 +18,10 @@ class Couriers(gymnasium.Env[np.ndarray, np.ndarray]):
     A courier earns 1 for reaching its parcel, which then appears elsewhere.
     """
 
-    def __init__(self) -> None:
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 4}  # noqa: RUF012
+
+    def __init__(self, render_mode: str | None = None) -> None:
+        self.render_mode = render_mode
         self.observation_space = spaces.Box(1 - SIDE, SIDE - 1, (4 * COURIERS,), np.float32)
         self.action_space = spaces.MultiDiscrete([len(MOVES)] * COURIERS)
 
@@ -36,6 +40,13 @@ class Couriers(gymnasium.Env[np.ndarray, np.ndarray]):
         self.parcels[arrived] = self.np_random.integers(SIDE, size=(arrived.sum(), 2))
         info = {"action_mask": self._allowed(), "branch_rewards": arrived.astype(float)}
         return self._observe(), float(arrived.sum()), False, False, info
+
+    def render(self) -> Any:
+        """One courier is red and one green. Their parcels are darker."""
+        picture = np.full((SIDE, SIDE, 3), 24, np.uint8)
+        for cells, brightness in ((self.parcels, 110), (self.couriers, 255)):
+            picture[cells[:, 0], cells[:, 1], np.arange(COURIERS)] = brightness
+        return picture.repeat(CELL_PIXELS, axis=0).repeat(CELL_PIXELS, axis=1)
 
     def _observe(self) -> np.ndarray:
         return np.hstack([self.couriers, self.parcels - self.couriers]).ravel().astype(np.float32)

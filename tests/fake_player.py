@@ -11,9 +11,11 @@ import json
 import os
 import random
 import signal
+import struct
 import subprocess
 import sys
 import time
+import uuid
 from pathlib import Path
 
 import grpc
@@ -21,9 +23,11 @@ import grpc
 import unity_rl  # noqa: F401 (makes the schemas importable)
 
 # isort: split
+from mlagents_envs.communicator_objects.command_pb2 import RESET
 from mlagents_envs.communicator_objects.unity_message_pb2 import UnityMessageProto
 
 METHOD = "/communicator_objects.UnityToExternalProto/Exchange"
+STATISTICS_CHANNEL = uuid.UUID("a1d8f7b7-cec8-50f9-b78b-d3e165a78520").bytes_le
 
 
 def parse_arguments():
@@ -52,6 +56,8 @@ def parse_arguments():
     add("--at", type=int, default=0, help="the step of the failure; -1 is before connecting")
     add("--every", type=int, default=10**9)
     add("--worker", type=int, help="the only worker that fails")
+    add("--launches", type=int, default=10**9, help="how many of a worker's launches fail")
+    add("--statistics", action="store_true", help="report the step, in every aggregation")
     return parser.parse_args()
 
 
@@ -71,12 +77,15 @@ class FakePlayer:
         self.log = options.logFile.open("w", buffering=1, encoding="utf-8")
         self.notes = options.logFile.with_suffix(".jsonl").open("w", buffering=1)
         self.old_protocol = options.protocol < "1.3"
+        self.origin = 0  # the step of the last reset
         self.targets = {}
         self.rewards = {}
         self.masks = {}
         with options.logFile.with_suffix(".launches").open("a") as launches:
             mode = "headless" if options.nographics else "graphics"
             print(mode, os.environ.get("DISPLAY"), file=launches)
+        if len(Path(launches.name).read_text().splitlines()) > options.launches:
+            options.fail = None
 
     def note(self, **facts):
         print(json.dumps(facts), file=self.notes)
@@ -152,10 +161,20 @@ class FakePlayer:
                 if options.fail == "only-endings":
                     self.fill(entries.add(done=True), name, agent, step)
                     continue
-                if step > start and step % options.episode_length == 0:
+                if (
+                    step > max(start, self.origin)
+                    and (step - self.origin) % options.episode_length == 0
+                ):
                     self.fill(entries.add(done=True, max_step_reached=True), name, agent, step)
                 self.fill(entries.add(), name, agent, step)
-        for name, actions in self.call(message).rl_input.agent_actions.items():
+        for kind, name in enumerate(["Mean", "Latest", "Sum", "Histogram"] * options.statistics):
+            payload = struct.pack(f"<i{len(name)}sfi", len(name), name.encode(), step, kind)
+            frame = STATISTICS_CHANNEL + struct.pack("<i", len(payload)) + payload
+            message.unity_output.rl_output.side_channel += frame
+        reply = self.call(message).rl_input
+        if reply.command == RESET:
+            self.origin = step + 1
+        for name, actions in reply.agent_actions.items():
             rows = [
                 list(action.vector_actions_deprecated)
                 if self.old_protocol

@@ -9,7 +9,9 @@ import time
 import numpy as np
 import psutil
 
+import unity_rl
 from unity_rl.steps import Actions, Sensor, Spec, Steps
+from unity_rl.storage.events import read_scalars
 
 UNITY_RL = [sys.executable, "-m", "unity_rl"]
 TINY = {"algorithm.hidden_sizes": [16], "algorithm.batch_size": 16, "algorithm.warmup.steps": 40}
@@ -58,6 +60,18 @@ def player_notes(run, worker=0):
 
 def read_summary(run):
     return json.loads((run / "summary.json").read_text())
+
+
+def train_pendulum(**arguments):
+    defaults = {"env": "gym:Pendulum-v1", "num_envs": 2, "max_steps": 100, "overrides": TINY}
+    return unity_rl.train("sac", **defaults | arguments)
+
+
+def logged_scalars(folder):
+    return {
+        tag: {point.step: point.value for point in points}
+        for tag, points in read_scalars(folder).items()
+    }
 
 
 def start_command(*arguments, **options):

@@ -7,7 +7,7 @@ from support import make_steps, player_notes, read_summary, vector_spec
 
 import unity_rl
 from unity_rl.experience.faults import FaultMonitor
-from unity_rl.runs.checkpoints import load_checkpoint
+from unity_rl.storage.checkpoints import load_checkpoint
 
 SCENE = "--observations 47 --actions 4 --reward 1"
 
@@ -51,17 +51,17 @@ def test_a_value_that_stays_bad_until_its_episode_ends_is_one_fault():
     good, bad = make_steps([(0, 0, 0, None)]), make_steps([(0, 0, 0, None), (1, np.nan, 0, None)])
     for _ in range(4):  # two in any window
         for step in range(900):
-            assert monitor.check(bad, np.array([False, step > 0])).tolist() == [False, True]
-        assert all(monitor.check(good, np.array([False])) is None for _ in range(9000))
+            assert monitor.check(bad, np.array([False, step > 0]).copy).tolist() == [False, True]
+        assert all(monitor.check(good, np.array([False]).copy) is None for _ in range(9000))
 
 
 @pytest.mark.parametrize(("new_episodes", "batches"), [(True, 20), (False, 2000)])
 def test_frequent_or_endless_faults_stop_the_run(new_episodes, batches):
     monitor, bad = FaultMonitor("A", vector_spec()), make_steps([(1, 0, np.inf, None)])
     for _ in range(batches - 1):
-        monitor.check(bad, np.array([not new_episodes]))
+        monitor.check(bad, np.array([not new_episodes]).copy)
     with pytest.raises(unity_rl.RunError, match="the reward is infinite"):
-        monitor.check(bad, np.array([not new_episodes]))
+        monitor.check(bad, np.array([not new_episodes]).copy)
 
 
 def test_a_diverged_policy_is_blamed_and_nothing_bad_is_sent_or_saved(train_fake, run):

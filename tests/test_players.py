@@ -32,6 +32,7 @@ from unity_rl.settings.run import EngineSettings, EnvSettings
 from unity_rl.steps import Actions
 
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="sends POSIX signals")
+NO_RESTARTS = {"max_restarts": 0}
 
 
 def assert_nothing_is_left(run, workers):
@@ -112,14 +113,14 @@ def test_one_policy_call_serves_all_workers_and_each_agent_gets_its_own_action(b
 def test_a_player_that_dies_shows_how_and_its_log(failure, step, expected, train_fake, run):
     # With this timeout, only noticing the death can end the test.
     with pytest.raises(unity_rl.RunError, match=f"(?s){expected}.*the last words"):
-        train_fake(f"--fail {failure} --at={step}", timeout_wait=1e6)
+        train_fake(f"--fail {failure} --at={step}", NO_RESTARTS, timeout_wait=1e6)
     assert read_summary(run)["status"] == "failed"
     assert len(list(run.glob("Fake/*.pt"))) == (step > 0)
 
 
 def test_a_player_that_quits_is_a_failure(train_fake):
     with pytest.raises(unity_rl.RunError, match="closed the connection and exited with code 0"):
-        train_fake("--fail quit --at 5")
+        train_fake("--fail quit --at 5", NO_RESTARTS)
 
 
 @pytest.mark.parametrize(
@@ -133,7 +134,7 @@ def test_a_player_that_quits_is_a_failure(train_fake):
 )
 def test_a_timeout_names_its_stage(options, stage, train_fake, run):
     with pytest.raises(unity_rl.RunError, match=f"Player 0 {stage}.*--timeout-wait"):
-        train_fake(options, timeout_wait=3)
+        train_fake(options, NO_RESTARTS, timeout_wait=3)
     assert_nothing_is_left(run, 1)
 
 
@@ -141,7 +142,9 @@ def test_a_timeout_names_its_stage(options, stage, train_fake, run):
 def test_everything_is_reaped_when_one_exits_and_one_will_not(max_steps, status, cli, build, run):
     options = ["--child", "--fail", "exit", "--at", "51", "--worker", "0", "--ignore-close", "1"]
     command = ["train", "sac", "--env", build, "--num-envs", 3, "--max-steps", max_steps]
-    assert cli(*command, *TINY_FLAGS, "--env-args", *options)[0] == status
+    assert (
+        cli(*command, *TINY_FLAGS, "--set", "max_restarts=0", "--env-args", *options)[0] == status
+    )
     assert_nothing_is_left(run, 3)
 
 
@@ -163,6 +166,7 @@ def test_no_player_outlives_the_trainer(name, build, run):
     else:
         assert (trainer.returncode, read_summary(run)["status"]) == (0, "stopped")
         assert "Traceback" not in errors
+        assert unity_rl.evaluate(run / "Fake.onnx", episodes=1, env_args=[])["behaviors"]
         assert unity_rl.evaluate(run, episodes=1, env_args=[])["behaviors"]["Fake"]["episodes"] == 1
     assert_nothing_is_left(run, 2)
 
@@ -244,6 +248,32 @@ def test_the_editor_is_awaited_and_its_stop_button_saves(train_fake, run, tmp_pa
     editor.join()
     assert (summary["status"], summary["behaviors"]["Fake"]["steps"]) == ("stopped", 80)
     assert list(run.glob("Fake/checkpoint-80_*.pt"))
+    assert (run / "Fake.onnx").is_file()
+
+
+def test_with_wait_for_play_the_editor_can_stop_and_play_again(train_fake, run, observed):
+    port = free_port()
+
+    def play_twice():
+        options = ["--mlagents-port", str(port), "-logFile", "Editor-0.log"]
+        for failure in (["--fail", "quit", "--at", "15"], []):
+            wait_until(lambda: is_listening(port))
+            subprocess.run(
+                [sys.executable, FAKE_PLAYER, *options, *failure], check=True, timeout=60
+            )
+            wait_until((run / "Fake.onnx").is_file)
+
+    editor = threading.Thread(target=play_twice)
+    editor.start()
+    settings = {"base_port": port, "wait_for_play": True, "evaluation.interval": 180}
+    summary = train_fake(env="editor", overrides=settings)
+    editor.join()
+    assert (summary["status"], summary["restarts"]) == ("finished", 0)
+    assert summary["behaviors"]["Fake"]["steps"] == 200
+    assert list(run.glob("Fake/checkpoint-60_*.pt"))  # saved at the Stop
+    assert list(run.glob("Fake/checkpoint-180_eval*.pt"))
+    # The first exchange, the one after Play and the one after evaluation close no decision.
+    assert sum(map(len, observed)) == 200 - 3 * 4
 
 
 def test_an_editor_that_never_plays_is_told_what_to_do(train_fake):

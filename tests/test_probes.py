@@ -8,7 +8,7 @@ import torch
 from gymnasium import spaces
 from probes import best_action, best_actions, make_algorithm, train_on_probe, value
 
-from unity_rl.runs.checkpoints import Checkpoint, load_checkpoint, save_checkpoint
+from unity_rl.storage.checkpoints import Checkpoint, load_checkpoint, serialize
 
 CONTINUOUS = ["sac", "ppo", "ddpg", "td3", "cacla"]
 DISCRETE = ["sac-discrete", "ppo-discrete", "dqn"]
@@ -151,7 +151,8 @@ def test_a_checkpoint_gives_an_identical_next_update(name, settings, tmp_path):
     original = train_on_probe(name, match_the_state, (-1, 1), 54, **settings)
     state, spec = original.state_dict(), original.context.spec
     checkpoint = Checkpoint("Probe", spec, original.settings, 200, 0, [], state)
-    loaded = load_checkpoint(save_checkpoint(checkpoint, tmp_path, score=None))
+    (tmp_path / "saved.pt").write_bytes(serialize(checkpoint))
+    loaded = load_checkpoint(tmp_path / "saved.pt")
     assert loaded.settings == original.settings
     restored = type(original)(original.context, loaded.settings)
     restored.load_state_dict(loaded.algorithm)

@@ -7,7 +7,7 @@ from support import track, vector_spec
 
 from unity_rl.errors import InputError
 from unity_rl.experience.priorities import SumTree
-from unity_rl.experience.replay import Replay
+from unity_rl.experience.replay import Replay, refuse_if_too_large
 from unity_rl.experience.tracker import Tracker
 
 
@@ -116,7 +116,10 @@ def test_each_observation_takes_one_row_and_the_oldest_go_first():
 
 def test_a_replay_larger_than_memory_is_refused():
     with pytest.raises(InputError, match=r"GB.*algorithm\.replay_size"):
-        Replay(vector_spec(observations=1000), 10**12, seed=0)
+        refuse_if_too_large(vector_spec(observations=1000), 10**12, bytes_taken=0)
+    refuse_if_too_large(vector_spec(), 1000, bytes_taken=0)
+    with pytest.raises(InputError, match="other behaviours take"):
+        refuse_if_too_large(vector_spec(), 1000, bytes_taken=10**15)
 
 
 def test_a_batch_with_no_transitions_adds_nothing():

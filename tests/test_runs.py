@@ -3,7 +3,6 @@
 import json
 import pickle
 import signal
-import struct
 import sys
 from pathlib import Path
 
@@ -11,31 +10,14 @@ import gymnasium
 import pytest
 import torch
 from probes import Probe
-from support import TINY, TINY_FLAGS, player_notes, read_summary
-from tensorboardX.proto.event_pb2 import Event
+from support import TINY, TINY_FLAGS, logged_scalars, player_notes, read_summary, train_pendulum
 
 import unity_rl
 from unity_rl import InputError
 from unity_rl.runs import hardware, stopping, training
-from unity_rl.runs.checkpoints import find_checkpoints, load_checkpoint, prune_checkpoints
-from unity_rl.runs.folder import RunFolder, replacing
-
-
-def train_pendulum(**arguments):
-    defaults = {"env": "gym:Pendulum-v1", "num_envs": 2, "max_steps": 100, "overrides": TINY}
-    return unity_rl.train("sac", **defaults | arguments)
-
-
-def logged_scalars(folder):
-    (path,) = folder.glob("events.out.tfevents.*")
-    data, scalars = path.read_bytes(), {}
-    while data:
-        (size,) = struct.unpack_from("<Q", data)
-        event = Event.FromString(data[12 : 12 + size])
-        for value in event.summary.value:
-            scalars.setdefault(value.tag, {})[event.step] = value.simple_value
-        data = data[16 + size :]
-    return scalars
+from unity_rl.storage.checkpoints import load_checkpoint
+from unity_rl.storage.folder import RunFolder, replacing
+from unity_rl.storage.ranking import prune_checkpoints, ranked
 
 
 def test_the_general_preset_learns_an_unseen_build_from_the_command_line(cli, build, run):
@@ -71,6 +53,7 @@ def test_the_run_folder_and_tensorboard(train_fake, run):
     assert scalars["Environment/Cumulative Reward"] == {100: 5, 200: 5}
     assert scalars["Environment/Episode Length"] == {100: 10, 200: 10}
     assert scalars["Losses/Q1 Loss"].keys() == {100, 200}
+    assert scalars["Policy/Replay Size"] == {100: 96, 200: 196}
 
 
 def test_the_stored_configuration_repeats_a_run_with_several_players(train_fake, run):
@@ -133,6 +116,14 @@ def test_check_starts_nothing_and_only_warns_of_a_missing_build(cli, tmp_path):
         ("train pendulum --set gamma", "KEY=VALUE"),
         ("train pendulum --set device=cuda:99", "device=cpu"),
         ("eval nowhere", "not a run folder"),
+        ("eval missing.onnx --env standin:3dball", "Cannot read missing.onnx"),
+        ("eval nowhere --video a.avi", ".mp4 or .gif"),
+        ("export nowhere", "not a run folder"),
+        ("plot nowhere", "no TensorBoard points"),
+        ("plot nowhere --smoothing 1", "below 1"),
+        ("train pendulum --resume", "no run to resume"),
+        ("train pendulum --resume --force", "not allowed with"),
+        ("train pendulum --resum", "Did you mean --resume?"),
     ],
 )
 def test_bad_input_exits_2_without_a_traceback(arguments, message, cli, tmp_path):
@@ -155,6 +146,7 @@ def test_a_terminal_gets_a_progress_bar(capsys, monkeypatch):
 def test_an_existing_run_is_kept_unless_forced(cli, run):
     train_pendulum()
     (run / "Pendulum-v1" / "notes.txt").write_text("mine")
+    (run / "mine.onnx").touch()
     status, _, errors = cli("train", "sac", "--env", "gym:Pendulum-v1")
     assert (status, "--force" in errors, "--run-id" in errors) == (2, True, True)
     assert cli("train", "sac", "--env", "mistyped", "--force")[0] == 2
@@ -163,10 +155,11 @@ def test_an_existing_run_is_kept_unless_forced(cli, run):
     assert read_summary(run)["status"] == "finished"
     assert unity_rl.check(run / "configuration.yaml")["env"] == "gym:Pendulum-v1"
 
-    command = ["train", "sac", "--env", "gym:Pendulum-v1", "--max-steps", 20, "--force"]
+    command = ["train", "sac", "--env", "gym:CartPole-v1", "--max-steps", 20, "--force"]
     assert cli(*command, *TINY_FLAGS)[0] == 0
     assert [path.name for path in run.glob("*/*.pt")] == ["checkpoint-20.pt"]
-    assert (run / "Pendulum-v1" / "notes.txt").read_text() == "mine"
+    assert [path.name for path in (run / "Pendulum-v1").iterdir()] == ["notes.txt"]
+    assert {path.name for path in run.glob("*.onnx")} == {"mine.onnx", "CartPole-v1.onnx"}
 
 
 def test_the_latest_checkpoints_and_the_best_are_kept(tmp_path):
@@ -244,12 +237,12 @@ def test_a_write_that_fails_leaves_the_old_file(tmp_path):
 
 
 def test_best_and_latest(tmp_path):
-    (tmp_path / "A").mkdir()
-    for name in ["5", "9_return-3.5", "80_return1.2e+05", "100_return7"]:
-        (tmp_path / "A" / f"checkpoint-{name}.pt").touch()
-    choices = ["best", "latest", "checkpoint-5.pt"]
-    chosen = [find_checkpoints(tmp_path, choice)[0].stem for choice in choices]
-    assert chosen == ["checkpoint-80_return1.2e+05", "checkpoint-100_return7", "checkpoint-5"]
+    names = ["5", "9_return-3.5", "20_eval-9", "80_return1.2e+05", "100_return7"]
+    for name in names:
+        (tmp_path / f"checkpoint-{name}.pt").touch()
+    assert [path.stem[11:] for path in ranked(tmp_path)] == names
+    by_score = [path.stem[11:] for path in ranked(tmp_path, by_score=True)]
+    assert by_score == ["5", "9_return-3.5", "100_return7", "80_return1.2e+05", "20_eval-9"]
 
 
 def test_loading_a_checkpoint_never_runs_code(tmp_path):

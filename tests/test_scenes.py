@@ -11,10 +11,10 @@ import unity_rl
 from unity_rl.algorithms.bookkeeping import Averages
 from unity_rl.experience.collector import Collector, Controller
 from unity_rl.pools.opening import open_pool
-from unity_rl.runs.checkpoints import load_checkpoint
 from unity_rl.settings.loading import load_settings
 from unity_rl.settings.run import EnvSettings
 from unity_rl.steps import Actions
+from unity_rl.storage.checkpoints import load_checkpoint
 
 QUICK_PPO = {"algorithm.rollout_size": 256, "algorithm.batch_size": 64}
 

@@ -1,5 +1,6 @@
 """Runs stored by an earlier format version must open, whole. Never regenerate these files."""
 
+import shutil
 from pathlib import Path
 
 import pytest
@@ -8,7 +9,7 @@ import torch
 import unity_rl
 from unity_rl.algorithms.base import Context
 from unity_rl.algorithms.registry import ALGORITHMS
-from unity_rl.runs.checkpoints import load_checkpoint
+from unity_rl.storage.checkpoints import load_checkpoint
 
 STORED = Path(__file__).with_name("stored")
 RETURNS = {
@@ -33,3 +34,31 @@ def test_a_format_1_run_opens_and_plays_as_it_did(name):
     algorithm = ALGORITHMS[name](context, checkpoint.settings)
     algorithm.load_state_dict(checkpoint.algorithm)
     torch.testing.assert_close(algorithm.state_dict(), checkpoint.algorithm, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", RETURNS)
+def test_a_format_1_run_resumes_exports_and_lends_its_weights(name, tmp_path):
+    run = Path(shutil.copytree(STORED / "format_1" / name, tmp_path / name))
+    (model,) = unity_rl.export(run)["models"].values()
+    (scores,) = unity_rl.evaluate(model, episodes=1)["behaviors"].values()
+    assert scores["mean_return"] == pytest.approx(RETURNS[name], rel=0.01)
+
+    config, place = run / "configuration.yaml", {"results_dir": tmp_path, "max_steps": 400}
+    assert unity_rl.train(config, run_id="new", initialize_from=run, **place)["models"]
+    (before,) = map(load_checkpoint, run.glob("*/*.pt"))
+    (after,) = unity_rl.train(config, run_id=name, resume=True, **place)["behaviors"].values()
+    assert after["steps"] == 400
+    assert after["updates"] > before.algorithm["updates"]
+
+
+@pytest.mark.parametrize("name", ["ppo", "dqn"])
+def test_a_format_2_run_resumes_with_all_its_experience(name, tmp_path, caplog):
+    run = Path(shutil.copytree(STORED / "format_2" / name, tmp_path / name))
+    (folder,) = {path.parent for path in run.glob("*/*.pt")}
+    (before,) = map(load_checkpoint, folder.glob("*.pt"))
+    assert unity_rl.plot(run)
+    summary = unity_rl.train(name, results_dir=tmp_path, resume=True, max_steps=132)
+    assert not caplog.records
+    # Twelve steps are too few for either to update from new experience alone.
+    assert summary["behaviors"]["CartPole-v1"]["updates"] > before.algorithm["updates"]
+    assert summary["behaviors"]["CartPole-v1"]["evaluation_return"] == before.evaluations[-1]

@@ -9,10 +9,20 @@ from unity_rl import schemas
 from unity_rl.errors import InputError, RunError, UnityRLError
 
 if TYPE_CHECKING:
-    from unity_rl.api import check, evaluate, inspect, train
+    from unity_rl.api import check, evaluate, export, inspect, plot, train
 
 __version__ = "0.1.0"
-__all__ = ["InputError", "RunError", "UnityRLError", "check", "evaluate", "inspect", "train"]
+__all__ = [
+    "InputError",
+    "RunError",
+    "UnityRLError",
+    "check",
+    "evaluate",
+    "export",
+    "inspect",
+    "plot",
+    "train",
+]
 
 schemas.install()
 

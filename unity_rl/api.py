@@ -12,23 +12,13 @@ from typing import Any
 from unity_rl.errors import InputError
 from unity_rl.experience.action_table import read_action_table
 from unity_rl.pools.opening import player_program
-from unity_rl.runs.folder import CONFIGURATION
-from unity_rl.settings.loading import (
-    Config,
-    default_run_id,
-    dotted,
-    load_settings,
-    validate,
-    warn_of_unused,
-)
-from unity_rl.settings.run import EnvSettings
-from unity_rl.settings.yaml_text import Document
+from unity_rl.settings.loading import Config, default_run_id, dotted, load_settings, warn_of_unused
+from unity_rl.settings.resuming import record_of, resumed_settings
+from unity_rl.settings.run import RunSettings
+from unity_rl.settings.visits import env_settings, evaluation_settings, take_epsilon
+from unity_rl.storage.folder import CONFIGURATION, GIVEN_CONFIG, existing_run
 
 PathLike = str | os.PathLike[str]
-
-# Added to the run's seed, so that evaluation plays episodes that training did not.
-_EVALUATION_SEED_OFFSET = 1_000_003
-_EVALUATION_EPSILON = "algorithm.exploration.evaluation_epsilon"
 
 logger = logging.getLogger(__name__)
 
@@ -44,7 +34,9 @@ def train(
     run_id: str | None = None,
     results_dir: PathLike | None = None,
     timeout_wait: float | None = None,
+    initialize_from: PathLike | None = None,
     overrides: Mapping[str, Any] | None = None,
+    resume: bool = False,
     force: bool = False,
     progress: bool = True,
 ) -> dict[str, Any]:
@@ -52,10 +44,12 @@ def train(
 
     ``config`` is a preset's name, a YAML file or a mapping. ``overrides`` changes any setting by
     its dotted key, as ``--set`` does. The named arguments beat both. Ctrl+C saves and returns with
-    the status ``stopped``.
+    the status ``stopped``, and ``resume`` carries on from there.
     """
     from unity_rl.runs.session import run_training
 
+    if resume and force:
+        raise InputError("--resume carries a run on, and --force overwrites it. Choose one.")
     named = _given(
         env=env,
         env_args=env_args,
@@ -65,11 +59,24 @@ def train(
         run_id=run_id,
         results_dir=results_dir,
         timeout_wait=timeout_wait,
+        initialize_from=initialize_from,
     )
-    settings = load_settings(config, {**(overrides or {}), **named})
-    settings = settings.model_copy(update={"run_id": settings.run_id or default_run_id(config)})
+    changes = {**(overrides or {}), **named}
+    settings, record = load_settings(config, changes), record_of(config)
+    run_id = settings.run_id or default_run_id(config)
+    place = {"results_dir": settings.results_dir, "run_id": run_id}
+    if resume:
+        folder = Path(settings.results_dir, run_id).expanduser()
+        if not (folder / CONFIGURATION).is_file():
+            raise InputError(
+                f"There is no run to resume in {folder}. Check --run-id and --results-dir, or "
+                "leave out --resume to start one."
+            )
+        stored = folder / CONFIGURATION, folder / GIVEN_CONFIG
+        settings, record = resumed_settings(*stored, config, changes)
+    settings = settings.model_copy(update=place)
     warn_of_unused(settings)
-    return run_training(settings, force, progress)
+    return run_training(settings, record, resume, force, progress)
 
 
 def evaluate(
@@ -82,39 +89,65 @@ def evaluate(
     seed: int | None = None,
     timeout_wait: float | None = None,
     overrides: Mapping[str, Any] | None = None,
+    render: bool = False,
+    video: PathLike | None = None,
+    frames: PathLike | None = None,
 ) -> dict[str, Any]:
     """Play a run's policies without exploration, by default in the environment that trained them.
 
+    ``run`` may also be an ``.onnx`` file. ``video`` is an MP4 or GIF, and ``frames`` a folder.
     Returns ``{"behaviors": {name: {"episodes", "mean_return", ...}}}``.
     """
-    folder = Path(run).expanduser()
-    if not (folder / CONFIGURATION).is_file():
-        raise InputError(
-            f"{folder} is not a run folder: it has no {CONFIGURATION}. "
-            "Give the folder that training made, such as results/reacher."
-        )
+    from unity_rl.runs.entrants import checkpoint_entrants, model_entrants
+    from unity_rl.runs.evaluation import run_evaluation
+    from unity_rl.watching.audience import Wishes
+
     if not isinstance(episodes, int) or episodes < 1:
         raise InputError(f"episodes must be a whole number of 1 or more, not {episodes!r}.")
-    trained = load_settings(folder / CONFIGURATION)
-    stored = trained.model_dump(include=set(EnvSettings.model_fields) - {"num_envs", "base_port"})
-    if env is not None and EnvSettings(env=os.fspath(env) or None).kind != trained.kind:
-        del stored["env_args"], stored["engine"]  # they were meant for another kind of player
-    stored["seed"] = ((trained.seed or 0) + _EVALUATION_SEED_OFFSET) % 2**31
+    wishes = Wishes(render, _path(video), _path(frames))
+    wishes.refuse_the_impossible()
+    choice = os.fspath(checkpoint)
+    folder, model, trained = _find_policy(Path(run).expanduser(), choice)
     named = _given(env=env, env_args=env_args, seed=seed, timeout_wait=timeout_wait)
-    changes = dotted((overrides or {}).items())
-    epsilon = changes.pop(_EVALUATION_EPSILON, None)
-    if epsilon is not None:
-        checked = load_settings({"algorithm": {"name": "dqn"}}, {_EVALUATION_EPSILON: epsilon})
-        epsilon = checked.to_dict()["algorithm"]["exploration"]["evaluation_epsilon"]
-    settings = _env_settings(stored, changes | named)
-    if settings.kind == "gym" and settings.num_envs is None:
-        settings = settings.model_copy(update={"num_envs": min(episodes, settings.worker_count)})
-    if settings.kind == trained.kind == "editor" and settings.base_port is None:
-        settings = settings.model_copy(update={"base_port": trained.base_port})
+    changes = dotted((overrides or {}).items()) | named
+    epsilon = take_epsilon(changes)
+    settings = evaluation_settings(trained, changes, episodes, render, bool(video or frames))
 
-    from unity_rl.runs.evaluation import run_evaluation
+    with (
+        model_entrants(model, settings.seed or 0, epsilon)
+        if model
+        else checkpoint_entrants(folder, choice, settings.seed or 0, epsilon)
+    ) as entrants:
+        return run_evaluation(entrants, settings, episodes, wishes)
 
-    return run_evaluation(folder, settings, os.fspath(checkpoint), episodes, epsilon)
+
+def export(run: PathLike, *, checkpoint: PathLike = "latest") -> dict[str, Any]:
+    """Write ``<Behavior>.onnx`` in a run's folder. Returns ``{"models": {name: path}}``."""
+    folder = existing_run(run)
+    from unity_rl.runs.exporting import run_export
+
+    return {"models": run_export(folder, os.fspath(checkpoint))}
+
+
+def plot(
+    *runs: PathLike, out: PathLike | None = None, against: str = "steps", smoothing: float = 0.6
+) -> dict[str, Any]:
+    """Draw runs' returns, lengths and losses, by default to the first one's ``plot.png``.
+
+    ``against`` is ``steps`` or ``time``. Returns ``{"plot": path}``.
+    """
+    if not runs:
+        raise InputError("Give plot at least one run's folder, such as results/reacher.")
+    if against not in ("steps", "time"):
+        raise InputError(f"against must be steps or time, not {against!r}.")
+    if not 0 <= smoothing < 1:
+        raise InputError(f"smoothing must be at least 0 and below 1, not {smoothing!r}.")
+    from unity_rl.watching.plotting import write_plot
+
+    folders = [Path(run).expanduser() for run in runs]
+    path = (_path(out) or folders[0] / "plot.png").absolute()
+    write_plot(folders, path, against, smoothing)
+    return {"plot": str(path)}
 
 
 def check(config: Config, *, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
@@ -128,6 +161,11 @@ def check(config: Config, *, overrides: Mapping[str, Any] | None = None) -> dict
         if settings.kind != "build":
             raise
         logger.warning("%s", problem)
+    for source in {each.initialize_from or "" for each in settings.every_behavior} - {""}:
+        if not any(
+            Path(place, source).expanduser().exists() for place in ("", settings.results_dir)
+        ):
+            logger.warning("initialize_from is %s, which is missing.", source)
     for table in settings.action_tables():
         if Path(table).expanduser().exists():
             read_action_table(table)
@@ -151,14 +189,28 @@ def inspect(
             "unity-rl does not read .demo recordings. Give inspect the build that recorded it."
         )
     named = _given(env=env, env_args=env_args, timeout_wait=timeout_wait)
-    return run_inspection(_env_settings({"num_envs": 1}, {**(overrides or {}), **named}))
+    return run_inspection(env_settings({"num_envs": 1}, {**(overrides or {}), **named}))
 
 
 def _given(**arguments: Any) -> dict[str, Any]:
     return {name: value for name, value in arguments.items() if value is not None}
 
 
-def _env_settings(base: dict[str, Any], overrides: Mapping[str, Any]) -> EnvSettings:
-    settings = validate(EnvSettings, Document(base, {}), overrides)
-    warn_of_unused(settings)
-    return settings
+def _path(path: PathLike | None) -> Path | None:
+    return None if path is None else Path(path).expanduser()
+
+
+def _find_policy(run: Path, choice: str) -> tuple[Path, Path | None, RunSettings | None]:
+    """The run's folder, the ONNX model if one is meant, and the settings that trained it."""
+    if run.suffix.lower() == ".onnx" and not run.is_dir():
+        if choice != "latest":
+            raise InputError(f"--checkpoint chooses within a run folder, and {run} is a model.")
+        try:
+            return run.parent, run, load_settings(run.parent / CONFIGURATION)
+        except InputError:  # it stands alone, or in a folder of mlagents-learn's
+            return run.parent, run, None
+    trained = load_settings(existing_run(run) / CONFIGURATION)
+    if not choice.lower().endswith(".onnx"):
+        return run, None, trained
+    model = Path(choice).expanduser()
+    return run, model if model.exists() else run / model, trained

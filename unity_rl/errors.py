@@ -13,6 +13,18 @@ class RunError(UnityRLError):
     """A failure while running. The command exits with status 1."""
 
 
+class PlayerError(RunError):
+    """A player crashed, froze or left. A new launch of it may do better."""
+
+
+class PlayerQuitError(PlayerError):
+    """A player said goodbye, as it does when its window is closed."""
+
+
+class DamagedError(InputError):
+    """A stored file that cannot be used. An earlier one may serve."""
+
+
 class DivergedError(RunError):
     """A behaviour's networks are past saving."""
 
@@ -26,3 +38,7 @@ class DivergedError(RunError):
 
 class StoppedError(UnityRLError):
     """The user ended the run on purpose, with a signal or the Editor's Stop button."""
+
+
+class PausedError(StoppedError):
+    """The Editor has left Play mode, and its pool is ready for it to come back."""

@@ -1,9 +1,10 @@
 """What crosses the boundary between an environment and the trainer."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -31,9 +32,19 @@ class Spec:
     continuous_actions: int
     discrete_branches: tuple[int, ...] = ()
 
+    @property
+    def branch_starts(self) -> list[int]:
+        """Where each branch begins in a mask, or in a row of scores."""
+        return list(itertools.accumulate(self.discrete_branches, initial=0))[:-1]
+
     def fits(self, other: "Spec") -> bool:
         """Whether one policy can serve both. Sensor names play no part."""
         return str(self) == str(other)
+
+    def stores_like(self, other: "Spec") -> bool:
+        """Whether one replay can serve both: an image may come as bytes or as floats."""
+        types, other_types = ([sensor.dtype for sensor in spec.sensors] for spec in (self, other))
+        return self.fits(other) and types == other_types
 
     def __str__(self) -> str:
         return (
@@ -125,6 +136,14 @@ class Steps:
             group_ids=np.concatenate([part.group_ids for part in parts]),
             group_rewards=np.concatenate([part.group_rewards for part in parts]),
         )
+
+
+class Statistic(NamedTuple):
+    """A value that a scene reports through Unity's ``StatsRecorder``."""
+
+    name: str
+    value: float
+    aggregation: Literal["mean", "latest", "sum", "histogram"]
 
 
 # From the top, a key holds the worker (13 bits), its stream (18) and Unity's agent id (32).

@@ -4,14 +4,16 @@ No learning rule lives here. Each algorithm's file holds all of its own.
 """
 
 import dataclasses
+import json
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from unity_rl.algorithms.bookkeeping import Averages
+from unity_rl.algorithms.bookkeeping import Averages, UpdateSchedule
 from unity_rl.experience.collector import Controller
 from unity_rl.experience.transitions import Transitions
 from unity_rl.networks.normalizers import RewardScaler
@@ -22,6 +24,9 @@ from unity_rl.steps import Spec
 
 VALUE_TAG = "Policy/Extrinsic Value"
 
+# From row numbers of replay, to the saved parts that hold them, each with its first number.
+RowReader = Callable[[range], Iterable[tuple[int, Mapping[str, np.ndarray]]]]
+
 
 @dataclasses.dataclass(frozen=True)
 class Context:
@@ -31,6 +36,7 @@ class Context:
     replay_seed: int
     warmup_seed: int
     noise_seed: int
+    replay_bytes_taken: int = 0  # by the scene's other behaviours
 
 
 class Algorithm(ABC):
@@ -46,6 +52,7 @@ class Algorithm(ABC):
         self.transitions = 0
         self.episodes = 0
         self.updates = 0
+        self.replay_bytes = 0  # once it is full
         self._reward_clip = settings.reward_clip
 
     @staticmethod
@@ -79,6 +86,20 @@ class Algorithm(ABC):
     def update(self) -> None:
         """Run the gradient steps that are owed, if any."""
 
+    @abstractmethod
+    def state_values(self, observations: list[Tensor], forbidden: Tensor) -> Tensor:
+        """[batch], in scaled rewards."""
+
+    @torch.no_grad()
+    def estimate_values(
+        self, observations: Sequence[np.ndarray], forbidden: np.ndarray
+    ) -> np.ndarray:
+        """[batch], in the scene's rewards. Asking changes nothing, random state included."""
+        device = self.context.device
+        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+            values = self.state_values(list(map(self.tensor, observations)), self.tensor(forbidden))
+        return values.cpu().numpy().astype(np.float64) / self.reward_scaler.scale
+
     @property
     def progress(self) -> float:
         return min(self.transitions / self.context.max_steps, 1.0)
@@ -109,6 +130,38 @@ class Algorithm(ABC):
         self.transitions, self.episodes = state["transitions"], state["episodes"]
         self.updates = state["updates"]
         self.follow_schedules()
+
+    def load_weights(self, state: dict[str, Any]) -> None:
+        """Another run's networks and normalisers, without its optimisers, schedules or counters."""
+        for name, part in self._parts().items():
+            if not isinstance(part, Optimizer | UpdateSchedule):
+                part.load_state_dict(state[name])
+
+    def random_state(self) -> dict[str, Any]:
+        state: dict[str, Any] = {"torch": torch.get_rng_state()}
+        if self.context.device.type == "cuda":
+            state["cuda"] = torch.cuda.get_rng_state(self.context.device)
+        for name, generator in self._generators().items():
+            state[name] = json.dumps(generator.bit_generator.state)  # it holds 128-bit numbers
+        return state
+
+    def load_random_state(self, state: dict[str, Any]) -> None:
+        torch.set_rng_state(state["torch"])
+        if self.context.device.type == "cuda" and "cuda" in state:
+            torch.cuda.set_rng_state(state["cuda"], self.context.device)
+        for name, generator in self._generators().items():
+            generator.bit_generator.state = json.loads(state[name])
+
+    @abstractmethod
+    def experience_state(self) -> dict[str, Any]:
+        """What a checkpoint holds of the experience that is still to be learned from."""
+
+    @abstractmethod
+    def load_experience(self, state: dict[str, Any] | None, read_rows: RowReader) -> int:
+        """Call after ``load_state_dict``. Returns how many stored steps could not be read."""
+
+    def _generators(self) -> dict[str, np.random.Generator]:
+        return {name: part.random for name, part in vars(self).items() if hasattr(part, "random")}
 
     def _parts(self) -> dict[str, Any]:
         return {name: part for name, part in vars(self).items() if hasattr(part, "state_dict")}

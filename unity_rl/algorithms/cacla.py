@@ -65,6 +65,9 @@ class Cacla(OffPolicyAlgorithm):
             VALUE_TAG: values.mean(),
         }, errors
 
+    def state_values(self, observations: list[Tensor], forbidden: Tensor) -> Tensor:
+        return self.value(self.policy.encoder(observations)).flatten()
+
     def follow_schedules(self) -> None:
         super().follow_schedules()
         self.noise.episodes = self.episodes

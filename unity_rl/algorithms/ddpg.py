@@ -83,6 +83,11 @@ class Ddpg(OffPolicyAlgorithm):
         values = self.critics(torch.cat([features, unsquashed.tanh()], dim=1))[0]
         return self.settings.saturation_penalty * unsquashed.square().mean() - values.mean()
 
+    def state_values(self, observations: list[Tensor], forbidden: Tensor) -> Tensor:
+        features = self.policy.encoder(observations)
+        values = self.critics(torch.cat([features, self.policy.actor(features).tanh()], dim=1))
+        return values.amin(dim=0).flatten()
+
     def follow_schedules(self) -> None:
         super().follow_schedules()
         self.noise.episodes = self.episodes

@@ -77,6 +77,13 @@ class Dqn(OffPolicyAlgorithm):
         best = policy.branches.best(judge, batch.next_forbidden)
         return batch.rewards + batch.discounts[:, None] * policy.branches.pick(values, best)
 
+    def state_values(self, observations: list[Tensor], forbidden: Tensor) -> Tensor:
+        values, branches = (
+            self.policy.actor(self.policy.encoder(observations)),
+            self.policy.branches,
+        )
+        return branches.pick(values, branches.best(values, forbidden)).mean(dim=1)
+
     @property
     def exploration_level(self) -> float:
         """ε falls linearly. A temperature falls geometrically, since it acts by its ratios."""

@@ -1,13 +1,14 @@
 """Feeding an algorithm from replay. As in ``base``, no learning rule lives here."""
 
 from abc import abstractmethod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
-from unity_rl.algorithms.base import Algorithm, Context
+from unity_rl.algorithms.base import Algorithm, Context, RowReader
 from unity_rl.algorithms.bookkeeping import UpdateSchedule
-from unity_rl.experience.replay import Replay, Sample, default_capacity
+from unity_rl.experience.replay import Replay, Sample, default_capacity, refuse_if_too_large
 from unity_rl.experience.transitions import Transitions
 from unity_rl.experience.warmup import Warmup
 from unity_rl.settings.algorithms import OffPolicySettings
@@ -38,7 +39,10 @@ class OffPolicyAlgorithm(Algorithm):
         exponent = (
             settings.prioritized_replay.alpha if settings.prioritized_replay.enabled else None
         )
+        refuse_if_too_large(context.spec, capacity, context.replay_bytes_taken)
         self.replay = Replay(context.spec, capacity, context.replay_seed, exponent, per_branch)
+        self.replay_bytes = capacity * self.replay.row_bytes
+        self._refill = 0  # the transitions that a resumed run needs before it updates
         self.schedule = UpdateSchedule(settings.steps_per_update, settings.warmup)
         self.warmup = Warmup(context.spec, settings.warmup, context.warmup_seed)
 
@@ -51,8 +55,8 @@ class OffPolicyAlgorithm(Algorithm):
         rewards = transitions.branch_rewards.ravel() if self._per_branch else transitions.rewards
         self.reward_scaler.update(rewards)
         self.replay.add(transitions)
-        has_a_batch = self.replay.transition_count >= self._settings.batch_size
-        self.schedule.add(len(transitions), has_a_batch)
+        needed = max(self._settings.batch_size, 0 if self.replay.is_full else self._refill)
+        self.schedule.add(len(transitions), self.replay.transition_count >= needed)
 
     def update(self) -> None:
         settings = self._settings
@@ -64,6 +68,27 @@ class OffPolicyAlgorithm(Algorithm):
                 self.replay.prioritize(sample.rows, sizes.cpu().numpy())
             self.averages.add(metrics)
             self.updates += 1
+
+    def metrics(self) -> dict[str, float]:
+        return super().metrics() | {"Policy/Replay Size": self.replay.transition_count}
+
+    def experience_state(self) -> dict[str, Any]:
+        held, priorities = self.replay.held, self.replay.copy_priorities()
+        return {
+            "rows": [held.start, held.stop],
+            "priorities": None if priorities is None else torch.from_numpy(priorities),
+        }
+
+    def load_experience(self, state: dict[str, Any] | None, read_rows: RowReader) -> int:
+        self.warmup.remaining = max(self._settings.warmup.steps - self.transitions, 0)
+        # Trained networks would soon overfit a replay that has only begun to fill again.
+        self._refill = min(self._settings.warmup.steps, self.transitions)
+        if state is None:
+            return 0
+        held, priorities = range(*state["rows"]), state["priorities"]
+        return self.replay.restore(
+            held, read_rows(held), None if priorities is None else priorities.numpy()
+        )
 
     def to_batch(self, sample: Sample) -> Batch:
         weights = None

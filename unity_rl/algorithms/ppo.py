@@ -3,15 +3,16 @@
 Advantages are generalised advantage estimates (arXiv:1506.02438), along each agent's own links.
 """
 
+import dataclasses
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from unity_rl.algorithms.base import VALUE_TAG, Algorithm, Context
+from unity_rl.algorithms.base import VALUE_TAG, Algorithm, Context, RowReader
 from unity_rl.experience.collector import Controller
 from unity_rl.experience.transitions import Transitions
 from unity_rl.networks.layers import Mlp
@@ -156,6 +157,37 @@ class Ppo(Algorithm):
             "Policy/Approximate KL": (ratios.detach() - 1 - log_ratios.detach()).mean(),
         }
 
+    def state_values(self, observations: list[Tensor], forbidden: Tensor | None = None) -> Tensor:
+        if self.settings.shared_body:
+            return self.critic(self.policy.actor.body(self.policy.encoder(observations))).flatten()
+        return self.critic(observations).flatten()
+
+    def experience_state(self) -> dict[str, Any]:
+        if not self._rollout_size:
+            return {}
+        return {
+            name: list(map(torch.tensor, value))
+            if isinstance(value, tuple)
+            else torch.tensor(value)
+            for name, value in Transitions.concatenate(self._rollout).to_dict().items()
+        }
+
+    def load_experience(self, state: dict[str, Any] | None, read_rows: RowReader) -> int:
+        if state:
+            arrays: dict[str, Any] = {
+                name: tuple(map(Tensor.numpy, value)) if isinstance(value, list) else value.numpy()
+                for name, value in state.items()
+            }
+            rollout = Transitions(**arrays)
+            # A new tracker counts from 0 again, and -1 means no link, so these go below both.
+            shift = rollout.numbers[-1] + 2
+            previous = np.where(rollout.previous == -1, -1, rollout.previous - shift)
+            rollout = dataclasses.replace(
+                rollout, numbers=rollout.numbers - shift, previous=previous
+            )
+            self._rollout, self._rollout_size = [rollout], len(rollout)
+        return 0
+
     @torch.no_grad()
     def _values(self, observations: Sequence[np.ndarray]) -> np.ndarray:
         parts = []
@@ -163,17 +195,14 @@ class Ppo(Algorithm):
             inputs = [
                 self.tensor(sensor[start : start + _VALUES_AT_ONCE]) for sensor in observations
             ]
-            if self.settings.shared_body:
-                parts.append(self.critic(self.policy.actor.body(self.policy.encoder(inputs))))
-            else:
-                parts.append(self.critic(inputs))
-        return torch.cat(parts).flatten().cpu().numpy()
+            parts.append(self.state_values(inputs))
+        return torch.cat(parts).cpu().numpy()
 
 
 def successor_rows(rollout: Transitions) -> np.ndarray:
     """The row of the same episode's next transition, or -1 if the rollout does not hold one."""
     successors = np.full(len(rollout), -1)
-    previous_rows = np.searchsorted(rollout.numbers, rollout.previous)
+    previous_rows = np.searchsorted(rollout.numbers[:-1], rollout.previous)
     linked = rollout.numbers[previous_rows] == rollout.previous
     successors[previous_rows[linked]] = np.flatnonzero(linked)
     return successors

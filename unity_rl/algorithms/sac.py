@@ -140,6 +140,15 @@ class Sac(OffPolicyAlgorithm):
             targets["Discrete"] = settings.target_entropy_fraction * largest
         return _total(*(self.log_temperatures[k] * (h - targets[k]) for k, h in entropies.items()))
 
+    def state_values(self, observations: list[Tensor], forbidden: Tensor) -> Tensor:
+        return self.soft_values(self.critics, self.policy.encoder(observations), forbidden).values
+
+    def follow_schedules(self) -> None:
+        super().follow_schedules()
+        if not self.settings.learn_temperature:  # the setting beats a loaded value
+            for log_temperature in self.log_temperatures.values():
+                log_temperature.data.fill_(math.log(self.settings.temperature))
+
     def metrics(self) -> dict[str, float]:
         return super().metrics() | {
             f"Policy/{kind} Entropy Coeff": log_temperature.exp().item()

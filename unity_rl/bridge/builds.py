@@ -13,7 +13,7 @@ _PLATFORM_OF_SUFFIX = {".app": "macOS", ".exe": "Windows", ".x86_64": "Linux", "
 
 def find_executable(build: str, platform: str = sys.platform) -> Path:
     """Accept the program, its name without the extension, or the folder that holds it."""
-    given = Path(os.path.abspath(Path(build).expanduser()))  # noqa: PTH100 (keeps symlinks)
+    given = absolute_path(build)
     system = {"win32": "Windows", "darwin": "macOS"}.get(platform, "Linux")
     try:
         programs = _programs(given, system)
@@ -30,6 +30,10 @@ def find_executable(build: str, platform: str = sys.platform) -> Path:
     if system == "macOS":
         _refuse_quarantined(program)
     return program
+
+
+def absolute_path(path: str) -> Path:
+    return Path(os.path.abspath(Path(path).expanduser()))  # noqa: PTH100 (keeps symlinks)
 
 
 def _programs(given: Path, system: str) -> list[Path]:

@@ -8,9 +8,10 @@ from unity_rl.bridge import messages
 from unity_rl.bridge.codec import Codec
 from unity_rl.bridge.process import PlayerProcess
 from unity_rl.bridge.server import PlayerServer
-from unity_rl.errors import RunError, StoppedError
+from unity_rl.bridge.statistics import read_statistics
+from unity_rl.errors import PlayerError, PlayerQuitError, StoppedError
 from unity_rl.settings.run import EnvSettings
-from unity_rl.steps import Actions, Steps
+from unity_rl.steps import Actions, Statistic, Steps
 
 _EXIT_WAIT_SECONDS = 2.0
 
@@ -23,24 +24,37 @@ class Player:
         index: int,
         launch: int,
         port: int | None,
+        seed: int,
         settings: EnvSettings,
-        deliver: Callable[[bytes], None],
+        deliver: Callable[["Player", bytes], None],
+        report: Callable[[list[Statistic]], None],
     ) -> None:
         self.index = index
+        self.launch = launch
         self.codec = Codec(index, launch, settings.float_image_order)
-        self.server = PlayerServer(port, deliver)
         self.process: PlayerProcess | None = None  # stays None for the Editor
         self.holds_call = False
+        self.has_decided = False
+        self._seed = seed
         self._settings = settings
+        self._report = report
         self._calls = 0
-        self._has_decided = False
         self._silent_seconds = 0.0
         self._seconds_without_decision = 0.0
+        self.server = PlayerServer(port, lambda request: deliver(self, request))
+
+    @property
+    def has_connected(self) -> bool:
+        return self._calls > 0
+
+    @property
+    def is_playing(self) -> bool:
+        return self._calls > 2
 
     @property
     def responsive(self) -> bool:
         """Whether it can be expected to quit when told to. It ignores that during the handshake."""
-        return self._calls > 2 and self._silent_seconds < self._settings.timeout_wait
+        return self.is_playing and self._silent_seconds < self._settings.timeout_wait
 
     def receive(self, request: bytes) -> dict[str, Steps] | None:
         """The entries in a call, or None if it was part of the handshake."""
@@ -53,11 +67,12 @@ class Player:
         self._calls += 1
         self._silent_seconds = 0.0
         decoded = self.codec.decode(message.unity_output)
+        if frames := message.unity_output.rl_output.side_channel:
+            self._report(read_statistics(frames))
         if self._calls == 1:
             hello = message.unity_output.rl_initialization_output
             messages.check_protocol_version(hello.communication_version, hello.package_version)
-            seed = ((self._settings.seed or 0) + self.index) % 2**31
-            self.server.reply(messages.initialization_reply(seed))
+            self.server.reply(messages.initialization_reply(self._seed))
             self._seconds_without_decision = 0.0
             return None
         if self._calls == 2:
@@ -66,7 +81,7 @@ class Player:
             return None
         self.holds_call = True
         if any(steps.decision_count for steps in decoded.values()):
-            self._has_decided = True
+            self.has_decided = True
             self._seconds_without_decision = 0.0
         elif self._seconds_without_decision > self._settings.timeout_wait:
             raise self._no_decision()
@@ -97,13 +112,13 @@ class Player:
                 else f"Press Play in the Editor, with its ML-Agents port set to {self.server.port}"
             )
             raise self._timeout("never connected", advice)
-        if not self._has_decided:
+        if not self.has_decided:
             raise self._no_decision()
         raise self._timeout(
             "stopped answering", "It is frozen or paused, or its agents no longer ask for decisions"
         )
 
-    def _no_decision(self) -> RunError:
+    def _no_decision(self) -> PlayerError:
         return self._timeout(
             "connected, but no agent asked for a decision",
             "Add a Decision Requester to the agent or call RequestDecision(), and set its "
@@ -117,16 +132,17 @@ class Player:
         ending = self.process.exit_description(wait=_EXIT_WAIT_SECONDS)
         return self._failure(
             f"closed the connection{f' and {ending}' if ending else ''}. "
-            "Look for a call to Application.Quit, or a closed window."
+            "Look for a call to Application.Quit, or a closed window.",
+            PlayerQuitError,
         )
 
-    def _timeout(self, stage: str, advice: str) -> RunError:
+    def _timeout(self, stage: str, advice: str) -> PlayerError:
         return self._failure(
             f"{stage} (waited {self._settings.timeout_wait:g} s). {advice}. "
             "If it only needs more time, raise --timeout-wait."
         )
 
-    def _failure(self, what: str) -> RunError:
+    def _failure(self, what: str, kind: type[PlayerError] = PlayerError) -> PlayerError:
         if self.process is None:
-            return RunError(f"The Editor {what}")
-        return RunError(f"Player {self.index} {what}\n{self.process.log_tail()}")
+            return kind(f"The Editor {what}")
+        return kind(f"Player {self.index} {what}\n{self.process.log_tail()}")

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import signal
 import subprocess
 from collections.abc import Sequence
@@ -79,6 +80,17 @@ class PlayerProcess:
         tails = [(path, _tail(path)) for path in (self._log, self._console)]
         shown = [f"The end of {path}:\n{tail}" for path, tail in tails if tail]
         return "\n".join(shown) or f"It wrote nothing to {self._log}."
+
+    def set_log_aside(self) -> Path | None:
+        """Keep a closed player's log from the next launch, which would overwrite it."""
+        kept = self._console.with_name(f"{self._console.stem}-failed.log")
+        with contextlib.suppress(OSError):
+            self._console.replace(kept.with_suffix(".out"))
+        try:
+            shutil.copyfile(self._log, kept)
+        except OSError:
+            return None
+        return kept
 
     def close(self, grace: float) -> None:
         self.exit_description(wait=grace)

@@ -2,6 +2,7 @@
 
 import argparse
 import difflib
+import re
 from collections.abc import Sequence
 
 from unity_rl import __version__
@@ -16,7 +17,7 @@ _OVERVIEW = """\
 start here:
   unity-rl train reacher                                 no Unity needed
   unity-rl train sac --env path/to/Build --num-envs 4    your own game
-  unity-rl eval results/sac
+  unity-rl eval results/sac --render                     watch the result
 
 exit status: 0 finished or stopped on purpose, 1 failed while running, 2 bad input"""
 
@@ -28,7 +29,7 @@ examples:
   unity-rl train reacher --set "algorithm.hidden_sizes=[256, 256]"
 
 A flag beats --set, which beats CONFIG. 'unity-rl check CONFIG' lists every setting.
-Ctrl+C saves a checkpoint and exits."""
+Ctrl+C saves, exports and exits. --resume carries on from there."""
 
 
 def parse_arguments(arguments: Sequence[str]) -> argparse.Namespace:
@@ -45,10 +46,8 @@ def parse_arguments(arguments: Sequence[str]) -> argparse.Namespace:
     parsed, unknown = parser.parse_known_args(ours)
     if unknown:
         command = commands[parsed.command]
-        flags = [word for word in command.format_usage().replace("]", " ").split() if "--" in word]
-        close = difflib.get_close_matches(
-            unknown[0].partition("=")[0], [f[1:] for f in flags], 1, 0.75
-        )
+        flags = re.findall(r"--[\w-]+", command.format_usage())
+        close = difflib.get_close_matches(unknown[0].partition("=")[0], flags, 1, 0.75)
         advice = f" Did you mean {close[0]}?" if close else ""
         command.error(f"unknown argument {unknown[0]}.{advice}")
     parsed.env_args = env_args
@@ -86,15 +85,37 @@ def _build_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argume
     add("--seed", metavar="N", help="makes the run repeatable (default: random, and recorded)")
     add("--run-id", metavar="ID", help="the name of the run's folder (default: that of CONFIG)")
     add("--results-dir", metavar="DIR", help="where run folders go (default: results)")
+    add("--initialize-from", metavar="RUN", help="start from the weights of a run or a checkpoint")
+    add = train.add_mutually_exclusive_group().add_argument
+    add("--resume", action="store_true", help="carry on the run with the same ID")
     add("--force", action="store_true", help="overwrite an earlier run with the same ID")
+    train.add_argument(
+        "--wait-for-play",
+        action="append_const",
+        dest="set",
+        const="wait_for_play=true",
+        help="when the Editor stops, save and wait for Play again",
+    )
 
     evaluate = command("eval", "play a trained run without exploration and report its returns")
     add = evaluate.add_argument
-    add("run", metavar="RUN", help="the run's folder, such as results/reacher")
+    add("run", metavar="RUN", help="the run's folder, such as results/reacher, or an .onnx file")
     add("--env", help=f"{_ENV_HELP} (default: the one it was trained on)")
     add("--episodes", metavar="N", type=int, default=20, help="per behaviour (default 20)")
-    add("--checkpoint", metavar="best|latest|FILE", default="latest", help="(default: latest)")
     add("--seed", metavar="N", help="chooses the episodes (default: derived from the run's)")
+    add("--render", action="store_true", help="watch in a window, at normal speed")
+    add("--video", metavar="FILE", help="write an .mp4 or a .gif; needs no display")
+    add("--frames", metavar="DIR", help="write each frame as a PNG, by episode and step")
+
+    export = command("export", "write a run's policies as ONNX files for Unity")
+    export.add_argument("run", metavar="RUN", help="the run's folder, such as results/reacher")
+
+    plot = command("plot", "draw the returns, episode lengths and losses of runs")
+    add = plot.add_argument
+    add("runs", metavar="RUN", nargs="+", help="runs that differ only in seed are drawn as one")
+    add("--out", metavar="FILE", help=".png, .svg or .pdf (default: plot.png in the first RUN)")
+    add("--against", choices=["steps", "time"], default="steps", help="(default: steps)")
+    add("--smoothing", metavar="W", type=float, default=0.6, help="0 to below 1 (default 0.6)")
 
     check = command("check", "validate a config and print its resolved settings; starts nothing")
     check.add_argument("config", metavar="CONFIG", help=_CONFIG_HELP)
@@ -110,6 +131,10 @@ def _build_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argume
             const="engine.graphics=false",
             help="stay headless even if the scene has image sensors; cameras then see nothing",
         )
+    for each in (evaluate, export):
+        each.add_argument(
+            "--checkpoint", metavar="best|latest|FILE", default="latest", help="(default: latest)"
+        )
     for each in (evaluate, inspect):
         each.add_argument("--json", action="store_true", help="print the result as JSON alone")
     for each in (train, evaluate, check, inspect):
@@ -122,6 +147,7 @@ def _build_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argume
             + ("algorithm.gamma=0.98" if each in (train, check) else "engine.time_scale=1")
             + "; can be repeated",
         )
+    for each in subparsers.choices.values():
         each.add_argument(
             "--debug",
             action="store_true",

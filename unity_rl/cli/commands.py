@@ -5,6 +5,8 @@ import json
 import sys
 from argparse import Namespace
 from collections.abc import Callable
+from glob import glob
+from pathlib import Path
 from typing import Any
 
 from unity_rl import api
@@ -19,6 +21,8 @@ def train(arguments: Namespace) -> str:
         seed=arguments.seed,
         run_id=arguments.run_id,
         results_dir=arguments.results_dir,
+        initialize_from=arguments.initialize_from,
+        resume=arguments.resume,
         force=arguments.force,
         **_environment(arguments),
     )
@@ -42,6 +46,9 @@ def evaluate(arguments: Namespace) -> str:
             episodes=arguments.episodes,
             checkpoint=arguments.checkpoint,
             seed=arguments.seed,
+            render=arguments.render,
+            video=arguments.video,
+            frames=arguments.frames,
             **_environment(arguments),
         )
     if arguments.json:
@@ -52,6 +59,20 @@ def evaluate(arguments: Namespace) -> str:
         "mean length {mean_length:.0f}".format(name=name, **scores)
         for name, scores in result["behaviors"].items()
     )
+
+
+def export(arguments: Namespace) -> str:
+    return "\n".join(api.export(arguments.run, checkpoint=arguments.checkpoint)["models"].values())
+
+
+def plot(arguments: Namespace) -> str:
+    runs = [
+        run
+        for pattern in arguments.runs  # Windows' shells leave results/* for the program to expand
+        for run in ([pattern] if Path(pattern).exists() else sorted(glob(pattern)) or [pattern])  # noqa: PTH207
+    ]
+    options = {name: getattr(arguments, name) for name in ("out", "against", "smoothing")}
+    return api.plot(*runs, **options)["plot"]
 
 
 def check(arguments: Namespace) -> str:
@@ -78,6 +99,8 @@ def inspect(arguments: Namespace) -> str:
 COMMANDS: dict[str, Callable[[Namespace], str]] = {
     "train": train,
     "eval": evaluate,
+    "export": export,
+    "plot": plot,
     "check": check,
     "inspect": inspect,
 }

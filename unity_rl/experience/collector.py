@@ -1,8 +1,10 @@
 """A pool, trackers and policies together: actions go out, transitions and episodes come back."""
 
+import functools
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, cast
 
 import numpy as np
 
@@ -13,13 +15,19 @@ from unity_rl.experience.tracker import Tracker
 from unity_rl.experience.transitions import Episode, Transitions
 from unity_rl.experience.warmup import Warmup
 from unity_rl.pools.base import EnvPool
-from unity_rl.steps import Actions, Spec, Steps, key_workers
+from unity_rl.steps import Actions, Spec, Statistic, Steps, key_workers
 
 
 class ActingPolicy(Protocol):
     def act(
         self, observations: tuple[np.ndarray, ...], forbidden: np.ndarray, explore: bool
     ) -> Actions: ...
+
+
+class RememberingPolicy(Protocol):
+    def act_and_remember(
+        self, observations: tuple[np.ndarray, ...], forbidden: np.ndarray, memory: np.ndarray
+    ) -> tuple[Actions, np.ndarray]: ...
 
 
 @dataclass(frozen=True)
@@ -30,6 +38,7 @@ class Controller:
     explore: bool  # whether the policy draws its actions, or gives its best
     warmup: Warmup | None = None
     noise: Noise | None = None
+    memory_size: int = 0  # per agent; if there is any, the policy is a RememberingPolicy too
 
 
 @dataclass(frozen=True)
@@ -49,6 +58,8 @@ class Collector:
     ) -> None:
         """``make_controller`` is called once for each behaviour, when it first appears."""
         self.trackers: dict[str, Tracker] = {}
+        self.batches: dict[str, Steps] = {}  # of the last exchange
+        self.seconds: dict[str, float] = {}  # where its time went
         self._pool = pool
         self._max_episode_steps = max_episode_steps
         self._noise_free_worker = noise_free_worker
@@ -57,13 +68,23 @@ class Collector:
         self._monitors: dict[str, FaultMonitor] = {}
 
     def reset(self) -> None:
+        self.forget_episodes()
         self._pool.reset()
+
+    def forget_episodes(self) -> None:
         for tracker in self.trackers.values():
             tracker.clear()
 
+    def take_statistics(self) -> list[Statistic]:
+        return self._pool.take_statistics()
+
     def collect(self) -> dict[str, Experience]:
         """One exchange with every worker. The players are simulating again when it returns."""
-        batches = self._pool.recv()
+        started, waited, acting = time.perf_counter(), self._pool.waited_seconds, 0.0
+        batches = self.batches = self._pool.recv()
+        for worker in self._pool.take_lost_workers():
+            for tracker in self.trackers.values():
+                tracker.forget_worker(worker)
         slots, faulty, actions = {}, {}, {}
         for name, steps in batches.items():
             if name not in self.trackers:
@@ -72,11 +93,14 @@ class Collector:
             if self._max_episode_steps:
                 steps = batches[name] = tracker.cut_long_episodes(steps, self._max_episode_steps)
             slots[name] = tracker.match(steps)
-            faulty[name] = self._monitors[name].check(steps, tracker.is_dropped(slots[name]))
+            is_dropped = functools.partial(tracker.is_dropped, slots[name])
+            faulty[name] = self._monitors[name].check(steps, is_dropped)
+            acting -= time.perf_counter()
             try:
                 actions[name] = self._act(name, steps, slots[name], faulty[name] is not None)
             except FloatingPointError as error:
                 raise DivergedError(name, "the policy's output is not finite") from error
+            acting += time.perf_counter()
         self._pool.send(actions)
 
         collected = {}
@@ -85,10 +109,13 @@ class Collector:
                 steps, slots[name], actions[name], faulty[name]
             )
             collected[name] = Experience(len(actions[name]), transitions, episodes)
+        waited = self._pool.waited_seconds - waited
+        bridge = time.perf_counter() - started - waited - acting
+        self.seconds = {"players": waited, "bridge": bridge, "policy": acting}
         return collected
 
     def _refuse_empty_choices(self, name: str, forbidden: np.ndarray) -> None:
-        starts = np.cumsum([0, *self._pool.specs[name].discrete_branches[:-1]])
+        starts = self._pool.specs[name].branch_starts
         for branch in np.logical_and.reduceat(forbidden, starts, axis=1).nonzero()[1]:
             raise RunError(
                 f"An agent of '{name}' has masked every action of branch {branch}. "
@@ -99,7 +126,7 @@ class Collector:
         spec = self._pool.specs[name]
         self._controllers[name] = self._make_controller(name, spec)
         self._monitors[name] = FaultMonitor(name, spec)
-        self.trackers[name] = Tracker(spec)
+        self.trackers[name] = Tracker(spec, self._controllers[name].memory_size)
 
     def _act(self, name: str, steps: Steps, slots: np.ndarray, has_faults: bool) -> Actions:
         controller = self._controllers[name]
@@ -113,15 +140,18 @@ class Collector:
         if forbidden.any():
             self._refuse_empty_choices(name, forbidden)
 
-        warmup, noise = controller.warmup, self.trackers[name].slots.noise
+        warmup, state = controller.warmup, self.trackers[name].slots
         if count <= (warmup.remaining if warmup else 0):
             actions = Actions.zeros(count, self._pool.specs[name])
+        elif controller.memory_size:
+            policy, memory = cast(RememberingPolicy, controller.policy), state.memory
+            actions, memory[slots] = policy.act_and_remember(observations, forbidden, memory[slots])
         else:
             actions = controller.policy.act(observations, forbidden, controller.explore)
             if controller.noise:
-                controller.noise.perturb(actions, forbidden, noise, slots)
+                controller.noise.perturb(actions, forbidden, state.noise, slots)
         if warmup and warmup.remaining:
-            random = warmup.act(forbidden, noise, slots)
+            random = warmup.act(forbidden, state.noise, slots)
             actions[: len(random)] = random
 
         if self._noise_free_worker is not None:

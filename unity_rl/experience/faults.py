@@ -2,6 +2,7 @@
 
 import logging
 from collections import deque
+from collections.abc import Callable
 
 import numpy as np
 
@@ -27,8 +28,8 @@ class FaultMonitor:
         self._faulty_batches: deque[int] = deque()
         self._dropping_batches: deque[int] = deque()
 
-    def check(self, steps: Steps, already_dropped: np.ndarray) -> np.ndarray | None:
-        """Which entries are faulty, or None if every value is finite. Both are [entries] bool."""
+    def check(self, steps: Steps, already_dropped: Callable[[], np.ndarray]) -> np.ndarray | None:
+        """Which entries are faulty, or None if every value is finite. Masks are [entries] bool."""
         self._now += 1
         sent = (steps.rewards, steps.group_rewards, steps.branch_rewards, *steps.observations)
         arrays = [array for array in sent if array is not None and array.dtype != np.uint8]
@@ -37,7 +38,7 @@ class FaultMonitor:
         faulty = np.zeros(len(steps), bool)
         for array in arrays:
             faulty |= ~np.isfinite(array).all(axis=tuple(range(1, array.ndim)))
-        new = np.flatnonzero(faulty & ~already_dropped)
+        new = np.flatnonzero(faulty & ~already_dropped())
         self._report(self._describe(steps, int(new[0] if len(new) else faulty.argmax())), len(new))
         return faulty
 

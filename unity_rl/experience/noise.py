@@ -22,7 +22,7 @@ class ContinuousNoise:
     def __init__(self, settings: NoiseSettings, seed: int) -> None:
         self.episodes = 0
         self._settings = settings
-        self._random = np.random.default_rng(seed)
+        self.random = np.random.default_rng(seed)
 
     @property
     def sigma(self) -> float:
@@ -33,7 +33,7 @@ class ContinuousNoise:
     def perturb(
         self, actions: Actions, forbidden: np.ndarray, state: np.ndarray, slots: np.ndarray
     ) -> None:
-        noise = self._random.normal(0, self.sigma, actions.continuous.shape)
+        noise = self.random.normal(0, self.sigma, actions.continuous.shape)
         if self._settings.kind == "ou":
             noise = advance_ou(state, slots, noise, self._settings.theta)
         actions.continuous[:] = (actions.continuous + noise).clip(-1, 1)
@@ -45,13 +45,13 @@ class EpsilonNoise:
     def __init__(self, branches: Sequence[int], epsilon: float, seed: int) -> None:
         self.epsilon = epsilon
         self._branches = branches
-        self._random = np.random.default_rng(seed)
+        self.random = np.random.default_rng(seed)
 
     def perturb(
         self, actions: Actions, forbidden: np.ndarray, state: np.ndarray, slots: np.ndarray
     ) -> None:
-        strays = self._random.random(actions.discrete.shape) < self.epsilon
-        actions.discrete[strays] = random_allowed(forbidden, self._branches, self._random)[strays]
+        strays = self.random.random(actions.discrete.shape) < self.epsilon
+        actions.discrete[strays] = random_allowed(forbidden, self._branches, self.random)[strays]
 
 
 def advance_ou(state: np.ndarray, slots: np.ndarray, kicks: np.ndarray, theta: float) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Replay in preallocated arrays, with n-step returns and optional priorities."""
 
 import contextlib
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -49,12 +50,15 @@ class Replay:
         priority_exponent: float | None = None,
         per_branch: bool = False,
     ) -> None:
-        _refuse_if_too_large(spec, capacity)
         self.transition_count = 0
+        self.row_bytes = row_bytes(spec)
         self._capacity = capacity
         self._per_branch = per_branch
+        # Rows are numbered from the run's start, and lie at their number modulo the capacity.
         self._rows_written = 0
-        self._random = np.random.default_rng(seed)
+        self._first_row = 0
+        self._rows_filled = 0
+        self.random = np.random.default_rng(seed)
         # The system commits these pages only as they are written.
         branches = len(spec.discrete_branches)
         self._observations = [np.zeros((capacity, *s.shape), s.dtype) for s in spec.sensors]
@@ -64,6 +68,7 @@ class Replay:
         self._rewards = np.zeros((capacity, branches if per_branch else 1), np.float32)
         self._terminal = np.zeros(capacity, bool)
         self._successors = np.full(capacity, _NONE, np.int64)
+        self._predecessors = np.zeros(capacity, np.int64)  # true where its successor agrees
         # The transition that led to each row, and the way back from its number to the row.
         self._arrivals = np.full(capacity, _NONE, np.int64)
         self._row_of_arrival = np.zeros(capacity, np.int64)
@@ -71,6 +76,15 @@ class Replay:
         self._priority_exponent = priority_exponent or 0.0
         self._priorities = None if priority_exponent is None else SumTree(capacity)
         self._highest_priority = 1.0
+
+    @property
+    def held(self) -> range:
+        """The numbers of the rows in the ring."""
+        return range(max(self._first_row, self._rows_written - self._capacity), self._rows_written)
+
+    @property
+    def is_full(self) -> bool:
+        return self._rows_filled >= self._capacity
 
     def add(self, transitions: Transitions) -> None:
         most = self._capacity // 2
@@ -117,6 +131,69 @@ class Replay:
         self._priorities[rows] = priorities
         self._highest_priority = max(self._highest_priority, float(priorities.max()))
 
+    def copy_rows(self, numbers: range) -> dict[str, np.ndarray]:
+        """Each row with the step that led to it. That never changes, so it is saved once."""
+        rows = np.arange(numbers.start, numbers.stop) % self._capacity
+        sources = self._predecessors[rows]
+        linked = self._successors[sources] == rows
+        return (
+            {name: array[rows] for name, array in self._of_observations().items()}
+            | {name: array[sources] for name, array in self._of_actions().items()}
+            | {"rows_back": (rows - sources) % self._capacity * linked}
+        )
+
+    def copy_priorities(self) -> np.ndarray | None:
+        """Those of the held rows, and then the highest so far."""
+        if self._priorities is None:
+            return None
+        rows = np.arange(self.held.start, self.held.stop) % self._capacity
+        return np.append(self._priorities[rows], self._highest_priority)
+
+    def restore(
+        self,
+        held: range,
+        parts: Iterable[tuple[int, Mapping[str, np.ndarray]]],
+        priorities: np.ndarray | None,
+    ) -> int:
+        """Fill a new replay, of any capacity, from copied rows in order. Returns how many lack."""
+        capacity = self._capacity
+        self._first_row, self._rows_written = max(held.start, held.stop - capacity), held.stop
+        present = np.zeros(capacity, bool)
+        for start, part in parts:
+            numbers = start + np.arange(len(part["rows_back"]))
+            wanted = (numbers >= self._first_row) & (numbers < held.stop)
+            rows = numbers[wanted] % capacity
+            for name, array in self._of_observations().items():
+                array[rows] = part[name][wanted]
+            present[rows] = True
+
+            earlier = numbers - part["rows_back"]
+            linked = wanted & (self._first_row <= earlier) & (earlier < numbers)
+            linked &= present[earlier % capacity]
+            sources, rows = earlier[linked] % capacity, numbers[linked] % capacity
+            for name, array in self._of_actions().items():
+                array[sources] = part[name][linked]
+            self._successors[sources], self._predecessors[rows] = rows, sources
+            self.transition_count += len(sources)
+            if self._priorities is not None:
+                own = earlier[linked] - held.start
+                self._priorities[sources] = 1.0 if priorities is None else priorities[own]
+        if priorities is not None:
+            self._highest_priority = float(priorities[-1])
+        self._rows_filled = int(np.count_nonzero(present))
+        return len(self.held) - self._rows_filled
+
+    def _of_observations(self) -> dict[str, np.ndarray]:
+        sensors = {f"sensor_{index}": array for index, array in enumerate(self._observations)}
+        return sensors | {"forbidden": self._forbidden, "terminal": self._terminal}
+
+    def _of_actions(self) -> dict[str, np.ndarray]:
+        return {
+            "continuous_actions": self._continuous_actions,
+            "discrete_actions": self._discrete_actions,
+            "rewards": self._rewards,
+        }
+
     def _add(self, batch: Transitions) -> None:
         if not len(batch):
             return
@@ -141,7 +218,7 @@ class Replay:
         self._continuous_actions[rows] = batch.continuous_actions
         self._discrete_actions[rows] = batch.discrete_actions
         self._rewards[rows] = batch.branch_rewards if self._per_branch else batch.rewards[:, None]
-        self._successors[rows] = next_rows
+        self._successors[rows], self._predecessors[next_rows] = next_rows, rows
         if self._priorities is not None:
             self._priorities[rows] = self._highest_priority
         self.transition_count += len(batch)
@@ -150,6 +227,7 @@ class Replay:
         count = len(forbidden)
         rows = np.arange(self._rows_written, self._rows_written + count) % self._capacity
         self._rows_written += count
+        self._rows_filled += count
         self.transition_count -= int(np.count_nonzero(self._successors[rows] != _NONE))
         for stored, sensor in zip(self._observations, observations, strict=True):
             stored[rows] = sensor
@@ -163,13 +241,13 @@ class Replay:
 
     def _draw_rows(self, count: int) -> np.ndarray:
         if self._priorities is not None:
-            return self._priorities.draw(count, self._random)
+            return self._priorities.draw(count, self.random)
         # Uniform over transitions, by rejecting the rows that start none.
         filled = min(self._rows_written, self._capacity)
         attempts = count * filled // self.transition_count + 16
         rows = np.empty(0, np.int64)
         while len(rows) < count:
-            candidates = self._random.integers(filled, size=attempts)
+            candidates = self.random.integers(filled, size=attempts)
             rows = np.concatenate([rows, candidates[self._successors[candidates] != _NONE]])
         return rows[:count]
 
@@ -181,16 +259,18 @@ def default_capacity(spec: Spec) -> int:
 def row_bytes(spec: Spec) -> int:
     observations = sum(sensor.size * np.dtype(sensor.dtype).itemsize for sensor in spec.sensors)
     discrete = sum(spec.discrete_branches) + 12 * len(spec.discrete_branches)
-    return observations + 4 * spec.continuous_actions + discrete + 38  # links, flags and priority
+    return observations + 4 * spec.continuous_actions + discrete + 46  # links, flags and priority
 
 
-def _refuse_if_too_large(spec: Spec, capacity: int) -> None:
+def refuse_if_too_large(spec: Spec, capacity: int, bytes_taken: int) -> None:
+    """``bytes_taken`` is what the replays of other behaviours will grow to."""
     memory, size = psutil.virtual_memory().total, row_bytes(spec)
     with contextlib.suppress(OSError, ValueError):  # a container's limit, on Linux
         memory = min(memory, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    if capacity * size > 0.8 * memory:
+    if capacity * size + bytes_taken > 0.8 * memory:
+        others = f", of which other behaviours take {bytes_taken / 1e9:.1f}" if bytes_taken else ""
         raise InputError(
             f"A replay of {capacity:,} steps needs {capacity * size / 1e9:,.1f} GB, and this "
-            f"machine has {memory / 1e9:.1f} GB. Set algorithm.replay_size to "
-            f"{memory // 2 // size} or less."
+            f"machine has {memory / 1e9:.1f} GB{others}. Set algorithm.replay_size to "
+            f"{memory // 2 // size // (1 + bool(bytes_taken))} or less."
         )

@@ -10,7 +10,7 @@ _FIRST_CAPACITY = 32
 class Slots:
     """One row of each array per open episode. Rows are reused, and doubled when all are taken."""
 
-    def __init__(self, spec: Spec) -> None:
+    def __init__(self, spec: Spec, memory_size: int = 0) -> None:
         self.observations = [np.zeros((0, *sensor.shape), sensor.dtype) for sensor in spec.sensors]
         self.forbidden = np.zeros((0, sum(spec.discrete_branches)), bool)
         self.continuous_actions = np.zeros((0, spec.continuous_actions), np.float32)
@@ -19,6 +19,7 @@ class Slots:
         self.pending = np.zeros(0, bool)  # the five above hold a decision awaiting its outcome
         self.previous = np.zeros(0, np.int64)
         self.noise = np.zeros((0, spec.continuous_actions), np.float32)
+        self.memory = np.zeros((0, memory_size), np.float32)
 
         self.episode_numbers = np.zeros(0, np.int64)
         self.returns = np.zeros(0, np.float64)
@@ -37,7 +38,7 @@ class Slots:
             self._grow()
         slot = self.free.pop()
         self.pending[slot] = self.dropped[slot] = False
-        self.returns[slot] = self.group_returns[slot] = self.noise[slot] = 0
+        self.returns[slot] = self.group_returns[slot] = self.noise[slot] = self.memory[slot] = 0
         self.lengths[slot] = self.muted_entries[slot] = 0
         self.previous[slot] = -1
         self.last_heard[slot] = now

@@ -23,8 +23,8 @@ MUTED_ENTRIES = 1000
 class Tracker:
     """Follows one behaviour. For each batch call ``match``, choose actions, then ``record``."""
 
-    def __init__(self, spec: Spec) -> None:
-        self.slots = Slots(spec)
+    def __init__(self, spec: Spec, memory_size: int = 0) -> None:
+        self.slots = Slots(spec, memory_size)
         self._slot_of: dict[int, int] = {}
         self._now = 0
         self._longest_silence = 0
@@ -89,6 +89,11 @@ class Tracker:
         """Forget every open episode, as a reset of the pool requires."""
         self.slots.free += self._slot_of.values()
         self._slot_of.clear()
+
+    def forget_worker(self, worker: int) -> None:
+        """Its open episodes are neither reported nor ended, so their last steps bootstrap."""
+        keys = np.fromiter(self._slot_of, np.int64)
+        self.slots.free += map(self._slot_of.pop, keys[key_workers(keys) == worker].tolist())
 
     def oldest_open_episode(self) -> int | None:
         """The lowest number among the episodes that can still be expected to finish."""

@@ -49,6 +49,9 @@ class Transitions:
         ]
         return cls(*joined)
 
+    def to_dict(self) -> dict[str, Any]:
+        return dict(zip(self.__slots__, self._values(), strict=True))
+
     def _values(self) -> list[Any]:
         return [getattr(self, field.name) for field in dataclasses.fields(self)]
 

@@ -17,7 +17,7 @@ class Warmup:
         self.remaining = settings.steps
         self._spec = spec
         self._settings = settings
-        self._random = np.random.default_rng(seed)
+        self.random = np.random.default_rng(seed)
         self._table = None
         if settings.table and settings.steps:
             self._table = read_action_table(settings.table).for_actions(
@@ -38,14 +38,14 @@ class Warmup:
         self.remaining -= len(slots)
         shape = (len(slots), self._spec.continuous_actions)
         if settings.distribution == "uniform":
-            continuous = self._random.uniform(-1, 1, shape)
+            continuous = self.random.uniform(-1, 1, shape)
         else:
-            continuous = self._random.normal(0, settings.gaussian_sigma, shape).clip(-1, 1)
-        discrete = random_allowed(forbidden, self._spec.discrete_branches, self._random)
+            continuous = self.random.normal(0, settings.gaussian_sigma, shape).clip(-1, 1)
+        discrete = random_allowed(forbidden, self._spec.discrete_branches, self.random)
         if self._table:
             self._draw_from_table(*self._table, continuous, discrete, forbidden)
         if settings.ou_sigma:
-            kicks = self._random.normal(0, settings.ou_sigma, shape)
+            kicks = self.random.normal(0, settings.ou_sigma, shape)
             continuous += advance_ou(noise, slots, kicks, settings.ou_theta)
         return Actions(continuous.clip(-1, 1).astype(np.float32), discrete)
 
@@ -57,12 +57,12 @@ class Warmup:
         discrete: np.ndarray,
         forbidden: np.ndarray,
     ) -> None:
-        drawn = table[self._random.integers(len(table), size=len(continuous))]
+        drawn = table[self.random.integers(len(table), size=len(continuous))]
         for action, values in zip(actions, drawn.T, strict=True):
             branch = action - self._spec.continuous_actions
             if branch < 0:
                 continuous[:, action] = values
                 continue
-            columns = sum(self._spec.discrete_branches[:branch]) + values.astype(int)
+            columns = self._spec.branch_starts[branch] + values.astype(int)
             allowed = ~forbidden[np.arange(len(values)), columns]
             discrete[allowed, branch] = values[allowed]

@@ -26,8 +26,8 @@ class Mlp(nn.Module):
         layer_norm: bool = False,
     ) -> None:
         super().__init__()
-        self._activation = ACTIVATIONS[activation]
-        self._layer_norm = layer_norm
+        self.activation = activation
+        self.layer_norm = layer_norm
         sizes = [inputs, *hidden_sizes]
         self.layers = nn.ModuleList(nn.Linear(*pair) for pair in itertools.pairwise(sizes))
         self.head = nn.Linear(sizes[-1], outputs)
@@ -36,7 +36,7 @@ class Mlp(nn.Module):
         return self.head(self.body(values))
 
     def body(self, values: Tensor) -> Tensor:
-        return _hidden(values, self.layers, self._activation, self._layer_norm)
+        return _hidden(values, self.layers, ACTIVATIONS[self.activation], self.layer_norm)
 
     @torch.no_grad()
     def start_near_zero(self) -> None:

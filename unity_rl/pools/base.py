@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Protocol
 
-from unity_rl.steps import Actions, Spec, Steps
+from unity_rl.steps import Actions, Spec, Statistic, Steps
 
 
 class EnvPool(Protocol):
@@ -19,13 +19,27 @@ class EnvPool(Protocol):
     process_count: int
     """How many other processes compete with the trainer for cores."""
 
+    @property
+    def restarts(self) -> int:
+        """How often a failed worker has been launched again."""
+
+    @property
+    def waited_seconds(self) -> float:
+        """The time in ``recv`` so far that was the environments', and not the pool's own."""
+
     def reset(self) -> None:
         """Start every episode afresh. The episodes that were open get no ending."""
 
     def recv(self) -> dict[str, Steps]:
-        """Wait for every worker. Behaviours with no entries are left out."""
+        """Wait for every worker, unless it is restarting. Silent behaviours are left out."""
 
     def send(self, actions: Mapping[str, Actions]) -> None:
         """Answer the decisions of the last ``recv``, in order, without waiting for the result."""
+
+    def take_lost_workers(self) -> list[int]:
+        """Those that failed since the last call. Their open episodes get no ending."""
+
+    def take_statistics(self) -> list[Statistic]:
+        """What the scene has reported since the last call."""
 
     def close(self) -> None: ...

@@ -1,6 +1,7 @@
 """Copies of a Gymnasium environment, each playing the part of a worker with one agent."""
 
 import sys
+import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ import numpy as np
 
 from unity_rl.errors import InputError, RunError
 from unity_rl.pools.gym_spaces import ActionWriter, ObservationReader
-from unity_rl.steps import Actions, Spec, Steps, agent_keys
+from unity_rl.steps import Actions, Spec, Statistic, Steps, agent_keys
 
 
 class _Entry(NamedTuple):
@@ -22,12 +23,15 @@ class _Entry(NamedTuple):
     info: dict[str, Any]
 
 
-def make_environment(env_id: str, max_episode_steps: int | None = None) -> gymnasium.Env[Any, Any]:
+def make_environment(
+    env_id: str, max_episode_steps: int | None = None, draws: bool = False
+) -> gymnasium.Env[Any, Any]:
     # gym:MODULE:ID finds a module in the working folder, however the trainer was started.
     if ":" in env_id and str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))
     try:
-        environment = gymnasium.make(env_id, disable_env_checker=True)
+        options: dict[str, Any] = {"render_mode": "rgb_array"} if draws else {}
+        environment = gymnasium.make(env_id, disable_env_checker=True, **options)
     except Exception as error:
         raise InputError(
             f"Cannot make the Gymnasium environment '{env_id}'. {type(error).__name__}: {error}"
@@ -46,7 +50,8 @@ class GymPool:
         seed: int,
         frame_stack: int = 1,
     ) -> None:
-        self.process_count = 0
+        self.process_count = self.restarts = 0
+        self.waited_seconds = 0.0
         self._name = name
         self._environments = [make() for _ in range(copies)]
         self._reader = ObservationReader(self._environments[0].observation_space, frame_stack)
@@ -68,12 +73,38 @@ class GymPool:
 
     def recv(self) -> dict[str, Steps]:
         try:
-            return {self._name: self._to_steps(self._advance())}
+            started = time.perf_counter()
+            entries = self._advance()
+            self.waited_seconds += time.perf_counter() - started
+            return {self._name: self._to_steps(entries)}
         except Exception as error:
             raise RunError(
                 f"The Gymnasium environment '{self._name}' failed with {error!r}. "
                 "Run again with --debug to see where."
             ) from error
+
+    def take_lost_workers(self) -> list[int]:
+        return []
+
+    def take_statistics(self) -> list[Statistic]:
+        return []
+
+    @property
+    def frame_rate(self) -> float:
+        return self._environments[0].metadata.get("render_fps") or 30
+
+    def draw(self) -> np.ndarray:
+        """The first copy, as [height, width, 3] bytes."""
+        try:
+            pixels = np.asarray(self._environments[0].render())
+            if pixels.ndim != 3 or pixels.shape[2] not in (3, 4):
+                raise ValueError("render() gave no colour image")
+        except Exception as error:
+            raise InputError(
+                f"Cannot draw '{self._name}': {error!r}. It needs the render mode rgb_array, and "
+                "whatever library that uses."
+            ) from error
+        return pixels[:, :, :3].astype(np.uint8)
 
     def close(self) -> None:
         environments, self._environments = self._environments, []

@@ -35,15 +35,19 @@ def open_pool(
     settings: EnvSettings,
     log_folder: Path,
     check_stop: Callable[[], None] = lambda: None,
+    *,
     needs_pictures: bool = True,
+    draws: bool = False,
+    wait_for_play: bool = False,
 ) -> EnvPool:
+    """``needs_pictures`` is for a build's cameras, and ``draws`` for Gymnasium's ``render``."""
     # Each kind imports only its own libraries, which shortens start-up.
     program = player_program(settings)
     if settings.kind == "gym":
         from unity_rl.pools.gym import GymPool, make_environment
 
         env_id = str(settings.env).removeprefix("gym:")
-        make = functools.partial(make_environment, env_id, settings.max_episode_steps)
+        make = functools.partial(make_environment, env_id, settings.max_episode_steps, draws)
         return GymPool(
             env_id.rpartition(":")[2],
             make,
@@ -53,6 +57,7 @@ def open_pool(
         )
 
     from unity_rl.bridge.process import Launch
+    from unity_rl.pools.fleet import Fleet
     from unity_rl.pools.unity import UnityPool
 
     graphics = settings.kind == "build" and bool(settings.engine.graphics)
@@ -60,4 +65,4 @@ def open_pool(
     launch = (
         Launch(program, settings.env_args, graphics, watch_for_cameras=watch) if program else None
     )
-    return UnityPool(settings, launch, log_folder, check_stop)
+    return UnityPool(Fleet(settings, launch, log_folder, check_stop, wait_for_play))

@@ -1,128 +1,207 @@
-"""One behaviour's algorithm, with its counters, its TensorBoard log and its checkpoints."""
+"""One behaviour's algorithm, with its counters, its scores and when to log, save and evaluate."""
 
-import math
+import logging
 import statistics
+import time
 from collections import deque
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tensorboardX import SummaryWriter
-from tensorboardX.proto.summary_pb2 import Summary
-
 from unity_rl.algorithms.base import Algorithm
-from unity_rl.errors import DivergedError
+from unity_rl.algorithms.off_policy import OffPolicyAlgorithm
 from unity_rl.experience.collector import Experience
-from unity_rl.experience.transitions import Episode
-from unity_rl.runs.checkpoints import Checkpoint, prune_checkpoints, save_checkpoint
+from unity_rl.runs.reporting import Reporter
 from unity_rl.settings.run import RunSettings
-from unity_rl.steps import Spec
+from unity_rl.storage.checkpoints import Checkpoint
+from unity_rl.storage.events import EVALUATION_TAG
+from unity_rl.storage.ranking import checkpoint_name
+from unity_rl.storage.replay_files import ReplayFiles
+from unity_rl.storage.saving import Saver
 
 SCORE_EPISODES = 100
 NOISE_FREE_WORKER = 0
 
+logger = logging.getLogger(__name__)
+
 
 class Learner:
     def __init__(
-        self, name: str, spec: Spec, algorithm: Algorithm, settings: RunSettings, folder: Path
+        self,
+        name: str,
+        algorithm: Algorithm,
+        settings: RunSettings,
+        folder: Path,
+        resumed: Checkpoint | None = None,
     ) -> None:
-        self._own = settings.for_behavior(name)
-        self.steps = 0
-        self.max_steps = self._own.max_steps
-        self.episodes = 0
+        self.name = name
+        self.algorithm = algorithm
+        self.own = settings.for_behavior(name)
+        self.steps = self.episodes = 0
+        self.max_steps = self.own.max_steps
         self.mean_return: float | None = None
-        self._name = name
-        self._spec = spec
-        self._algorithm = algorithm
+        self.evaluation_due = False
         self._settings = settings
-        self._noise_free_returns: deque[float] = deque(maxlen=SCORE_EPISODES)
-        self._unlogged_noise_free: list[float] = []
-        self._folder = folder
         self._recent_returns: deque[float] = deque(maxlen=SCORE_EPISODES)
-        self._unlogged: list[Episode] = []
-        self._writer = SummaryWriter(str(folder), flush_secs=10)
+        self._noise_free_returns: deque[float] = deque(maxlen=SCORE_EPISODES)
+        self._evaluations: list[float] = []
+        self._evaluated_at: int | None = None
+        self._started = self._saved_at = time.monotonic()
+        if resumed:
+            self._restore(resumed, folder)
+        self._steps_before = self.steps  # the last exchange
+
+        first_step = self.steps + 1 if resumed else 0
+        self.reporter = Reporter(name, algorithm, folder, first_step, settings.histograms)
+        replay = algorithm.replay if isinstance(algorithm, OffPolicyAlgorithm) else None
+        self.saver = Saver(
+            folder, settings.keep_checkpoints, replay if settings.save_replay else None
+        )
 
     @property
     def finished(self) -> bool:
-        return self.steps >= self.max_steps
+        return self.steps >= self.max_steps or self.has_levelled_off
 
     @property
     def solved(self) -> bool:
-        target = self._own.target_return
+        target, evaluation_target = self.own.target_return, self.own.evaluation.target_return
+        if evaluation_target is not None and self._evaluations[-1:] >= [evaluation_target]:
+            return True
         if target is None or self.mean_return is None:
             return False
         return self.episodes >= SCORE_EPISODES and self.mean_return >= target
 
+    @property
+    def has_levelled_off(self) -> bool:
+        scores, patience = self._evaluations, self.own.evaluation.patience
+        if patience is None or len(scores) <= patience:
+            return False
+        gain = max(scores[-patience:]) - max(scores[:-patience])
+        return gain <= self.own.evaluation.min_improvement
+
     def learn(self, experience: Experience) -> None:
-        settings = self._settings
+        self._steps_before = self.steps
         if self.finished:  # it goes on acting until the other behaviours finish
             return
         self.steps += experience.steps
-        transitions, episodes = experience.transitions, experience.episodes
-        if settings.noise_free_worker:
+        transitions, episodes, apart = experience.transitions, experience.episodes, []
+        if self._settings.noise_free_worker:
             apart = [e.total_reward for e in episodes if e.worker == NOISE_FREE_WORKER]
             self._noise_free_returns.extend(apart)
-            self._unlogged_noise_free += apart
             episodes = [episode for episode in episodes if episode.worker != NOISE_FREE_WORKER]
-            if self._algorithm.on_policy:  # its actions were not drawn from the policy
+            if self.algorithm.on_policy:  # its actions were not drawn from the policy
                 transitions = transitions[transitions.workers != NOISE_FREE_WORKER]
         if episodes:
             self.episodes += len(episodes)
-            self._unlogged += episodes
-            self._recent_returns.extend(episode.total_reward for episode in episodes)
-            self.mean_return = statistics.fmean(self._recent_returns)
-        self._algorithm.observe(transitions)
-        self._algorithm.update()
-        before = self.steps - experience.steps
-        if self.steps // settings.log_interval > before // settings.log_interval:
-            self._log_and_check()
-        if self.steps // settings.checkpoint_interval > before // settings.checkpoint_interval:
+            self._add_returns([episode.total_reward for episode in episodes])
+        self.reporter.add(transitions, episodes, apart)
+        self.algorithm.observe(transitions)
+        self.algorithm.update()
+
+    def log_and_save(self) -> None:
+        """Whatever the last ``learn`` has made due."""
+        settings = self._settings
+        self.saver.keep_up()
+        if self._has_passed(settings.log_interval):
+            self.reporter.write(self.steps, self._seconds)
+        if self._has_passed(self.own.evaluation.interval):
+            self.evaluation_due = True  # which ends with a save
+        elif self._has_passed(settings.checkpoint_interval) or (
+            self.steps > self._steps_before
+            and time.monotonic() - self._saved_at >= settings.checkpoint_seconds
+        ):
             self.save()
 
+    def record_evaluation(self, scalars: Mapping[str, float]) -> None:
+        """``scalars`` is empty if no episode finished."""
+        self.evaluation_due = False
+        if scalars:
+            self._evaluations.append(scalars[EVALUATION_TAG])
+            self._evaluated_at = self.steps
+            self.reporter.write(self.steps, self._seconds, scalars)
+        self.save()
+
     def save(self) -> Path:
-        self._log_and_check()
+        """The file is there once ``saver.wait`` has returned."""
+        self.reporter.write(self.steps, self._seconds)
+        algorithm, self._saved_at = self.algorithm, time.monotonic()
         checkpoint = Checkpoint(
-            behavior=self._name,
-            spec=self._spec,
-            settings=self._own.algorithm,
+            behavior=self.name,
+            spec=algorithm.context.spec,
+            settings=self.own.algorithm,
             steps=self.steps,
             episodes=self.episodes,
             recent_returns=list(self._recent_returns),
-            algorithm=self._algorithm.state_dict(),
+            algorithm=algorithm.state_dict(),
+            seconds=self._seconds,
+            noise_free_returns=list(self._noise_free_returns),
+            evaluations=self._evaluations,
+            random=algorithm.random_state(),
+            experience=algorithm.experience_state() if self._settings.save_replay else None,
         )
-        path = save_checkpoint(checkpoint, self._folder, self.mean_return)
-        prune_checkpoints(self._folder, self._settings.keep_checkpoints)
-        return path
+        evaluated = self._evaluated_at == self.steps
+        score = self._evaluations[-1] if evaluated else self.mean_return
+        return self.saver.save(checkpoint, checkpoint_name(self.steps, score, evaluated))
 
     def summary(self) -> dict[str, Any]:
-        summary = {
-            "steps": self.steps,
-            "updates": self._algorithm.updates,
-            "episodes": self.episodes,
-            "mean_return": self.mean_return,
+        returns = self._recent_returns, self._noise_free_returns, self._evaluations
+        return _summarize(self.steps, self.algorithm.updates, self.episodes, *returns)
+
+    @property
+    def _seconds(self) -> float:
+        return time.monotonic() - self._started
+
+    def _has_passed(self, interval: int | None) -> bool:
+        return interval is not None and self.steps // interval > self._steps_before // interval
+
+    def _add_returns(self, returns: list[float]) -> None:
+        self._recent_returns.extend(returns)
+        if returns:
+            self.mean_return = statistics.fmean(self._recent_returns)
+
+    def _restore(self, checkpoint: Checkpoint, folder: Path) -> None:
+        self.steps, self.episodes = checkpoint.steps, checkpoint.episodes
+        self._add_returns(checkpoint.recent_returns)
+        self._noise_free_returns.extend(checkpoint.noise_free_returns)
+        self._evaluations += checkpoint.evaluations
+        self._started -= checkpoint.seconds
+        algorithm, experience = self.algorithm, checkpoint.experience
+        algorithm.load_state_dict(checkpoint.algorithm)
+        if checkpoint.random:
+            algorithm.load_random_state(checkpoint.random)
+        if not checkpoint.spec.stores_like(algorithm.context.spec):
+            logger.warning(
+                "'%s' now compresses its images otherwise, so replay is lost.", self.name
+            )
+            experience = None
+        if lost := algorithm.load_experience(experience, ReplayFiles(folder).read):
+            logger.warning(
+                "%s steps of replay are missing or damaged in %s. The run goes on without them.",
+                *(f"{lost:,}", folder),
+            )
+
+
+def summarize_stored(checkpoint: Checkpoint) -> dict[str, Any]:
+    counters = checkpoint.steps, checkpoint.algorithm["updates"], checkpoint.episodes
+    returns = checkpoint.recent_returns, checkpoint.noise_free_returns, checkpoint.evaluations
+    return _summarize(*counters, *returns)
+
+
+def _summarize(
+    steps: int,
+    updates: int,
+    episodes: int,
+    returns: Sequence[float],
+    noise_free_returns: Sequence[float],
+    evaluations: Sequence[float],
+) -> dict[str, Any]:
+    mean_return = statistics.fmean(returns) if returns else None
+    summary = {"steps": steps, "updates": updates, "episodes": episodes, "mean_return": mean_return}
+    if noise_free_returns:
+        summary["noise_free_return"] = statistics.fmean(noise_free_returns)
+    if evaluations:
+        summary |= {
+            "evaluation_return": evaluations[-1],
+            "best_evaluation_return": max(evaluations),
         }
-        if self._noise_free_returns:
-            summary["noise_free_return"] = statistics.fmean(self._noise_free_returns)
-        return summary
-
-    def close(self) -> None:
-        self._writer.close()
-
-    def _log_and_check(self) -> None:
-        scalars = self._algorithm.metrics()
-        episodes, self._unlogged = self._unlogged, []
-        if episodes:
-            mean = statistics.fmean
-            scalars["Environment/Cumulative Reward"] = mean(e.total_reward for e in episodes)
-            scalars["Environment/Episode Length"] = mean(e.length for e in episodes)
-            if any(group_returns := [episode.total_group_reward for episode in episodes]):
-                scalars["Environment/Group Cumulative Reward"] = mean(group_returns)
-        if self._unlogged_noise_free:
-            scalars["Environment/Noise-free Reward"] = statistics.fmean(self._unlogged_noise_free)
-            self._unlogged_noise_free.clear()
-        for tag, value in scalars.items():
-            # Through the file writer, since add_scalar turns the spaces in a tag into underscores.
-            summary = Summary(value=[Summary.Value(tag=tag, simple_value=value)])
-            self._writer.file_writer.add_summary(summary, self.steps)
-        for tag, value in scalars.items():
-            if not math.isfinite(value):
-                raise DivergedError(self._name, f"'{tag}' is {value}")
+    return summary

@@ -1,6 +1,7 @@
 """A training run from start to end: its folder, its pool and its summary."""
 
 import contextlib
+import functools
 import json
 import logging
 import os
@@ -10,54 +11,89 @@ from pathlib import Path
 from typing import Any
 
 from unity_rl import __version__
+from unity_rl.bridge.builds import absolute_path
 from unity_rl.errors import RunError, StoppedError
 from unity_rl.experience.action_table import read_action_table
 from unity_rl.pools.opening import open_pool
-from unity_rl.runs.folder import SUMMARY, RunFolder
 from unity_rl.runs.stopping import deferred_signals
-from unity_rl.settings.loading import load_settings
+from unity_rl.runs.timing import describe_time
+from unity_rl.settings.loading import load_settings, to_yaml
+from unity_rl.settings.resuming import describe_changes
 from unity_rl.settings.run import RunSettings
+from unity_rl.storage.folder import CONFIGURATION, SUMMARY, RunFolder
+from unity_rl.storage.ranking import latest_step
 
 SUMMARY_FORMAT_VERSION = 1
+_SEEDS_PER_STEP = 4099  # more than there can be workers
 
 logger = logging.getLogger(__name__)
 
 
-def run_training(settings: RunSettings, force: bool, show_progress: bool) -> dict[str, Any]:
+def run_training(
+    settings: RunSettings, config_record: str, resume: bool, force: bool, show_progress: bool
+) -> dict[str, Any]:
     started = time.monotonic()
     settings = _pin_down(settings)
     for table in settings.action_tables():  # a bad one is refused before any player starts
         read_action_table(table)
-    folder = RunFolder(Path(settings.results_dir, str(settings.run_id)))
+    folder = RunFolder(Path(settings.results_dir, str(settings.run_id)), resume)
+    if resume and (
+        changes := describe_changes(load_settings(folder.path / CONFIGURATION), settings)
+    ):
+        logger.info("Resuming with changes: %s.", "; ".join(changes))
+
     with contextlib.ExitStack() as stack:
         check_stop = stack.enter_context(deferred_signals())
         # Torch is slow to load, so a bad path or a taken port is reported first.
-        pool = stack.enter_context(contextlib.closing(open_pool(settings, folder.logs, check_stop)))
+        pool = open_pool(
+            _with_new_episodes(settings, folder),
+            folder.logs,
+            check_stop,
+            wait_for_play=settings.wait_for_play,
+        )
+        stack.callback(pool.close)
         from unity_rl.runs.training import Trainer
 
-        trainer = Trainer(settings, pool, folder)
+        begin = functools.partial(folder.begin, to_yaml(settings.to_dict()), config_record)
+        trainer = Trainer(settings, pool, folder, begin, check_stop)
+
+        def summarize(status: str) -> dict[str, Any]:
+            return {
+                "format_version": SUMMARY_FORMAT_VERSION,
+                "unity_rl_version": __version__,
+                "run": str(folder.path),
+                "status": status,
+                "seconds": round(time.monotonic() - started, 3),
+                "time": {part: round(each, 3) for part, each in trainer.stopwatch.seconds.items()},
+                "restarts": trainer.restarts,
+                "models": trainer.models,
+                "behaviors": trainer.summaries(),
+            }
+
         try:
             check_stop()
         except StoppedError:
-            return _summary(folder, "stopped", started, {})
+            return summarize("stopped")
         stack.enter_context(folder.claim(force))
         stack.callback(pool.close)  # the players write to the folder until they are gone
 
         status = "failed"
         try:
-            status = trainer.run(check_stop, show_progress)
+            status = trainer.run(show_progress)
         except (StoppedError, KeyboardInterrupt) as stop:
             logger.info("%s", str(stop) or "Interrupted.")
             status = "stopped"
         except OSError as error:
             raise RunError(f"{error}. Check the free space in {folder.path}.") from error
         finally:
-            summary = _summary(folder, status, started, trainer.summaries())
+            summary = summarize(status)
             try:
                 if not folder.holds_earlier_run:
                     folder.write_text(SUMMARY, json.dumps(summary, indent=2) + "\n")
             except OSError as error:
                 logger.warning("Cannot write %s: %s.", folder.path / SUMMARY, error.strerror)
+    if any(trainer.stopwatch.seconds.values()):
+        logger.info("%s", describe_time(trainer.stopwatch.seconds, settings))
     return summary
 
 
@@ -67,27 +103,19 @@ def _pin_down(settings: RunSettings) -> RunSettings:
     if settings.seed is None:
         data["seed"] = secrets.randbelow(1_000_000)
     if settings.env and settings.kind == "build":
-        data["env"] = _absolute(settings.env)
+        data["env"] = str(absolute_path(settings.env))
     for behavior in (data, *data["per_behavior"].values()):
         warmup = behavior.get("algorithm", {}).get("warmup", {})
         if warmup.get("table"):
-            warmup["table"] = _absolute(warmup["table"])
+            warmup["table"] = str(absolute_path(warmup["table"]))
+        if source := behavior.get("initialize_from"):
+            by_id = absolute_path(settings.results_dir) / source
+            is_id = Path(source).name == source and os.path.isdir(by_id)  # noqa: PTH112
+            behavior["initialize_from"] = str(by_id if is_id else absolute_path(source))
     return load_settings(data)
 
 
-def _absolute(path: str) -> str:
-    return os.path.abspath(Path(path).expanduser())  # noqa: PTH100 (keeps symlinks)
-
-
-def _summary(
-    folder: RunFolder, status: str, started: float, behaviors: dict[str, Any]
-) -> dict[str, Any]:
-    return {
-        "format_version": SUMMARY_FORMAT_VERSION,
-        "unity_rl_version": __version__,
-        "run": str(folder.path),
-        "status": status,
-        "seconds": round(time.monotonic() - started, 3),
-        "restarts": 0,
-        "behaviors": behaviors,
-    }
+def _with_new_episodes(settings: RunSettings, folder: RunFolder) -> RunSettings:
+    """With the run's own seed, resumed workers would play its first episodes over again."""
+    shift = _SEEDS_PER_STEP * latest_step(folder.path) if folder.resumed else 0
+    return settings.model_copy(update={"seed": ((settings.seed or 0) + shift) % 2**31})

@@ -15,17 +15,17 @@ from unity_rl.settings.run import EnvSettings
 
 @contextlib.contextmanager
 def visit(
-    settings: EnvSettings, needs_pictures: bool = True
+    settings: EnvSettings, needs_pictures: bool = True, draws: bool = False
 ) -> Iterator[tuple[EnvPool, Callable[[], None]]]:
     """Yield a pool, and the check for Ctrl+C. Players' logs are kept only if one fails."""
     logs = Path(tempfile.mkdtemp(prefix="unity-rl-"))
     keep_logs = False
     try:
-        with (
-            deferred_signals() as check_stop,
-            contextlib.closing(open_pool(settings, logs, check_stop, needs_pictures)) as pool,
-        ):
-            yield pool, check_stop
+        with deferred_signals() as check_stop:
+            pool = open_pool(settings, logs, check_stop, needs_pictures=needs_pictures, draws=draws)
+            with contextlib.closing(pool):
+                yield pool, check_stop
+                keep_logs = pool.restarts > 0
     except RunError:
         keep_logs = any(logs.iterdir())
         raise

@@ -30,16 +30,21 @@ def presets() -> dict[str, Path]:
 
 def load_settings(config: Config, overrides: Mapping[str, Any] | None = None) -> RunSettings:
     """``overrides`` maps dotted keys to values, and beats the config."""
-    if isinstance(config, Mapping):
-        source, document = "config", Document(dict(config), {})
-    else:
-        path = _find_config(os.fspath(config))
-        source, document = str(path), read_yaml(path)
-        _check_document(document, source)
+    source, document = read_config(config)
     settings = validate(RunSettings, document, overrides or {}, source)
     if settings.format_version > FORMAT_VERSION:
         raise _newer_format(source, settings.format_version)
     return settings
+
+
+def read_config(config: Config) -> tuple[str, Document]:
+    """What to call it in messages, and what it says."""
+    if isinstance(config, Mapping):
+        return "config", Document(dict(config), {})
+    path = _find_config(os.fspath(config))
+    document = read_yaml(path)
+    _check_document(document, str(path))
+    return str(path), document
 
 
 def default_run_id(config: Config) -> str:

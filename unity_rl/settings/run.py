@@ -11,7 +11,7 @@ from unity_rl.settings.algorithms import (
     PpoSettings,
     SacSettings,
 )
-from unity_rl.settings.fields import Count, Integer, Positive, PositiveCount, Section
+from unity_rl.settings.fields import Count, Integer, NonNegative, Positive, PositiveCount, Section
 
 FORMAT_VERSION = 1
 
@@ -38,6 +38,7 @@ class EnvSettings(Section):
     seed: _Int32 | None = None
     base_port: Annotated[PositiveCount, Field(le=65535)] | None = None
     timeout_wait: Positive = 60.0
+    max_restarts: Count = 10
     max_episode_steps: PositiveCount | None = None
     frame_stack: Annotated[PositiveCount, Field(le=64)] = 1
     float_image_order: Literal["hwc", "chw"] = "hwc"
@@ -84,11 +85,27 @@ class EnvSettings(Section):
             | self.idle(
                 gym, no_player, "env_args", "base_port", "timeout_wait", "float_image_order"
             )
-            | self.idle(editor, not_launched, "env_args")
+            | self.idle(gym, no_player, "max_restarts")
+            | self.idle(editor, not_launched, "env_args", "max_restarts")
             | self.idle(
                 not gym, "Unity stacks observations in the sensor's Inspector", "frame_stack"
             )
         )
+
+
+class EvaluationSettings(Section):
+    """Playing without exploration, every so often during training."""
+
+    interval: PositiveCount | None = None
+    episodes: PositiveCount = 10
+    max_episode_steps: PositiveCount = 10_000
+    target_return: float | None = None
+    patience: PositiveCount | None = None
+    min_improvement: NonNegative = 0.0
+
+    def unused(self) -> dict[str, str]:
+        off = self.idle(self.interval is None, "interval is not set", *type(self).model_fields)
+        return self.idle(self.patience is None, "patience is not set", "min_improvement") | off
 
 
 class BehaviorSettings(Section):
@@ -96,10 +113,14 @@ class BehaviorSettings(Section):
 
     max_steps: PositiveCount = 1_000_000
     target_return: float | None = None
+    initialize_from: Annotated[str, Field(min_length=1)] | None = None
+    evaluation: EvaluationSettings = EvaluationSettings()
     algorithm: AlgorithmSettings = SacSettings()
 
     def unused(self) -> dict[str, str]:
         algorithm, unused = self.algorithm, super().unused()
+        if (self.evaluation.interval or 0) > self.max_steps:
+            unused["evaluation"] = "max_steps ends the run before its interval has passed"
         if isinstance(algorithm, PpoSettings) and self.max_steps <= algorithm.rollout_size:
             unused["algorithm"] = "max_steps ends the run before its first rollout is full"
         if isinstance(algorithm, OffPolicySettings):
@@ -116,7 +137,11 @@ class RunSettings(BehaviorSettings, EnvSettings):
     noise_free_worker: bool = False
     log_interval: PositiveCount = 2000
     checkpoint_interval: PositiveCount = 50_000
+    checkpoint_seconds: Positive = 300.0
     keep_checkpoints: PositiveCount = 3
+    save_replay: bool = True
+    histograms: bool = False
+    wait_for_play: bool = False
     device: str = "auto"
     threads: Annotated[PositiveCount, Field(le=1024)] | None = None
     per_behavior: dict[str, BehaviorSettings] = Field(default_factory=dict)
@@ -138,8 +163,12 @@ class RunSettings(BehaviorSettings, EnvSettings):
                 raise ValueError(f"teams share one policy, so write '{name}' without its ?team=")
         return behaviors
 
+    @property
+    def every_behavior(self) -> list[BehaviorSettings]:
+        return [self, *self.per_behavior.values()]
+
     def action_tables(self) -> list[str]:
-        algorithms = [each.algorithm for each in (self, *self.per_behavior.values())]
+        algorithms = [each.algorithm for each in self.every_behavior]
         warmups = [each.warmup for each in algorithms if isinstance(each, OffPolicySettings)]
         return [warmup.table for warmup in warmups if warmup.table and warmup.steps]
 
@@ -161,6 +190,18 @@ class RunSettings(BehaviorSettings, EnvSettings):
     def _some_worker_explores(self) -> Self:
         if self.noise_free_worker and self.worker_count < 2:
             raise ValueError("noise_free_worker leaves no worker to explore: raise num_envs")
+        return self
+
+    @model_validator(mode="after")
+    def _evaluation_can_have_a_player(self) -> Self:
+        evaluates = any(each.evaluation.interval for each in self.every_behavior)
+        if evaluates and self.kind in ("build", "standin"):
+            if self.base_port and self.base_port + self.worker_count > 65535:
+                raise ValueError("evaluation's player would pass port 65535: lower base_port")
+            if "-logfile" in map(str.lower, self.env_args):
+                raise ValueError(
+                    "evaluation has a player of its own: remove -logFile from env_args"
+                )
         return self
 
     @field_validator("run_id")
@@ -187,11 +228,21 @@ class RunSettings(BehaviorSettings, EnvSettings):
         return device
 
     def unused(self) -> dict[str, str]:
-        return super().unused() | {
-            f"per_behavior.{name}.{key}": reason
-            for name, behavior in self.per_behavior.items()
-            for key, reason in behavior.unused().items()
-        }
+        unused = self.idle(self.kind != "editor", "env is not editor", "wait_for_play")
+        return (
+            super().unused()
+            | unused
+            | {
+                f"per_behavior.{name}.{key}": reason
+                for name, behavior in self.per_behavior.items()
+                for key, reason in behavior.unused().items()
+            }
+        )
+
+
+def evaluation_seed(seed: int | None) -> int:
+    """Far from the run's, so that evaluation plays episodes that training did not."""
+    return ((seed or 0) + 1_000_003) % 2**31
 
 
 def _differences(shared: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:

@@ -1,0 +1,86 @@
+env: gym:CartPole-v1
+env_args: []
+num_envs: 2
+seed: 0
+base_port: null
+timeout_wait: 60.0
+max_restarts: 10
+max_episode_steps: null
+frame_stack: 1
+float_image_order: hwc
+engine:
+  graphics: null
+  time_scale: 20.0
+  width: 84
+  height: 84
+  quality_level: 5
+  target_frame_rate: -1
+  capture_frame_rate: 60
+max_steps: 120
+target_return: null
+initialize_from: null
+evaluation:
+  interval: 120
+  episodes: 1
+  max_episode_steps: 10000
+  target_return: null
+  patience: null
+  min_improvement: 0.0
+algorithm:
+  name: dqn
+  hidden_sizes:
+  - 4
+  activation: silu
+  visual_encoder: small
+  normalize_observations: true
+  normalize_rewards: true
+  reward_clip: null
+  gamma: 0.99
+  batch_size: 16
+  optimizer: adam
+  learning_rate: 0.001
+  learning_rate_schedule: constant
+  max_gradient_norm: null
+  loss: squared
+  layer_norm: true
+  replay_size: null
+  steps_per_update: 4.0
+  n_step: 3
+  tau: 0.02
+  target_update_interval: 1
+  prioritized_replay:
+    enabled: true
+    alpha: 0.6
+    beta: 0.4
+    final_beta: 1.0
+  warmup:
+    steps: 40
+    distribution: uniform
+    gaussian_sigma: 1.0
+    table: null
+    table_columns: []
+    ou_sigma: 0.0
+    ou_theta: 0.15
+    steps_per_update: null
+  double: true
+  exploration:
+    kind: epsilon
+    start: 1.0
+    end: 0.03
+    steps: 20000
+    evaluation_epsilon: 0.0
+  frozen_heads: []
+format_version: 1
+run_id: dqn
+results_dir: results
+noise_free_worker: false
+log_interval: 2000
+checkpoint_interval: 50000
+checkpoint_seconds: 300.0
+keep_checkpoints: 3
+save_replay: true
+histograms: false
+wait_for_play: false
+device: auto
+threads: null
+per_behavior: {}

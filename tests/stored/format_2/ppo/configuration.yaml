@@ -1,0 +1,70 @@
+env: gym:CartPole-v1
+env_args: []
+num_envs: 2
+seed: 0
+base_port: null
+timeout_wait: 60.0
+max_restarts: 10
+max_episode_steps: null
+frame_stack: 1
+float_image_order: hwc
+engine:
+  graphics: null
+  time_scale: 20.0
+  width: 84
+  height: 84
+  quality_level: 5
+  target_frame_rate: -1
+  capture_frame_rate: 60
+max_steps: 120
+target_return: null
+initialize_from: null
+evaluation:
+  interval: 120
+  episodes: 1
+  max_episode_steps: 10000
+  target_return: null
+  patience: null
+  min_improvement: 0.0
+algorithm:
+  name: ppo
+  hidden_sizes:
+  - 4
+  activation: silu
+  visual_encoder: small
+  normalize_observations: true
+  normalize_rewards: true
+  reward_clip: null
+  gamma: 0.99
+  batch_size: 16
+  optimizer: adam
+  learning_rate: 0.001
+  learning_rate_schedule: constant
+  max_gradient_norm: 0.5
+  loss: squared
+  critic_learning_rate: 0.002
+  rollout_size: 62
+  actor_epochs: 6
+  critic_epochs: 6
+  gae_lambda: 0.9
+  clip: 0.2
+  clip_schedule: constant
+  entropy_weight: 0.003
+  entropy_schedule: constant
+  initial_deviation: 0.6
+  shared_body: false
+  value_weight: 0.5
+format_version: 1
+run_id: ppo
+results_dir: results
+noise_free_worker: false
+log_interval: 2000
+checkpoint_interval: 50000
+checkpoint_seconds: 300.0
+keep_checkpoints: 3
+save_replay: true
+histograms: false
+wait_for_play: false
+device: auto
+threads: null
+per_behavior: {}

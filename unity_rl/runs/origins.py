@@ -1,0 +1,143 @@
+"""Where a behaviour's learning starts from: its own last checkpoint, or another run's weights."""
+
+import logging
+import os
+from pathlib import Path
+
+from unity_rl.errors import InputError
+from unity_rl.settings.algorithms import LearningSettings
+from unity_rl.settings.run import RunSettings
+from unity_rl.steps import Spec
+from unity_rl.storage.checkpoints import (
+    Checkpoint,
+    load_checkpoint,
+    load_checkpoints,
+    load_first_sound,
+)
+from unity_rl.storage.folder import RunFolder, safe_name
+from unity_rl.storage.ranking import ranked, set_aside_later_than
+
+# Weights mean something else, or have another shape, when any of these differs.
+_STRUCTURE = (
+    "name",
+    "hidden_sizes",
+    "activation",
+    "visual_encoder",
+    "layer_norm",
+    "normalize_observations",
+    "value_network",
+    "twin_critics",
+    "shared_body",
+)
+
+logger = logging.getLogger(__name__)
+
+
+class Origins:
+    """Everything is read, and checked against the settings, before any player starts."""
+
+    def __init__(self, settings: RunSettings, folder: RunFolder) -> None:
+        self.stored: dict[str, Checkpoint] = {}  # of resumed behaviours that have yet to appear
+        self._settings = settings
+        self._folder = folder
+        self._paths: dict[str, Path] = {}
+        for behavior_folder in sorted(folder.path.glob("*/")) if folder.resumed else ():
+            if ranked(behavior_folder):
+                path, checkpoint = load_first_sound(behavior_folder)
+                name = checkpoint.behavior
+                _refuse_other_networks(checkpoint, settings.for_behavior(name).algorithm, path)
+                self.stored[name], self._paths[name] = checkpoint, path
+                folder.adopt(name, behavior_folder)
+        if folder.resumed and not self.stored:
+            logger.warning("%s holds no checkpoint, so the run starts again.", folder.path)
+
+        self._sources: dict[str, dict[Path, Checkpoint]] = {}
+        for each in () if self.stored else settings.every_behavior:
+            if each.initialize_from:
+                self._source(each.initialize_from)
+
+    def resumed(self, name: str, spec: Spec) -> Checkpoint | None:
+        checkpoint = self.stored.get(name)
+        if checkpoint is None:
+            return None
+        _refuse_other_spaces(checkpoint, name, spec, self._paths[name])
+        own = self._settings.for_behavior(name).algorithm
+        for key in _starting_values(own):
+            if getattr(own, key) != getattr(checkpoint.settings, key):
+                logger.warning(
+                    "'algorithm.%s' has no effect: it goes on from its learned value.", key
+                )
+        return checkpoint
+
+    def commit(self, name: str) -> None:
+        """The behaviour is going ahead from its checkpoint."""
+        logger.info("Resuming '%s' from %s.", name, self._paths[name].name)
+        set_aside_later_than(self._paths[name])
+        del self.stored[name]
+
+    def refuse_stranger(self, name: str, scene: dict[str, Spec]) -> None:
+        """A scene with none of the run's behaviours is the wrong one, more likely than not."""
+        is_new = not (self._folder.path / safe_name(name)).is_dir()
+        if is_new and self._folder.holds_earlier_run and self.stored.keys().isdisjoint(scene):
+            for known, checkpoint in self.stored.items():
+                raise InputError(
+                    f"The run trained '{known}', with {checkpoint.spec}, and this scene has "
+                    f"'{name}', with {scene[name]}. Resume in the same scene, or start a new run "
+                    "from its weights with --initialize-from."
+                )
+
+    def initial(self, name: str, spec: Spec) -> Checkpoint | None:
+        """The namesake in the run that ``initialize_from`` names, or its only behaviour."""
+        own = self._settings.for_behavior(name)
+        if own.initialize_from is None:
+            return None
+        found = self._source(own.initialize_from)
+        matches = [path for path, each in found.items() if each.behavior == name or len(found) == 1]
+        if not matches:
+            names = ", ".join(repr(each.behavior) for each in found.values())
+            raise InputError(
+                f"{own.initialize_from} has weights for {names}, and none for '{name}'. Under "
+                "per_behavior, set its initialize_from to a checkpoint file, or to null."
+            )
+        path = matches[0]
+        _refuse_other_networks(found[path], own.algorithm, path)
+        _refuse_other_spaces(found[path], name, spec, path)
+        logger.info("'%s' starts from the weights in %s.", name, path)
+        return found[path]
+
+    def _source(self, source: str) -> dict[Path, Checkpoint]:
+        if source not in self._sources:
+            path = Path(source)
+            if not os.path.exists(path):  # noqa: PTH110 (never raises)
+                raise InputError(
+                    f"initialize_from is {path}, which does not exist. Give a run's folder, its "
+                    "ID, or a checkpoint file."
+                )
+            self._sources[source] = (
+                load_checkpoints(path, "latest") if path.is_dir() else {path: load_checkpoint(path)}
+            )
+        return self._sources[source]
+
+
+def _starting_values(settings: LearningSettings) -> list[str]:
+    if getattr(settings, "learn_temperature", False):
+        return ["temperature"]
+    return ["initial_deviation"] if hasattr(settings, "initial_deviation") else []
+
+
+def _refuse_other_networks(checkpoint: Checkpoint, settings: LearningSettings, path: Path) -> None:
+    old, new = (each.model_dump(mode="json") for each in (checkpoint.settings, settings))
+    for key in _STRUCTURE:
+        if old.get(key) != new.get(key):
+            raise InputError(
+                f"{path} was trained with algorithm.{key} {old[key]}, and this run has "
+                f"{new[key]}. Its weights fit only the first: set that, or train afresh."
+            )
+
+
+def _refuse_other_spaces(checkpoint: Checkpoint, name: str, spec: Spec, path: Path) -> None:
+    if not checkpoint.spec.fits(spec):
+        raise InputError(
+            f"{path} was trained with {checkpoint.spec}, but '{name}' in this scene has {spec}. "
+            "Use the scene that it was trained on, or train afresh."
+        )

@@ -1,0 +1,108 @@
+"""Evaluating the policies during training."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import numpy as np
+
+from unity_rl.experience.collector import Controller
+from unity_rl.pools.base import EnvPool
+from unity_rl.pools.opening import open_pool
+from unity_rl.runs.learner import Learner
+from unity_rl.runs.playing import Trial, describe
+from unity_rl.settings.run import RunSettings, evaluation_seed
+from unity_rl.steps import Spec
+from unity_rl.storage.events import EVALUATION_TAG
+
+logger = logging.getLogger(__name__)
+
+
+class Evaluator:
+    """Has workers of its own, so that training's episodes go on. The Editor has to be shared."""
+
+    def __init__(
+        self,
+        settings: RunSettings,
+        training_pool: EnvPool,
+        log_folder: Path,
+        check_stop: Callable[[], None],
+    ) -> None:
+        self.shares_pool = settings.kind == "editor"
+        self._settings = settings
+        self._pool = training_pool if self.shares_pool else None
+        self._log_folder = log_folder
+        self._check_stop = check_stop
+
+    @property
+    def restarts(self) -> int:
+        return self._pool.restarts if self._pool and not self.shares_pool else 0
+
+    def evaluate(self, learners: Mapping[str, Learner]) -> None:
+        """Those that are due. The others play along."""
+        due = {name: each.own.evaluation for name, each in learners.items() if each.evaluation_due}
+        seed = evaluation_seed(self._settings.seed)
+
+        def cast(name: str, spec: Spec) -> tuple[str, Controller] | None:
+            if name not in learners:
+                return None
+            algorithm, settings = learners[name].algorithm, learners[name].own.algorithm
+            return name, algorithm.evaluation_controller(algorithm.policy, settings, seed)
+
+        counts = {name: each.episodes for name, each in due.items()}
+        limit = self._settings.max_episode_steps or np.inf
+        limit = int(min(limit, *(each.max_episode_steps for each in due.values())))
+        self._pool = self._pool or self._open(seed)
+        trial = Trial(self._pool, cast, counts, limit)
+        values: dict[str, list[np.ndarray]] = defaultdict(list)
+        for collected in trial.exchanges():
+            for name in collected.keys() & due.keys():
+                if len(seen := collected[name].transitions):
+                    estimate = learners[name].algorithm.estimate_values
+                    values[name].append(estimate(seen.observations, seen.forbidden))
+            trial.collector.take_statistics()  # they would be taken for training's
+            self._check_stop()
+
+        played = trial.episodes()
+        for name in due:
+            if name in played and values[name]:
+                _record(learners[name], describe(played[name]), np.concatenate(values[name]).mean())
+            else:
+                logger.warning("No evaluation episode of '%s' finished, so it has no score.", name)
+                learners[name].record_evaluation({})
+
+    def close(self) -> None:
+        if self._pool and not self.shares_pool:
+            self._pool.close()
+
+    def _open(self, seed: int) -> EnvPool:
+        settings = self._settings
+        episodes = max(each.evaluation.episodes for each in settings.every_behavior)
+        changes = {
+            "num_envs": min(episodes, 20) if settings.kind == "gym" else 1,
+            "base_port": settings.base_port and settings.base_port + settings.worker_count,
+            "seed": seed,
+        }
+        return open_pool(settings.model_copy(update=changes), self._log_folder, self._check_stop)
+
+
+def _record(learner: Learner, scores: Mapping[str, float], value: float) -> None:
+    logger.info(
+        "Evaluated '%s' at step %s: mean return %.2f, best %.2f, length %.0f, mean value %.3g.",
+        *(learner.name, f"{learner.steps:,}", scores["mean_return"], scores["max_return"]),
+        *(scores["mean_length"], value),
+    )
+    learner.record_evaluation(
+        {
+            EVALUATION_TAG: scores["mean_return"],
+            "Evaluation/Best Return": scores["max_return"],
+            "Evaluation/Episode Length": scores["mean_length"],
+            "Evaluation/Mean Value": value,
+        }
+    )
+    if learner.has_levelled_off:
+        logger.info(
+            "'%s' has not improved in %d evaluations, so it stops learning.",
+            *(learner.name, learner.own.evaluation.patience),
+        )

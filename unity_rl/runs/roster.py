@@ -1,0 +1,121 @@
+"""Setting up a learner for each behaviour as it appears."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from unity_rl.algorithms.base import Algorithm, Context
+from unity_rl.algorithms.off_policy import OffPolicyAlgorithm
+from unity_rl.algorithms.registry import choose_algorithm
+from unity_rl.pools.base import EnvPool
+from unity_rl.runs import hardware
+from unity_rl.runs.learner import Learner, summarize_stored
+from unity_rl.runs.origins import Origins
+from unity_rl.settings.explaining import nearest
+from unity_rl.settings.run import RunSettings
+from unity_rl.settings.scene import unused_in_scene
+from unity_rl.steps import Spec
+from unity_rl.storage.folder import RunFolder
+
+logger = logging.getLogger(__name__)
+
+
+class Roster:
+    def __init__(
+        self,
+        settings: RunSettings,
+        pool: EnvPool,
+        folder: RunFolder,
+        device: torch.device,
+        begin: Callable[[], None],
+    ) -> None:
+        self.learners: dict[str, Learner] = {}
+        self._settings = settings
+        self._pool = pool
+        self._folder = folder
+        self._device = device
+        self._begin = begin
+        self._origins: Origins | None = None
+
+    def prepare(self) -> None:
+        """Call once the folder is claimed."""
+        self._origins = Origins(self._settings, self._folder)
+        if not self._folder.holds_earlier_run:
+            self._begin()
+
+    def add(self, name: str, spec: Spec) -> Learner:
+        origins, settings = self._origins, self._settings
+        assert origins is not None
+        origins.refuse_stranger(name, self._pool.specs)
+        resumed = origins.resumed(name, spec)
+        initial = None if resumed else origins.initial(name, spec)
+        algorithm = self._make_algorithm(name, spec)
+        if initial:
+            algorithm.load_weights(initial.algorithm)
+
+        if self._folder.holds_earlier_run:  # it is changed only for a run that can train
+            self._begin()
+        if resumed:
+            origins.commit(name)
+        learner = Learner(name, algorithm, settings, self._folder.behavior(name), resumed)
+        if learner.own.initialize_from and isinstance(algorithm, OffPolicyAlgorithm):
+            algorithm.warmup.remaining = 0  # the given policy fills replay better than chance
+        if learner.finished or learner.solved:
+            logger.warning(
+                "'%s' is already done, at %s steps. To train on, raise max_steps, its target or "
+                "evaluation.patience, whichever ended it.",
+                *(name, f"{learner.steps:,}"),
+            )
+        self.learners[name] = learner
+        return learner
+
+    def summaries(self) -> dict[str, dict[str, Any]]:
+        absent = self._origins.stored if self._origins else {}
+        return {name: learner.summary() for name, learner in self.learners.items()} | {
+            name: summarize_stored(checkpoint) for name, checkpoint in absent.items()
+        }
+
+    def warn_of_idle_settings(self) -> None:
+        for name in self._settings.per_behavior.keys() - self.learners.keys():
+            logger.warning(
+                "per_behavior lists '%s', which never appeared. The scene had: %s.",
+                *(name, ", ".join(self.learners)),
+            )
+        for name, learner in self.learners.items():
+            if not learner.algorithm.updates:
+                logger.warning("'%s' got no update, so it is untrained. Raise max_steps.", name)
+
+    def _make_algorithm(self, name: str, spec: Spec) -> Algorithm:
+        settings = self._settings
+        own = settings.for_behavior(name)
+        absent = settings.per_behavior.keys() - self._pool.specs.keys()
+        if absent and name not in settings.per_behavior:
+            logger.warning(
+                "'%s' takes the run's settings, since per_behavior does not list it. It does "
+                "list '%s', which has not appeared.",
+                *(name, nearest(name, sorted(absent))),
+            )
+        algorithm_type = choose_algorithm(own.algorithm.name, name, spec)
+        seeds = np.random.SeedSequence([settings.seed or 0, len(self.learners)]).generate_state(3)
+        replay_seed, warmup_seed, noise_seed = seeds.tolist()
+        taken = sum(learner.algorithm.replay_bytes for learner in self.learners.values())
+        context = Context(
+            spec, self._device, own.max_steps, replay_seed, warmup_seed, noise_seed, taken
+        )
+        algorithm = algorithm_type(context, own.algorithm)
+        for key, reason in unused_in_scene(own.algorithm, spec).items():
+            logger.warning("'algorithm.%s' has no effect on '%s': %s.", key, name, reason)
+        if settings.threads is None:
+            work = own.algorithm.batch_size * hardware.largest_product(algorithm.policy, spec)
+            wanted = hardware.choose_threads(
+                hardware.usable_cores(), self._pool.process_count, work
+            )
+            torch.set_num_threads(max(wanted, torch.get_num_threads()))
+        logger.info(
+            "Training '%s' with %s: %s. Device: %s, torch threads: %d.",
+            *(name, own.algorithm.name.upper(), spec, self._device, torch.get_num_threads()),
+        )
+        return algorithm

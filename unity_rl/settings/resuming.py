@@ -1,0 +1,68 @@
+"""The settings of a resumed run: those it had, and whatever the user has changed since."""
+
+import contextlib
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from unity_rl.errors import InputError
+from unity_rl.settings.loading import Config, dotted, load_settings, read_config, validate
+from unity_rl.settings.run import RunSettings
+from unity_rl.settings.yaml_text import Document
+
+FORMAT_VERSION = 1
+# Where the folder is and what it is called are not changes to the run.
+_PLACE = ("run_id", "results_dir")
+
+
+def record_of(config: Config) -> str:
+    """What a config said, before any flag. The next resume finds the user's edits by it."""
+    record = {"format_version": FORMAT_VERSION, "config": read_config(config)[1].data}
+    return json.dumps(record, default=str, indent=2) + "\n"
+
+
+def resumed_settings(
+    configuration: Path, record: Path, config: Config, overrides: Mapping[str, Any]
+) -> tuple[RunSettings, str]:
+    """The settings, and the record to keep. Earlier flags hold until something replaces them."""
+    trained = load_settings(configuration).algorithm.name
+    stored, new_record = read_config(configuration)[1].data, record_of(config)
+    before, now = {}, json.loads(new_record)["config"]
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        before = dict(json.loads(record.read_bytes())["config"])
+    if now == stored:  # the run's own configuration.yaml was given
+        now, new_record = before, record_of(before)
+    edited = _with_edits(stored, before, now)
+
+    wanted = (dotted(edited.items()) | dotted(overrides.items())).get("algorithm.name", "sac")
+    if wanted != trained:
+        raise InputError(
+            f"The run in {configuration.parent} was trained with {trained}, so it cannot resume "
+            f"with {wanted}. Give its own config, or choose another --run-id."
+        )
+    return validate(RunSettings, Document(edited, {}), overrides), new_record
+
+
+def describe_changes(old: RunSettings, new: RunSettings) -> list[str]:
+    before, after = (dotted(each.to_dict().items()) for each in (old, new))
+    return [
+        f"{key} from {before.get(key)} to {after.get(key)}"
+        for key in before | after
+        if before.get(key) != after.get(key) and key not in (*_PLACE, "per_behavior")
+    ]
+
+
+def _with_edits(stored: Any, before: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
+    result = dict(stored) if isinstance(stored, dict) else {}
+    for key in before | now:
+        if key in before and key in now and before[key] == now[key]:
+            continue
+        old, new = before.get(key, {}), now.get(key, {})
+        if isinstance(old, dict) and isinstance(new, dict):
+            result[key] = _with_edits(result.get(key), old, new)
+        elif key in now:
+            result[key] = new
+        else:
+            result.pop(key, None)
+    return result

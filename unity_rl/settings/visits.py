@@ -1,0 +1,59 @@
+"""The environment settings of ``eval`` and ``inspect``."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from unity_rl.errors import InputError
+from unity_rl.settings.loading import load_settings, validate, warn_of_unused
+from unity_rl.settings.run import EnvSettings, RunSettings, evaluation_seed
+from unity_rl.settings.yaml_text import Document
+
+_EPSILON = "algorithm.exploration.evaluation_epsilon"
+# A capture frame rate unties game time from the clock, so 0 is part of normal speed.
+_NORMAL_SPEED = {"time_scale": 1, "capture_frame_rate": 0, "target_frame_rate": 60}
+_WINDOW = {"graphics": True, "width": 1280, "height": 720}
+
+
+def env_settings(base: dict[str, Any], overrides: Mapping[str, Any]) -> EnvSettings:
+    settings = validate(EnvSettings, Document(base, {}), overrides)
+    warn_of_unused(settings)
+    return settings
+
+
+def take_epsilon(overrides: dict[str, Any]) -> float | None:
+    """Remove the one setting of an algorithm that evaluation has, and check it."""
+    if (epsilon := overrides.pop(_EPSILON, None)) is None:
+        return None
+    checked = load_settings({"algorithm": {"name": "dqn"}}, {_EPSILON: epsilon})
+    return checked.to_dict()["algorithm"]["exploration"]["evaluation_epsilon"]
+
+
+def evaluation_settings(
+    trained: RunSettings | None,
+    overrides: Mapping[str, Any],
+    episodes: int,
+    render: bool,
+    recording: bool,
+) -> EnvSettings:
+    """Those that trained the policy, if they are known, for one player or a few copies."""
+    trained = trained or RunSettings()
+    base = trained.model_dump(include=set(EnvSettings.model_fields) - {"num_envs", "base_port"})
+    base["seed"] = evaluation_seed(trained.seed)
+    kind = EnvSettings.model_construct(env=str(overrides.get("env", trained.env))).kind
+    if kind != trained.kind:  # they were meant for another kind of player
+        base |= {"env_args": (), "engine": {}}
+        del base["max_restarts"]
+    if kind == trained.kind == "editor":
+        base["base_port"] = trained.base_port
+    if kind == "gym":
+        base["num_envs"] = 1 if render or recording else min(episodes, 20)
+    if render and kind in ("build", "editor"):
+        base["engine"] |= _NORMAL_SPEED
+    if render and kind == "build":
+        base["engine"] |= _WINDOW
+        base["max_restarts"] = 0  # closing the window ends the show
+
+    settings = env_settings(base, overrides)
+    if render and kind == "build" and not settings.engine.graphics:
+        raise InputError("--render needs graphics. Leave out --no-graphics.")
+    return settings

@@ -1,0 +1,1 @@
+"""ONNX files for Unity: writing them, and playing them."""

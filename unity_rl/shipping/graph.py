@@ -1,0 +1,80 @@
+"""A small builder of ONNX graphs, in the dialect that Unity's runtimes read."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+from torch import Tensor
+
+from unity_rl import __version__
+
+# As in Unity's own exports. Barracuda reads nothing much newer.
+OPSET = 9
+IR_VERSION = 4
+BATCH = "batch"
+
+Operand = str | float | np.ndarray | Tensor  # a value's name, or a constant
+
+
+class Graph:
+    def __init__(self) -> None:
+        self._nodes: list[onnx.NodeProto] = []
+        self._constants: list[TensorProto] = []
+        self._inputs: list[onnx.ValueInfoProto] = []
+        self._outputs: list[onnx.ValueInfoProto] = []
+        self._numbers = itertools.count()
+
+    def input(self, name: str, shape: Sequence[int]) -> str:
+        self._inputs.append(helper.make_tensor_value_info(name, TensorProto.FLOAT, [BATCH, *shape]))
+        return name
+
+    def apply(self, operator: str, *operands: Operand, **attributes: Any) -> str:
+        name = f"{operator}_{next(self._numbers)}"
+        inputs = [self._name_of(operand) for operand in operands]
+        self._nodes.append(helper.make_node(operator, inputs, [name], name, **attributes))
+        return name
+
+    def flatten(self, value: str, size: int) -> str:
+        return self.apply("Reshape", value, self._constant(np.array([-1, size], np.int64)))
+
+    def join(self, values: Sequence[str]) -> str:
+        return self.apply("Concat", *values, axis=1)
+
+    def output(self, name: str, value: str, width: int, kind: int = TensorProto.FLOAT) -> None:
+        self._output(name, value, [BATCH, width], kind)
+
+    def constant_output(self, name: str, values: Sequence[Any]) -> None:
+        array = np.array(values, np.float32)
+        self._output(name, self._constant(array), array.shape, TensorProto.FLOAT)
+
+    def model(self) -> onnx.ModelProto:
+        graph = helper.make_graph(
+            self._nodes, "policy", self._inputs, self._outputs, self._constants
+        )
+        model = helper.make_model(
+            graph,
+            ir_version=IR_VERSION,
+            opset_imports=[helper.make_opsetid("", OPSET)],
+            producer_name="unity-rl",
+            producer_version=__version__,
+        )
+        onnx.checker.check_model(model, full_check=True)
+        return model
+
+    def _output(self, name: str, value: str, shape: Sequence[int | str], kind: int) -> None:
+        self._nodes.append(helper.make_node("Identity", [value], [name], name))
+        self._outputs.append(helper.make_tensor_value_info(name, kind, shape))
+
+    def _name_of(self, operand: Operand) -> str:
+        if isinstance(operand, str):
+            return operand
+        values = operand.detach().numpy() if isinstance(operand, Tensor) else operand
+        return self._constant(np.array(values, np.float32, ndmin=1))
+
+    def _constant(self, array: np.ndarray) -> str:
+        name = f"constant_{next(self._numbers)}"
+        self._constants.append(numpy_helper.from_array(array, name))
+        return name

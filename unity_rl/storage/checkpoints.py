@@ -1,0 +1,133 @@
+"""What a checkpoint holds, and reading it. It is tensors and plain data, so that runs no code."""
+
+import io
+import logging
+import zipfile
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from pydantic import TypeAdapter
+
+from unity_rl.algorithms.registry import ALGORITHMS
+from unity_rl.errors import DamagedError, DivergedError, InputError
+from unity_rl.networks.policy import Policy
+from unity_rl.settings.algorithms import AlgorithmSettings, LearningSettings
+from unity_rl.steps import Spec
+from unity_rl.storage.ranking import ranked
+
+FORMAT_VERSION = 2
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    behavior: str
+    spec: Spec
+    settings: LearningSettings
+    steps: int
+    episodes: int
+    recent_returns: list[float]
+    algorithm: dict[str, Any]  # its state_dict
+    # Format 1 has none of the rest.
+    seconds: float = 0.0
+    noise_free_returns: list[float] = field(default_factory=list)
+    evaluations: list[float] = field(default_factory=list)
+    random: dict[str, Any] | None = None
+    experience: dict[str, Any] | None = None
+
+    def policy(self) -> Policy:
+        with torch.random.fork_rng(devices=[]):
+            policy = ALGORITHMS[self.settings.name].make_policy(self.spec, self.settings)
+        policy.load_state_dict(self.algorithm["policy"])
+        return policy
+
+
+def serialize(checkpoint: Checkpoint) -> memoryview:
+    """Into memory: training can then go on, and torch reports a full disk as an internal error."""
+    if not _is_finite(checkpoint.algorithm):
+        raise DivergedError(checkpoint.behavior, "its weights are not finite")
+    contents = vars(checkpoint) | {
+        "format_version": FORMAT_VERSION,
+        "spec": checkpoint.spec.to_dict(),
+        "settings": checkpoint.settings.model_dump(mode="json"),
+    }
+    buffer = io.BytesIO()
+    torch.save(contents, buffer)
+    return buffer.getbuffer()
+
+
+def load_checkpoint(path: Path) -> Checkpoint:
+    try:
+        file = io.BytesIO(path.read_bytes())
+    except OSError as error:
+        raise InputError(f"Cannot read the checkpoint {path}: {error.strerror}.") from error
+    try:
+        if zipfile.ZipFile(file).testzip():  # torch does not check the checksums that it writes
+            raise zipfile.BadZipFile("a checksum is wrong")
+        file.seek(0)
+        contents = torch.load(file, map_location="cpu", weights_only=True)
+        version = contents.pop("format_version")
+        if version <= FORMAT_VERSION:
+            contents["spec"] = Spec.from_dict(contents["spec"])
+            contents["settings"] = TypeAdapter(AlgorithmSettings).validate_python(
+                contents["settings"]
+            )
+            checkpoint = Checkpoint(**contents)
+    except Exception as error:  # a damaged archive can raise nearly anything
+        raise DamagedError(f"{path} is damaged, or is not a unity-rl checkpoint.") from error
+    if version > FORMAT_VERSION:
+        raise InputError(
+            f"{path} has format version {version}, and this unity-rl reads up to {FORMAT_VERSION}. "
+            "Upgrade unity-rl."
+        )
+    if not _is_finite(checkpoint.algorithm):
+        raise DamagedError(f"The policy in {path} is unusable: its weights hold NaN or infinity.")
+    return checkpoint
+
+
+def load_checkpoints(run: Path, choice: str) -> dict[Path, Checkpoint]:
+    """One per behaviour. A named file stands for its own, and any others use their latest."""
+    folders = [folder for folder in sorted(run.glob("*/")) if ranked(folder)]
+    if choice in ("best", "latest"):
+        if not folders:
+            raise InputError(f"{run} holds no checkpoint. Its summary.json says how it ended.")
+        return dict(load_first_sound(folder, choice == "best") for folder in folders)
+    for path in (Path(choice).expanduser(), run / choice, *(each / choice for each in folders)):
+        if path.is_file():
+            named = load_checkpoint(path)
+            others = [
+                each for each in folders if len(folders) > 1 and not each.samefile(path.parent)
+            ]
+            loaded = (load_first_sound(folder) for folder in others)
+            return {at: each for at, each in loaded if each.behavior != named.behavior} | {
+                path: named
+            }
+    raise InputError(f"There is no checkpoint '{choice}'. Use best, latest or a file's path.")
+
+
+def load_first_sound(folder: Path, by_score: bool = False) -> tuple[Path, Checkpoint]:
+    problems = []
+    for path in reversed(ranked(folder, by_score)):
+        try:
+            checkpoint = load_checkpoint(path)
+        except DamagedError as error:
+            problems.append(str(error))
+            continue
+        if problems:
+            logger.warning("%s Falling back to %s.", " ".join(problems), path.name)
+        return path, checkpoint
+    raise DamagedError(
+        f"{' '.join(problems)} There is no other to fall back to. Restore one from a backup, or "
+        "train afresh with another --run-id."
+    )
+
+
+def _is_finite(value: Any) -> bool:
+    if isinstance(value, dict):
+        return all(map(_is_finite, value.values()))
+    if isinstance(value, list):
+        return all(map(_is_finite, value))
+    return not isinstance(value, torch.Tensor) or bool(value.isfinite().all())

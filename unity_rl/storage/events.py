@@ -1,0 +1,108 @@
+"""TensorBoard's event files.
+
+They are written here, not by ``SummaryWriter``, whose thread dies on a full disk and then blocks
+its caller for ever.
+"""
+
+import contextlib
+import logging
+import struct
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from google.protobuf.message import DecodeError
+from tensorboardX.proto.event_pb2 import Event, SessionLog
+from tensorboardX.proto.summary_pb2 import Summary
+from tensorboardX.record_writer import masked_crc32c
+from tensorboardX.summary import make_histogram
+
+from unity_rl.storage.folder import EVENTS_PREFIX
+
+RETURN_TAG = "Environment/Cumulative Reward"
+LENGTH_TAG = "Environment/Episode Length"
+EVALUATION_TAG = "Evaluation/Mean Return"
+SECONDS_TAG = "Time/Seconds"
+
+_HISTOGRAM_BINS = 30
+# A record is its length, that length's checksum, an event, and the event's checksum.
+_LENGTH, _CHECKSUM = struct.Struct("<Q"), struct.Struct("<I")
+
+logger = logging.getLogger(__name__)
+
+
+class Point(NamedTuple):
+    step: int
+    value: float
+    wall_time: float
+
+
+class EventLog:
+    def __init__(self, folder: Path, first_step: int) -> None:
+        """Points from ``first_step`` on in earlier files, which a killed run left, are voided."""
+        seconds, nanoseconds = divmod(time.time_ns(), 10**9)
+        self._path: Path | None = folder / f"{EVENTS_PREFIX}{seconds}.{nanoseconds:09d}"
+        self._append(file_version="brain.Event:2")
+        self._append(step=first_step, session_log=SessionLog(status=SessionLog.START))
+
+    def write(
+        self, step: int, scalars: Mapping[str, float], histograms: Mapping[str, np.ndarray] = {}
+    ) -> None:
+        values = [Summary.Value(tag=tag, simple_value=value) for tag, value in scalars.items()]
+        for tag, samples in histograms.items():
+            with contextlib.suppress(ValueError):  # none, or some that are not finite
+                histogram = make_histogram(samples.astype(np.float64), _HISTOGRAM_BINS)
+                values.append(Summary.Value(tag=tag, histo=histogram))
+        self._append(step=step, summary=Summary(value=values))
+
+    def _append(self, **fields: Any) -> None:
+        if self._path is None:
+            return
+        event = Event(wall_time=time.time(), **fields).SerializeToString()
+        parts = _LENGTH.pack(len(event)), event
+        try:
+            with self._path.open("ab") as file:
+                file.write(b"".join(part + _CHECKSUM.pack(masked_crc32c(part)) for part in parts))
+        except OSError as error:
+            logger.warning(
+                "Cannot write %s: %s. TensorBoard stops here.", self._path, error.strerror
+            )
+            self._path = None
+
+
+def read_scalars(folder: Path) -> dict[str, list[Point]]:
+    """By tag, in order of step, over all the launches of a run."""
+    scalars: dict[str, list[Point]] = defaultdict(list)
+    for path in sorted(folder.glob(f"{EVENTS_PREFIX}*")):
+        for event in read_events(path):
+            if event.session_log.status == SessionLog.START:
+                for points in scalars.values():
+                    _void_from(points, event.step)
+            for value in event.summary.value:
+                if value.HasField("simple_value"):
+                    _void_from(scalars[value.tag], event.step)
+                    scalars[value.tag].append(
+                        Point(event.step, value.simple_value, event.wall_time)
+                    )
+    return {tag: points for tag, points in scalars.items() if points}
+
+
+def read_events(path: Path) -> Iterator[Any]:
+    """Up to the first record that is cut short or damaged."""
+    data, position = path.read_bytes(), 0
+    with contextlib.suppress(struct.error, DecodeError):
+        while True:
+            (size,) = _LENGTH.unpack_from(data, position)
+            start = position + _LENGTH.size + _CHECKSUM.size
+            position = start + size + _CHECKSUM.size
+            if position > len(data):
+                return
+            yield Event.FromString(data[start : start + size])
+
+
+def _void_from(points: list[Point], step: int) -> None:
+    while points and points[-1].step >= step:
+        points.pop()

@@ -1,0 +1,46 @@
+"""Checkpoints' names, and what they tell without being opened: which is latest, and which best."""
+
+import contextlib
+import math
+import re
+from pathlib import Path
+
+from unity_rl.storage.folder import CHECKPOINT_PATTERN, DAMAGED
+
+_NAME = re.compile(
+    r"checkpoint-(?P<step>\d+)(_(?P<kind>return|eval)(?P<score>-?\d+(\.\d+)?(e[+-]\d+)?))?\.pt"
+)
+
+
+def checkpoint_name(steps: int, score: float | None, evaluated: bool) -> str:
+    suffix = "" if score is None else f"_{'eval' if evaluated else 'return'}{score:.5g}"
+    return f"checkpoint-{steps}{suffix}.pt"
+
+
+def ranked(folder: Path, by_score: bool = False) -> list[Path]:
+    """From oldest to latest, or from worst to best. Any evaluated one beats all that were not."""
+    ranks = {}
+    for path in folder.glob(CHECKPOINT_PATTERN):
+        if match := _NAME.fullmatch(path.name):
+            score = match["kind"] == "eval", float(match["score"] or -math.inf)
+            ranks[path] = (*score, int(match["step"])) if by_score else (int(match["step"]), *score)
+    return sorted(ranks, key=ranks.__getitem__)
+
+
+def latest_step(run: Path) -> int:
+    names = (_NAME.fullmatch(path.name) for path in run.glob(f"*/{CHECKPOINT_PATTERN}"))
+    return max((int(match["step"]) for match in names if match), default=0)
+
+
+def prune_checkpoints(folder: Path, keep: int) -> None:
+    """Keep the latest few, and the best."""
+    for path in set(ranked(folder)[:-keep]) - set(ranked(folder, by_score=True)[-1:]):
+        with contextlib.suppress(OSError):  # Windows refuses while an evaluation has it open
+            path.unlink()
+
+
+def set_aside_later_than(sound: Path) -> None:
+    """A run that falls back past damaged checkpoints must not meet them again as its latest."""
+    paths = ranked(sound.parent)
+    for path in paths[paths.index(sound) + 1 :]:
+        path.replace(path.with_name(path.name + DAMAGED))

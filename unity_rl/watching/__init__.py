@@ -1,0 +1,1 @@
+"""Pictures of a policy at play, and plots of its training."""

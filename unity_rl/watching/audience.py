@@ -1,0 +1,114 @@
+"""Turning an evaluation's exchanges into frames, for a window, a video or PNG files."""
+
+import contextlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from unity_rl.bridge.display import has_display
+from unity_rl.errors import InputError
+from unity_rl.pools.base import EnvPool
+from unity_rl.settings.run import EnvSettings
+from unity_rl.steps import Steps
+from unity_rl.watching.outputs import VIDEO_CODECS, Frame, FrameFiles, Output, Video, Window
+from unity_rl.watching.views import View, choose_view
+
+# After this many exchanges a scene has shown its sensors, and a silent agent has left.
+_PATIENCE = 200
+
+
+@dataclass(frozen=True)
+class Wishes:
+    render: bool = False
+    video: Path | None = None
+    frames: Path | None = None
+
+    def needs_frames(self, settings: EnvSettings) -> bool:
+        """Unity has a window of its own."""
+        own_window = self.render and settings.kind in ("gym", "standin")
+        return bool(own_window or self.video or self.frames)
+
+    def refuse_the_impossible(self) -> None:
+        if self.render and not has_display():
+            raise InputError("--render needs a display, and there is none. Use --video FILE.")
+        if self.video and self.video.suffix.lower() not in VIDEO_CODECS:
+            raise InputError(f"--video is {self.video}. End its name with .mp4 or .gif.")
+        if self.frames and any(self.frames.glob("episode-*")):
+            raise InputError(f"{self.frames} already holds frames. Choose another folder.")
+
+
+class Audience:
+    """Follows one agent, so that episodes and steps are that agent's."""
+
+    def __init__(self, wishes: Wishes, settings: EnvSettings, pool: EnvPool, episodes: int) -> None:
+        self._settings = settings
+        self._pool = pool
+        self._episodes = episodes
+        self._view: View | None = None
+        self._key: int | None = None
+        self._episode = self._step = self._silence = 0
+        self._opening: Frame | None = None
+        self._outputs: list[Output] = []
+        with contextlib.ExitStack() as opened:
+            if wishes.video:
+                self._add(Video(wishes.video), opened)
+            if wishes.frames:
+                self._add(FrameFiles(wishes.frames), opened)
+            if wishes.render and settings.kind in ("gym", "standin"):
+                self._add(Window(str(settings.env)), opened)
+            self._cleanup = opened.pop_all()
+
+    def watch(self, batches: Mapping[str, Steps]) -> None:
+        if not self._outputs:
+            return
+        self._silence += 1
+        self._view = self._view or choose_view(self._settings, self._pool)
+        if self._view is None and self._silence > _PATIENCE:
+            self.refuse_if_blind()
+        if self._view is None or self._view.behavior not in batches:
+            return
+        steps = batches[self._view.behavior]
+        for row in self._follow(steps):
+            if self._view.shows_endings or not steps.ended[row]:
+                self._show(self._view.draw(steps, row), self._view.frame_rate)
+            self._step += 1
+            if steps.ended[row]:
+                self._episode, self._step = self._episode + 1, 0
+
+    def refuse_if_blind(self) -> None:
+        if self._outputs and self._view is None:
+            raise InputError(
+                "The scene has no camera sensor, so there is nothing to take frames from. Add "
+                "one, or use --render and a screen recorder."
+            )
+
+    def close(self) -> None:
+        self._cleanup.close()
+
+    def _add(self, output: Output, opened: contextlib.ExitStack) -> None:
+        self._outputs.append(output)
+        opened.callback(output.close)
+
+    def _follow(self, steps: Steps) -> list[int]:
+        """Its rows. Another agent takes over if it has not come back from an ending, or is gone."""
+        deciding = steps.keys[~steps.ended]
+        is_free = self._step == 0 or self._silence > _PATIENCE
+        if is_free and len(deciding) and self._key not in steps.keys:
+            self._key = int(deciding[0])
+            self._episode, self._step = self._episode + (self._step > 0), 0
+        rows = np.flatnonzero(steps.keys == self._key).tolist()
+        if rows:
+            self._silence = 0
+        return rows
+
+    def _show(self, pixels: np.ndarray, frame_rate: float) -> None:
+        frame = Frame(self._episode + 1, self._step, pixels, frame_rate)
+        if self._step == 0:  # held back, since evaluation ends just as an episode opens
+            self._opening = frame
+        elif frame.episode <= self._episodes:
+            for each in filter(None, (self._opening, frame)):
+                for output in self._outputs:
+                    output.add(each)
+            self._opening = None
