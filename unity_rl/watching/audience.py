@@ -1,6 +1,7 @@
 """Turning an evaluation's exchanges into frames, for a window, a video or PNG files."""
 
 import contextlib
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -51,6 +52,8 @@ class Audience:
         self._episode = self._step = self._silence = 0
         self._opening: Frame | None = None
         self._outputs: list[Output] = []
+        if wishes.needs_frames(settings) and not has_display():
+            os.environ.setdefault("SDL_VIDEODRIVER", "dummy")  # or pygame prints an error
         with contextlib.ExitStack() as opened:
             if wishes.video:
                 self._add(Video(wishes.video), opened)
