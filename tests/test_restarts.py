@@ -78,3 +78,13 @@ def test_a_short_soak():
     )
     assert result.returncode == 0, result.stdout + result.stderr
     assert "1 of them during a save" in result.stdout or "2 of them during" in result.stdout
+
+
+def test_a_bad_launch_of_evaluations_player_costs_one_evaluation(train_fake, build, run, caplog):
+    script = build.read_text().replace(
+        "exec", 'case "$*" in *evaluation/*) mkdir once && exit 3;; esac\nexec'
+    )
+    build.write_text(script)
+    assert train_fake(overrides={"evaluation.interval": 100})["status"] == "finished"
+    assert "This evaluation is skipped" in caplog.text
+    assert [path.name[:19] for path in run.glob("Fake/*eval*")] == ["checkpoint-200_eval"]

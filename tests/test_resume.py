@@ -365,7 +365,8 @@ def test_a_run_that_was_killed_before_any_checkpoint_starts_again(run, caplog):
     assert logged_scalars(run / "Pendulum-v1")["Policy/Replay Size"] == {60: 58}
 
 
-def test_each_behaviour_resumes_and_one_that_stays_away_keeps_its_results(train_fake, run):
+def test_each_behaviour_resumes_and_one_that_stays_away_keeps_its_results(train_fake, monkeypatch):
+    monkeypatch.setattr("unity_rl.runs.training.ABSENT_EXCHANGES", 100)
     train_fake("--late-behavior 5")
     behaviors = train_fake("--late-behavior 3", resume=True, max_steps=240)["behaviors"]
     assert [each["steps"] for each in behaviors.values()] == [240, 240]
@@ -379,3 +380,61 @@ def test_weights_that_are_not_finite_are_never_saved(run):
     checkpoint.algorithm["critic_optimizer"]["means"][0].fill_(np.inf)
     with pytest.raises(RunError, match="diverged"):
         serialize(checkpoint)
+
+
+def test_a_copy_of_a_behaviours_folder_is_neither_resumed_nor_removed(run, caplog):
+    train_pendulum()
+    backup = shutil.copytree(run / "Pendulum-v1", run / "backup")
+    before = sorted(backup.rglob("*"))
+    unity_rl.train("sac", resume=True, max_steps=120)
+    assert (run / "Pendulum-v1" / "checkpoint-120.pt").is_file()
+    assert "Ignoring" in caplog.text
+    assert unity_rl.export(run)["models"] == {"Pendulum-v1": str(run / "Pendulum-v1.onnx")}
+    train_pendulum(force=True)
+    assert sorted(backup.rglob("*")) == before
+
+
+def test_a_finished_behaviour_does_not_end_a_resume_before_another_appears(train_fake, run):
+    train_fake("--late-behavior 5", {"per_behavior.Fake.max_steps": 80})
+    behaviors = unity_rl.train("sac", resume=True, max_steps=240)["behaviors"]
+    assert [each["steps"] for each in behaviors.values()] == [80, 240]
+    assert list(unity_rl.export(run, checkpoint=ranked(run / "Late")[0])["models"]) == ["Late"]
+
+    train_pendulum(run_id="other")
+    with pytest.raises(InputError, match=r"Pendulum-v1.*Fake"):
+        unity_rl.evaluate(run, checkpoint=ranked(run.with_name("other") / "Pendulum-v1")[0])
+
+
+def test_a_copied_run_resumes_in_place_with_flags_that_fit_only_its_own_settings(run, tmp_path):
+    train_pendulum()
+    copied = shutil.copytree(run, tmp_path / "elsewhere" / "copied")
+    flags = {"algorithm.replay_size": 50, "noise_free_worker": True}
+    unity_rl.train(copied / "configuration.yaml", resume=True, max_steps=120, overrides=flags)
+    assert (latest(run).steps, latest(copied).steps) == (100, 120)
+    unity_rl.train("sac", resume=True, max_steps=110, overrides=flags)
+    assert latest(run).steps == 110
+
+
+def test_resuming_a_finished_run_saves_nothing_and_warns_of_idle_settings(run, caplog):
+    train_pendulum(overrides=TINY | {"evaluation": {"interval": 100, "episodes": 1}})
+    before = {path: path.read_bytes() for path in run.glob("*/*.pt")}
+    idle = {"algorithm.temperature": 0.9, "initialize_from": "sac", "save_replay": False}
+    unity_rl.train("sac", resume=True, overrides=idle)
+    assert {path: path.read_bytes() for path in run.glob("*/*.pt")} == before
+    assert list(run.glob("*/replay/*"))
+    for text in ("already done", "temperature' has no effect", "initialize_from has no effect"):
+        assert text in caplog.text
+
+
+def test_replay_gives_way_to_a_checkpoint_on_a_full_disk(run, monkeypatch):
+    train_pendulum()
+    write = saving._write
+
+    def full_until_rows_go(path, contents):
+        if len(list(run.glob("*/replay/*"))) > 1:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        write(path, contents)
+
+    monkeypatch.setattr(saving, "_write", full_until_rows_go)
+    assert unity_rl.train("sac", resume=True, max_steps=200)["status"] == "finished"
+    assert latest(run).steps == 200

@@ -13,7 +13,7 @@ from unity_rl.errors import InputError
 from unity_rl.experience.action_table import read_action_table
 from unity_rl.pools.opening import player_program
 from unity_rl.settings.loading import Config, default_run_id, dotted, load_settings, warn_of_unused
-from unity_rl.settings.resuming import record_of, resumed_settings
+from unity_rl.settings.resuming import folder_to_resume, record_of, resumed_settings
 from unity_rl.settings.run import RunSettings
 from unity_rl.settings.visits import env_settings, evaluation_settings, take_epsilon
 from unity_rl.storage.folder import CONFIGURATION, GIVEN_CONFIG, existing_run
@@ -62,19 +62,13 @@ def train(
         initialize_from=initialize_from,
     )
     changes = {**(overrides or {}), **named}
-    settings, record = load_settings(config, changes), record_of(config)
-    run_id = settings.run_id or default_run_id(config)
-    place = {"results_dir": settings.results_dir, "run_id": run_id}
     if resume:
-        folder = Path(settings.results_dir, run_id).expanduser()
-        if not (folder / CONFIGURATION).is_file():
-            raise InputError(
-                f"There is no run to resume in {folder}. Check --run-id and --results-dir, or "
-                "leave out --resume to start one."
-            )
+        folder = folder_to_resume(config, changes, CONFIGURATION)
         stored = folder / CONFIGURATION, folder / GIVEN_CONFIG
         settings, record = resumed_settings(*stored, config, changes)
-    settings = settings.model_copy(update=place)
+    else:
+        settings, record = load_settings(config, changes), record_of(config)
+        settings = settings.model_copy(update={"run_id": settings.run_id or default_run_id(config)})
     warn_of_unused(settings)
     return run_training(settings, record, resume, force, progress)
 

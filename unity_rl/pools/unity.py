@@ -79,12 +79,21 @@ class UnityPool:
             self._names[key] = self._register(player, wire_name)
         return self._names[key]
 
+    def _has_named(self, player: Player, name: str) -> bool:
+        launch = player.index, player.launch
+        return any(key[:2] == launch and each == name for key, each in self._names.items())
+
     def _register(self, player: Player, wire_name: str) -> str:
         name = behavior_name(wire_name)
         spec = player.codec.spec(wire_name)
         known = self.specs.setdefault(name, spec)
         if known.fits(spec) and not known.stores_like(spec):
             raise InputError(f"Give the image sensors of all '{name}' agents one compression type.")
+        if not known.fits(spec) and player.launch and not self._has_named(player, name):
+            raise InputError(
+                f"Behaviour '{name}' had {known}, and since its player started again it has "
+                f"{spec}. Undo that change to the scene and add --resume, or start a new run."
+            )
         if not known.fits(spec):
             raise InputError(
                 f"Behaviour '{name}' has {known}, but '{wire_name}' in player "

@@ -9,9 +9,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from unity_rl.errors import InputError
 from unity_rl.experience.collector import Controller
 from unity_rl.settings.algorithms import DqnSettings, LearningSettings
 from unity_rl.steps import Spec
+from unity_rl.storage.ranking import ranked
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +33,7 @@ def checkpoint_entrants(
 
     from unity_rl.algorithms.registry import ALGORITHMS
     from unity_rl.runs.hardware import torch_configured
-    from unity_rl.storage.checkpoints import Checkpoint, load_checkpoints
+    from unity_rl.storage.checkpoints import Checkpoint, choose_checkpoints, load_checkpoints
 
     def entrant(checkpoint: Checkpoint) -> Entrant:
         settings = _with_epsilon(checkpoint.settings, epsilon, checkpoint.behavior)
@@ -39,8 +41,17 @@ def checkpoint_entrants(
         controller = algorithm.evaluation_controller(checkpoint.policy(), settings, seed)
         return Entrant(str(checkpoint.spec), checkpoint.spec.fits, lambda spec: controller)
 
+    chosen = {each.behavior: each for each in choose_checkpoints(run, choice).values()}
+    if choice not in ("best", "latest") and sum(map(bool, map(ranked, run.glob("*/")))) > 1:
+        latest = {each.behavior: each for each in load_checkpoints(run).values()}
+        if len(latest) > 1 and chosen.keys().isdisjoint(latest):
+            raise InputError(
+                f"{choice} is a policy for {', '.join(map(repr, chosen))}, and this run has "
+                f"{', '.join(map(repr, latest))}. Give the run that it belongs to."
+            )
+        chosen = latest | chosen if len(latest) > 1 else chosen
     with torch_configured(1, seed, torch.device("cpu")):
-        yield {each.behavior: entrant(each) for each in load_checkpoints(run, choice).values()}
+        yield {name: entrant(each) for name, each in chosen.items()}
 
 
 @contextlib.contextmanager

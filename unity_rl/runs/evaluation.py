@@ -49,6 +49,8 @@ def run_evaluation(
                     logger.info("Episodes finished: %s", done or "none yet")
                 check_stop()
             audience.refuse_if_blind()
+            for name in entrants.keys() - playing:
+                logger.warning("'%s' never appeared in the scene, so it has no score.", name)
         except (StoppedError, PlayerQuitError) as stop:
             if isinstance(stop, PlayerQuitError) and not wishes.render:
                 raise

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from unity_rl.errors import RunError
-from unity_rl.storage.checkpoints import Checkpoint, load_checkpoints, load_first_sound
-from unity_rl.storage.folder import model_path, replacing, safe_name
+from unity_rl.storage.checkpoints import Checkpoint, choose_checkpoints, load_first_sound
+from unity_rl.storage.folder import is_folder_of, model_path, replacing, safe_name
 from unity_rl.storage.ranking import ranked
 
 logger = logging.getLogger(__name__)
@@ -15,9 +15,9 @@ logger = logging.getLogger(__name__)
 def run_export(run: Path, choice: str) -> dict[str, str]:
     """The file of each behaviour."""
     models = {}
-    for path, checkpoint in load_checkpoints(run, choice).items():
-        is_own = path.absolute().parent.parent.samefile(run) and path in ranked(path.parent)
-        name = path.absolute().parent.name if is_own else safe_name(checkpoint.behavior)
+    for path, checkpoint in choose_checkpoints(run, choice).items():
+        name, folder = checkpoint.behavior, path.absolute().parent
+        name = folder.name if is_folder_of(name, folder) else safe_name(name)
         models[checkpoint.behavior] = _export(checkpoint, run.absolute() / name)
     return models
 

@@ -41,6 +41,7 @@ class Learner:
         self.max_steps = self.own.max_steps
         self.mean_return: float | None = None
         self.evaluation_due = False
+        self.last_saved: Path | None = None  # if nothing has been learned since
         self._settings = settings
         self._recent_returns: deque[float] = deque(maxlen=SCORE_EPISODES)
         self._noise_free_returns: deque[float] = deque(maxlen=SCORE_EPISODES)
@@ -83,6 +84,7 @@ class Learner:
         self._steps_before = self.steps
         if self.finished:  # it goes on acting until the other behaviours finish
             return
+        self.last_saved = None
         self.steps += experience.steps
         transitions, episodes, apart = experience.transitions, experience.episodes, []
         if self._settings.noise_free_worker:
@@ -141,7 +143,8 @@ class Learner:
         )
         evaluated = self._evaluated_at == self.steps
         score = self._evaluations[-1] if evaluated else self.mean_return
-        return self.saver.save(checkpoint, checkpoint_name(self.steps, score, evaluated))
+        self.last_saved = self.saver.save(checkpoint, checkpoint_name(self.steps, score, evaluated))
+        return self.last_saved
 
     def summary(self) -> dict[str, Any]:
         returns = self._recent_returns, self._noise_free_returns, self._evaluations

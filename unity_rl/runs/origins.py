@@ -10,12 +10,12 @@ from unity_rl.settings.run import RunSettings
 from unity_rl.steps import Spec
 from unity_rl.storage.checkpoints import (
     Checkpoint,
+    choose_checkpoints,
     load_checkpoint,
     load_checkpoints,
-    load_first_sound,
 )
 from unity_rl.storage.folder import RunFolder, safe_name
-from unity_rl.storage.ranking import ranked, set_aside_later_than
+from unity_rl.storage.ranking import set_aside_later_than
 
 # Weights mean something else, or have another shape, when any of these differs.
 _STRUCTURE = (
@@ -41,13 +41,11 @@ class Origins:
         self._settings = settings
         self._folder = folder
         self._paths: dict[str, Path] = {}
-        for behavior_folder in sorted(folder.path.glob("*/")) if folder.resumed else ():
-            if ranked(behavior_folder):
-                path, checkpoint = load_first_sound(behavior_folder)
-                name = checkpoint.behavior
-                _refuse_other_networks(checkpoint, settings.for_behavior(name).algorithm, path)
-                self.stored[name], self._paths[name] = checkpoint, path
-                folder.adopt(name, behavior_folder)
+        for path, checkpoint in load_checkpoints(folder.path).items() if folder.resumed else ():
+            name = checkpoint.behavior
+            _refuse_other_networks(checkpoint, settings.for_behavior(name).algorithm, path)
+            self.stored[name], self._paths[name] = checkpoint, path
+            folder.adopt(name, path.parent)
         if folder.resumed and not self.stored:
             logger.warning("%s holds no checkpoint, so the run starts again.", folder.path)
 
@@ -61,19 +59,15 @@ class Origins:
         if checkpoint is None:
             return None
         _refuse_other_spaces(checkpoint, name, spec, self._paths[name])
-        own = self._settings.for_behavior(name).algorithm
-        for key in _starting_values(own):
-            if getattr(own, key) != getattr(checkpoint.settings, key):
-                logger.warning(
-                    "'algorithm.%s' has no effect: it goes on from its learned value.", key
-                )
+        _warn_of_starting_values(checkpoint, self._settings.for_behavior(name).algorithm)
         return checkpoint
 
-    def commit(self, name: str) -> None:
-        """The behaviour is going ahead from its checkpoint."""
+    def commit(self, name: str) -> Path:
+        """The behaviour is going ahead from its checkpoint, whose path this returns."""
         logger.info("Resuming '%s' from %s.", name, self._paths[name].name)
         set_aside_later_than(self._paths[name])
         del self.stored[name]
+        return self._paths[name]
 
     def refuse_stranger(self, name: str, scene: dict[str, Spec]) -> None:
         """A scene with none of the run's behaviours is the wrong one, more likely than not."""
@@ -102,6 +96,7 @@ class Origins:
         path = matches[0]
         _refuse_other_networks(found[path], own.algorithm, path)
         _refuse_other_spaces(found[path], name, spec, path)
+        _warn_of_starting_values(found[path], own.algorithm)
         logger.info("'%s' starts from the weights in %s.", name, path)
         return found[path]
 
@@ -114,15 +109,17 @@ class Origins:
                     "ID, or a checkpoint file."
                 )
             self._sources[source] = (
-                load_checkpoints(path, "latest") if path.is_dir() else {path: load_checkpoint(path)}
+                choose_checkpoints(path, "latest")
+                if path.is_dir()
+                else {path: load_checkpoint(path)}
             )
         return self._sources[source]
 
 
-def _starting_values(settings: LearningSettings) -> list[str]:
-    if getattr(settings, "learn_temperature", False):
-        return ["temperature"]
-    return ["initial_deviation"] if hasattr(settings, "initial_deviation") else []
+def _warn_of_starting_values(checkpoint: Checkpoint, settings: LearningSettings) -> None:
+    key = "temperature" if getattr(settings, "learn_temperature", False) else "initial_deviation"
+    if getattr(settings, key, None) != getattr(checkpoint.settings, key, None):
+        logger.warning("'algorithm.%s' has no effect: it goes on from its learned value.", key)
 
 
 def _refuse_other_networks(checkpoint: Checkpoint, settings: LearningSettings, path: Path) -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from unity_rl.errors import PlayerError
 from unity_rl.experience.collector import Controller
 from unity_rl.pools.base import EnvPool
 from unity_rl.pools.opening import open_pool
@@ -34,13 +35,38 @@ class Evaluator:
         self._pool = training_pool if self.shares_pool else None
         self._log_folder = log_folder
         self._check_stop = check_stop
+        self._failed_launches = 0
 
     @property
     def restarts(self) -> int:
         return self._pool.restarts if self._pool and not self.shares_pool else 0
 
+    def prepare(self) -> None:
+        """A taken port is then reported at the start, and not hours into the run."""
+        if any(each.evaluation.interval for each in self._settings.every_behavior):
+            self._pool = self._pool or self._open()
+
     def evaluate(self, learners: Mapping[str, Learner]) -> None:
         """Those that are due. The others play along."""
+        try:
+            self._evaluate(learners)
+        except PlayerError as error:
+            # Training has shown that the build works, so a bad first launch is worth another try.
+            self._failed_launches += 1
+            if (
+                self.shares_pool
+                or self.restarts
+                or self._failed_launches > self._settings.max_restarts
+            ):
+                raise
+            logger.warning("This evaluation is skipped, since its player failed. %s", error)
+            self.close()
+            self._pool = None
+            for learner in learners.values():
+                if learner.evaluation_due:
+                    learner.record_evaluation({})
+
+    def _evaluate(self, learners: Mapping[str, Learner]) -> None:
         due = {name: each.own.evaluation for name, each in learners.items() if each.evaluation_due}
         seed = evaluation_seed(self._settings.seed)
 
@@ -53,7 +79,7 @@ class Evaluator:
         counts = {name: each.episodes for name, each in due.items()}
         limit = self._settings.max_episode_steps or np.inf
         limit = int(min(limit, *(each.max_episode_steps for each in due.values())))
-        self._pool = self._pool or self._open(seed)
+        self._pool = self._pool or self._open()
         trial = Trial(self._pool, cast, counts, limit)
         values: dict[str, list[np.ndarray]] = defaultdict(list)
         for collected in trial.exchanges():
@@ -76,13 +102,13 @@ class Evaluator:
         if self._pool and not self.shares_pool:
             self._pool.close()
 
-    def _open(self, seed: int) -> EnvPool:
+    def _open(self) -> EnvPool:
         settings = self._settings
         episodes = max(each.evaluation.episodes for each in settings.every_behavior)
         changes = {
             "num_envs": min(episodes, 20) if settings.kind == "gym" else 1,
             "base_port": settings.base_port and settings.base_port + settings.worker_count,
-            "seed": seed,
+            "seed": evaluation_seed(settings.seed),
         }
         return open_pool(settings.model_copy(update=changes), self._log_folder, self._check_stop)
 

@@ -1,7 +1,8 @@
 """Setting up a learner for each behaviour as it appears."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from unity_rl.settings.explaining import nearest
 from unity_rl.settings.run import RunSettings
 from unity_rl.settings.scene import unused_in_scene
 from unity_rl.steps import Spec
+from unity_rl.storage.checkpoints import copied_folders
 from unity_rl.storage.folder import RunFolder
 
 logger = logging.getLogger(__name__)
@@ -30,7 +32,7 @@ class Roster:
         pool: EnvPool,
         folder: RunFolder,
         device: torch.device,
-        begin: Callable[[], None],
+        begin: Callable[[Collection[Path]], None],
     ) -> None:
         self.learners: dict[str, Learner] = {}
         self._settings = settings
@@ -44,7 +46,7 @@ class Roster:
         """Call once the folder is claimed."""
         self._origins = Origins(self._settings, self._folder)
         if not self._folder.holds_earlier_run:
-            self._begin()
+            self._begin(())
 
     def add(self, name: str, spec: Spec) -> Learner:
         origins, settings = self._origins, self._settings
@@ -57,10 +59,10 @@ class Roster:
             algorithm.load_weights(initial.algorithm)
 
         if self._folder.holds_earlier_run:  # it is changed only for a run that can train
-            self._begin()
-        if resumed:
-            origins.commit(name)
+            self._begin(() if self._folder.resumed else copied_folders(self._folder.path))
+        path = origins.commit(name) if resumed else None
         learner = Learner(name, algorithm, settings, self._folder.behavior(name), resumed)
+        learner.last_saved = path
         if learner.own.initialize_from and isinstance(algorithm, OffPolicyAlgorithm):
             algorithm.warmup.remaining = 0  # the given policy fills replay better than chance
         if learner.finished or learner.solved:
@@ -71,6 +73,13 @@ class Roster:
             )
         self.learners[name] = learner
         return learner
+
+    @property
+    def awaited(self) -> list[str]:
+        """Resumed behaviours that have steps left to take, and have yet to appear."""
+        stored = self._origins.stored if self._origins else {}
+        limits = {name: self._settings.for_behavior(name).max_steps for name in stored}
+        return [name for name, limit in limits.items() if stored[name].steps < limit]
 
     def summaries(self) -> dict[str, dict[str, Any]]:
         absent = self._origins.stored if self._origins else {}
@@ -84,6 +93,8 @@ class Roster:
                 "per_behavior lists '%s', which never appeared. The scene had: %s.",
                 *(name, ", ".join(self.learners)),
             )
+        for name in self.awaited:
+            logger.warning("'%s' did not appear this time, so it was not trained further.", name)
         for name, learner in self.learners.items():
             if not learner.algorithm.updates:
                 logger.warning("'%s' got no update, so it is untrained. Raise max_steps.", name)

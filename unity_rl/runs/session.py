@@ -41,6 +41,8 @@ def run_training(
         changes := describe_changes(load_settings(folder.path / CONFIGURATION), settings)
     ):
         logger.info("Resuming with changes: %s.", "; ".join(changes))
+        if any("initialize_from from" in change for change in changes):
+            logger.warning("initialize_from has no effect on a behaviour that has a checkpoint.")
 
     with contextlib.ExitStack() as stack:
         check_stop = stack.enter_context(deferred_signals())
@@ -84,7 +86,10 @@ def run_training(
             logger.info("%s", str(stop) or "Interrupted.")
             status = "stopped"
         except OSError as error:
-            raise RunError(f"{error}. Check the free space in {folder.path}.") from error
+            raise RunError(
+                f"{error}. Check the free space in {folder.path}. A behaviour's replay folder "
+                "can be deleted."
+            ) from error
         finally:
             summary = summarize(status)
             try:
@@ -92,7 +97,7 @@ def run_training(
                     folder.write_text(SUMMARY, json.dumps(summary, indent=2) + "\n")
             except OSError as error:
                 logger.warning("Cannot write %s: %s.", folder.path / SUMMARY, error.strerror)
-    if any(trainer.stopwatch.seconds.values()):
+    if trainer.stopwatch.seconds["policy"]:  # there was more than the first exchange
         logger.info("%s", describe_time(trainer.stopwatch.seconds, settings))
     return summary
 

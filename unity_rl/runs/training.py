@@ -3,7 +3,8 @@
 import contextlib
 import itertools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from pathlib import Path
 from typing import Any
 
 from unity_rl.errors import DivergedError, PausedError
@@ -30,7 +31,7 @@ class Trainer:
         settings: RunSettings,
         pool: EnvPool,
         folder: RunFolder,
-        begin: Callable[[], None],
+        begin: Callable[[Collection[Path]], None],
         check_stop: Callable[[], None],
     ) -> None:
         """``begin`` takes the folder over from an earlier run. It is put off as long as can be."""
@@ -65,6 +66,7 @@ class Trainer:
             self._at_exit.callback(self._evaluator.close)
             self._at_exit.callback(self._export)
             self._roster.prepare()
+            self._evaluator.prepare()
             self._collector.reset()
             while True:
                 try:
@@ -104,7 +106,8 @@ class Trainer:
                 for name, learner in learners.items()
                 if exchange - last_heard.get(name, 0) < ABSENT_EXCHANGES
             ]
-            if present and all(learner.solved or learner.finished for learner in present):
+            is_done = present and all(learner.solved or learner.finished for learner in present)
+            if is_done and not (exchange < ABSENT_EXCHANGES and self._roster.awaited):
                 return present
             self._check_stop()
 
@@ -139,6 +142,8 @@ class Trainer:
 
 
 def _save_now(learner: Learner) -> None:
-    path = learner.save()
     learner.saver.wait()
-    logger.info("Saved %s", path)
+    if not (learner.last_saved and learner.last_saved.exists()):
+        learner.save()
+        learner.saver.wait()
+    logger.info("Saved %s", learner.last_saved)

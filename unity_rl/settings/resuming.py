@@ -7,7 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from unity_rl.errors import InputError
-from unity_rl.settings.loading import Config, dotted, load_settings, read_config, validate
+from unity_rl.settings.loading import (
+    Config,
+    default_run_id,
+    dotted,
+    load_settings,
+    read_config,
+    validate,
+)
 from unity_rl.settings.run import RunSettings
 from unity_rl.settings.yaml_text import Document
 
@@ -20,6 +27,25 @@ def record_of(config: Config) -> str:
     """What a config said, before any flag. The next resume finds the user's edits by it."""
     record = {"format_version": FORMAT_VERSION, "config": read_config(config)[1].data}
     return json.dumps(record, default=str, indent=2) + "\n"
+
+
+def folder_to_resume(config: Config, overrides: Mapping[str, Any], configuration: str) -> Path:
+    """Only the place is read here: other flags may be valid only with the run's own settings."""
+    given = read_config(config)[1].data
+    place = {key: given[key] for key in _PLACE if key in given}
+    if not isinstance(config, Mapping) and Path(config).name == configuration:
+        own = Path(config).expanduser().absolute().parent  # the run may have been copied or moved
+        place = {"results_dir": own.parent, "run_id": own.name}
+    settings = load_settings(
+        {}, place | {key: overrides[key] for key in _PLACE if key in overrides}
+    )
+    folder = Path(settings.results_dir, settings.run_id or default_run_id(config))
+    if not (folder.expanduser() / configuration).is_file():
+        raise InputError(
+            f"There is no run to resume in {folder}. Check --run-id and --results-dir, or leave "
+            "out --resume to start one."
+        )
+    return folder.expanduser()
 
 
 def resumed_settings(
@@ -41,7 +67,8 @@ def resumed_settings(
             f"The run in {configuration.parent} was trained with {trained}, so it cannot resume "
             f"with {wanted}. Give its own config, or choose another --run-id."
         )
-    return validate(RunSettings, Document(edited, {}), overrides), new_record
+    place = {"results_dir": configuration.parent.parent, "run_id": configuration.parent.name}
+    return validate(RunSettings, Document(edited, {}), {**overrides, **place}), new_record
 
 
 def describe_changes(old: RunSettings, new: RunSettings) -> list[str]:

@@ -1,5 +1,6 @@
 """What a checkpoint holds, and reading it. It is tensors and plain data, so that runs no code."""
 
+import contextlib
 import io
 import logging
 import zipfile
@@ -15,6 +16,7 @@ from unity_rl.errors import DamagedError, DivergedError, InputError
 from unity_rl.networks.policy import Policy
 from unity_rl.settings.algorithms import AlgorithmSettings, LearningSettings
 from unity_rl.steps import Spec
+from unity_rl.storage.folder import is_folder_of
 from unity_rl.storage.ranking import ranked
 
 FORMAT_VERSION = 2
@@ -88,24 +90,43 @@ def load_checkpoint(path: Path) -> Checkpoint:
     return checkpoint
 
 
-def load_checkpoints(run: Path, choice: str) -> dict[Path, Checkpoint]:
-    """One per behaviour. A named file stands for its own, and any others use their latest."""
-    folders = [folder for folder in sorted(run.glob("*/")) if ranked(folder)]
+def load_checkpoints(run: Path, by_score: bool = False) -> dict[Path, Checkpoint]:
+    """The latest or the best of each behaviour."""
+    loaded = {}
+    for folder in filter(ranked, sorted(run.glob("*/"))):
+        path, checkpoint = load_first_sound(folder, by_score)
+        if is_folder_of(checkpoint.behavior, folder):
+            loaded[path] = checkpoint
+        else:
+            logger.warning(
+                "Ignoring %s: it is not the folder of '%s'.", folder, checkpoint.behavior
+            )
+    return loaded
+
+
+def choose_checkpoints(run: Path, choice: str) -> dict[Path, Checkpoint]:
+    """``best`` or ``latest`` of each behaviour, or the one file that ``choice`` names."""
     if choice in ("best", "latest"):
-        if not folders:
-            raise InputError(f"{run} holds no checkpoint. Its summary.json says how it ended.")
-        return dict(load_first_sound(folder, choice == "best") for folder in folders)
-    for path in (Path(choice).expanduser(), run / choice, *(each / choice for each in folders)):
+        if loaded := load_checkpoints(run, choice == "best"):
+            return loaded
+        raise InputError(f"{run} holds no checkpoint. Its summary.json says how it ended.")
+    inside = (folder / choice for folder in (run, *sorted(run.glob("*/"))))
+    for path in (Path(choice).expanduser(), *inside):
         if path.is_file():
-            named = load_checkpoint(path)
-            others = [
-                each for each in folders if len(folders) > 1 and not each.samefile(path.parent)
-            ]
-            loaded = (load_first_sound(folder) for folder in others)
-            return {at: each for at, each in loaded if each.behavior != named.behavior} | {
-                path: named
-            }
+            return {path: load_checkpoint(path)}
     raise InputError(f"There is no checkpoint '{choice}'. Use best, latest or a file's path.")
+
+
+def copied_folders(run: Path) -> set[Path]:
+    """Those that hold another folder's checkpoints, so that a user made them and no run did."""
+    copies = set()
+    for folder in run.glob("*/"):
+        for path in ranked(folder):
+            with contextlib.suppress(InputError):
+                if not is_folder_of(load_checkpoint(path).behavior, folder):
+                    copies.add(folder)
+                break
+    return copies
 
 
 def load_first_sound(folder: Path, by_score: bool = False) -> tuple[Path, Checkpoint]:

@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import re
+import unicodedata
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import IO, Any
@@ -73,13 +74,14 @@ class RunFolder:
                 ) from error
             yield
 
-    def begin(self, configuration: str, given_config: str) -> None:
+    def begin(self, configuration: str, given_config: str, spared: Collection[Path] = ()) -> None:
         """Write this run's settings. Unless it is resumed, an earlier run's results go."""
         self._remove((SUMMARY, *_UNFINISHED_FILES))
         if not self.resumed:
             for checkpoint in list(self.path.glob(f"*/{CHECKPOINT_PATTERN}")):
-                model_path(checkpoint.parent).unlink(missing_ok=True)
-            self._remove(_BEHAVIOR_FILES)
+                if checkpoint.parent not in spared:
+                    model_path(checkpoint.parent).unlink(missing_ok=True)
+            self._remove(_BEHAVIOR_FILES, spared)
         self.holds_earlier_run = False
         self.write_text(CONFIGURATION, configuration)
         self.logs.mkdir(exist_ok=True)
@@ -108,11 +110,13 @@ class RunFolder:
                 return any(self.path.glob(f"*/{CHECKPOINT_PATTERN}"))
         return any(entry.name != _LOCK for entry in self.path.iterdir())
 
-    def _remove(self, patterns: tuple[str, ...]) -> None:
+    def _remove(self, patterns: tuple[str, ...], spared: Collection[Path] = ()) -> None:
         for pattern in patterns:
             for file in list(self.path.glob(pattern)):
                 inner = [self.path / each for each in file.relative_to(self.path).parents[:-1]]
-                if file.is_file() and not any(folder.is_symlink() for folder in inner):
+                if file.is_file() and not any(
+                    folder.is_symlink() or folder in spared for folder in inner
+                ):
                     file.unlink()
                     with contextlib.suppress(OSError):  # they stay while they hold other files
                         for folder in inner:
@@ -142,6 +146,13 @@ def safe_name(behavior: str, taken: Collection[str] = ()) -> str:
     ):
         return f"{safe.replace('.', '_')}_{hashlib.sha256(behavior.encode()).hexdigest()[:8]}"
     return safe
+
+
+def is_folder_of(behavior: str, folder: Path) -> bool:
+    """Under its own name, or the one it gets when another has that. macOS decomposes accents."""
+    names = safe_name(behavior), safe_name(behavior, taken=[behavior]), folder.name
+    *own, found = (unicodedata.normalize("NFC", name).casefold() for name in names)
+    return found in own
 
 
 def model_path(behavior_folder: Path) -> Path:

@@ -54,8 +54,9 @@ class Saver:
         held = self._replay.held if self._replay else range(0)
         if held != self._saved:
             self._saved_before, self._saved = self._saved, held
-        needed = range(self._saved_before.start, held.stop)
-        self._submit(self._write_checkpoint, self._folder / name, contents, needed)
+        self._submit(
+            self._write_checkpoint, self._folder / name, contents, self._saved_before, held
+        )
         return self._folder / name
 
     def wait(self) -> None:
@@ -87,14 +88,24 @@ class Saver:
                 )
             self._has_warned = True
 
-    def _write_checkpoint(self, path: Path, contents: memoryview, needed_rows: range) -> None:
+    def _write_checkpoint(
+        self, path: Path, contents: memoryview, earlier_rows: range, rows: range
+    ) -> None:
         try:
-            with replacing(path) as file:
-                file.write(contents)
+            try:
+                _write(path, contents)
+            except OSError:  # make room: no checkpoint on the disk needs the newest rows
+                self._files.keep_only(range(earlier_rows.stop))
+                _write(path, contents)
         except OSError as error:
             raise RunError(
-                f"Cannot write {path}: {error.strerror}. Earlier checkpoints are kept: "
-                "free some space, then add --resume."
+                f"Cannot write {path}: {error.strerror}. Earlier checkpoints are kept. Free some "
+                "space, or delete the replay folder and set save_replay to false. Then --resume."
             ) from error
         prune_checkpoints(self._folder, self._keep)
-        self._files.keep_only(needed_rows)
+        self._files.keep_only(range(earlier_rows.start, rows.stop))
+
+
+def _write(path: Path, contents: memoryview) -> None:
+    with replacing(path) as file:
+        file.write(contents)

@@ -36,6 +36,8 @@ class Wishes:
             raise InputError("--render needs a display, and there is none. Use --video FILE.")
         if self.video and self.video.suffix.lower() not in VIDEO_CODECS:
             raise InputError(f"--video is {self.video}. End its name with .mp4 or .gif.")
+        if self.video and self.video.is_dir():
+            raise InputError(f"--video is {self.video}, which is a folder. Give it a file's name.")
         if self.frames and any(self.frames.glob("episode-*")):
             raise InputError(f"{self.frames} already holds frames. Choose another folder.")
 
