@@ -125,7 +125,9 @@ def harm_the_players(soak: Soak, faults: int, steps: int) -> None:
     def steps_taken() -> int:
         taken = soak.saved_steps() - first_step
         if taken > 2 * REPLAY_SIZE:  # until replay is full, it is meant to grow
-            memory[taken] = soak.trainer.memory_info().rss / 1e6
+            # Without mapped libraries, whose pages the system may drop, and so hide a leak.
+            usage = soak.trainer.memory_info()
+            memory[taken] = (usage.rss - getattr(usage, "shared", 0)) / 1e6
         return taken
 
     for fault in range(faults):
