@@ -13,9 +13,8 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from measuring import UNITY_RL, describe_machine, evaluate, measure, spread
+from measuring import SEEDS, UNITY_RL, describe_machine, evaluate, measure, spread
 
-SEEDS = 5
 HERE = Path(__file__).parent
 
 
@@ -34,7 +33,9 @@ ROWS = [
     *rows("ppo dqn sac", "gym:CartPole-v1", 475, 200_000),
     *(f"tuned/{path.name}" for path in sorted(HERE.glob("tuned/*.yaml"))),
     *rows("sac", "gym:LunarLanderContinuous-v3", None, 60_000),
-    *rows("sac", "gym:Hopper-v5", None, 60_000),
+    *rows("ppo", "gym:LunarLander-v3", None, 1_000_000),
+    *rows("sac", "gym:Hopper-v5", None, 1_000_000),
+    *rows("sac", "gym:HalfCheetah-v5", None, 1_000_000),
 ]
 
 
@@ -63,6 +64,7 @@ def main() -> None:
     parser.add_argument(
         "--jobs", type=int, default=1, help="runs at once; over 1, nothing is timed"
     )
+    parser.add_argument("--seeds", type=int, default=len(SEEDS), help="at most 5")
     arguments = parser.parse_args()
     chosen = [row for pattern in arguments.patterns for row in ROWS if re.search(pattern, row)]
     digits = {"steps": 0, "return": 2} | (
@@ -73,14 +75,14 @@ def main() -> None:
     print(f"| train | reached the target | {' | '.join(digits)} |")
     with ThreadPoolExecutor(arguments.jobs) as pool:
         pending = {
-            row: [pool.submit(train_and_evaluate, row, seed) for seed in range(SEEDS)]
+            row: [pool.submit(train_and_evaluate, row, seed) for seed in SEEDS[: arguments.seeds]]
             for row in dict.fromkeys(chosen)
         }
         for row, futures in pending.items():
             results = [future.result() for future in futures]
             cells = [spread([each[key] for each in results], digits[key]) for key in digits]
             solved = sum(each["solved"] for each in results)
-            print(f"| {row} | {solved} of {SEEDS} | {' | '.join(cells)} |", flush=True)
+            print(f"| {row} | {solved} of {len(results)} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

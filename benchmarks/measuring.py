@@ -7,13 +7,14 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import psutil
 
 UNITY_RL = [sys.executable, "-m", "unity_rl"]
+SEEDS = range(5)
 
 
 @dataclass(frozen=True)
@@ -23,16 +24,18 @@ class Measured:
     peak_gigabytes: float  # resident, summed over the process and its children
 
 
-def measure(command: Sequence[Any]) -> Measured:
+def measure(command: Sequence[Any], environment: Mapping[str, str] | None = None) -> Measured:
     started = time.perf_counter()
-    process = psutil.Popen(list(map(str, command)), stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+    process = psutil.Popen(
+        list(map(str, command)), stdout=subprocess.PIPE, stderr=subprocess.PIPE, env=environment
+    )
     peak = 0
     while True:
         try:
             output, errors = process.communicate(timeout=1)
             break
         except subprocess.TimeoutExpired:
-            peak = max(peak, _resident_bytes(process))
+            peak = max(peak, resident_bytes(process))
     if process.returncode:
         sys.exit(f"{command} failed:\n{errors.decode()}")
     return Measured(output.decode(), time.perf_counter() - started, peak / 1e9)
@@ -47,14 +50,14 @@ def evaluate(run: os.PathLike[str], episodes: int) -> float:
 def spread(values: Sequence[float], digits: int = 0) -> str:
     """The median, and the range."""
     middle, low, high = (f"{f(values):,.{digits}f}" for f in (statistics.median, min, max))
-    return f"{middle} ({low} to {high})"
+    return middle if len(values) == 1 else f"{middle} ({low} to {high})"
 
 
 def describe_machine() -> str:
     return f"{platform.platform()}, {os.cpu_count()} cores, Python {platform.python_version()}"
 
 
-def _resident_bytes(process: psutil.Process) -> int:
+def resident_bytes(process: psutil.Process) -> int:
     try:
         return sum(each.memory_info().rss for each in [process, *process.children(recursive=True)])
     except psutil.Error:

@@ -1,15 +1,13 @@
-# The stand-in 3DBall, until 100 episodes average 90. Settings left out are those of ppo.yaml.
+# The stand-in 3DBall, until 100 episodes average 90. Settings left out are those of sac.yaml.
 format_version: 1
 env: standin:3dball
 target_return: 90
-max_steps: 200_000
+max_steps: 300_000
 
 algorithm:
-  name: ppo
+  name: sac
   hidden_sizes: [64, 64]
-  rollout_size: 4096
-  gae_lambda: 0.95
-  entropy_weight: 0.001
-  # Once the ball stays up there is little to learn from, and a high rate only unlearns the starts.
-  learning_rate: 0.0005
-  learning_rate_schedule: linear
+  learning_rate: 0.001
+  batch_size: 128
+  steps_per_update: 24
+  gamma: 0.98

@@ -13,7 +13,7 @@ algorithm:
   actor_epochs: 6
   critic_epochs: 6
   gamma: 0.99
-  gae_lambda: 0.9
+  gae_lambda: 0.95
   clip: 0.2
   entropy_weight: 0.003
   shared_body: false

@@ -9,6 +9,7 @@ algorithm:
   learning_rate: 0.005
   steps_per_update: 20
   gamma: 0.96  # two seconds ahead is enough to reach the goal
+  target_entropy_per_action: -0.2  # a sparse reward needs more exploring
   warmup:  # slowly drifting torques lift the arm, where white noise only shakes it
     steps: 10_000
     distribution: gaussian

@@ -47,6 +47,7 @@ def parse_arguments():
     add("--episode-length", type=int, default=10)
     add("--protocol", default="1.5.0")
     add("--sleep", type=float, default=0)
+    add("--slow-worker", type=int, help="the one that sleeps three times as long")
     add("--reward", type=float, help="a constant reward, in place of the task's")
     add("--late-behavior", type=int, help="the step at which a second behaviour appears")
     add("--late-behavior-leaves", type=int, default=10**9)
@@ -143,7 +144,7 @@ class FakePlayer:
         self.note(seed=initialization.seed, side_channel=opening.side_channel.hex())
         for step in range(10**9):
             self.maybe_die(step)
-            time.sleep(options.sleep)
+            time.sleep(options.sleep * (3 if options.slow_worker == self.worker else 1))
             self.step(step)
 
     def step(self, step):

@@ -114,6 +114,7 @@ def test_td3_smooths_takes_the_lower_critic_and_delays_the_actor():
     for algorithm.updates in range(4):
         before = algorithm.target_critics.network.layers[0].bias.clone()
         stepped.append("Policy Loss" in reported(algorithm, two_transitions()))
+        algorithm.update_targets()
         assert torch.equal(before, algorithm.target_critics.network.layers[0].bias) != stepped[-1]
     assert stepped == [True, False, True, False]
 
@@ -161,7 +162,7 @@ def test_dqn_exploration_decays_over_the_stated_steps(kind, halfway):
     for algorithm.transitions in (0, 50, 100, 900):
         algorithm.follow_schedules()
         levels.append(
-            algorithm.noise.epsilon if kind == "epsilon" else algorithm.policy.temperature
+            algorithm.noise.epsilon if kind == "epsilon" else algorithm.policy.temperature.item()
         )
     assert levels == approx([1, halfway, 0.04, 0.04])
 

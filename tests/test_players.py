@@ -279,3 +279,20 @@ def test_with_wait_for_play_the_editor_can_stop_and_play_again(train_fake, run, 
 def test_an_editor_that_never_plays_is_told_what_to_do(train_fake):
     with pytest.raises(unity_rl.RunError, match=r"never connected.*Press Play"):
         train_fake(env="editor", overrides={"base_port": free_port()}, timeout_wait=0.3)
+
+
+def test_first_ready_does_not_wait_for_a_frozen_player(train_fake, observed):
+    options = "--fail freeze --at 3 --worker 0"
+    train_fake(options, {"lockstep": False}, num_envs=3, max_steps=600, timeout_wait=1e6)
+    workers = np.concatenate([batch.workers for batch in observed])
+    assert np.count_nonzero(workers == 0) == 4 * 2
+    assert len(workers) >= 600 - 3 * 4
+
+
+def test_first_ready_gives_each_agent_its_own_action_and_restarts_the_frozen(train_fake, observed):
+    options = "--sleep 0.01 --fail freeze --at 3 --worker 0 --launches 1"
+    summary = train_fake(options, {"lockstep": False}, num_envs=2, max_steps=2400, timeout_wait=3)
+    assert summary["restarts"] == 1
+    for batch in observed:
+        paid = 1 - np.abs(batch.continuous_actions[:, 0] - batch.observations[0][:, 0])
+        assert batch.rewards == pytest.approx(paid, abs=1e-5)

@@ -1,6 +1,4 @@
-import sys
-
-from unity_rl.cli.main import main
+from unity_rl.cli.main import run
 
 if __name__ == "__main__":
-    sys.exit(main())
+    run()

@@ -10,3 +10,4 @@ algorithm:
   actor_epochs: 4
   critic_epochs: 4
   gamma: 0.9
+  gae_lambda: 0.9

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from unity_rl.acceleration.repeating import Method, Repeater
 from unity_rl.algorithms.bookkeeping import Averages, UpdateSchedule
 from unity_rl.experience.collector import Controller
 from unity_rl.experience.transitions import Transitions
@@ -37,6 +38,9 @@ class Context:
     warmup_seed: int
     noise_seed: int
     replay_bytes_taken: int = 0  # by the scene's other behaviours
+    method: Method = "eager"  # of running updates
+    bf16: bool = False  # for the hidden layers of critics
+    compile_from: int | None = None  # the update at which the method changes to that
 
 
 class Algorithm(ABC):
@@ -47,12 +51,17 @@ class Algorithm(ABC):
     def __init__(self, context: Context, settings: LearningSettings) -> None:
         self.context = context
         self.policy = self.make_policy(context.spec, settings).to(context.device)
+        self.repeat = Repeater(context.method)
+        if context.method != "eager" and context.device.type == "cpu":
+            self.policy.repeat = Repeater("tape")  # its batches vary too much to compile
         self.reward_scaler = RewardScaler(settings.gamma, settings.normalize_rewards)
         self.averages = Averages()
         self.transitions = 0
         self.episodes = 0
         self.updates = 0
         self.replay_bytes = 0  # once it is full
+        self._is_on_cpu = context.device.type == "cpu"
+        self._has_schedule = settings.learning_rate_schedule != "constant"
         self._reward_clip = settings.reward_clip
 
     @staticmethod
@@ -105,12 +114,14 @@ class Algorithm(ABC):
         return min(self.transitions / self.context.max_steps, 1.0)
 
     def follow_schedules(self) -> None:
-        for part in vars(self).values():
-            if isinstance(part, Optimizer):
-                part.follow_schedule(self.progress)
+        if self._has_schedule:
+            for part in vars(self).values():
+                if isinstance(part, Optimizer):
+                    part.follow_schedule(self.progress)
 
     def tensor(self, array: np.ndarray) -> Tensor:
-        return torch.from_numpy(array).to(self.context.device)
+        tensor = torch.from_numpy(array)
+        return tensor if self._is_on_cpu else tensor.to(self.context.device)
 
     def metrics(self) -> dict[str, float]:
         """Means since the last call, by TensorBoard tag."""

@@ -27,7 +27,8 @@ class Cacla(OffPolicyAlgorithm):
         super().__init__(context, settings)
         self.settings = settings
         self.noise = ContinuousNoise(settings.noise, context.noise_seed)
-        self.value = make_critics(1, self.policy.encoder.size, 1, settings).to(context.device)
+        self.value = make_critics(1, self.policy.encoder.size, 1, settings, context.bf16)
+        self.value.to(context.device)
         self.target = Target(self.value, settings)
         critic_parameters = [*self.value.parameters(), *self.policy.encoder.parameters()]
         self.critic_optimizer = Optimizer(
@@ -57,7 +58,6 @@ class Cacla(OffPolicyAlgorithm):
         actor_loss = (weights * distances.square().sum(dim=1)).sum() / weights.sum().clamp(min=1e-8)
 
         minimize(critic_loss + actor_loss, [self.critic_optimizer, self.actor_optimizer])
-        self.target.step()
         return {
             "Losses/Value Loss": critic_loss,
             "Losses/Policy Loss": actor_loss,

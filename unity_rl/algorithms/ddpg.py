@@ -32,9 +32,8 @@ class Ddpg(OffPolicyAlgorithm):
         self.settings = settings
         self.noise = ContinuousNoise(settings.noise, context.noise_seed)
         inputs = self.policy.encoder.size + context.spec.continuous_actions
-        self.critics = make_critics(1 + settings.twin_critics, inputs, 1, settings).to(
-            context.device
-        )
+        self.critics = make_critics(1 + settings.twin_critics, inputs, 1, settings, context.bf16)
+        self.critics.to(context.device)
         self.target_critics = Target(self.critics, settings)
         self.target_actor = Target(self.policy.actor, settings)
         self.critic_optimizer = Optimizer(
@@ -58,12 +57,19 @@ class Ddpg(OffPolicyAlgorithm):
         self.critic_optimizer.minimize(critic_loss)
         metrics = {"Losses/Value Loss": critic_loss, VALUE_TAG: estimates.mean()}
 
-        if self.updates % self.settings.actor_interval == 0:
+        if self.variant:
             metrics["Losses/Policy Loss"] = self.actor_loss(features.detach())
             self.actor_optimizer.minimize(metrics["Losses/Policy Loss"])
-            self.target_critics.step()
-            self.target_actor.step()
         return metrics, errors
+
+    @property
+    def variant(self) -> bool:
+        """Whether the actor, and so the targets, move in this update."""
+        return self.updates % self.settings.actor_interval == 0
+
+    def update_targets(self) -> None:
+        if self.variant:
+            super().update_targets()
 
     @torch.no_grad()
     def targets(self, batch: Batch) -> Tensor:

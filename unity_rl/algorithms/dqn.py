@@ -35,8 +35,9 @@ class Dqn(OffPolicyAlgorithm):
         super().__init__(context, settings, per_branch=True)
         self.settings = settings
         heads = range(len(context.spec.discrete_branches))
-        self._learning_heads = [head for head in heads if head not in settings.frozen_heads]
-        if not self._learning_heads or not set(settings.frozen_heads) <= set(heads):
+        learning = [head for head in heads if head not in settings.frozen_heads]
+        self._learning_heads = torch.tensor(learning, device=context.device)
+        if not learning or not set(settings.frozen_heads) <= set(heads):
             raise InputError(
                 f"algorithm.frozen_heads is {list(settings.frozen_heads)}, and the behaviour has "
                 f"the heads {list(heads)}. List only those, and leave one to learn."
@@ -57,11 +58,9 @@ class Dqn(OffPolicyAlgorithm):
         estimates = self.policy.branches.pick(values, batch.discrete_actions)
         errors = (estimates - self.targets(batch)).T  # [heads, batch]
         if self.settings.frozen_heads:
-            errors = errors[self._learning_heads]
+            errors = errors.index_select(0, self._learning_heads)
         loss = regression_loss(errors, self.settings.loss, batch.weights).mean()
         self.optimizer.minimize(loss)
-        self.target_encoder.step()
-        self.target_heads.step()
         return {"Losses/Value Loss": loss, VALUE_TAG: estimates.mean()}, errors
 
     @torch.no_grad()
@@ -95,7 +94,8 @@ class Dqn(OffPolicyAlgorithm):
 
     def follow_schedules(self) -> None:
         super().follow_schedules()
-        self.noise.epsilon = self.policy.temperature = self.exploration_level
+        self.noise.epsilon = self.exploration_level
+        self.policy.temperature.fill_(self.exploration_level)
 
     def metrics(self) -> dict[str, float]:
         return super().metrics() | {"Policy/Exploration": self.exploration_level}

@@ -1,16 +1,21 @@
 """Feeding an algorithm from replay. As in ``base``, no learning rule lives here."""
 
 from abc import abstractmethod
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from unity_rl.acceleration.repeating import Repeater
 from unity_rl.algorithms.base import Algorithm, Context, RowReader
 from unity_rl.algorithms.bookkeeping import UpdateSchedule
+from unity_rl.algorithms.mirror import mirror_if_it_fits
 from unity_rl.experience.replay import Replay, Sample, default_capacity, refuse_if_too_large
 from unity_rl.experience.transitions import Transitions
 from unity_rl.experience.warmup import Warmup
+from unity_rl.networks.optimizers import Target
 from unity_rl.settings.algorithms import OffPolicySettings
 
 
@@ -42,13 +47,28 @@ class OffPolicyAlgorithm(Algorithm):
         refuse_if_too_large(context.spec, capacity, context.replay_bytes_taken)
         self.replay = Replay(context.spec, capacity, context.replay_seed, exponent, per_branch)
         self.replay_bytes = capacity * self.replay.row_bytes
+        self.mirror = mirror_if_it_fits(self.replay, context.device)
+        self._compile_from = context.compile_from
         self._refill = 0  # the transitions that a resumed run needs before it updates
         self.schedule = UpdateSchedule(settings.steps_per_update, settings.warmup)
         self.warmup = Warmup(context.spec, settings.warmup, context.warmup_seed)
 
     @abstractmethod
     def learn(self, batch: Batch) -> tuple[dict[str, Tensor], Tensor]:
-        """One gradient step. Returns metrics, and TD errors whose last axis is the batch."""
+        """One gradient step. Returns metrics, and TD errors whose last axis is the batch.
+
+        It is recorded and played back, so it must keep to the rules of ``Repeater``.
+        """
+
+    @property
+    def variant(self) -> Hashable:
+        """Whatever makes the next ``learn`` run other operations than the last."""
+        return None
+
+    def update_targets(self) -> None:
+        for part in vars(self).values():
+            if isinstance(part, Target):
+                part.step()
 
     def store(self, transitions: Transitions) -> None:
         self.policy.encoder.observe(transitions.observations)
@@ -61,8 +81,16 @@ class OffPolicyAlgorithm(Algorithm):
     def update(self) -> None:
         settings = self._settings
         for _ in range(self.schedule.take()):
-            sample = self.replay.sample(settings.batch_size, settings.n_step, settings.gamma)
-            metrics, errors = self.learn(self.to_batch(sample))
+            if self._compile_from is not None and self.updates >= self._compile_from:
+                self.repeat, self._compile_from = Repeater("compile"), None
+            sample = self.replay.sample(
+                settings.batch_size,
+                settings.n_step,
+                settings.gamma,
+                observations=self.mirror is None,
+            )
+            metrics, errors = self.repeat(self.learn, self.to_batch(sample), self.variant)
+            self.update_targets()
             if settings.prioritized_replay.enabled:
                 sizes = errors.detach().abs().reshape(-1, settings.batch_size).mean(dim=0)
                 self.replay.prioritize(sample.rows, sizes.cpu().numpy())
@@ -96,13 +124,16 @@ class OffPolicyAlgorithm(Algorithm):
             beta = priority.beta + (priority.final_beta - priority.beta) * self.progress
             weights = self.tensor(self.replay.importance_weights(sample.rows, beta))
         return Batch(
-            observations=[self.tensor(sensor) for sensor in sample.observations],
+            observations=self._observations(sample.observations, sample.rows),
             forbidden=self.tensor(sample.forbidden),
             continuous_actions=self.tensor(sample.continuous_actions),
             discrete_actions=self.tensor(sample.discrete_actions),
             rewards=self.tensor(sample.rewards * self.reward_scaler.scale),
             discounts=self.tensor(sample.discounts),
-            next_observations=[self.tensor(sensor) for sensor in sample.next_observations],
+            next_observations=self._observations(sample.next_observations, sample.next_rows),
             next_forbidden=self.tensor(sample.next_forbidden),
             weights=weights,
         )
+
+    def _observations(self, sampled: tuple[np.ndarray, ...], rows: np.ndarray) -> list[Tensor]:
+        return self.mirror.take(rows) if self.mirror else list(map(self.tensor, sampled))

@@ -4,6 +4,7 @@ Advantages are generalised advantage estimates (arXiv:1506.02438), along each ag
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from unity_rl.acceleration.recording import map_tensors
 from unity_rl.algorithms.base import VALUE_TAG, Algorithm, Context, RowReader
 from unity_rl.experience.collector import Controller
 from unity_rl.experience.transitions import Transitions
@@ -34,10 +36,7 @@ class Minibatch(NamedTuple):
     returns: Tensor  # [batch]
 
     def rows(self, rows: Tensor) -> "Minibatch":
-        observations, *others = self
-        return Minibatch(
-            [sensor[rows] for sensor in observations], *(each[rows] for each in others)
-        )
+        return map_tensors(lambda tensor: tensor.index_select(0, rows), self)
 
 
 class Ppo(Algorithm):
@@ -56,6 +55,9 @@ class Ppo(Algorithm):
         self.settings = settings
         self._rollout: list[Transitions] = []
         self._rollout_size = 0
+        # Tensors, so that a recorded update follows their schedules.
+        self._clip = torch.tensor(settings.clip, device=context.device)
+        self._entropy_weight = torch.tensor(settings.entropy_weight, device=context.device)
         encoder = self.policy.encoder
         self.critic: nn.Module
         if settings.shared_body:
@@ -86,12 +88,15 @@ class Ppo(Algorithm):
         rollout = Transitions.concatenate(self._rollout)
         self._rollout, self._rollout_size = [], 0
         self.reward_scaler.update(rollout.rewards)
+        self._follow_own_schedules()
         whole = self.prepare(rollout)
         for epoch in range(max(settings.actor_epochs, settings.critic_epochs)):
             order = torch.randperm(len(rollout), device=self.context.device)
-            for rows in order.tensor_split(len(rollout) // settings.batch_size):
-                trains = epoch < settings.actor_epochs, epoch < settings.critic_epochs
-                self.averages.add(self.learn(whole.rows(rows), *trains))
+            trains = epoch < settings.actor_epochs, epoch < settings.critic_epochs
+            learn = functools.partial(self.learn, actor=trains[0], critic=trains[1])
+            # Minibatches of one size need one recording. The few rows left over differ each epoch.
+            for rows in order[len(order) % settings.batch_size :].split(settings.batch_size):
+                self.averages.add(self.repeat(learn, whole.rows(rows), key=trains))
                 self.updates += 1
         if not is_first:
             self.policy.encoder.observe(rollout.observations)
@@ -127,8 +132,8 @@ class Ppo(Algorithm):
             hidden = policy.actor.body(policy.encoder(batch.observations))
         if actor:
             metrics |= self.actor_terms(policy.split(policy.actor.head(hidden)), batch)
-            weight = scheduled(settings.entropy_weight, settings.entropy_schedule, self.progress)
-            losses.append(metrics["Losses/Policy Loss"] - weight * metrics["Policy/Entropy"])
+            bonus = self._entropy_weight * metrics["Policy/Entropy"]
+            losses.append(metrics["Losses/Policy Loss"] - bonus)
             optimizers.append(self.actor_optimizer)
         if critic:
             values = self.critic(hidden if settings.shared_body else batch.observations).flatten()
@@ -148,9 +153,9 @@ class Ppo(Algorithm):
         # The bound only keeps exp finite when a narrow policy moves far.
         log_ratios = (log_probabilities - batch.log_probabilities).clamp(max=10)
         ratios = log_ratios.exp()
-        clip = scheduled(self.settings.clip, self.settings.clip_schedule, self.progress)
-        clipped = ratios.clamp(1 - clip, 1 + clip)
-        objective = torch.minimum(ratios * batch.advantages, clipped * batch.advantages)
+        # The minimum is ρ A up to a ceiling of A + ε |A|, past which it has no gradient.
+        ceilings = torch.addcmul(batch.advantages, self._clip, batch.advantages.abs())
+        objective = torch.minimum(ratios * batch.advantages, ceilings)
         return {
             "Losses/Policy Loss": -objective.mean(),
             "Policy/Entropy": entropies.mean(),
@@ -187,6 +192,12 @@ class Ppo(Algorithm):
             )
             self._rollout, self._rollout_size = [rollout], len(rollout)
         return 0
+
+    def _follow_own_schedules(self) -> None:
+        settings, progress = self.settings, self.progress
+        self._clip.fill_(scheduled(settings.clip, settings.clip_schedule, progress))
+        weight = scheduled(settings.entropy_weight, settings.entropy_schedule, progress)
+        self._entropy_weight.fill_(weight)
 
     @torch.no_grad()
     def _values(self, observations: Sequence[np.ndarray]) -> np.ndarray:

@@ -41,10 +41,10 @@ class Sac(OffPolicyAlgorithm):
         self.settings = settings
         spec, device, features = context.spec, context.device, self.policy.encoder.size
         inputs, outputs = features + spec.continuous_actions, sum(spec.discrete_branches) or 1
-        self.critics = make_critics(2, inputs, outputs, settings).to(device)
+        self.critics = make_critics(2, inputs, outputs, settings, context.bf16).to(device)
         self.value = None
         if settings.value_network:
-            self.value = make_critics(1, features, 1, settings).to(device)
+            self.value = make_critics(1, features, 1, settings, context.bf16).to(device)
         self.target = Target(self.value or self.critics, settings)
         sizes = {"Continuous": spec.continuous_actions, "Discrete": spec.discrete_branches}
         start = math.log(settings.temperature)
@@ -87,8 +87,6 @@ class Sac(OffPolicyAlgorithm):
             loss = loss + self.temperature_loss(entropies, batch.forbidden)
             optimizers.append(self.temperature_optimizer)
         minimize(loss, optimizers)
-
-        self.target.step()
         return metrics | {"Policy/Entropy": _total(*entropies.values())}, errors
 
     def soft_values(self, critics: StackedMlp, features: Tensor, forbidden: Tensor) -> SoftValues:

@@ -9,7 +9,7 @@ from unity_rl import __version__
 
 _ENV_HELP = "the path of a Unity build, editor, gym:ID or standin:NAME"
 _CONFIG_HELP = (
-    "a YAML file; an algorithm for any scene (sac, ppo, ddpg, td3, dqn, cacla); "
+    "a YAML file; an algorithm for any scene (sac, ppo, ddpg, td3, dqn, cacla, sac_gpu); "
     "or a ready task (reacher, reacher_classic, 3dball, pendulum)"
 )
 

@@ -1,11 +1,13 @@
 """The entry point: logging, and exit statuses."""
 
 import contextlib
+import gc
 import io
 import logging
 import os
 import sys
 from collections.abc import Iterator, Sequence
+from typing import NoReturn
 
 from unity_rl.cli.arguments import parse_arguments
 from unity_rl.errors import InputError, StoppedError, UnityRLError
@@ -30,6 +32,14 @@ def main(argv: Sequence[str] | None = None) -> int:
             logger.error("%s", error, exc_info=arguments.debug)
             return 2 if isinstance(error, InputError) else 1
     return 0
+
+
+def run() -> NoReturn:
+    """The program. Torch makes a million objects that never die, and sweeping them costs time."""
+    gc.set_threshold(100_000)
+    status = main()
+    gc.freeze()  # or the interpreter sweeps them all once more as it exits
+    sys.exit(status)
 
 
 def _print(text: str) -> None:

@@ -24,6 +24,7 @@ class Sample:
     """The target for a row is ``rewards + discounts * value(next_observations)``."""
 
     rows: np.ndarray
+    next_rows: np.ndarray
     observations: tuple[np.ndarray, ...]
     forbidden: np.ndarray
     continuous_actions: np.ndarray
@@ -61,7 +62,7 @@ class Replay:
         self.random = np.random.default_rng(seed)
         # The system commits these pages only as they are written.
         branches = len(spec.discrete_branches)
-        self._observations = [np.zeros((capacity, *s.shape), s.dtype) for s in spec.sensors]
+        self.observations = [np.zeros((capacity, *s.shape), s.dtype) for s in spec.sensors]
         self._forbidden = np.zeros((capacity, sum(spec.discrete_branches)), bool)
         self._continuous_actions = np.zeros((capacity, spec.continuous_actions), np.float32)
         self._discrete_actions = np.zeros((capacity, branches), np.int64)
@@ -94,7 +95,9 @@ class Replay:
         for start in range(0, len(transitions), most):
             self._add(transitions[start : start + most])
 
-    def sample(self, count: int, n_step: int, gamma: float) -> Sample:
+    def sample(self, count: int, n_step: int, gamma: float, observations: bool = True) -> Sample:
+        """Without ``observations``, the caller looks them up by their rows."""
+        sensors = self.observations if observations else []
         rows = last = self._draw_rows(count)
         rewards = np.zeros((count, self._rewards.shape[1]), np.float32)
         discounts = np.ones(count, np.float32)
@@ -107,13 +110,14 @@ class Replay:
         discounts[self._terminal[last]] = 0
         return Sample(
             rows=rows,
-            observations=tuple(sensor.take(rows, axis=0) for sensor in self._observations),
+            next_rows=last,
+            observations=tuple(sensor.take(rows, axis=0) for sensor in sensors),
             forbidden=self._forbidden.take(rows, axis=0),
             continuous_actions=self._continuous_actions.take(rows, axis=0),
             discrete_actions=self._discrete_actions.take(rows, axis=0),
             rewards=rewards if self._per_branch else rewards[:, 0],
             discounts=discounts,
-            next_observations=tuple(sensor.take(last, axis=0) for sensor in self._observations),
+            next_observations=tuple(sensor.take(last, axis=0) for sensor in sensors),
             next_forbidden=self._forbidden.take(last, axis=0),
         )
 
@@ -184,7 +188,7 @@ class Replay:
         return len(self.held) - self._rows_filled
 
     def _of_observations(self) -> dict[str, np.ndarray]:
-        sensors = {f"sensor_{index}": array for index, array in enumerate(self._observations)}
+        sensors = {f"sensor_{index}": array for index, array in enumerate(self.observations)}
         return sensors | {"forbidden": self._forbidden, "terminal": self._terminal}
 
     def _of_actions(self) -> dict[str, np.ndarray]:
@@ -229,7 +233,7 @@ class Replay:
         self._rows_written += count
         self._rows_filled += count
         self.transition_count -= int(np.count_nonzero(self._successors[rows] != _NONE))
-        for stored, sensor in zip(self._observations, observations, strict=True):
+        for stored, sensor in zip(self.observations, observations, strict=True):
             stored[rows] = sensor
         self._forbidden[rows] = forbidden
         self._rewards[rows] = 0

@@ -1,14 +1,12 @@
 """Losses, gradient steps and target updates."""
 
 import copy
-import functools
 from collections.abc import Iterable, Sequence
 from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.optim.adam import adam
 from torch.optim.radam import radam
 from torch.optim.rmsprop import rmsprop
 
@@ -44,16 +42,22 @@ class Optimizer:
         self.learning_rate = self._first_learning_rate = learning_rate
         self._settings = settings
         self._weight_decay = weight_decay
-        counter_device = self.parameters[0].device if settings.optimizer == "adam" else "cpu"
+        device = self.parameters[0].device
+        self._is_fused = settings.optimizer == "adam"
+        # A tensor, so that a recorded step follows the schedule. The CUDA kernel wants a float32.
+        precision = torch.float64 if device.type == "cpu" else torch.float32
+        self._rate = torch.tensor(learning_rate, dtype=precision, device=device)
+        count = torch.zeros((), device=device)  # the fused kernel only reads it, so one serves all
         self._state = {
             "means": [torch.zeros_like(parameter) for parameter in self.parameters],
             "squares": [torch.zeros_like(parameter) for parameter in self.parameters],
-            "steps": [torch.zeros((), device=counter_device) for _ in self.parameters],
+            "steps": [count if self._is_fused else torch.zeros(()) for _ in self.parameters],
         }
 
     def follow_schedule(self, progress: float) -> None:
         schedule = self._settings.learning_rate_schedule
         self.learning_rate = scheduled(self._first_learning_rate, schedule, progress)
+        self._rate.fill_(self.learning_rate)
 
     def minimize(self, loss: Tensor) -> None:
         minimize(loss, [self])
@@ -66,27 +70,25 @@ class Optimizer:
             gradients = list(torch._foreach_mul(gradients, limit / norm.clamp(min=limit)))
 
         means, squares, steps = self._state.values()
-        kernel: Any
-        if self._settings.optimizer == "rmsprop":
-            state = [squares, [], [], steps]
-            kernel = functools.partial(
-                rmsprop, alpha=0.99, momentum=0, centered=False, foreach=True
+        common: dict[str, Any] = {
+            "weight_decay": self._weight_decay,
+            "eps": 1e-8,
+            "maximize": False,
+        }
+        state = self.parameters, gradients, means, squares
+        if self._is_fused:
+            steps[0].add_(1)
+            torch._fused_adam_(
+                *state, [], steps, lr=self._rate, beta1=0.9, beta2=0.999, amsgrad=False, **common
             )
-        elif self._settings.optimizer == "radam":
-            state = [means, squares, steps]
-            kernel = functools.partial(radam, beta1=0.9, beta2=0.999, foreach=True)
+            return
+        common |= {"lr": self.learning_rate, "foreach": True}
+        if self._settings.optimizer == "radam":
+            radam(*state, steps, beta1=0.9, beta2=0.999, **common)
         else:
-            state = [means, squares, [], steps]
-            kernel = functools.partial(adam, beta1=0.9, beta2=0.999, amsgrad=False, fused=True)
-        kernel(
-            self.parameters,
-            gradients,
-            *state,
-            lr=self.learning_rate,
-            weight_decay=self._weight_decay,
-            eps=1e-8,
-            maximize=False,
-        )
+            rmsprop(
+                *state[:2], squares, [], [], steps, alpha=0.99, momentum=0, centered=False, **common
+            )
 
     def state_dict(self) -> dict[str, Any]:
         return dict(self._state)

@@ -1,5 +1,6 @@
 """Observations to actions, for a whole batch. A policy owns its normaliser and knows no ids."""
 
+import functools
 import math
 from typing import Literal, NamedTuple
 
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from unity_rl.acceleration.repeating import Repeater
 from unity_rl.networks.branches import Branches
 from unity_rl.networks.encoders import Encoder
 from unity_rl.networks.layers import Mlp
@@ -31,12 +33,15 @@ class Outputs(NamedTuple):
 
 
 class Policy(nn.Module):
+    temperature: Tensor  # of the softmax that explores among discrete actions
+
     def __init__(
         self, spec: Spec, settings: LearningSettings, form: Form, layer_norm: bool = False
     ) -> None:
         super().__init__()
         self.form = form
-        self.temperature = 1.0  # of the softmax that explores among discrete actions
+        self.repeat = Repeater()
+        self.register_buffer("temperature", torch.ones(()), persistent=False)
         self.encoder = Encoder(spec, settings)
         self.branches = Branches(spec.discrete_branches)
         count = spec.continuous_actions
@@ -59,25 +64,32 @@ class Policy(nn.Module):
             log_deviations = self.log_deviations
         return Outputs(means, log_deviations.clamp(*LOG_DEVIATION_RANGE), scores)
 
-    @torch.inference_mode()
     def act(
         self, observations: tuple[np.ndarray, ...], forbidden: np.ndarray, explore: bool
     ) -> Actions:
         """Raises ``FloatingPointError`` if the network has diverged."""
-        device = self.branches.starts.device
-        values = self.actor(self.encoder([torch.from_numpy(a).to(device) for a in observations]))
-        if not np.isfinite(values.cpu().numpy()).all():
+        inputs = [torch.from_numpy(array) for array in (*observations, forbidden)]
+        if self.temperature.is_cuda:
+            inputs = [tensor.to(self.temperature.device) for tensor in inputs]
+        results = self.repeat(functools.partial(self._decide, explore), inputs, key=explore)
+        values, *actions = (tensor.cpu().numpy().copy() for tensor in results)
+        if not np.isfinite(values).all():
             raise FloatingPointError
+        return Actions(*actions)
+
+    @torch.no_grad()
+    def _decide(self, explore: bool, inputs: list[Tensor]) -> list[Tensor]:
+        """The network's output, both kinds of action and, for PPO, their log-probabilities."""
+        *observations, mask = inputs
+        values = self.actor(self.encoder(observations))
         continuous, log_deviations, scores = outputs = self.split(values)
 
         if explore and self.form != "deterministic":
-            continuous = torch.addcmul(
-                continuous, log_deviations.exp(), torch.randn_like(continuous)
-            )
+            noise = torch.randn_like(continuous)
+            continuous = torch.addcmul(continuous, log_deviations.exp(), noise)
         if self.form != "clipped":
             continuous = continuous.tanh()
 
-        mask = torch.from_numpy(forbidden).to(device)
         discrete = self.branches.starts.expand(len(values), -1)  # empty, without branches
         if self.branches.sizes:
             if explore:  # the largest of scores plus Gumbel noise is a draw from their softmax
@@ -85,10 +97,14 @@ class Policy(nn.Module):
                 scores = scores + self.temperature * gumbel
             discrete = self.branches.best(scores, mask)
 
-        log_probabilities = None
         if explore and self.form == "clipped":
-            log_probabilities = self.judge(outputs, mask, continuous, discrete)[0].cpu().numpy()
-        return Actions(continuous.cpu().numpy(), discrete.cpu().numpy(), log_probabilities)
+            return [
+                values,
+                continuous,
+                discrete,
+                self.judge(outputs, mask, continuous, discrete)[0],
+            ]
+        return [values, continuous, discrete]
 
     def judge(
         self, outputs: Outputs, forbidden: Tensor, continuous: Tensor, discrete: Tensor

@@ -27,11 +27,14 @@ class EnvPool(Protocol):
     def waited_seconds(self) -> float:
         """The time in ``recv`` so far that was the environments', and not the pool's own."""
 
+    def start(self) -> None:
+        """Launch the players ahead of the first ``reset``, without waiting for them."""
+
     def reset(self) -> None:
         """Start every episode afresh. The episodes that were open get no ending."""
 
     def recv(self) -> dict[str, Steps]:
-        """Wait for every worker, unless it is restarting. Silent behaviours are left out."""
+        """Wait for all workers, or for the first to be ready. Silent behaviours are left out."""
 
     def send(self, actions: Mapping[str, Actions]) -> None:
         """Answer the decisions of the last ``recv``, in order, without waiting for the result."""

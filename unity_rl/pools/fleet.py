@@ -73,11 +73,15 @@ class Fleet:
         for player in self._players:
             self._start(player)
 
-    def wait(self) -> Calls:
-        """The next call of every player, in order. One that is starting again holds up no other."""
+    def wait(self, for_all: bool = False) -> Calls:
+        """The next call of at least one player, and in lockstep of all, in their order.
+
+        One that is starting again holds up no other, even then.
+        """
+        is_optional = self._is_rejoining if for_all else self._is_optional
         calls: Calls = {}
         while awaited := [player for player in self._players if not player.holds_call]:
-            must_wait = not calls or not all(map(self._is_rejoining, awaited))
+            must_wait = not calls or not all(map(is_optional, awaited))
             call = self._next_call(awaited, _POLL_SECONDS if must_wait else 0)
             if call is None:
                 self._check_stop()
@@ -121,6 +125,10 @@ class Fleet:
     def _is_rejoining(self, player: Player) -> bool:
         return not player.is_playing and bool(self._failures[player.index])
 
+    def _is_optional(self, player: Player) -> bool:
+        """All are awaited until their first decision, so that a bad start is reported at once."""
+        return self._is_rejoining(player) or (player.has_decided and not self._settings.lockstep)
+
     def _next_call(self, awaited: list[Player], timeout: float) -> tuple[Player, bytes] | None:
         started = time.monotonic()
         try:
@@ -132,7 +140,7 @@ class Fleet:
         # Updates do not count toward a timeout, unless the player is one that nothing waits for.
         for player in awaited:
             if player.has_connected or not self._wait_for_play:
-                since = self._last_look if self._is_rejoining(player) else started
+                since = self._last_look if self._is_optional(player) else started
                 player.add_wait(min(now - since, _LONGEST_COUNTED_WAIT))
         self._last_look = now
         return call

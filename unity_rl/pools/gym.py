@@ -65,6 +65,9 @@ class GymPool:
         self._actions: np.ndarray | None = None
         self._latest: dict[int, list[np.ndarray]] = {}  # each copy's observations
 
+    def start(self) -> None:
+        pass  # the copies were made with the pool
+
     def reset(self) -> None:
         self._actions = None
 

@@ -17,7 +17,7 @@ class UnityPool:
         self.specs: dict[str, Spec] = {}
         self.process_count = fleet.size
         self._fleet = fleet
-        self._started = False
+        self._started = self._was_reset = False
         self._names: dict[tuple[int, int, str], str] = {}  # by worker, launch and name with team
         self._unanswered: Calls = {}
 
@@ -29,13 +29,17 @@ class UnityPool:
     def waited_seconds(self) -> float:
         return self._fleet.waited_seconds
 
-    def reset(self) -> None:
+    def start(self) -> None:
         if not self._started:
             self._started = True
-            self._fleet.start()  # the handshake ends with a reset of its own
-            return
-        for player in self._fleet.wait():
-            player.reset()
+            self._fleet.start()
+
+    def reset(self) -> None:
+        self.start()
+        if self._was_reset:  # the handshake ends with the first
+            for player in self._fleet.wait(for_all=True):
+                player.reset()
+        self._was_reset = True
 
     def recv(self) -> dict[str, Steps]:
         self._unanswered = self._fleet.wait()

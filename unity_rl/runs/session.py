@@ -46,7 +46,6 @@ def run_training(
 
     with contextlib.ExitStack() as stack:
         check_stop = stack.enter_context(deferred_signals())
-        # Torch is slow to load, so a bad path or a taken port is reported first.
         pool = open_pool(
             _with_new_episodes(settings, folder),
             folder.logs,
@@ -54,6 +53,16 @@ def run_training(
             wait_for_play=settings.wait_for_play,
         )
         stack.callback(pool.close)
+        if settings.device not in ("auto", "cpu"):  # refused before there is a folder
+            from unity_rl.runs.hardware import choose_device
+
+            choose_device(settings.device)
+        stack.enter_context(folder.claim(force))
+        stack.callback(pool.close)  # the players write to the folder until they are gone
+        # Torch and a Unity player each take seconds to load, so they do that side by side, unless
+        # there are checkpoints that may yet be refused.
+        if not (resume or any(each.initialize_from for each in settings.every_behavior)):
+            pool.start()
         from unity_rl.runs.training import Trainer
 
         begin = functools.partial(folder.begin, to_yaml(settings.to_dict()), config_record)
@@ -72,15 +81,9 @@ def run_training(
                 "behaviors": trainer.summaries(),
             }
 
-        try:
-            check_stop()
-        except StoppedError:
-            return summarize("stopped")
-        stack.enter_context(folder.claim(force))
-        stack.callback(pool.close)  # the players write to the folder until they are gone
-
         status = "failed"
         try:
+            check_stop()
             status = trainer.run(show_progress)
         except (StoppedError, KeyboardInterrupt) as stop:
             logger.info("%s", str(stop) or "Interrupted.")

@@ -150,7 +150,7 @@ class PpoSettings(LearningSettings):
     rollout_size: PositiveCount = 2048
     actor_epochs: PositiveCount = 6
     critic_epochs: PositiveCount = 6
-    gae_lambda: Fraction = 0.9
+    gae_lambda: Fraction = 0.95
     clip: Positive = 0.2
     clip_schedule: Schedule = "constant"
     entropy_weight: NonNegative = 0.003

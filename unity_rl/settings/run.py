@@ -39,6 +39,7 @@ class EnvSettings(Section):
     base_port: Annotated[PositiveCount, Field(le=65535)] | None = None
     timeout_wait: Positive = 60.0
     max_restarts: Count = 10
+    lockstep: bool = True
     max_episode_steps: PositiveCount | None = None
     frame_stack: Annotated[PositiveCount, Field(le=64)] = 1
     float_image_order: Literal["hwc", "chw"] = "hwc"
@@ -85,7 +86,7 @@ class EnvSettings(Section):
             | self.idle(
                 gym, no_player, "env_args", "base_port", "timeout_wait", "float_image_order"
             )
-            | self.idle(gym, no_player, "max_restarts")
+            | self.idle(gym, no_player, "max_restarts", "lockstep")
             | self.idle(editor, not_launched, "env_args", "max_restarts")
             | self.idle(
                 not gym, "Unity stacks observations in the sensor's Inspector", "frame_stack"
@@ -143,6 +144,9 @@ class RunSettings(BehaviorSettings, EnvSettings):
     histograms: bool = False
     wait_for_play: bool = False
     device: str = "auto"
+    tape: bool = True
+    compile: bool | None = None
+    bf16: bool | None = None
     threads: Annotated[PositiveCount, Field(le=1024)] | None = None
     per_behavior: dict[str, BehaviorSettings] = Field(default_factory=dict)
 

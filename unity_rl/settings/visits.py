@@ -37,7 +37,9 @@ def evaluation_settings(
 ) -> EnvSettings:
     """Those that trained the policy, if they are known, for one player or a few copies."""
     trained = trained or RunSettings()
-    base = trained.model_dump(include=set(EnvSettings.model_fields) - {"num_envs", "base_port"})
+    base = trained.model_dump(
+        include=set(EnvSettings.model_fields) - {"num_envs", "base_port", "lockstep"}
+    )
     base["seed"] = evaluation_seed(trained.seed)
     kind = EnvSettings.model_construct(env=str(overrides.get("env", trained.env))).kind
     if kind != trained.kind:  # they were meant for another kind of player

@@ -108,7 +108,7 @@ class RunFolder:
             summary = json.loads((self.path / SUMMARY).read_bytes())
             if summary["status"] in ("failed", "stopped") and not summary["behaviors"]:
                 return any(self.path.glob(f"*/{CHECKPOINT_PATTERN}"))
-        return any(entry.name != _LOCK for entry in self.path.iterdir())
+        return any(entry.name not in (_LOCK, LOGS) for entry in self.path.iterdir())
 
     def _remove(self, patterns: tuple[str, ...], spared: Collection[Path] = ()) -> None:
         for pattern in patterns:

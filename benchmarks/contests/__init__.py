@@ -1,0 +1,1 @@
+"""One function for each table of ``speed.py``. Each returns its rows, the header first."""

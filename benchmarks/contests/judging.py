@@ -1,0 +1,124 @@
+"""Running any trainer on a stand-in that keeps the score, and ending it when the result is in."""
+
+import contextlib
+import json
+import shlex
+import socket
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import psutil
+import yaml
+from measuring import UNITY_RL, resident_bytes
+
+from contests.peers import PROGRAMS
+
+SCORE_EPISODES = 100
+
+Trainer = Callable[[Path], list[Any]]  # from a build, to the command that trains on it
+
+
+@dataclass
+class Record:
+    """Times are seconds from the trainer's launch."""
+
+    steps: list[tuple[float, int]] = field(default_factory=list)
+    returns: list[float] = field(default_factory=list)
+    scores: list[tuple[float, float]] = field(default_factory=list)  # of the last 100 episodes
+    peak_gigabytes: float = 0.0
+
+    def seconds_to(self, target: float) -> float:
+        counted = self.scores[SCORE_EPISODES - 1 :]
+        return next((seconds for seconds, score in counted if score >= target), float("inf"))
+
+    def steps_per_second(self, first: int) -> float:
+        start, *_, end = (point for point in self.steps if point[1] >= first)
+        return (end[1] - start[1]) / (end[0] - start[0])
+
+
+def ours(config: str | dict[str, Any], seed: int, *flags: Any) -> Trainer:
+    def command(build: Path) -> list[Any]:
+        name = config if isinstance(config, str) else _write(config, build)
+        place = ["--env", build, "--results-dir", build.parent / "results", "--seed", seed]
+        return [*UNITY_RL, "train", name, *place, "--no-graphics", "--set", "device=cpu", *flags]
+
+    return command
+
+
+def mlagents(python: Path, config: dict[str, Any], seed: int) -> Trainer:
+    def command(build: Path) -> list[Any]:
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        place = ["--env", build, "--results-dir", build.parent / "results", "--base-port", port]
+        program = [python, PROGRAMS / "mlagents_learn.py", _write(config, build)]
+        return [*program, *place, "--seed", seed, "--no-graphics", "--torch-device", "cpu"]
+
+    return command
+
+
+def idle(build: Path) -> list[Any]:
+    return [sys.executable, PROGRAMS / "idle_trainer.py", build]
+
+
+def make_build(folder: Path, program: Sequence[Any]) -> Path:
+    build = folder / "Scene.x86_64"
+    build.write_text(f'#!/bin/sh\nexec {shlex.join(map(str, [sys.executable, *program]))} "$@"\n')
+    build.chmod(0o755)
+    return build
+
+
+def judge(trainer: Trainer, scene: str, is_over: Callable[[Record, float], bool]) -> Record:
+    """Until ``is_over`` says so, given the record and the seconds, or the trainer finishes."""
+    record = Record()
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        scores, log = folder / "scores.jsonl", folder / "trainer.log"
+        scores.touch()
+        command = trainer(make_build(folder, [PROGRAMS / "timed_player.py", scene, scores]))
+        launched = time.time()
+        with log.open("w") as output, scores.open() as lines:
+            process = psutil.Popen(list(map(str, command)), stdout=output, stderr=subprocess.STDOUT)
+            try:
+                while process.poll() is None and not is_over(record, time.time() - launched):
+                    time.sleep(0.5)
+                    _read(lines.readlines(), launched, record)
+                    record.peak_gigabytes = max(
+                        record.peak_gigabytes, resident_bytes(process) / 1e9
+                    )
+                if process.poll():
+                    sys.exit(f"{command} failed:\n{log.read_text()[-3000:]}")
+            finally:
+                _end(process)
+    return record
+
+
+def _read(lines: list[str], launched: float, record: Record) -> None:
+    for moment, steps, returns in map(json.loads, lines):
+        record.steps.append((moment - launched, steps))
+        for value in returns:
+            record.returns.append(value)
+            score = statistics.fmean(record.returns[-SCORE_EPISODES:])
+            record.scores.append((moment - launched, score))
+
+
+def _end(process: psutil.Popen) -> None:
+    family = [process]
+    with contextlib.suppress(psutil.Error):
+        family += process.children(recursive=True)
+    for member in family:
+        with contextlib.suppress(psutil.Error):
+            member.kill()
+    process.wait()
+
+
+def _write(config: dict[str, Any], build: Path) -> Path:
+    path = build.with_name("config.yaml")
+    path.write_text(yaml.safe_dump(config))
+    return path

@@ -1,0 +1,147 @@
+"""Single parts of the loop: an update, the wire format, and how costs grow with size."""
+
+import statistics
+import tempfile
+import timeit
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import torch
+from measuring import measure
+
+from contests.peers import PROGRAMS, Peers
+from unity_rl.algorithms.base import Context
+from unity_rl.algorithms.sac import Sac
+from unity_rl.bridge.codec import Codec
+from unity_rl.bridge.messages import Envelope
+from unity_rl.envs import messages
+from unity_rl.envs.reacher import Reacher
+from unity_rl.experience.tracker import Tracker
+from unity_rl.runs.speed import choose_bf16
+from unity_rl.settings.run import RunSettings
+from unity_rl.steps import Actions, Sensor, Spec
+
+SPEC = Spec((Sensor("vector", (33,)),), 4)
+NAME = Reacher.behavior.name
+CPU = torch.device("cpu")
+ROUNDS = 3  # the two sides take turns, so that a slow spell of the machine falls on both
+# Stable-Baselines3's networks and returns.
+PLAIN = {"activation": "relu", "layer_norm": False, "normalize_observations": False, "n_step": 1}
+
+
+def update(peers: Peers) -> list[list[str]]:
+    torch.set_num_threads(1)
+    torch.set_flush_denormal(True)
+    methods = ("eager", "tape", "compile")
+    rows = [
+        ["Layers", "Batch", "Stable-Baselines3", "Eager", "Tape", "Compiled", "Ratio", "Target"]
+    ]
+    for batch, sizes, target in [(64, (64, 64), 8), (64, (400, 300), 2.5), (256, (256, 256), 3)]:
+        settings = PLAIN | {"batch_size": batch, "hidden_sizes": sizes}
+        updates = [_updater(_filled(settings, 2000, method)) for method in methods]
+        command = [peers.baselines, PROGRAMS / "baselines.py", "update", batch, *sizes]
+        rounds = [[float(measure(command).output), *map(_seconds, updates)] for _ in range(ROUNDS)]
+        seconds = np.median(rounds, axis=0)
+        cells = [f"{1000 * each:.2f}" for each in seconds]
+        ratio = f"{seconds[0] / seconds[2]:.1f}"
+        rows.append(["×".join(map(str, sizes)), str(batch), *cells, ratio, str(target)])
+    return rows
+
+
+def codec(peers: Peers) -> list[list[str]]:
+    rows = [["Agents", "Official client", "unity-rl", "Ratio", "Target"]]
+    for agents, target in [(20, 5), (200, 20)]:
+        reader, request = _opened(agents), _message(agents)
+        actions = {NAME: Actions.zeros(agents, SPEC)}
+
+        def exchange(reader=reader, request=request, actions=actions) -> None:
+            reader.decode(Envelope.FromString(request).unity_output)
+            reader.encode(actions)
+
+        with tempfile.TemporaryDirectory() as folder:
+            files = Path(folder, "opening"), Path(folder, "request")
+            files[0].write_bytes(_message(agents, opening=True))
+            files[1].write_bytes(request)
+            command = [peers.mlagents, PROGRAMS / "official_codec.py", *files]
+            rounds = [[float(measure(command).output), _seconds(exchange)] for _ in range(ROUNDS)]
+        theirs, mine = 1e6 * np.median(rounds, axis=0)
+        rows.append(
+            [str(agents), f"{theirs:,.0f}", f"{mine:,.0f}", f"{theirs / mine:.1f}", str(target)]
+        )
+    return rows
+
+
+def scaling(peers: Peers) -> list[list[str]]:
+    torch.set_num_threads(1)
+    steps = [_seconds(_stepper(_filled({}, 0), agents)) / agents for agents in (200, 2000)]
+    updates = [_seconds(_updater(_filled({}, size))) for size in (100_000, 1_000_000)]
+    return [
+        ["Work", "From", "To", "Cost, relative"],
+        [
+            "A step: decoding, acting, encoding, storing",
+            "200 agents",
+            "2,000",
+            f"{steps[1] / steps[0]:.2f}",
+        ],
+        [
+            "An update of the `sac` preset",
+            "100,000 in replay",
+            "1,000,000",
+            f"{updates[1] / updates[0]:.2f}",
+        ],
+    ]
+
+
+def _seconds(call: Callable[[], object]) -> float:
+    timeit.timeit(call, number=12)  # past any recording
+    return statistics.median(timeit.repeat(call, number=10, repeat=8)) / 10
+
+
+def _message(agents: int, opening: bool = False) -> bytes:
+    random, message = np.random.default_rng(0), messages.status_only(messages.OK)
+    if opening:
+        messages.add_brain_parameters(message, Reacher.behavior)
+    seen, rewards = [random.normal(size=(agents, 33))], random.choice([0, 0.04], agents)
+    messages.add_entries(
+        message, Reacher.behavior, range(agents), seen, rewards, None, False, False
+    )
+    return message.SerializeToString()
+
+
+def _opened(agents: int) -> Codec:
+    reader = Codec(0)
+    reader.decode(Envelope.FromString(_message(agents, opening=True)).unity_output)
+    return reader
+
+
+def _stepper(algorithm: Sac, agents: int) -> Callable[[], None]:
+    reader, request, tracker = _opened(agents), _message(agents), Tracker(SPEC)
+
+    def step() -> None:
+        steps = reader.decode(Envelope.FromString(request).unity_output)[NAME]
+        slots = tracker.match(steps)
+        actions = algorithm.policy.act(steps.observations, steps.forbidden, explore=True)
+        reader.encode({NAME: actions})
+        algorithm.observe(tracker.record(steps, slots, actions)[0])
+
+    return step
+
+
+def _filled(changes: dict[str, object], steps: int, method: str = "tape") -> Sac:
+    settings = RunSettings(algorithm=changes | {"steps_per_update": 1})
+    bf16 = choose_bf16(settings, NAME, CPU)
+    algorithm = Sac(Context(SPEC, CPU, 10**9, 0, 0, 0, 0, method, bf16), settings.algorithm)
+    step = _stepper(algorithm, 1000)
+    for _ in range(steps // 1000 + 1):
+        step()
+    algorithm.schedule.take()
+    return algorithm
+
+
+def _updater(algorithm: Sac) -> Callable[[], None]:
+    def update_once() -> None:
+        algorithm.schedule.add(1, can_update=True)
+        algorithm.update()
+
+    return update_once

@@ -1,0 +1,20 @@
+"""Print the pendulum preset's seconds, by the rule of ``baselines.py``."""
+
+import sys
+import tempfile
+import time
+
+import unity_rl.pools.gym
+import unity_rl.runs.session
+import unity_rl.runs.training
+import unity_rl.shipping.model
+
+evaluation = {"interval": 1200, "episodes": 100, "target_return": -200}
+overrides = {"target_return": None, "evaluation": evaluation, "device": "cpu"}
+with tempfile.TemporaryDirectory() as results:
+    started = time.perf_counter()
+    summary = unity_rl.train(
+        "pendulum", seed=int(sys.argv[1]), results_dir=results, overrides=overrides, progress=False
+    )
+    seconds = time.perf_counter() - started - summary["time"]["evaluation"]
+print(seconds if summary["status"] == "solved" else "inf")

@@ -1,0 +1,1 @@
+"""Running the same tensor operations again and again, with less overhead than eager mode."""

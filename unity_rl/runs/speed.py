@@ -1,0 +1,90 @@
+"""Choosing how updates run. The choice follows from the settings and the hardware, never from a
+race, so that a seed gives the same run again."""
+
+import itertools
+import logging
+import os
+import shutil
+import sys
+from collections.abc import Sequence
+
+import torch
+
+from unity_rl.acceleration.repeating import Method
+from unity_rl.settings.algorithms import LearningSettings, OffPolicySettings
+from unity_rl.settings.run import RunSettings
+from unity_rl.steps import Spec
+
+# Below this many multiply-adds in a critic's largest layer, converting costs more than bf16 saves.
+BF16_WORK = 7_000_000
+# Compiling takes about a minute, and saves about a third of a millisecond over the tape.
+UPDATES_TO_REPAY = 300_000
+COMPILE_AFTER = 200_000
+
+logger = logging.getLogger(__name__)
+
+
+def choose_method(settings: RunSettings, name: str, spec: Spec, device: torch.device) -> Method:
+    own = settings.for_behavior(name)
+    if own.algorithm.optimizer != "adam":
+        if settings.compile:
+            logger.warning("'compile' has no effect on '%s': it needs the optimizer adam.", name)
+        return "eager"
+    if settings.compile:
+        return "compile"
+    # On a CPU, convolutions dwarf what the tape saves, and it would hold on to all their outputs.
+    has_images = any(sensor.is_image for sensor in spec.sensors)
+    if not settings.tape or (has_images and device.type == "cpu"):
+        return "eager"
+    return "tape"
+
+
+def choose_compile_point(
+    settings: RunSettings, name: str, method: Method, device: torch.device
+) -> int | None:
+    """The update from which a run on tape is compiled, if that pays. By then the wait is small
+    beside the time that has passed, however soon the run is stopped."""
+    own = settings.for_behavior(name)
+    algorithm = own.algorithm
+    is_long = (
+        isinstance(algorithm, OffPolicySettings)
+        and own.max_steps / algorithm.steps_per_update >= COMPILE_AFTER + UPDATES_TO_REPAY
+        and algorithm.layer_norm  # the gain is in fusing this with the activation
+    )
+    is_open = settings.compile is None and method == "tape" and device.type == "cpu"
+    return COMPILE_AFTER if is_open and is_long and has_compiler() else None
+
+
+def choose_bf16(settings: RunSettings, name: str, device: torch.device) -> bool:
+    algorithm = settings.for_behavior(name).algorithm
+    if not _has_critics(algorithm):
+        if settings.bf16:
+            logger.warning(
+                "'bf16' has no effect on '%s': it is for SAC, DDPG, TD3 and CACLA.", name
+            )
+        return False
+    if settings.bf16 is not None:
+        return settings.bf16
+    work = algorithm.batch_size * _largest_layer(algorithm.hidden_sizes)
+    return work >= BF16_WORK * (100 if device.type == "cuda" else 1) and has_native_bf16(device)
+
+
+def has_native_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    return getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)()
+
+
+def has_compiler() -> bool:
+    usual = {"win32": "cl", "darwin": "clang++"}.get(sys.platform, "g++")
+    program = shutil.which(os.environ.get("CXX", usual))
+    # On macOS that name is a stub until the developer tools are installed, and opens a dialog.
+    return program is not None and sys.platform != "darwin"
+
+
+def _has_critics(settings: LearningSettings) -> bool:
+    return isinstance(settings, OffPolicySettings) and settings.name != "dqn"
+
+
+def _largest_layer(sizes: Sequence[int]) -> int:
+    return max((inputs * outputs for inputs, outputs in itertools.pairwise(sizes)), default=0)
