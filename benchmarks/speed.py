@@ -51,7 +51,10 @@ def main() -> None:
         print(f"\n{name}, in {time.monotonic() - started:.0f} s\n{table}\n", flush=True)
         place = re.compile(rf"(<!-- {name} -->\n).*?(<!-- end -->)", re.DOTALL)
         text = PAGE.read_text(encoding="utf-8")
-        PAGE.write_text(place.sub(rf"\g<1>{table}\n\g<2>", text), encoding="utf-8")
+        text, count = place.subn(rf"\g<1>{table}\n\g<2>", text)
+        if not count:  # a table that the page does not have yet
+            text += f"\n<!-- {name} -->\n{table}\n<!-- end -->\n"
+        PAGE.write_text(text, encoding="utf-8")
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+import itertools
 
 import gymnasium
 import numpy as np
@@ -13,6 +14,7 @@ from support import TINY, train_pendulum
 
 import unity_rl
 from unity_rl.acceleration import repeating
+from unity_rl.acceleration import tape as tape_module
 from unity_rl.acceleration.compiling import Compiled
 from unity_rl.acceleration.recording import record
 from unity_rl.acceleration.repeating import Repeater
@@ -56,14 +58,14 @@ def trained(name, env, settings, exchanges=90, prepare=lambda algorithm: None, *
 
 @pytest.mark.parametrize(("name", "env", "settings"), CASES)
 def test_a_run_on_tape_is_the_eager_run_bit_for_bit(name, env, settings):
-    eager, taped = (trained(name, env, settings, method=method) for method in ("eager", "tape"))
+    eager, taped = (trained(name, env, settings, tape=tape) for tape in (False, True))
     torch.testing.assert_close(taped.state_dict(), eager.state_dict(), rtol=0, atol=0)
     assert taped.metrics() == eager.metrics()
-    for repeater in (taped.repeat, taped.policy.repeat):
-        assert (repeater.method, bool(repeater._programs)) == ("tape", True)
+    for repeater in (taped.repeater, taped.policy.repeater):
+        assert repeater.tapes and repeater._programs
 
 
-@pytest.mark.parametrize(("name", "env", "settings"), CASES[:8:2] + CASES[7::2])
+@pytest.mark.parametrize(("name", "env", "settings"), CASES[:8] + CASES[9:12])
 def test_an_update_compiles_as_one_graph_that_agrees(name, env, settings):
     algorithm = trained(name, env, settings, exchanges=54)
     if algorithm.on_policy:
@@ -85,9 +87,9 @@ def test_an_update_compiles_as_one_graph_that_agrees(name, env, settings):
 @pytest.mark.skipif(not speed.has_compiler(), reason="needs a C++ compiler")
 def test_compiled_training_agrees_with_eager_training():
     settings = {"hidden_sizes": [8]}
-    ways = {}, {"method": "tape", "compile_from": 3}
+    ways = {}, {"tape": True, "compile_from": 3}
     runs = [trained("ddpg", "Pendulum-v1", settings, 40, **way) for way in ways]
-    assert (runs[1].repeat.method, runs[1].updates) == ("compile", 14)
+    assert (runs[1].repeater.compiles, runs[1].updates) == (True, 14)
     torch.testing.assert_close(*(run.state_dict() for run in runs), rtol=1e-3, atol=1e-5)
 
 
@@ -100,7 +102,7 @@ def test_without_a_compiler_the_run_goes_on_as_if_none_was_asked_for(monkeypatch
         return call
 
     monkeypatch.setattr(torch, "compile", failing)
-    runs = [trained("sac", "Pendulum-v1", {}, 40, method=m) for m in ("eager", "compile")]
+    runs = [trained("sac", "Pendulum-v1", {}, 40, compile_from=n) for n in (None, 0)]
     torch.testing.assert_close(*(run.state_dict() for run in runs), rtol=0, atol=0)
     assert "without torch.compile, which failed: No working C++ compiler" in caplog.text
 
@@ -124,9 +126,9 @@ def test_a_tape_of_random_operations_gives_what_they_give(seed):
         return values[-3:]
 
     outcomes = []
-    for method in ("eager", "tape"):
+    for tape in (False, True):
         torch.manual_seed(seed)
-        state, repeat = torch.randn(3, 3), Repeater(method)
+        state, repeat = torch.randn(3, 3), Repeater(tape)
         call = functools.partial(function, state)
         outcomes.append([copy.deepcopy(repeat(call, torch.randn(3, 3))) for _ in range(13)])
     torch.testing.assert_close(*outcomes, rtol=0, atol=0)
@@ -140,7 +142,7 @@ def test_a_tape_leaves_out_views_constants_and_what_nothing_reads():
 
 
 def test_a_function_that_looks_at_its_values_stays_eager(caplog):
-    repeat = Repeater("tape")
+    repeat = Repeater(tapes=True)
     results = [repeat(lambda x: x * x.item(), torch.tensor(float(n))).item() for n in range(12)]
     assert results == [n * n for n in range(12)]
     assert "eager mode" in caplog.text
@@ -148,7 +150,7 @@ def test_a_function_that_looks_at_its_values_stays_eager(caplog):
 
 def test_ever_new_shapes_take_bounded_memory(monkeypatch):
     monkeypatch.setattr(repeating, "CALLS_BEFORE_RECORDING", 0)
-    repeat = Repeater("tape")
+    repeat = Repeater(tapes=True)
     assert all(repeat(torch.sum, torch.ones(size)) == size for size in [*range(1, 1100), 5])
     assert (len(repeat._programs), len(repeat._calls) < 1002) == (32, True)
 
@@ -160,7 +162,7 @@ def test_bf16_agrees_roughly_on_one_batch_and_exactly_with_its_tape(name):
     metrics = exact.metrics(), rough.metrics()
     assert metrics[0] != metrics[1]
     assert metrics[0] == pytest.approx(metrics[1], rel=0.02, abs=0.02)
-    runs = [trained(name, "Pendulum-v1", {}, 55, bf16=True, method=m) for m in ("eager", "tape")]
+    runs = [trained(name, "Pendulum-v1", {}, 55, bf16=True, tape=tape) for tape in (False, True)]
     torch.testing.assert_close(*(run.state_dict() for run in runs), rtol=0, atol=0)
 
 
@@ -180,8 +182,8 @@ def test_mirrored_observations_give_the_same_run():
 @pytest.mark.parametrize(("name", "env", "settings"), CASES)
 def test_a_cuda_graph_agrees_with_eager_mode(name, env, settings):
     device = torch.device("cuda")
-    runs = [trained(name, env, settings, 50, device=device, method=m) for m in ("eager", "tape")]
-    assert (runs[1].repeat.method, bool(runs[1].repeat._programs)) == ("tape", True)
+    runs = [trained(name, env, settings, 50, device=device, tape=tape) for tape in (False, True)]
+    assert runs[1].repeater.tapes and runs[1].repeater._programs
     torch.testing.assert_close(*(run.state_dict() for run in runs), rtol=1e-3, atol=1e-4)
 
 
@@ -201,8 +203,9 @@ def test_only_long_runs_compile_unasked(changes, compiler, method, monkeypatch):
     monkeypatch.setattr(speed, "has_compiler", lambda: compiler)
     spec = Spec((Sensor("a", (3,)),), 1)
     settings = load_settings("sac", changes)
-    first = speed.choose_method(settings, "A", spec, CPU)
-    assert ("later" if speed.choose_compile_point(settings, "A", first, CPU) else first) == method
+    tape = speed.choose_tape(settings, "A", spec, CPU)
+    start = speed.choose_compile_point(settings, "A", tape, CPU)
+    assert {None: "tape" if tape else "eager", 0: "compile"}.get(start, "later") == method
 
 
 @pytest.mark.parametrize(
@@ -228,3 +231,17 @@ def test_the_settings_reach_the_algorithm(caplog):
     assert "updates: tape with bf16" in caplog.text
     unity_rl.train("dqn", env="gym:CartPole-v1", max_steps=20, overrides={"bf16": True})
     assert "'bf16' has no effect" in caplog.text
+
+
+def test_a_tape_that_cannot_be_bound_leaves_the_run_as_it_was(monkeypatch, caplog):
+    bind, calls = tape_module._play_and_bind, itertools.count()
+
+    def fail_midway(operation):
+        if operation.kernel.overloadpacket is torch.ops.aten._fused_adam_ and next(calls):
+            raise NotImplementedError("no such kernel")
+        return bind(operation)
+
+    monkeypatch.setattr(tape_module, "_play_and_bind", fail_midway)
+    runs = [trained("sac", "Pendulum-v1", {}, 45, tape=tape) for tape in (False, True)]
+    torch.testing.assert_close(*(run.state_dict() for run in runs), rtol=0, atol=0)
+    assert "without a tape" in caplog.text

@@ -175,7 +175,7 @@ def test_a_hundred_thousand_camera_steps_take_under_two_and_a_half_gigabytes():
     spec = Spec((Sensor("camera", (3, 84, 84), "uint8"),), 2, (3, 3))
     replay = Replay(spec, 1000, seed=0, priority_exponent=0.6)
     arrays = [value for value in vars(replay).values() if isinstance(value, np.ndarray)]
-    assert 100 * sum(array.nbytes for array in arrays + replay._observations) < 2.2e9
+    assert 100 * sum(array.nbytes for array in arrays + replay.observations) < 2.2e9
     assert 100_000 < default_capacity(spec) < 120_000
 
 

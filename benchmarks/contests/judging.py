@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import psutil
 import yaml
 from measuring import UNITY_RL, resident_bytes
@@ -38,9 +39,10 @@ class Record:
         counted = self.scores[SCORE_EPISODES - 1 :]
         return next((seconds for seconds, score in counted if score >= target), float("inf"))
 
-    def steps_per_second(self, first: int) -> float:
-        start, *_, end = (point for point in self.steps if point[1] >= first)
-        return (end[1] - start[1]) / (end[0] - start[0])
+    def steps_per_second(self, first: int, count: int) -> float:
+        seconds, steps = zip(*self.steps, strict=True)
+        start, end = np.interp([first, first + count], steps, seconds)
+        return count / (end - start)
 
 
 def ours(config: str | dict[str, Any], seed: int, *flags: Any) -> Trainer:

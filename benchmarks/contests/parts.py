@@ -5,6 +5,7 @@ import tempfile
 import timeit
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -31,21 +32,30 @@ PLAIN = {"activation": "relu", "layer_norm": False, "normalize_observations": Fa
 
 
 def update(peers: Peers) -> list[list[str]]:
-    torch.set_num_threads(1)
+    """Each figure is the better of one and two threads."""
     torch.set_flush_denormal(True)
-    methods = ("eager", "tape", "compile")
     rows = [
         ["Layers", "Batch", "Stable-Baselines3", "Eager", "Tape", "Compiled", "Ratio", "Target"]
     ]
     for batch, sizes, target in [(64, (64, 64), 8), (64, (400, 300), 2.5), (256, (256, 256), 3)]:
-        settings = PLAIN | {"batch_size": batch, "hidden_sizes": sizes}
-        updates = [_updater(_filled(settings, 2000, method)) for method in methods]
-        command = [peers.baselines, PROGRAMS / "baselines.py", "update", batch, *sizes]
-        rounds = [[float(measure(command).output), *map(_seconds, updates)] for _ in range(ROUNDS)]
-        seconds = np.median(rounds, axis=0)
+        settings, by_threads = PLAIN | {"batch_size": batch, "hidden_sizes": sizes}, []
+        for threads in (1, 2):
+            torch.set_num_threads(threads)
+            torch.compiler.reset()
+            ways = [
+                _filled(settings, 2000, **way) for way in ({"tape": False}, {}, {"compile_from": 0})
+            ]
+            command = [peers.baselines, PROGRAMS / "baselines.py", "update", threads, batch, *sizes]
+            rounds = [
+                [float(measure(command).output), *(_seconds(_updater(way)) for way in ways)]
+                for _ in range(ROUNDS)
+            ]
+            by_threads.append(np.median(rounds, axis=0))
+        seconds = np.min(by_threads, axis=0)
         cells = [f"{1000 * each:.2f}" for each in seconds]
-        ratio = f"{seconds[0] / seconds[2]:.1f}"
-        rows.append(["×".join(map(str, sizes)), str(batch), *cells, ratio, str(target)])
+        cells[3] = cells[3] if ways[2].repeater.compiles else "Failed"
+        layers = "×".join(map(str, sizes)) + ", ours in bf16" * ways[0].context.bf16
+        rows.append([layers, str(batch), *cells, f"{seconds[0] / seconds[2]:.1f}", str(target)])
     return rows
 
 
@@ -128,10 +138,12 @@ def _stepper(algorithm: Sac, agents: int) -> Callable[[], None]:
     return step
 
 
-def _filled(changes: dict[str, object], steps: int, method: str = "tape") -> Sac:
+def _filled(changes: dict[str, object], steps: int, **way: Any) -> Sac:
     settings = RunSettings(algorithm=changes | {"steps_per_update": 1})
     bf16 = choose_bf16(settings, NAME, CPU)
-    algorithm = Sac(Context(SPEC, CPU, 10**9, 0, 0, 0, 0, method, bf16), settings.algorithm)
+    algorithm = Sac(
+        Context(SPEC, CPU, 10**9, 0, 0, 0, bf16=bf16, **{"tape": True} | way), settings.algorithm
+    )
     step = _stepper(algorithm, 1000)
     for _ in range(steps // 1000 + 1):
         step()

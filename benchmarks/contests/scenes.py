@@ -28,18 +28,19 @@ def race_reacher(peers: Peers) -> list[list[str]]:
 def throughput(peers: Peers) -> list[list[str]]:
     def rate(trainer: Trainer, scene: str, first: int, count: int) -> tuple[float, Record]:
         record = judge(trainer, scene, lambda so_far, _: _steps(so_far) >= first + count)
-        return record.steps_per_second(first), record
+        return record.steps_per_second(first, count), record
 
     columns = "Steps a second", "Seconds to the first step", "Peak memory (GB)"
     rows = [["Work", *columns, "Ratio", "Target", "Share of a trainer that does nothing"]]
     ppo, sac = PUBLISHED["Reacher"]
     (camera,) = PUBLISHED["Camera"]
-    # Each window starts after warm-up and holds whole PPO cycles.
-    for scene, recipe, first, count in [
-        ("Light", ppo, 10_000, 2 * 20_480),
-        ("Light", sac, 3000, 10_000),
-        ("Reacher", ppo, 10_000, 2 * 20_480),
-        ("Camera", camera, 1000, 4000),
+    # A threaded peer may put off the updates of 100 trajectories, so each window starts after that.
+    # It holds whole cycles. The peer's end with episodes: 24,000 steps on Light, 40,000 on Reacher.
+    for scene, recipe, first, count, our_count in [
+        ("Light", ppo, 30_000, 48_000, 4 * 20_480),
+        ("Light", sac, 26_000, 12_000, 24_000),
+        ("Reacher", ppo, 10_000, 40_000, 2 * 20_480),
+        ("Camera", camera, 1000, 4096, 8192),
     ]:
         configs = [recipe._replace(other=recipe.other | {"threaded": t}) for t in (False, True)]
         tried = [
@@ -47,7 +48,7 @@ def throughput(peers: Peers) -> list[list[str]]:
             for each in configs
         ]
         theirs = max(tried, key=lambda each: each[0])
-        mine = rate(ours(recipe.for_us(), 0), scene, first, 2 * count)
+        mine = rate(ours(recipe.for_us(), 0), scene, first, our_count)
         most, _ = rate(idle, scene, first, count)
         cells = [
             f"{mine[0]:,.0f} against {theirs[0]:,.0f}",
@@ -124,12 +125,15 @@ def _race(peers: Peers, scene: str, preset: str, target: float) -> list[list[str
     for name, runs in records.items():
         seconds = [record.seconds_to(target) for record in runs]
         ratio = statistics.median(seconds) / median
-        shown = f"{ratio:.1f}" if math.isfinite(ratio) else "Not reached"
+        played = statistics.median(record.steps[-1][0] for record in runs)
+        shown = f"{ratio:.1f}" if math.isfinite(ratio) else f"Over {played / median:.1f}"
         rows.append(
             [
                 name,
                 f"{sum(map(math.isfinite, seconds))} of {len(runs)}",
-                spread(seconds).replace("inf", "never"),
+                spread(seconds).replace("inf", "not")
+                if any(map(math.isfinite, seconds))
+                else f"Not in {played:.0f}",
                 spread([len(record.returns) for record in runs]),
                 spread([record.scores[-1][1] for record in runs], 1),
                 *(("", "") if name == "unity-rl" else (shown, "5")),

@@ -1,6 +1,6 @@
 """Stable-Baselines3 and SBX. Each command prints its seconds.
 
-baselines.py update BATCH SIZE SIZE
+baselines.py update THREADS BATCH SIZE SIZE
 baselines.py pendulum sb3|sbx zoo|ours SEED THREADS
 """
 
@@ -13,6 +13,7 @@ import gymnasium
 import numpy as np
 import stable_baselines3
 import torch
+import torch._dynamo  # its first optimiser would import this, on the clock
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.vec_env import VecNormalize
@@ -31,8 +32,8 @@ class Noise(gymnasium.Env):
         return self.observation_space.sample(), float(action[0]), False, False, {}
 
 
-def update(batch, *sizes):
-    torch.set_num_threads(1)
+def update(threads, batch, *sizes):
+    torch.set_num_threads(int(threads))
     layers = {"net_arch": list(map(int, sizes))}
     model = stable_baselines3.SAC(
         "MlpPolicy", Noise(), learning_starts=2000, policy_kwargs=layers, device="cpu"

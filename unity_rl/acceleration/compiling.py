@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from unity_rl.acceleration.recording import Recording, map_tensors, tensors_in
+from unity_rl.acceleration.recording import Recording, map_tensors, rehearsal, tensors_in
 
 
 class Compiled:
@@ -15,14 +15,8 @@ class Compiled:
         module, self._state = to_graph(recording)
         self._function = torch.compile(module, fullgraph=True, dynamic=False, backend=backend)
         self._form = map_tensors(lambda tensor: torch.empty(0), recording.result)
-        # A rehearsal compiles it now, when a failure can still be survived. Its effects are undone.
-        before = [tensor.clone() for tensor in self._state]
-        try:
-            with torch.random.fork_rng(devices={t.device for t in self._state if t.is_cuda}):
-                self.play()
-        finally:
-            for tensor, values in zip(self._state, before, strict=True):
-                tensor.copy_(values)
+        with rehearsal(self._state):  # compiles it now, when a failure can still be survived
+            self.play()
 
     def play(self) -> Any:
         with torch.no_grad():

@@ -1,6 +1,7 @@
 """Noting the tensor operations that one call runs: forward, backward and optimiser alike."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -50,6 +51,18 @@ def record(call: Callable[[], Any]) -> Recording:
     with _Recorder() as recorder:
         result = call()
     return Recording(recorder.operations, result)
+
+
+@contextlib.contextmanager
+def rehearsal(state: list[Tensor]) -> Iterator[None]:
+    """Undo what is done to these tensors and to the random state, even by a call that fails."""
+    before = [tensor.clone() for tensor in state]
+    try:
+        with torch.random.fork_rng(devices=list({each.device for each in state if each.is_cuda})):
+            yield
+    finally:
+        for tensor, values in zip(state, before, strict=True):
+            tensor.copy_(values)
 
 
 def tensors_in(value: Any) -> list[Tensor]:

@@ -1,9 +1,10 @@
 """Calling a function of tensors over and over, by the quickest way that is on offer."""
 
+import functools
 import logging
 from collections import Counter
 from collections.abc import Callable, Hashable
-from typing import Any, Literal, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,7 +16,6 @@ from unity_rl.acceleration.tape import Tape
 
 Inputs = TypeVar("Inputs")
 Result = TypeVar("Result")
-Method = Literal["eager", "tape", "compile"]  # on CUDA, the tape is a CUDA graph
 
 # Recording costs as much as some dozens of calls, so a shape must first show that it recurs.
 CALLS_BEFORE_RECORDING = 8
@@ -36,15 +36,21 @@ class Repeater:
     must be a tensor. What it returns is good only until the next call.
     """
 
-    def __init__(self, method: Method = "eager") -> None:
-        self.method = method
+    def __init__(self, tapes: bool = False) -> None:
+        """On CUDA, the tape is a CUDA graph."""
+        self.tapes = tapes
+        self.compiles = False
         self._programs: dict[Hashable, tuple[list[Tensor], Program]] = {}
         self._calls: Counter[Hashable] = Counter()
+
+    def start_compiling(self) -> None:
+        self.compiles = True
+        self._programs.clear()
 
     def __call__(
         self, function: Callable[[Inputs], Result], inputs: Inputs, key: Hashable = None
     ) -> Result:
-        if self.method == "eager":
+        if not (self.tapes or self.compiles):
             return function(inputs)
         tensors = tensors_in(inputs)
         signature = (key, *[tensor.shape for tensor in tensors])
@@ -56,20 +62,25 @@ class Repeater:
             self._calls.clear()
         self._calls[signature] += 1
         # Compiled results differ in their last bits, so they start at a point that never varies.
-        is_due = self.method == "compile" or self._calls[signature] > CALLS_BEFORE_RECORDING
+        is_due = self.compiles or self._calls[signature] > CALLS_BEFORE_RECORDING
         if not is_due or len(self._programs) >= _MOST_PROGRAMS:
-            return function(inputs)
-        return self._prepare(function, map_tensors(Tensor.clone, inputs), signature)
+            return map_tensors(Tensor.detach, function(inputs))
+        own = map_tensors(Tensor.clone, inputs)
+        result, program = self._prepare(functools.partial(function, own), tensors[0].device)
+        if program:
+            self._programs[signature] = tensors_in(own), program
+        return result
 
-    def _prepare(
-        self, function: Callable[[Inputs], Result], own: Inputs, signature: Hashable
-    ) -> Result:
+    def _prepare(self, call: Callable[[], Any], device: torch.device) -> tuple[Any, Program | None]:
         """Makes this one call, and a program for the later ones. A failure costs only speed."""
-        recording = record(lambda: function(own))
+        recording = record(call)
         result = map_tensors(lambda tensor: tensor.detach().clone(), recording.result)
-        tensors = tensors_in(own)
+        if not recording.is_repeatable:
+            logger.warning("Going on in eager mode, since the operations depend on their values.")
+            self.tapes = self.compiles = False
+
         program: Program | None = None
-        if self.method == "compile" and recording.is_repeatable:
+        if self.compiles:
             logger.info("Compiling an update. The first time, that takes about a minute.")
             try:
                 program = Compiled(recording)
@@ -77,17 +88,19 @@ class Repeater:
                 logger.warning(
                     "Going on without torch.compile, which failed: %s", _first_line(error)
                 )
-                self.method = "tape"
+                self.compiles = False
         try:
-            if not recording.is_repeatable:
-                raise ValueError("its operations depend on its values")
-            if tensors[0].is_cuda:
-                program = CudaGraph(program.play if program else lambda: function(own))
-            self._programs[signature] = tensors, program or Tape(recording)
+            if self.tapes and device.type == "cuda":
+                del recording  # with its autograd graph
+                program = CudaGraph(program.play if program else call, device)
+            elif self.tapes:
+                program = program or Tape(recording)
         except Exception as error:  # these rest on parts of torch that may change
-            logger.warning("Going on in eager mode, since recording failed: %s", _first_line(error))
-            self.method = "eager"
-        return result
+            logger.warning(
+                "Going on without a tape, since recording failed: %s", _first_line(error)
+            )
+            self.tapes = False
+        return result, program
 
 
 def _first_line(error: Exception) -> str:

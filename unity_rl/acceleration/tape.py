@@ -1,6 +1,6 @@
 """Playing a recording back on the CPU: the kernels of eager mode, without what surrounds them.
 
-Each operation writes into the tensor that it made when it was recorded. So nothing is allocated,
+Each operation writes into the tensor that it made when it was recorded. So little is allocated,
 views never need to be taken again, and there is no autograd graph and no module to call. The
 results are those of eager mode, bit for bit, and no compiler is needed.
 """
@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from unity_rl.acceleration.recording import Operation, Recording, map_tensors, tensors_in
+from unity_rl.acceleration.recording import Operation, Recording, map_tensors, rehearsal, tensors_in
 
 Step = Callable[[], Any]
 
@@ -24,17 +24,15 @@ _SHAPE_ONLY = {"ones_like", "zeros_like", "full_like", "empty_like"}
 
 class Tape:
     def __init__(self, recording: Recording) -> None:
-        operations = _needed(recording)
-        self._steps: list[Step] = []
-        self._unplayed, self._result = _share_memory(operations, recording)
+        operations, self._result = _share_memory(_needed(recording), recording)
+        with rehearsal(tensors_in(list(map(_written, operations)))), torch.inference_mode():
+            self._steps = list(map(_play_and_bind, operations))
 
     def play(self) -> Any:
         """The result is the same tensors every time, with new values."""
         with torch.inference_mode():
             for step in self._steps:
                 step()
-            if self._unplayed:
-                self._steps, self._unplayed = list(map(_play_and_bind, self._unplayed)), []
         return self._result
 
 
@@ -47,12 +45,16 @@ def _read(operation: Operation) -> set[int]:
     return set() if is_shape_only else _memory(operation[1:3])
 
 
-def _changed(operation: Operation) -> set[int]:
-    """The memory of those arguments that it changes in place."""
+def _written(operation: Operation) -> list[Any]:
+    """Those arguments that it changes in place."""
     schema = operation.kernel._schema.arguments
     given = dict(zip((each.name for each in schema), operation.arguments, strict=False))
     given |= operation.keywords
-    return _memory([given.get(a.name) for a in schema if a.alias_info and a.alias_info.is_write])
+    return [given.get(a.name) for a in schema if a.alias_info and a.alias_info.is_write]
+
+
+def _changed(operation: Operation) -> set[int]:
+    return _memory(_written(operation))
 
 
 def _made(operation: Operation) -> set[int]:

@@ -6,14 +6,14 @@ No learning rule lives here. Each algorithm's file holds all of its own.
 import dataclasses
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from unity_rl.acceleration.repeating import Method, Repeater
+from unity_rl.acceleration.repeating import Inputs, Repeater, Result
 from unity_rl.algorithms.bookkeeping import Averages, UpdateSchedule
 from unity_rl.experience.collector import Controller
 from unity_rl.experience.transitions import Transitions
@@ -38,9 +38,9 @@ class Context:
     warmup_seed: int
     noise_seed: int
     replay_bytes_taken: int = 0  # by the scene's other behaviours
-    method: Method = "eager"  # of running updates
+    tape: bool = False
     bf16: bool = False  # for the hidden layers of critics
-    compile_from: int | None = None  # the update at which the method changes to that
+    compile_from: int | None = None  # the first update to be compiled
 
 
 class Algorithm(ABC):
@@ -51,9 +51,9 @@ class Algorithm(ABC):
     def __init__(self, context: Context, settings: LearningSettings) -> None:
         self.context = context
         self.policy = self.make_policy(context.spec, settings).to(context.device)
-        self.repeat = Repeater(context.method)
-        if context.method != "eager" and context.device.type == "cpu":
-            self.policy.repeat = Repeater("tape")  # its batches vary too much to compile
+        self.repeater = Repeater(context.tape)
+        self.policy.repeater = Repeater(context.tape and context.device.type == "cpu")
+        self._compile_from = context.compile_from
         self.reward_scaler = RewardScaler(settings.gamma, settings.normalize_rewards)
         self.averages = Averages()
         self.transitions = 0
@@ -94,6 +94,13 @@ class Algorithm(ABC):
     @abstractmethod
     def update(self) -> None:
         """Run the gradient steps that are owed, if any."""
+
+    def repeat(self, learn: Callable[[Inputs], Result], batch: Inputs, key: Hashable) -> Result:
+        """One gradient step, by the rules of ``Repeater``."""
+        if self._compile_from is not None and self.updates >= self._compile_from:
+            self._compile_from = None
+            self.repeater.start_compiling()
+        return self.repeater(learn, batch, key)
 
     @abstractmethod
     def state_values(self, observations: list[Tensor], forbidden: Tensor) -> Tensor:

@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from unity_rl.acceleration.repeating import Repeater
 from unity_rl.algorithms.base import Algorithm, Context, RowReader
 from unity_rl.algorithms.bookkeeping import UpdateSchedule
 from unity_rl.algorithms.mirror import mirror_if_it_fits
@@ -48,7 +47,6 @@ class OffPolicyAlgorithm(Algorithm):
         self.replay = Replay(context.spec, capacity, context.replay_seed, exponent, per_branch)
         self.replay_bytes = capacity * self.replay.row_bytes
         self.mirror = mirror_if_it_fits(self.replay, context.device)
-        self._compile_from = context.compile_from
         self._refill = 0  # the transitions that a resumed run needs before it updates
         self.schedule = UpdateSchedule(settings.steps_per_update, settings.warmup)
         self.warmup = Warmup(context.spec, settings.warmup, context.warmup_seed)
@@ -81,8 +79,6 @@ class OffPolicyAlgorithm(Algorithm):
     def update(self) -> None:
         settings = self._settings
         for _ in range(self.schedule.take()):
-            if self._compile_from is not None and self.updates >= self._compile_from:
-                self.repeat, self._compile_from = Repeater("compile"), None
             sample = self.replay.sample(
                 settings.batch_size,
                 settings.n_step,

@@ -40,7 +40,7 @@ class Policy(nn.Module):
     ) -> None:
         super().__init__()
         self.form = form
-        self.repeat = Repeater()
+        self.repeater = Repeater()
         self.register_buffer("temperature", torch.ones(()), persistent=False)
         self.encoder = Encoder(spec, settings)
         self.branches = Branches(spec.discrete_branches)
@@ -71,7 +71,7 @@ class Policy(nn.Module):
         inputs = [torch.from_numpy(array) for array in (*observations, forbidden)]
         if self.temperature.is_cuda:
             inputs = [tensor.to(self.temperature.device) for tensor in inputs]
-        results = self.repeat(functools.partial(self._decide, explore), inputs, key=explore)
+        results = self.repeater(functools.partial(self._decide, explore), inputs, key=explore)
         values, *actions = (tensor.cpu().numpy().copy() for tensor in results)
         if not np.isfinite(values).all():
             raise FloatingPointError

@@ -127,7 +127,8 @@ class Fleet:
 
     def _is_optional(self, player: Player) -> bool:
         """All are awaited until their first decision, so that a bad start is reported at once."""
-        return self._is_rejoining(player) or (player.has_decided and not self._settings.lockstep)
+        has_started = player.has_decided or bool(self._failures[player.index])
+        return self._is_rejoining(player) or (has_started and not self._settings.lockstep)
 
     def _next_call(self, awaited: list[Player], timeout: float) -> tuple[Player, bytes] | None:
         started = time.monotonic()

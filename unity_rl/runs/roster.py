@@ -15,7 +15,7 @@ from unity_rl.pools.base import EnvPool
 from unity_rl.runs import hardware
 from unity_rl.runs.learner import Learner, summarize_stored
 from unity_rl.runs.origins import Origins
-from unity_rl.runs.speed import choose_bf16, choose_compile_point, choose_method
+from unity_rl.runs.speed import choose_bf16, choose_compile_point, choose_tape
 from unity_rl.settings.explaining import nearest
 from unity_rl.settings.run import RunSettings
 from unity_rl.settings.scene import unused_in_scene
@@ -114,15 +114,15 @@ class Roster:
         seeds = np.random.SeedSequence([settings.seed or 0, len(self.learners)]).generate_state(3)
         replay_seed, warmup_seed, noise_seed = seeds.tolist()
         taken = sum(learner.algorithm.replay_bytes for learner in self.learners.values())
-        method = choose_method(settings, name, spec, self._device)
+        tape = choose_tape(settings, name, spec, self._device)
         context = Context(
             *(spec, self._device, own.max_steps),
             replay_seed=replay_seed,
             warmup_seed=warmup_seed,
             noise_seed=noise_seed,
             replay_bytes_taken=taken,
-            method=method,
-            compile_from=choose_compile_point(settings, name, method, self._device),
+            tape=tape,
+            compile_from=choose_compile_point(settings, name, tape, self._device),
             bf16=choose_bf16(settings, name, self._device),
         )
         algorithm = algorithm_type(context, own.algorithm)
@@ -137,6 +137,9 @@ class Roster:
         logger.info(
             "Training '%s' with %s: %s. Device: %s, torch threads: %d, updates: %s%s.",
             *(name, own.algorithm.name.upper(), spec, self._device, torch.get_num_threads()),
-            *(context.method, " with bf16" if context.bf16 else ""),
+            *(
+                "compiled" if context.compile_from == 0 else "tape" if tape else "eager",
+                " with bf16" if context.bf16 else "",
+            ),
         )
         return algorithm

@@ -62,7 +62,10 @@ def run_training(
         # Torch and a Unity player each take seconds to load, so they do that side by side, unless
         # there are checkpoints that may yet be refused.
         if not (resume or any(each.initialize_from for each in settings.every_behavior)):
-            pool.start()
+            try:
+                pool.start()
+            except OSError as error:
+                raise RunError(f"Cannot write the players' logs: {error}.") from error
         from unity_rl.runs.training import Trainer
 
         begin = functools.partial(folder.begin, to_yaml(settings.to_dict()), config_record)

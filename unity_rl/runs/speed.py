@@ -10,7 +10,6 @@ from collections.abc import Sequence
 
 import torch
 
-from unity_rl.acceleration.repeating import Method
 from unity_rl.settings.algorithms import LearningSettings, OffPolicySettings
 from unity_rl.settings.run import RunSettings
 from unity_rl.steps import Spec
@@ -24,35 +23,32 @@ COMPILE_AFTER = 200_000
 logger = logging.getLogger(__name__)
 
 
-def choose_method(settings: RunSettings, name: str, spec: Spec, device: torch.device) -> Method:
-    own = settings.for_behavior(name)
-    if own.algorithm.optimizer != "adam":
-        if settings.compile:
-            logger.warning("'compile' has no effect on '%s': it needs the optimizer adam.", name)
-        return "eager"
-    if settings.compile:
-        return "compile"
-    # On a CPU, convolutions dwarf what the tape saves, and it would hold on to all their outputs.
-    has_images = any(sensor.is_image for sensor in spec.sensors)
-    if not settings.tape or (has_images and device.type == "cpu"):
-        return "eager"
-    return "tape"
+def choose_tape(settings: RunSettings, name: str, spec: Spec, device: torch.device) -> bool:
+    if settings.for_behavior(name).algorithm.optimizer != "adam":  # the others read their counters
+        for key in filter(lambda key: getattr(settings, key), ("tape", "compile")):
+            logger.warning("'%s' has no effect on '%s': it needs the optimizer adam.", key, name)
+        return False
+    if settings.tape is not None:
+        return settings.tape
+    # Convolutions dwarf what a tape saves, and recording holds on to all their outputs.
+    return device.type == "cpu" and not any(sensor.is_image for sensor in spec.sensors)
 
 
 def choose_compile_point(
-    settings: RunSettings, name: str, method: Method, device: torch.device
+    settings: RunSettings, name: str, tape: bool, device: torch.device
 ) -> int | None:
-    """The update from which a run on tape is compiled, if that pays. By then the wait is small
-    beside the time that has passed, however soon the run is stopped."""
+    """The first update to compile. Unasked, that is late enough for the wait to be small beside
+    the time that has passed, however soon the run is then stopped."""
     own = settings.for_behavior(name)
     algorithm = own.algorithm
+    if settings.compile is not None:
+        return 0 if settings.compile and algorithm.optimizer == "adam" else None
     is_long = (
         isinstance(algorithm, OffPolicySettings)
         and own.max_steps / algorithm.steps_per_update >= COMPILE_AFTER + UPDATES_TO_REPAY
         and algorithm.layer_norm  # the gain is in fusing this with the activation
     )
-    is_open = settings.compile is None and method == "tape" and device.type == "cpu"
-    return COMPILE_AFTER if is_open and is_long and has_compiler() else None
+    return COMPILE_AFTER if tape and device.type == "cpu" and is_long and has_compiler() else None
 
 
 def choose_bf16(settings: RunSettings, name: str, device: torch.device) -> bool:

@@ -82,6 +82,10 @@ class Trainer:
         collector, learners, stopwatch = self._collector, self._learners, self.stopwatch
         last_heard: dict[str, int] = {}
         exchanges = itertools.count()
+        # Out of lockstep, an exchange may be with a single player.
+        patience = ABSENT_EXCHANGES * (
+            1 if self._settings.lockstep else self._pool.process_count or 1
+        )
         while True:
             exchange, collected = next(exchanges), collector.collect()
             if last_heard:  # until then it was start-up
@@ -104,10 +108,10 @@ class Trainer:
             present = [
                 learner
                 for name, learner in learners.items()
-                if exchange - last_heard.get(name, 0) < ABSENT_EXCHANGES
+                if exchange - last_heard.get(name, 0) < patience
             ]
             is_done = present and all(learner.solved or learner.finished for learner in present)
-            if is_done and not (exchange < ABSENT_EXCHANGES and self._roster.awaited):
+            if is_done and not (exchange < patience and self._roster.awaited):
                 return present
             self._check_stop()
 

@@ -144,7 +144,7 @@ class RunSettings(BehaviorSettings, EnvSettings):
     histograms: bool = False
     wait_for_play: bool = False
     device: str = "auto"
-    tape: bool = True
+    tape: bool | None = None
     compile: bool | None = None
     bf16: bool | None = None
     threads: Annotated[PositiveCount, Field(le=1024)] | None = None
