@@ -154,7 +154,7 @@ _STREAM_BITS = 18
 
 def agent_keys(worker: int | np.ndarray, stream: int, ids: np.ndarray) -> np.ndarray:
     prefix = ((worker << _STREAM_BITS) | stream % 2**_STREAM_BITS) << _ID_BITS
-    return prefix | ids.astype(np.uint32).astype(np.int64)
+    return prefix | (ids.astype(np.int64, copy=False) & 2**_ID_BITS - 1)
 
 
 def key_workers(keys: np.ndarray) -> np.ndarray:

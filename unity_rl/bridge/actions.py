@@ -20,19 +20,23 @@ class ActionEncoder:
         sizes = spec.continuous_actions, len(spec.discrete_branches)
         # Two copies whose values differ in every byte show where the values go.
         self._template = _one_action(*sizes, real=0.0, integer=0)
-        self._value_columns = np.flatnonzero(self._template != _one_action(*sizes, 0.1, 1))
+        is_value = self._template != _one_action(*sizes, 0.1, 1)
+        # One run of bytes for each field that is not empty.
+        edges = np.flatnonzero(np.diff(is_value, prepend=False, append=False)).tolist()
+        self._runs = [slice(*pair) for pair in zip(edges[::2], edges[1::2], strict=True)]
 
     def encode(self, actions: Actions) -> bytes:
         """The bytes of a ``ListAgentActionProto``. Continuous values are clipped to [-1, 1]."""
-        continuous = actions.continuous.clip(-1, 1).astype("<f4", copy=False)
+        continuous = np.minimum(np.maximum(actions.continuous, -1), 1).astype("<f4", copy=False)
         if not self._fixed_size:
             return _encode_with_library(continuous, actions.discrete)
-        reals = np.concatenate([continuous, actions.discrete, continuous], axis=1, dtype="<f4")
+        reals = np.concatenate([continuous, actions.discrete], axis=1, dtype="<f4")
+        reals = np.ascontiguousarray(reals).view(np.uint8)
+        fields = reals, reals[:, : 4 * continuous.shape[1]], actions.discrete
         rows = np.empty((len(actions), len(self._template)), np.uint8)
         rows[:] = self._template
-        rows[:, self._value_columns] = np.concatenate(
-            [np.ascontiguousarray(reals).view(np.uint8), actions.discrete.astype(np.uint8)], axis=1
-        )
+        for run, values in zip(self._runs, (each for each in fields if each.shape[1]), strict=True):
+            rows[:, run] = values
         return rows.tobytes()
 
 

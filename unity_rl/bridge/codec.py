@@ -32,6 +32,11 @@ class _Stream:
         self.spec = spec
         self.encoder = ActionEncoder(spec)
         self._image_order = image_order
+        self._float_images = {
+            index: sensor.shape
+            for index, sensor in enumerate(spec.sensors)
+            if sensor.is_image and sensor.dtype == "float32"
+        }
         has_pngs = any(sensor.dtype == "uint8" for sensor in spec.sensors)  # their sizes vary
         self._gatherer = None if has_pngs else EntryGatherer(spec, first_entry)
 
@@ -42,16 +47,15 @@ class _Stream:
                 steps = self._gatherer.gather(entries)
         if steps is None:
             steps = decode_entries(entries, self.spec)
-        observations = tuple(
-            arrange_floats(values, sensor.shape, self._image_order)
-            if sensor.is_image and sensor.dtype == "float32"
-            else values
-            for sensor, values in zip(self.spec.sensors, steps.observations, strict=True)
-        )
         if steps.forbidden.size:
             steps.forbidden[steps.ended] = False  # an ending's mask is left over from before
-        keys = agent_keys(worker, self.number, steps.keys)
-        return dataclasses.replace(steps, keys=keys, observations=observations)
+        steps.keys[:] = agent_keys(worker, self.number, steps.keys)
+        if not self._float_images:
+            return steps
+        observations = list(steps.observations)
+        for index, shape in self._float_images.items():
+            observations[index] = arrange_floats(observations[index], shape, self._image_order)
+        return dataclasses.replace(steps, observations=tuple(observations))
 
 
 class Codec:

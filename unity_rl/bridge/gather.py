@@ -7,6 +7,8 @@ Unity writes an entry's fields in order and leaves out the zeros:
 and the observations differ between entries only in their floats. So one cursor per entry can walk
 the fields in step. Every byte is either read or compared with what it must be; when anything
 differs, the caller falls back to the protobuf library.
+
+With a few dozen agents NumPy's cost is per call, so tests go through ``bytes`` where they can.
 """
 
 from collections.abc import Sequence
@@ -38,7 +40,7 @@ class EntryGatherer:
         block, other = (_observation_block(first_entry, value) for value in (0.0, 0.1))
         self._block_size = len(block)
         self._fixed_columns = np.flatnonzero(block == other)
-        self._fixed_bytes = block[self._fixed_columns]
+        self._fixed_bytes = block[self._fixed_columns].tobytes()
         float_columns = np.flatnonzero(block != other)
         self._float_slices = []
         for sensor in spec.sensors:
@@ -52,13 +54,15 @@ class EntryGatherer:
         count = len(entries)
         cursors = _Cursors(entries, self._padding)
         rewards = cursors.read_floats(_REWARD)
-        ended = cursors.read_flags(_DONE)
-        at_limit = cursors.read_flags(_MAX_STEP)
+        ended, truncated = np.zeros((2, count), bool)
+        if cursors.any_at(_DONE, _MAX_STEP):
+            ended = cursors.read_flags(_DONE)
+            truncated = ended & cursors.read_flags(_MAX_STEP)
         ids = cursors.read_integers(_ID)
         forbidden = self._read_masks(cursors, count)
 
         blocks = cursors.read_bytes(self._block_size)
-        if (blocks[:, self._fixed_columns] != self._fixed_bytes).any():
+        if blocks.take(self._fixed_columns, axis=1).tobytes() != self._fixed_bytes * count:
             raise UnusualLayoutError
         observations = tuple(
             blocks[:, columns].copy().view("<f4").reshape(count, *shape)
@@ -77,7 +81,7 @@ class EntryGatherer:
             observations=observations,
             rewards=rewards,
             ended=ended,
-            truncated=ended & at_limit,
+            truncated=truncated,
             forbidden=forbidden,
             group_ids=group_ids,
             group_rewards=group_rewards,
@@ -119,10 +123,13 @@ class _Cursors:
         self._positions = self._ends - lengths
 
     def finished(self) -> bool:
-        return not np.count_nonzero(self._positions != self._ends)
+        return self._positions.tobytes() == self._ends.tobytes()
 
     def at(self, tag: int) -> np.ndarray:
         return self._bytes[self._positions] == tag
+
+    def any_at(self, *tags: int) -> bool:
+        return any(map(self._bytes[self._positions].tobytes().__contains__, tags))
 
     def read_floats(self, tag: int) -> np.ndarray:
         present = self.at(tag)
@@ -136,16 +143,17 @@ class _Cursors:
         return present
 
     def read_integers(self, tag: int) -> np.ndarray:
-        unfinished = self.at(tag)
-        self._positions += unfinished
-        values = np.zeros(len(unfinished), np.int64)
-        for index in range(_LONGEST_VARINT):
-            byte = self._bytes[self._positions] * unfinished
-            values |= (byte & 0x7F).astype(np.int64) << 7 * index
-            self._positions += unfinished
-            unfinished = byte > 0x7F
-            if not np.count_nonzero(unfinished):
+        present = self.at(tag)
+        byte = self._bytes[1:][self._positions] * present
+        self._positions += 2 * present
+        values = byte.astype(np.int64)
+        for shift in range(7, 7 * _LONGEST_VARINT + 1, 7):
+            if byte.tobytes().isascii():  # none has the bit that says another follows
                 return values.astype(np.int32)
+            unfinished = byte > 0x7F
+            byte = self._bytes[self._positions] * unfinished
+            values += (byte.astype(np.int64) - unfinished) << shift  # less that bit, of the last
+            self._positions += unfinished
         raise UnusualLayoutError
 
     def read_bytes(self, size: int, rows: np.ndarray | slice = slice(None)) -> np.ndarray:
