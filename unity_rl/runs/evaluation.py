@@ -42,7 +42,6 @@ def run_evaluation(
         try:
             for _ in trial.exchanges():
                 audience.watch(trial.collector.batches)
-                trial.collector.take_statistics()
                 if time.monotonic() > next_report:
                     next_report += _REPORT_SECONDS
                     done = {name: len(episodes) for name, episodes in trial.episodes().items()}

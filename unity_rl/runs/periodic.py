@@ -13,7 +13,7 @@ from unity_rl.pools.base import EnvPool
 from unity_rl.pools.opening import open_pool
 from unity_rl.runs.learner import Learner
 from unity_rl.runs.playing import Trial, describe
-from unity_rl.settings.run import RunSettings, evaluation_seed
+from unity_rl.settings.run import GYM_COPIES, RunSettings, evaluation_seed
 from unity_rl.steps import Spec
 from unity_rl.storage.events import EVALUATION_TAG
 
@@ -87,7 +87,6 @@ class Evaluator:
                 if len(seen := collected[name].transitions):
                     estimate = learners[name].algorithm.estimate_values
                     values[name].append(estimate(seen.observations, seen.forbidden))
-            trial.collector.take_statistics()  # they would be taken for training's
             self._check_stop()
 
         played = trial.episodes()
@@ -106,7 +105,7 @@ class Evaluator:
         settings = self._settings
         episodes = max(each.evaluation.episodes for each in settings.every_behavior)
         changes = {
-            "num_envs": min(episodes, 20) if settings.kind == "gym" else 1,
+            "num_envs": min(episodes, GYM_COPIES) if settings.kind == "gym" else 1,
             "base_port": settings.base_port and settings.base_port + settings.worker_count,
             "seed": evaluation_seed(settings.seed),
         }

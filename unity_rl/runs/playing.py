@@ -40,6 +40,7 @@ class Trial:
         last_heard: dict[str, int] = {}  # by policy; those yet to appear are awaited for a while
         for exchange in itertools.count():
             collected = self.collector.collect()
+            self.collector.take_statistics()  # on a shared pool, they would pass for training's
             for name in collected.keys() & self._policy_of.keys():
                 if self._policy_of[name] in self._counts:
                     self._finished[name] += collected[name].episodes

@@ -72,10 +72,9 @@ def has_native_bf16(device: torch.device) -> bool:
 
 
 def has_compiler() -> bool:
-    usual = {"win32": "cl", "darwin": "clang++"}.get(sys.platform, "g++")
-    program = shutil.which(os.environ.get("CXX", usual))
-    # On macOS that name is a stub until the developer tools are installed, and opens a dialog.
-    return program is not None and sys.platform != "darwin"
+    usual = "cl" if sys.platform == "win32" else "g++"
+    # On macOS the compiler is a stub until the developer tools are installed, and opens a dialog.
+    return sys.platform != "darwin" and shutil.which(os.environ.get("CXX", usual)) is not None
 
 
 def _has_critics(settings: LearningSettings) -> bool:

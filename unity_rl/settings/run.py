@@ -14,6 +14,7 @@ from unity_rl.settings.algorithms import (
 from unity_rl.settings.fields import Count, Integer, NonNegative, Positive, PositiveCount, Section
 
 FORMAT_VERSION = 1
+GYM_COPIES = 20
 
 EnvKind = Literal["build", "editor", "gym", "standin"]
 _Int32 = Annotated[Count, Field(lt=2**31)]
@@ -56,7 +57,7 @@ class EnvSettings(Section):
 
     @property
     def worker_count(self) -> int:
-        return self.num_envs or (20 if self.kind == "gym" else 1)
+        return self.num_envs or (GYM_COPIES if self.kind == "gym" else 1)
 
     @model_validator(mode="after")
     def _workers_can_be_served(self) -> Self:

@@ -5,7 +5,7 @@ from typing import Any
 
 from unity_rl.errors import InputError
 from unity_rl.settings.loading import load_settings, validate, warn_of_unused
-from unity_rl.settings.run import EnvSettings, RunSettings, evaluation_seed
+from unity_rl.settings.run import GYM_COPIES, EnvSettings, RunSettings, evaluation_seed
 from unity_rl.settings.yaml_text import Document
 
 _EPSILON = "algorithm.exploration.evaluation_epsilon"
@@ -48,7 +48,7 @@ def evaluation_settings(
     if kind == trained.kind == "editor":
         base["base_port"] = trained.base_port
     if kind == "gym":
-        base["num_envs"] = 1 if render or recording else min(episodes, 20)
+        base["num_envs"] = 1 if render or recording else min(episodes, GYM_COPIES)
     if render and kind in ("build", "editor"):
         base["engine"] |= _NORMAL_SPEED
     if render and kind == "build":

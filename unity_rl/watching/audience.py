@@ -26,10 +26,12 @@ class Wishes:
     video: Path | None = None
     frames: Path | None = None
 
+    def needs_window(self, settings: EnvSettings) -> bool:
+        """Unity has one of its own."""
+        return self.render and settings.kind in ("gym", "standin")
+
     def needs_frames(self, settings: EnvSettings) -> bool:
-        """Unity has a window of its own."""
-        own_window = self.render and settings.kind in ("gym", "standin")
-        return bool(own_window or self.video or self.frames)
+        return bool(self.needs_window(settings) or self.video or self.frames)
 
     def refuse_the_impossible(self) -> None:
         if self.render and not has_display():
@@ -61,7 +63,7 @@ class Audience:
                 self._add(Video(wishes.video), opened)
             if wishes.frames:
                 self._add(FrameFiles(wishes.frames), opened)
-            if wishes.render and settings.kind in ("gym", "standin"):
+            if wishes.needs_window(settings):
                 self._add(Window(str(settings.env)), opened)
             self._cleanup = opened.pop_all()
 

@@ -1,11 +1,11 @@
 """The curves of training, from runs' TensorBoard files."""
 
-import os
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
+from unity_rl.bridge.builds import absolute_path
 from unity_rl.errors import InputError
 from unity_rl.settings.loading import load_settings
 from unity_rl.storage.events import SECONDS_TAG, Point, read_scalars
@@ -34,7 +34,7 @@ def read_run(run: Path, against: str) -> RunCurves:
             "as results/reacher."
         )
     behaviors = {name: _curves(scalars, against) for name, scalars in logged.items() if scalars}
-    return RunCurves(Path(os.path.abspath(run)).name, _recipe(run), behaviors)  # noqa: PTH100
+    return RunCurves(absolute_path(str(run)).name, _recipe(run), behaviors)
 
 
 def smoothed(values: np.ndarray, weight: float) -> np.ndarray:
