@@ -262,3 +262,22 @@ def test_plot_groups_seeds_and_draws_what_was_logged(cli, tmp_path):
     assert cli("plot", runs[0])[1] == f"{runs[0] / 'plot.png'}\n"
     assert Image.open(runs[0] / "plot.png").width > 1000
     assert cli("plot", runs[0], "--out", "a.docx")[0] == 2
+
+
+@pytest.mark.parametrize(
+    ("name", "env", "settings", "tag", "level"),
+    [
+        ("ddpg", "Pendulum-v1", {"noise.sigma": 0.25}, "Policy/Noise", 0.25),
+        (
+            "dqn",
+            "CartPole-v1",
+            {"exploration": {"end": 0, "steps": 160}},
+            "Policy/Exploration",
+            0.5,
+        ),
+    ],
+)
+def test_the_level_of_exploration_reaches_tensorboard(name, env, settings, tag, level, tmp_path):
+    overrides = {f"algorithm.{key}": value for key, value in settings.items()}
+    unity_rl.train(name, env=f"gym:{env}", max_steps=100, overrides=overrides)
+    assert logged_scalars(tmp_path / "results" / name / env)[tag] == {100: level}
