@@ -25,6 +25,9 @@ CONTESTS = {
     "throughput": scenes.throughput,
     "players": scenes.sleeping_players,
     "update": parts.update,
+    "kernels": parts.kernels,
+    "compiling": parts.compiling,
+    "exchange": scenes.exchange,
     "codec": parts.codec,
     "scaling": parts.scaling,
 }

@@ -206,6 +206,8 @@ def test_only_long_runs_compile_unasked(changes, compiler, method, monkeypatch):
     tape = speed.choose_tape(settings, "A", spec, CPU)
     start = speed.choose_compile_point(settings, "A", tape, CPU)
     assert {None: "tape" if tape else "eager", 0: "compile"}.get(start, "later") == method
+    nearly_done = settings.max_steps - 1000
+    assert speed.choose_compile_point(settings, "A", tape, CPU, nearly_done) in (None, 0)
 
 
 @pytest.mark.parametrize(

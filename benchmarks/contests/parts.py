@@ -1,7 +1,10 @@
 """Single parts of the loop: an update, the wire format, and how costs grow with size."""
 
+import re
 import statistics
+import sys
 import tempfile
+import time
 import timeit
 from collections.abc import Callable
 from pathlib import Path
@@ -29,6 +32,13 @@ CPU = torch.device("cpu")
 ROUNDS = 3  # the two sides take turns, so that a slow spell of the machine falls on both
 # Stable-Baselines3's networks and returns.
 PLAIN = {"activation": "relu", "layer_norm": False, "normalize_observations": False, "n_step": 1}
+UPDATES = [(64, (64, 64), 8), (64, (400, 300), 2.5), (256, (256, 256), 3)]  # with their targets
+_KINDS_OF_KERNEL = {
+    "Matrix products": r"mm$",
+    "Activations and norms": r"relu|silu|threshold|layer_norm",
+    "Adam": r"adam",
+    "Other kernels": r"",
+}
 
 
 def update(peers: Peers) -> list[list[str]]:
@@ -37,7 +47,7 @@ def update(peers: Peers) -> list[list[str]]:
     rows = [
         ["Layers", "Batch", "Stable-Baselines3", "Eager", "Tape", "Compiled", "Ratio", "Target"]
     ]
-    for batch, sizes, target in [(64, (64, 64), 8), (64, (400, 300), 2.5), (256, (256, 256), 3)]:
+    for batch, sizes, target in UPDATES:
         settings, by_threads = PLAIN | {"batch_size": batch, "hidden_sizes": sizes}, []
         for threads in (1, 2):
             torch.set_num_threads(threads)
@@ -57,6 +67,51 @@ def update(peers: Peers) -> list[list[str]]:
         layers = "×".join(map(str, sizes)) + ", ours in bf16" * ways[0].context.bf16
         rows.append([layers, str(batch), *cells, f"{seconds[0] / seconds[2]:.1f}", str(target)])
     return rows
+
+
+def kernels(peers: Peers) -> list[list[str]]:
+    """Where the time of a taped update goes, on one thread."""
+    torch.set_flush_denormal(True)
+    torch.set_num_threads(1)
+    rows = [["Layers", "Batch", "Update", *_KINDS_OF_KERNEL, "Drawing a batch, and the rest"]]
+    for batch, sizes, _ in UPDATES:
+        algorithm = _filled(PLAIN | {"batch_size": batch, "hidden_sizes": sizes}, 2000)
+        whole = _seconds(_updater(algorithm))
+        ((_, tape),) = algorithm.repeater._programs.values()
+        times = np.zeros((100, len(tape._steps)))
+        with torch.inference_mode():
+            for row, column in np.ndindex(times.shape):
+                started = time.perf_counter()
+                tape._steps[column]()
+                times[row, column] = time.perf_counter() - started
+        kinds = np.array(list(map(_kind_of, tape._steps)))
+        each = np.median(times, axis=0)
+        cells = [
+            f"{1000 * each[kinds == kind].sum():.2f} in {sum(kinds == kind)}"
+            for kind in _KINDS_OF_KERNEL
+        ]
+        ends = (f"{1000 * seconds:.2f}" for seconds in (whole, whole - each.sum()))
+        rows.append(["×".join(map(str, sizes)), str(batch), next(ends), *cells, next(ends)])
+    return rows
+
+
+def compiling(peers: Peers) -> list[list[str]]:
+    with tempfile.TemporaryDirectory() as cache:
+        command = ["env", f"TORCHINDUCTOR_CACHE_DIR={cache}", f"PYTHONPATH={PROGRAMS.parent}"]
+        command += [sys.executable, "-c", "from contests import parts; parts.compile_once()"]
+        return [
+            ["Cache", "Seconds to compile", "Tape (ms)", "Compiled (ms)"],
+            *([name, *measure(command).output.split()] for name in ("Cold", "Warm")),
+        ]
+
+
+def compile_once() -> None:
+    torch.set_flush_denormal(True)
+    torch.set_num_threads(1)
+    ways = _updater(_filled({}, 2000)), _updater(_filled({}, 2000, compile_from=0))
+    wait = timeit.timeit(ways[1], number=1)
+    taped, compiled = np.median([list(map(_seconds, ways)) for _ in range(ROUNDS)], axis=0)
+    print(f"{wait:.0f} {1000 * taped:.2f} {1000 * compiled:.2f}")
 
 
 def codec(peers: Peers) -> list[list[str]]:
@@ -101,6 +156,11 @@ def scaling(peers: Peers) -> list[list[str]]:
             f"{updates[1] / updates[0]:.2f}",
         ],
     ]
+
+
+def _kind_of(step: Any) -> str:
+    name = (step.args[0] if step.func.__name__ == "_copy_from" else step).func.__name__
+    return next(kind for kind, pattern in _KINDS_OF_KERNEL.items() if re.search(pattern, name))
 
 
 def _seconds(call: Callable[[], object]) -> float:

@@ -10,11 +10,11 @@ from measuring import SEEDS, spread
 
 import unity_rl
 from contests.judging import Record, Trainer, idle, judge, make_build, mlagents, ours
-from contests.peers import Peers
+from contests.peers import PROGRAMS, Peers
 from contests.recipes import PUBLISHED
 
 ROOT = Path(__file__).resolve().parents[2]
-PATIENCE = 10.5  # the peer gets this many times our median
+PATIENCE = 5.2  # the peer gets this many times our median, a little more than the target
 
 
 def race_3dball(peers: Peers) -> list[list[str]]:
@@ -60,6 +60,34 @@ def throughput(peers: Peers) -> list[list[str]]:
         ]
         rows.append([f"{recipe.algorithm.upper()} on {scene}", *cells])
         print(rows[-1], flush=True)
+    return rows
+
+
+def exchange(peers: Peers) -> list[list[str]]:
+    """Where the milliseconds of an exchange go, beside those of a trainer that does nothing."""
+    parts = "players", "bridge", "policy", "learning"
+    rows = [["Work", "Exchange", *map(str.capitalize, parts), "A trainer that does nothing"]]
+    (reacher, _), (camera,) = PUBLISHED["Reacher"], PUBLISHED["Camera"]
+    for label, scene, agents, config, steps in [
+        ("`3dball`", "3DBall", 12, "3dball", 36_000),
+        ("PPO on Light", "Light", 20, reacher.for_us(), 4 * 20_480 + 100),
+        ("PPO on Camera", "Camera", 16, camera.for_us(), 8192),
+    ]:
+        with tempfile.TemporaryDirectory() as folder:
+            player = [PROGRAMS / "timed_player.py", scene, Path(folder, "scores")]
+            summary = unity_rl.train(
+                config,
+                env=make_build(Path(folder), player),
+                max_steps=steps,
+                seed=0,
+                results_dir=folder,
+                overrides={"device": "cpu", "engine.graphics": False},
+                progress=False,
+            )
+        record = judge(idle, scene, lambda so_far, _, steps=steps: _steps(so_far) >= steps)
+        floor = agents / record.steps_per_second(steps // 4, steps // 2)
+        seconds = [summary["time"][part] * agents / steps for part in parts]
+        rows.append([label, *(f"{1000 * each:.2f}" for each in (sum(seconds), *seconds, floor))])
     return rows
 
 

@@ -26,6 +26,7 @@ _OPTIONS = (
     ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
 )
 _FREE_PORT_ATTEMPTS = 20
+_LONGEST_SENDING_SECONDS = 0.002
 
 
 class PlayerServer:
@@ -39,13 +40,19 @@ class PlayerServer:
         self._deliver = deliver
         self._replies: SimpleQueue[bytes] = SimpleQueue()
         self._lock = threading.Lock()
+        self._sent = threading.Event()
         self._peer: str | None = None
         self._closing = False
         self._executor = ThreadPoolExecutor(2, "unity-rl-player")  # one to turn strangers away
         self._server, self.port = self._listen_on(port) if port else self._listen_on_free_port()
 
     def reply(self, message: bytes) -> None:
+        self._sent.clear()
         self._replies.put(message)
+
+    def let_reply_leave(self) -> None:
+        """gRPC's thread needs the interpreter to send it. Busy, the caller would keep that."""
+        self._sent.wait(_LONGEST_SENDING_SECONDS)
 
     def dismiss(self) -> None:
         """Answer the call that is held, and any later one, by telling the player to quit."""
@@ -63,6 +70,7 @@ class PlayerServer:
         if not self._is_our_player(request, context.peer()):
             context.abort(grpc.StatusCode.ALREADY_EXISTS, "This port already has its player.")
         self._deliver(request)
+        context.add_callback(self._sent.set)
         reply = self._replies.get()
         if self._closing:
             self._replies.put(reply)  # releases any other call that is held

@@ -64,6 +64,8 @@ class UnityPool:
                     reply[wire_name] = actions[name][used[name] : used[name] + count]
                     used[name] += count
             player.send(reply)
+        for player in self._unanswered:
+            player.server.let_reply_leave()
 
     def take_lost_workers(self) -> list[int]:
         lost, self._fleet.lost_workers = self._fleet.lost_workers, []

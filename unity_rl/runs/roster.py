@@ -55,7 +55,7 @@ class Roster:
         origins.refuse_stranger(name, self._pool.specs)
         resumed = origins.resumed(name, spec)
         initial = None if resumed else origins.initial(name, spec)
-        algorithm = self._make_algorithm(name, spec)
+        algorithm = self._make_algorithm(name, spec, resumed.steps if resumed else 0)
         if initial:
             algorithm.load_weights(initial.algorithm)
 
@@ -100,7 +100,7 @@ class Roster:
             if not learner.algorithm.updates:
                 logger.warning("'%s' got no update, so it is untrained. Raise max_steps.", name)
 
-    def _make_algorithm(self, name: str, spec: Spec) -> Algorithm:
+    def _make_algorithm(self, name: str, spec: Spec, steps_done: int) -> Algorithm:
         settings = self._settings
         own = settings.for_behavior(name)
         absent = settings.per_behavior.keys() - self._pool.specs.keys()
@@ -122,7 +122,7 @@ class Roster:
             noise_seed=noise_seed,
             replay_bytes_taken=taken,
             tape=tape,
-            compile_from=choose_compile_point(settings, name, tape, self._device),
+            compile_from=choose_compile_point(settings, name, tape, self._device, steps_done),
             bf16=choose_bf16(settings, name, self._device),
         )
         algorithm = algorithm_type(context, own.algorithm)

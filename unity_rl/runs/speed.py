@@ -16,9 +16,9 @@ from unity_rl.steps import Spec
 
 # Below this many multiply-adds in a critic's largest layer, converting costs more than bf16 saves.
 BF16_WORK = 7_000_000
-# Compiling takes about a minute, and saves about a third of a millisecond over the tape.
-UPDATES_TO_REPAY = 300_000
-COMPILE_AFTER = 200_000
+# Compiling takes up to a minute, and saves about half a millisecond over the tape.
+UPDATES_TO_REPAY = 120_000
+COMPILE_AFTER = 60_000
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ def choose_tape(settings: RunSettings, name: str, spec: Spec, device: torch.devi
 
 
 def choose_compile_point(
-    settings: RunSettings, name: str, tape: bool, device: torch.device
+    settings: RunSettings, name: str, tape: bool, device: torch.device, steps_done: int = 0
 ) -> int | None:
     """The first update to compile. Unasked, that is late enough for the wait to be small beside
     the time that has passed, however soon the run is then stopped."""
@@ -45,7 +45,8 @@ def choose_compile_point(
         return 0 if settings.compile and algorithm.optimizer == "adam" else None
     is_long = (
         isinstance(algorithm, OffPolicySettings)
-        and own.max_steps / algorithm.steps_per_update >= COMPILE_AFTER + UPDATES_TO_REPAY
+        and own.max_steps / algorithm.steps_per_update
+        >= max(COMPILE_AFTER, steps_done / algorithm.steps_per_update) + UPDATES_TO_REPAY
         and algorithm.layer_norm  # the gain is in fusing this with the activation
     )
     return COMPILE_AFTER if tape and device.type == "cpu" and is_long and has_compiler() else None
