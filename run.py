@@ -53,7 +53,7 @@ def _python(*arguments: str) -> bool:
 def main(arguments: "list[str]") -> int:
     set_up()
     if arguments[:1] == ["test"]:
-        return subprocess.call([str(PYTHON), "-m", "pytest", *arguments[1:]], cwd=ROOT)
+        return subprocess.call([str(PYTHON), "-m", "pytest", "-n2", *arguments[1:]], cwd=ROOT)
     command = [str(PYTHON), "-P", "-m", "unity_rl", *(arguments or ["--help"])]
     if sys.platform != "win32":
         os.execv(command[0], command)

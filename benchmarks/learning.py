@@ -43,7 +43,7 @@ def train_and_evaluate(row: str, seed: int) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as results:
         run = Path(results, "run")
         options = ["--seed", seed, "--results-dir", results, "--run-id", run.name]
-        words = [HERE / word if word.endswith(".yaml") else word for word in row.split()]
+        words = [HERE / word if word.startswith("tuned/") else word for word in row.split()]
         measured = measure([*UNITY_RL, "train", *words, *options])
         summary = json.loads((run / "summary.json").read_text())
         (behavior,) = summary["behaviors"].values()
@@ -64,9 +64,11 @@ def main() -> None:
     parser.add_argument(
         "--jobs", type=int, default=1, help="runs at once; over 1, nothing is timed"
     )
+    parser.add_argument("--row", action="append", help="a row of your own: the words after train")
     parser.add_argument("--seeds", type=int, default=len(SEEDS), help="at most 5")
     arguments = parser.parse_args()
     chosen = [row for pattern in arguments.patterns for row in ROWS if re.search(pattern, row)]
+    chosen = arguments.row or chosen
     digits = {"steps": 0, "return": 2} | (
         {"seconds": 0, "gigabytes": 2} if arguments.jobs == 1 else {}
     )

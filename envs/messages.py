@@ -17,6 +17,10 @@ _SPATIAL = 2
 _PNG = 1
 
 
+class ProtocolError(Exception):
+    """The trainer sent something that a Unity player would not accept."""
+
+
 def status_only(status: int) -> UnityMessageProto:
     message = UnityMessageProto()
     message.header.status = status
@@ -75,14 +79,14 @@ def add_entries(
             entry.action_mask.extend(forbidden[agent].tolist())
         for index, sensor in enumerate(observations):
             if sensor.dtype == np.uint8:
-                entry.observations[index].compressed_data = _png(sensor[agent])
+                entry.observations[index].compressed_data = picture(sensor[agent], "PNG")
             else:
                 entry.observations[index].float_data.data.extend(sensor[agent].tolist())
 
 
-def _png(pixels: np.ndarray) -> bytes:
+def picture(pixels: np.ndarray, kind: str) -> bytes:
     from PIL import Image  # only scenes with a camera pay for loading it
 
     file = io.BytesIO()
-    Image.fromarray(pixels.transpose(1, 2, 0)).save(file, "PNG", compress_level=1)
+    Image.fromarray(pixels.transpose(1, 2, 0)).save(file, kind, compress_level=1)
     return file.getvalue()

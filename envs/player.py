@@ -13,7 +13,8 @@ from mlagents_envs.communicator_objects.unity_input_pb2 import UnityInputProto
 from mlagents_envs.communicator_objects.unity_message_pb2 import UnityMessageProto
 from mlagents_envs.communicator_objects.unity_rl_input_pb2 import UnityRLInputProto
 
-from . import messages
+from . import legacy, messages
+from .messages import ProtocolError
 from .scene import Masking, Scene
 from .settings import Parameters, read_side_channels, seeded_generator
 
@@ -22,10 +23,6 @@ EXCHANGE_METHOD = "/communicator_objects.UnityToExternalProto/Exchange"
 Exchange = Callable[[UnityMessageProto], UnityMessageProto]
 
 log = logging.getLogger(__name__)
-
-
-class ProtocolError(Exception):
-    """The trainer sent something that a Unity player would not accept."""
 
 
 class _Closed(Exception):
@@ -64,6 +61,8 @@ class Player:
             raise ProtocolError("the trainer's first reply has no initialization input")
         seed = reply.rl_initialization_input.seed
         log.info("seed: %d", seed)
+        if (areas := reply.rl_initialization_input.num_areas) > 1:
+            log.info("asked for %d areas, which only --agents changes here", areas)
         self._step_input(messages.status_only(messages.OK))
         self._scene = self._scene_type(len(self._agents), seeded_generator(seed), self._parameters)
         self._masks = self._scene.forbidden if isinstance(self._scene, Masking) else None
@@ -169,6 +168,9 @@ def main(scene_type: type[Scene], default_agents: int) -> int:
     """Run a scene as a Unity build would be run, and return the exit status."""
     parser = _argument_parser(scene_type, default_agents)
     arguments = parser.parse_args()
+    port = arguments.mlagents_port or arguments.port
+    if port is None:
+        parser.error("give the trainer's port as --mlagents-port")
     if arguments.agents < 1:
         parser.error(f"--agents must be at least 1, not {arguments.agents}")
     try:
@@ -180,13 +182,16 @@ def main(scene_type: type[Scene], default_agents: int) -> int:
 
     # gRPC would otherwise send even loopback traffic to the proxy named in http_proxy.
     options = [("grpc.enable_http_proxy", 0)]
-    address = f"127.0.0.1:{arguments.mlagents_port}"
+    address = f"127.0.0.1:{port}"
     with grpc.insecure_channel(address, options) as channel:
-        exchange = channel.unary_unary(
-            EXCHANGE_METHOD, UnityMessageProto.SerializeToString, UnityMessageProto.FromString
-        )
         try:
-            Player(scene_type, arguments.agents, exchange).run()
+            if arguments.legacy or arguments.mlagents_port is None:
+                call = channel.unary_unary(legacy.EXCHANGE_METHOD)
+                legacy.LegacyPlayer(scene_type, arguments.agents, call).run()
+            else:
+                coding = UnityMessageProto.SerializeToString, UnityMessageProto.FromString
+                exchange = channel.unary_unary(EXCHANGE_METHOD, *coding)
+                Player(scene_type, arguments.agents, exchange).run()
         except grpc.RpcError as error:
             log.error("no trainer at %s: %s", address, error.details())
             return 1
@@ -206,7 +211,9 @@ def _argument_parser(scene_type: type[Scene], default_agents: int) -> argparse.A
     parser = argparse.ArgumentParser(
         prog=f"{scene_type.__name__} stand-in", description=scene_type.__doc__, allow_abbrev=False
     )
-    parser.add_argument("--mlagents-port", type=int, required=True, help="the trainer's port")
+    parser.add_argument("--mlagents-port", type=int, help="the trainer's port")
+    parser.add_argument("--port", type=int, help="the same; given alone, it implies --legacy")
+    parser.add_argument("--legacy", action="store_true", help="speak API-4, as Udacity's builds do")
     parser.add_argument("--agents", type=int, default=default_agents, help="default: %(default)s")
     parser.add_argument("-logFile", metavar="PATH", help="default, or '-': standard output")
     parser.add_argument("-nographics", action="store_true", help="accepted; has no effect")

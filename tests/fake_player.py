@@ -28,12 +28,17 @@ from mlagents_envs.communicator_objects.unity_message_pb2 import UnityMessagePro
 
 METHOD = "/communicator_objects.UnityToExternalProto/Exchange"
 STATISTICS_CHANNEL = uuid.UUID("a1d8f7b7-cec8-50f9-b78b-d3e165a78520").bytes_le
+TRAINERS_CHANNELS = [
+    uuid.UUID("e951342c-4f7e-11ea-b238-784f4387d1f7").bytes_le,
+    uuid.UUID("534c891e-810f-11ea-a9d0-822485860400").bytes_le,
+]
 
 
 def parse_arguments():
     parser = argparse.ArgumentParser(allow_abbrev=False)
     add = parser.add_argument
     add("--mlagents-port", type=int)
+    add("--port", type=int)
     add("-logFile", type=Path)
     add("-nographics", action="store_true")
     add("-batchmode", action="store_true")
@@ -43,8 +48,13 @@ def parse_arguments():
     add("--actions", type=int, default=2)
     add("--branches", type=int, nargs="*", default=[])
     add("--masks", action="store_true", help="forbid one wrong action of each branch")
-    add("--camera", action="store_true", help="add a flat grey 84 by 84 picture")
+    add("--camera", action="store_true", help="add a grey 84 by 84 picture")
+    add("--corner", action="store_true", help="make one of its pixels pure green")
     add("--episode-length", type=int, default=10)
+    add("--lengths", type=int, nargs="*", help="each agent's episode length; these terminate")
+    add("--periods", type=int, nargs="*", help="each agent's decision period")
+    add("--new-ids", action="store_true", help="an agent gets another with every episode")
+    add("--echo", action="store_true", help="send back what comes on a user's side channel")
     add("--protocol", default="1.5.0")
     add("--sleep", type=float, default=0)
     add("--slow-worker", type=int, help="the one that sleeps three times as long")
@@ -63,11 +73,13 @@ def parse_arguments():
 
 
 @functools.cache
-def grey_png():
+def grey_png(corner):
     from PIL import Image
 
     file = io.BytesIO()
-    Image.new("RGB", (84, 84), "grey").save(file, "PNG")
+    image = Image.new("RGB", (84, 84), "grey")
+    image.putpixel((0, 0), (0, 255, 0) if corner else (128, 128, 128))
+    image.save(file, "PNG")
     return file.getvalue()
 
 
@@ -82,6 +94,8 @@ class FakePlayer:
         self.targets = {}
         self.rewards = {}
         self.masks = {}
+        self.ids = list(range(options.agents))
+        self.echoes = b""
         with options.logFile.with_suffix(".launches").open("a") as launches:
             mode = "headless" if options.nographics else "graphics"
             print(mode, os.environ.get("DISPLAY"), file=launches)
@@ -142,13 +156,27 @@ class FakePlayer:
         random.seed(initialization.seed)
         opening = self.call(UnityMessageProto()).rl_input
         self.note(seed=initialization.seed, side_channel=opening.side_channel.hex())
+        self.note(num_areas=initialization.num_areas)
+        self.hear(opening, -1)
         for step in range(10**9):
             self.maybe_die(step)
             time.sleep(options.sleep * (3 if options.slow_worker == self.worker else 1))
             self.step(step)
 
+    def hear(self, reply, step):
+        frames = reply.side_channel
+        if frames or reply.command == RESET:
+            self.note(told=frames.hex(), at=step, reset=reply.command == RESET)
+        while frames and self.options.echo:
+            size = 20 + int.from_bytes(frames[16:20], "little")
+            if frames[:16] not in TRAINERS_CHANNELS:
+                self.echoes += frames[:size]
+            frames = frames[size:]
+
     def step(self, step):
         options = self.options
+        periods = options.periods or [1] * options.agents
+        deciding = [agent for agent, period in enumerate(periods) if step % period == 0]
         message = UnityMessageProto()
         starts = {f"{options.behavior}?team=0": 0}
         late = options.late_behavior
@@ -158,21 +186,23 @@ class FakePlayer:
             if step == start:
                 self.announce(message, name)
             entries = message.unity_output.rl_output.agentInfos[name].value
-            for agent in range(options.agents):
+            for agent in deciding:
                 if options.fail == "only-endings":
                     self.fill(entries.add(done=True), name, agent, step)
                     continue
-                if (
-                    step > max(start, self.origin)
-                    and (step - self.origin) % options.episode_length == 0
-                ):
-                    self.fill(entries.add(done=True, max_step_reached=True), name, agent, step)
+                length = options.lengths[agent] if options.lengths else options.episode_length
+                if step > max(start, self.origin) and (step - self.origin) % length == 0:
+                    ending = entries.add(done=True, max_step_reached=not options.lengths)
+                    self.fill(ending, name, agent, step)
+                    self.ids[agent] += options.agents * options.new_ids
                 self.fill(entries.add(), name, agent, step)
         for kind, name in enumerate(["Mean", "Latest", "Sum", "Histogram"] * options.statistics):
             payload = struct.pack(f"<i{len(name)}sfi", len(name), name.encode(), step, kind)
             frame = STATISTICS_CHANNEL + struct.pack("<i", len(payload)) + payload
             message.unity_output.rl_output.side_channel += frame
-        reply = self.call(message).rl_input
+        message.unity_output.rl_output.side_channel += self.echoes
+        reply, self.echoes = self.call(message).rl_input, b""
+        self.hear(reply, step)
         if reply.command == RESET:
             self.origin = step + 1
         for name, actions in reply.agent_actions.items():
@@ -182,9 +212,9 @@ class FakePlayer:
                 else [*action.continuous_actions, *action.discrete_actions]
                 for action in actions.value
             ]
-            assert len(rows) == options.agents
+            assert len(rows) == len(deciding)
             self.note(step=step, behavior=name, actions=rows)
-            for agent, row in enumerate(rows):
+            for agent, row in zip(deciding, rows, strict=True):
                 self.rewards[name, agent] = self.pay(row, self.targets[name, agent], (name, agent))
 
     def pay(self, row, target, key):
@@ -211,7 +241,7 @@ class FakePlayer:
 
     def fill(self, entry, name, agent, step):
         options = self.options
-        entry.id = agent
+        entry.id = self.ids[agent]
         entry.reward = self.rewards.pop((name, agent), 0)
         if options.reward is not None:
             entry.reward = options.reward
@@ -230,7 +260,10 @@ class FakePlayer:
             entry.action_mask.extend(choice == wrong for choice in range(size))
         if options.camera:
             entry.observations.add(
-                shape=[3, 84, 84], compression_type=1, compressed_data=grey_png(), name="Camera"
+                shape=[3, 84, 84],
+                compression_type=1,
+                compressed_data=grey_png(options.corner),
+                name="Camera",
             )
 
 

@@ -5,12 +5,12 @@ import onnx
 import onnxruntime
 from onnx import TensorProto
 
-# Those in Unity's own models, and two more that Barracuda and Sentis both list.
+# Those in Unity's own models, and three more that Barracuda and Sentis both list.
 OPERATORS = {
     *("Add", "ArgMax", "Cast", "Clip", "Concat", "Constant", "Conv", "Div", "Exp", "Gemm"),
     *("Identity", "LeakyRelu", "Less", "Log", "LSTM", "MatMul", "Mul", "Multinomial", "Pow"),
     *("RandomNormalLike", "ReduceMean", "ReduceSum", "Reshape", "Sigmoid", "Slice", "Softmax"),
-    *("Sqrt", "Squeeze", "Sub", "Transpose", "Relu", "Tanh"),
+    *("Sqrt", "Squeeze", "Sub", "Transpose", "Relu", "Tanh", "MaxPool"),
 }
 
 

@@ -5,11 +5,13 @@ import socket
 import subprocess
 import sys
 import time
+import uuid
 
 import numpy as np
 import psutil
 
 import unity_rl
+from unity_rl.bridge.channels import split_frames
 from unity_rl.steps import Actions, Sensor, Spec, Steps
 from unity_rl.storage.events import read_scalars
 
@@ -56,6 +58,18 @@ def player_notes(run, worker=0):
         else:
             facts |= line
     return facts, actions
+
+
+def parameters_told(run, worker=0):
+    """(step, whether it came with a reset, name, the rest of the payload) for each message."""
+    told = []
+    for line in (run / "run_logs" / f"Player-{worker}.jsonl").read_text().splitlines():
+        note = json.loads(line)
+        for channel, payload in split_frames(bytes.fromhex(note.get("told", ""))):
+            if uuid.UUID(bytes_le=channel) == uuid.UUID("534c891e-810f-11ea-a9d0-822485860400"):
+                end = 4 + int.from_bytes(payload[:4], "little")
+                told.append((note["at"], note["reset"], payload[4:end].decode(), payload[end:]))
+    return told
 
 
 def read_summary(run):

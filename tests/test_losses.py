@@ -16,7 +16,7 @@ from support import track, vector_spec
 
 from unity_rl import InputError
 from unity_rl.algorithms import sac
-from unity_rl.algorithms.ppo import Minibatch, discounted_sums, successor_rows
+from unity_rl.algorithms.ppo import Minibatch, cut_chains, discounted_sums, successor_rows
 from unity_rl.experience.tracker import Tracker
 from unity_rl.experience.transitions import Transitions
 
@@ -241,3 +241,9 @@ def test_ppo_gives_actor_and_critic_their_own_epochs_and_schedules(shared_body):
     optimizers = algorithm.actor_optimizer, algorithm.critic_optimizer
     assert [each.state_dict()["steps"][0].item() for each in optimizers] == [4, 10]
     assert [each.learning_rate for each in optimizers] == approx([0.505 * 5e-3, 0.505])
+
+
+def test_a_horizon_cuts_each_episode_after_every_so_many_steps():
+    successors = np.array([2, 3, 4, -1, 5, 6, -1])  # the episodes 0 2 4 5 6, and 1 3
+    assert cut_chains(successors, 2).tolist() == [2, 3, -1, -1, 5, -1, -1]
+    assert cut_chains(successors, 5).tolist() == successors.tolist()

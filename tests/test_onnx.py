@@ -34,6 +34,7 @@ NETWORKS = [
     (VECTORS[:1], {"normalize_observations": False, "activation": "tanh", "hidden_sizes": []}),
     ((CAMERA,), {"visual_encoder": "nature", "activation": "relu"}),
     ((GRID, VECTORS[0], CAMERA), {"activation": "tanh"}),
+    *(((CAMERA,), {"visual_encoder": kind}) for kind in ("resnet", "match3", "fully_connected")),
 ]
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 import unity_rl
+from unity_rl import adapters
 
 ROOT = Path(__file__).parents[1]
 
@@ -77,7 +78,8 @@ def test_mlagents_envs_imports_on_the_installed_protobuf_with_no_switch():
 
 
 def test_the_public_api_is_documented():
-    text = (ROOT / "docs" / "python.md").read_text(encoding="utf-8")
-    for name in unity_rl.__all__:
-        assert callable(getattr(unity_rl, name))
-        assert f"`{name}" in text
+    for module, page in [(unity_rl, "python.md"), (adapters, "adapters.md")]:
+        text = (ROOT / "docs" / page).read_text(encoding="utf-8")
+        for name in module.__all__:
+            assert callable(getattr(module, name))
+            assert f"`{name}" in text

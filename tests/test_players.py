@@ -51,7 +51,8 @@ def test_each_player_gets_its_own_port_seed_and_log(train_fake, run):
     assert len({each["port"] for each in facts}) == 3
     for worker, each in enumerate(facts):
         log = str(run / "run_logs" / f"Player-{worker}.log")
-        expected = ["--mlagents-port", str(each["port"]), "-logFile", log, "--agents", "3"]
+        expected = ["--mlagents-port", str(each["port"]), "--port", str(each["port"])]
+        expected += ["-logFile", log, "--agents", "3"]
         assert each["arguments"] == ["-nographics", "-batchmode", *expected]
         engine = messages.engine_side_channel(EngineSettings(time_scale=7))
         assert each["side_channel"] == engine.hex()

@@ -10,7 +10,6 @@ from support import TINY_FLAGS, free_port, is_running, player_notes, read_summar
 
 import unity_rl
 from unity_rl.experience.transitions import Transitions
-from unity_rl.pools import fleet
 
 
 def launches(run, worker=0):
@@ -64,9 +63,9 @@ def test_past_the_quota_the_run_saves_and_fails_with_the_log(cli, build, run):
     assert not is_running(player_notes(run)[0]["pid"])
 
 
-def test_old_failures_leave_the_quota(train_fake, monkeypatch):
-    monkeypatch.setattr(fleet, "QUOTA_SECONDS", 0)
-    assert train_fake("--fail exit --at 20", {"max_restarts": 1})["restarts"] == 2
+def test_old_failures_leave_the_quota(train_fake):
+    quota = {"max_restarts": 1, "restart_period": 0.001}
+    assert train_fake("--fail exit --at 20", quota)["restarts"] == 2
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="the script ends the run with SIGTERM")

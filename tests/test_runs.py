@@ -111,7 +111,7 @@ def test_check_starts_nothing_and_only_warns_of_a_missing_build(cli, tmp_path):
     ("arguments", "message"),
     [
         ("train sac", "No environment is set"),
-        ("train pendulum --num-env 2", "Did you mean --num-envs?"),
+        ("train pendulum --nun-envs 2", "Did you mean --num-envs?"),
         ("train pendulum --num-envs 0", "'num_envs' is '0'"),
         ("train pendulum --set gamma", "KEY=VALUE"),
         ("train pendulum --set device=cuda:99", "device=cpu"),
@@ -123,7 +123,7 @@ def test_check_starts_nothing_and_only_warns_of_a_missing_build(cli, tmp_path):
         ("plot nowhere --smoothing 1", "below 1"),
         ("train pendulum --resume", "no run to resume"),
         ("train pendulum --resume --force", "not allowed with"),
-        ("train pendulum --resum", "Did you mean --resume?"),
+        ("train pendulum --resmue", "Did you mean --resume?"),
     ],
 )
 def test_bad_input_exits_2_without_a_traceback(arguments, message, cli, tmp_path):

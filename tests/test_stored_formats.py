@@ -62,3 +62,11 @@ def test_a_format_2_run_resumes_with_all_its_experience(name, tmp_path, caplog):
     # Twelve steps are too few for either to update from new experience alone.
     assert summary["behaviors"]["CartPole-v1"]["updates"] > before.algorithm["updates"]
     assert summary["behaviors"]["CartPole-v1"]["evaluation_return"] == before.evaluations[-1]
+
+
+def test_a_format_3_run_resumes_in_its_lesson(tmp_path):
+    run = Path(shutil.copytree(STORED / "format_3" / "ppo", tmp_path / "ppo"))
+    unity_rl.train(run / "configuration.yaml", resume=True, max_steps=240)
+    log = (run / "run_logs" / "Player-0.log").read_text()
+    assert "parameter scale: uniform, 1 to 2" in log
+    assert "parameter scale: 0.5" not in log

@@ -1,4 +1,4 @@
-"""Train Unity ML-Agents builds. The names in ``__all__`` are the whole public API.
+"""Train Unity ML-Agents builds. The public API is ``__all__``, here and in ``adapters``.
 
 Import this before ``mlagents_envs``: doing so makes that package work on a current protobuf.
 """
@@ -9,7 +9,7 @@ from unity_rl import schemas
 from unity_rl.errors import InputError, RunError, UnityRLError
 
 if TYPE_CHECKING:
-    from unity_rl.api import check, evaluate, export, inspect, plot, train
+    from unity_rl.api import check, evaluate, export, inspect, plot, register_algorithm, train
 
 __version__ = "0.1.0"
 __all__ = [
@@ -21,6 +21,7 @@ __all__ = [
     "export",
     "inspect",
     "plot",
+    "register_algorithm",
     "train",
 ]
 

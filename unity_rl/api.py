@@ -9,10 +9,22 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from unity_rl.bridge.channels import Switchboard
 from unity_rl.errors import InputError
 from unity_rl.experience.action_table import read_action_table
 from unity_rl.pools.opening import player_program
-from unity_rl.settings.loading import Config, default_run_id, dotted, load_settings, warn_of_unused
+from unity_rl.runs.occasion import Occasion
+from unity_rl.settings.algorithms import CustomSettings
+from unity_rl.settings.loading import (
+    Config,
+    dotted,
+    load_settings,
+    read_config,
+    read_stored_config,
+    warn_of_unused,
+)
+from unity_rl.settings.mlagents.translating import Switches
+from unity_rl.settings.registering import register, registered_with_options
 from unity_rl.settings.resuming import folder_to_resume, record_of, resumed_settings
 from unity_rl.settings.run import RunSettings
 from unity_rl.settings.visits import env_settings, evaluation_settings, take_epsilon
@@ -38,11 +50,14 @@ def train(
     overrides: Mapping[str, Any] | None = None,
     resume: bool = False,
     force: bool = False,
+    inference: bool = False,
+    side_channels: Sequence[Any] = (),
     progress: bool = True,
 ) -> dict[str, Any]:
     """Train, and return what is written to ``summary.json``; its ``run`` is the run's folder.
 
-    ``config`` is a preset's name, a YAML file or a mapping. ``overrides`` changes any setting by
+    ``config`` is a preset's name, a YAML file or a mapping, in our format or in that of
+    mlagents-learn. ``overrides`` changes any setting by
     its dotted key, as ``--set`` does. The named arguments beat both. Ctrl+C saves and returns with
     the status ``stopped``, and ``resume`` carries on from there.
     """
@@ -61,16 +76,23 @@ def train(
         timeout_wait=timeout_wait,
         initialize_from=initialize_from,
     )
-    changes = {**(overrides or {}), **named}
+    changes, given = {**(overrides or {}), **named}, read_config(config)
+    in_file = given.switches or Switches()
+    resume = resume or (in_file.resume and not force and not changes.get("initialize_from"))
+    force, inference = force or (in_file.force and not resume), inference or in_file.inference
     if resume:
-        folder = folder_to_resume(config, changes, CONFIGURATION)
+        folder = folder_to_resume(given, changes, CONFIGURATION)
         stored = folder / CONFIGURATION, folder / GIVEN_CONFIG
-        settings, record = resumed_settings(*stored, config, changes)
+        settings, record = resumed_settings(*stored, given, changes)
     else:
-        settings, record = load_settings(config, changes), record_of(config)
-        settings = settings.model_copy(update={"run_id": settings.run_id or default_run_id(config)})
-    warn_of_unused(settings)
-    return run_training(settings, record, resume, force, progress)
+        settings, record = load_settings(given, changes), record_of(given.document.data)
+        settings = settings.model_copy(update={"run_id": settings.run_id or given.default_run_id})
+    _check_registered(settings)
+    if not inference:
+        warn_of_unused(settings)
+    limit = settings.max_steps if "max_steps" in changes else None
+    occasion = Occasion(resume, force, inference, limit, Switchboard(side_channels), progress)
+    return run_training(settings, record, occasion)
 
 
 def evaluate(
@@ -86,6 +108,7 @@ def evaluate(
     render: bool = False,
     video: PathLike | None = None,
     frames: PathLike | None = None,
+    side_channels: Sequence[Any] = (),
 ) -> dict[str, Any]:
     """Play a run's policies without exploration, by default in the environment that trained them.
 
@@ -112,7 +135,7 @@ def evaluate(
         if model
         else checkpoint_entrants(folder, choice, settings.seed or 0, epsilon)
     ) as entrants:
-        return run_evaluation(entrants, settings, episodes, wishes)
+        return run_evaluation(entrants, settings, episodes, wishes, Switchboard(side_channels))
 
 
 def export(run: PathLike, *, checkpoint: PathLike = "latest") -> dict[str, Any]:
@@ -146,7 +169,12 @@ def plot(
 
 def check(config: Config, *, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
     """Return a config's resolved settings. Nothing is started; a missing build is a warning."""
-    settings = load_settings(config, overrides)
+    given = read_config(config)
+    settings = load_settings(given, overrides)
+    for name, is_on in (given.switches or Switches())._asdict().items():
+        if is_on:
+            logger.info("The file also asks for --%s.", name)
+    _check_registered(settings)
     warn_of_unused(settings)
     try:
         if settings.env is not None:
@@ -186,6 +214,17 @@ def inspect(
     return run_inspection(env_settings({"num_envs": 1}, {**(overrides or {}), **named}))
 
 
+def register_algorithm(name: str, algorithm: type) -> None:
+    """Let configs choose a class of your own as ``algorithm.name``. See docs/python.md."""
+    register(name, algorithm)
+
+
+def _check_registered(settings: RunSettings) -> None:
+    for behavior in settings.every_behavior:
+        if isinstance(behavior.algorithm, CustomSettings):
+            registered_with_options(behavior.algorithm)
+
+
 def _given(**arguments: Any) -> dict[str, Any]:
     return {name: value for name, value in arguments.items() if value is not None}
 
@@ -200,10 +239,10 @@ def _find_policy(run: Path, choice: str) -> tuple[Path, Path | None, RunSettings
         if choice != "latest":
             raise InputError(f"--checkpoint chooses within a run folder, and {run} is a model.")
         try:
-            return run.parent, run, load_settings(run.parent / CONFIGURATION)
+            return run.parent, run, load_settings(read_stored_config(run.parent / CONFIGURATION))
         except InputError:  # it stands alone, or in a folder of mlagents-learn's
             return run.parent, run, None
-    trained = load_settings(existing_run(run) / CONFIGURATION)
+    trained = load_settings(read_stored_config(existing_run(run) / CONFIGURATION))
     if not choice.lower().endswith(".onnx"):
         return run, None, trained
     model = Path(choice).expanduser()

@@ -63,6 +63,7 @@ class Algorithm(ABC):
         self._is_on_cpu = context.device.type == "cpu"
         self._has_schedule = settings.learning_rate_schedule != "constant"
         self._reward_clip = settings.reward_clip
+        self._reward_scale = settings.reward_scale
 
     @staticmethod
     @abstractmethod
@@ -77,11 +78,12 @@ class Algorithm(ABC):
         """How to act while training."""
 
     def observe(self, transitions: Transitions) -> None:
-        if limit := self._reward_clip:
+        if self._reward_clip or self._reward_scale != 1:
+            limit, scale = self._reward_clip or np.inf, self._reward_scale
             transitions = dataclasses.replace(
                 transitions,
-                rewards=transitions.rewards.clip(-limit, limit),
-                branch_rewards=transitions.branch_rewards.clip(-limit, limit),
+                rewards=transitions.rewards.clip(-limit, limit) * scale,
+                branch_rewards=transitions.branch_rewards.clip(-limit, limit) * scale,
             )
         self.store(transitions)
         self.transitions += len(transitions)
@@ -135,6 +137,9 @@ class Algorithm(ABC):
         metrics = self.averages.take()
         if VALUE_TAG in metrics:
             metrics[VALUE_TAG] /= self.reward_scaler.scale
+        parts = vars(self)
+        if optimizer := parts.get("actor_optimizer") or parts.get("optimizer"):
+            metrics["Policy/Learning Rate"] = optimizer.learning_rate
         return metrics
 
     def state_dict(self) -> dict[str, Any]:

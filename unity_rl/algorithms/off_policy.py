@@ -104,7 +104,7 @@ class OffPolicyAlgorithm(Algorithm):
         }
 
     def load_experience(self, state: dict[str, Any] | None, read_rows: RowReader) -> int:
-        self.warmup.remaining = max(self._settings.warmup.steps - self.transitions, 0)
+        self.warmup.remaining = max(self.warmup.steps - self.transitions, 0)
         # Trained networks would soon overfit a replay that has only begun to fill again.
         self._refill = min(self._settings.warmup.steps, self.transitions)
         if state is None:

@@ -104,6 +104,8 @@ class Ppo(Algorithm):
     def prepare(self, rollout: Transitions) -> Minibatch:
         """Add the advantages, and the returns that the critic should have predicted."""
         successors = successor_rows(rollout)
+        if self.settings.horizon:
+            successors = cut_chains(successors, self.settings.horizon)
         last = np.flatnonzero(successors < 0)
         values = self._values(rollout.observations)
         next_values = values[successors]
@@ -167,6 +169,13 @@ class Ppo(Algorithm):
             return self.critic(self.policy.actor.body(self.policy.encoder(observations))).flatten()
         return self.critic(observations).flatten()
 
+    def metrics(self) -> dict[str, float]:
+        metrics = super().metrics()
+        if VALUE_TAG in metrics:
+            metrics[f"{VALUE_TAG} Estimate"] = metrics[VALUE_TAG]  # as mlagents-learn names it
+        schedules = {"Policy/Epsilon": self._clip, "Policy/Beta": self._entropy_weight}
+        return metrics | {tag: value.item() for tag, value in schedules.items()}
+
     def experience_state(self) -> dict[str, Any]:
         if not self._rollout_size:
             return {}
@@ -195,9 +204,10 @@ class Ppo(Algorithm):
 
     def _follow_own_schedules(self) -> None:
         settings, progress = self.settings, self.progress
-        self._clip.fill_(scheduled(settings.clip, settings.clip_schedule, progress))
-        weight = scheduled(settings.entropy_weight, settings.entropy_schedule, progress)
-        self._entropy_weight.fill_(weight)
+        clip = settings.clip, settings.final_clip, settings.clip_schedule
+        weight = settings.entropy_weight, settings.final_entropy_weight, settings.entropy_schedule
+        self._clip.fill_(scheduled(*clip, progress))
+        self._entropy_weight.fill_(scheduled(*weight, progress))
 
     @torch.no_grad()
     def _values(self, observations: Sequence[np.ndarray]) -> np.ndarray:
@@ -217,6 +227,14 @@ def successor_rows(rollout: Transitions) -> np.ndarray:
     linked = rollout.numbers[previous_rows] == rollout.previous
     successors[previous_rows[linked]] = np.flatnonzero(linked)
     return successors
+
+
+def cut_chains(successors: np.ndarray, length: int) -> np.ndarray:
+    """Unlink every so many transitions of an episode, so that the critic stands in for the rest."""
+    predecessors, linked = np.full(len(successors), -1), np.flatnonzero(successors >= 0)
+    predecessors[successors[linked]] = linked
+    places = discounted_sums(np.ones(len(successors)), predecessors, 1.0)  # counting from 1
+    return np.where(places % length == 0, -1, successors)
 
 
 def discounted_sums(errors: np.ndarray, successors: np.ndarray, decay: float) -> np.ndarray:

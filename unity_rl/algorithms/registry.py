@@ -2,6 +2,7 @@
 
 from unity_rl.algorithms.base import Algorithm
 from unity_rl.algorithms.cacla import Cacla
+from unity_rl.algorithms.custom import Custom
 from unity_rl.algorithms.ddpg import Ddpg
 from unity_rl.algorithms.dqn import Dqn
 from unity_rl.algorithms.ppo import Ppo
@@ -19,6 +20,10 @@ ALGORITHMS: dict[str, type[Algorithm]] = {
 }
 
 
+def algorithm_type(name: str) -> type[Algorithm]:
+    return ALGORITHMS.get(name, Custom)
+
+
 def choose_algorithm(name: str, behavior: str, spec: Spec) -> type[Algorithm]:
     has_actions = spec.continuous_actions or spec.discrete_branches
     if not has_actions or not any(sensor.size for sensor in spec.sensors):
@@ -32,9 +37,9 @@ def choose_algorithm(name: str, behavior: str, spec: Spec) -> type[Algorithm]:
         if (algorithm.continuous or not spec.continuous_actions)
         and (algorithm.discrete or not spec.discrete_branches)
     ]
-    if name not in able:
+    if name in ALGORITHMS and name not in able:
         raise InputError(
             f"Behaviour '{behavior}' has {spec}, and {name} cannot serve those actions. "
             f"These can: {', '.join(able)}."
         )
-    return ALGORITHMS[name]
+    return algorithm_type(name)

@@ -16,7 +16,7 @@ from unity_rl.bridge.images import arrange_floats
 from unity_rl.errors import RunError
 from unity_rl.steps import Actions, Spec, Steps, agent_keys
 
-_STREAMS_PER_LAUNCH = 1024
+STREAMS_PER_LAUNCH = 1024
 
 
 def behavior_name(wire_name: str) -> str:
@@ -63,7 +63,7 @@ class Codec:
 
     def __init__(self, worker: int, launch: int = 0, image_order: str = "hwc") -> None:
         self._worker = worker
-        self._first_stream = launch * _STREAMS_PER_LAUNCH
+        self._first_stream = launch * STREAMS_PER_LAUNCH
         self._image_order = image_order
         self._package_version = ""
         self._parameters: dict[str, Any] = {}
@@ -94,10 +94,9 @@ class Codec:
                 ) from error
         return decoded
 
-    def encode(self, actions: Mapping[str, Actions]) -> bytes:
-        return messages.step_reply(
-            {name: self._streams[name].encoder.encode(batch) for name, batch in actions.items()}
-        )
+    def encode(self, actions: Mapping[str, Actions], side_channel: bytes = b"") -> bytes:
+        lists = {name: self._streams[name].encoder.encode(each) for name, each in actions.items()}
+        return messages.step_reply(lists, side_channel)
 
     def _open_stream(self, name: str, first_entry: bytes) -> _Stream:
         if name not in self._parameters:

@@ -24,7 +24,7 @@ def image_shape(observation: Any, package_version: str) -> tuple[int, int, int]:
         raise BadImageError(f"an image must hold 1 to {_MOST_PIXEL_VALUES:,} values")
     as_declared, reordered = (first, second, third), (third, first, second)
     if observation.compression_type:
-        size = _open(observation.compressed_data).size[::-1]
+        size = _open(observation.compressed_data, "PNG").size[::-1]
         if (size == as_declared[1:]) != (size == reordered[1:]):
             return as_declared if size == as_declared[1:] else reordered
     properties = list(observation.dimension_properties)
@@ -52,14 +52,10 @@ def decode_pngs(data: bytes, mapping: Sequence[int], shape: Sequence[int]) -> np
         mapping = [0, 0, 0] if channels == 1 else range(channels)
     planes: list[np.ndarray] = []
     for file in _split_pngs(data):
-        image = _open(file)
+        image = _open(file, "PNG")
         if image.size != (width, height):
             raise BadImageError(f"its PNG is {image.width} wide and {image.height} high")
-        try:
-            pixels = np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
-        except (OSError, SyntaxError, ValueError) as error:
-            raise BadImageError(f"its PNG is damaged ({error})") from error
-        planes.extend(pixels.transpose(2, 0, 1))
+        planes.extend(_pixels(image).transpose(2, 0, 1))
         if len(planes) >= len(mapping):
             break
 
@@ -73,6 +69,22 @@ def decode_pngs(data: bytes, mapping: Sequence[int], shape: Sequence[int]) -> np
     return np.array(means, np.uint8)
 
 
+def decode_picture(file: bytes, shape: Sequence[int]) -> np.ndarray:
+    """A legacy build's JPEG or PNG as bytes in [channels, height, width]."""
+    image = _open(file, "JPEG", "PNG")
+    if image.size != (shape[2], shape[1]):
+        raise BadImageError(f"its picture is {image.width} wide and {image.height} high")
+    planes = _pixels(image).transpose(2, 0, 1)
+    return planes if shape[0] == 3 else planes.mean(axis=0, keepdims=True).round().astype(np.uint8)
+
+
+def _pixels(image: Image.Image) -> np.ndarray:
+    try:
+        return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
+    except (OSError, SyntaxError, ValueError) as error:
+        raise BadImageError(f"its {image.format} is damaged ({error})") from error
+
+
 def _split_pngs(data: bytes) -> Iterator[bytes]:
     """Walks the chunks, since pixel data can happen to hold the bytes of a marker."""
     start, position = 0, _PNG_SIGNATURE_BYTES
@@ -84,8 +96,8 @@ def _split_pngs(data: bytes) -> Iterator[bytes]:
             start, position = position, position + _PNG_SIGNATURE_BYTES
 
 
-def _open(file: bytes) -> Image.Image:
+def _open(file: bytes, *formats: str) -> Image.Image:
     try:
-        return Image.open(io.BytesIO(file), formats=["PNG"])
+        return Image.open(io.BytesIO(file), formats=formats)
     except (OSError, ValueError, Image.DecompressionBombError) as error:
-        raise BadImageError("its data is not a readable PNG") from error
+        raise BadImageError(f"its data is not a readable {' or '.join(formats)}") from error

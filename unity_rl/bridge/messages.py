@@ -1,4 +1,4 @@
-"""The envelope of every exchange: the handshake, commands and engine settings."""
+"""The envelope of every exchange: the handshake, commands, engine settings and parameters."""
 
 import functools
 import re
@@ -8,10 +8,12 @@ from typing import Any
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from mlagents_envs.communicator_objects import command_pb2, unity_message_pb2
 from mlagents_envs.side_channel.engine_configuration_channel import EngineConfigurationChannel
+from mlagents_envs.side_channel.environment_parameters_channel import EnvironmentParametersChannel
 from mlagents_envs.side_channel.side_channel_manager import SideChannelManager
 
 from unity_rl import __version__
 from unity_rl.errors import InputError
+from unity_rl.settings.parameters import Sampler
 from unity_rl.settings.run import EngineSettings
 
 PROTOCOL_VERSION = "1.5.0"
@@ -51,17 +53,18 @@ def check_protocol_version(version: str, package_version: str) -> None:
     if not re.fullmatch(r"1(\.\d+){0,2}", version):
         raise InputError(
             f"The player speaks ML-Agents protocol '{version}' (package '{package_version}'), and "
-            "unity-rl speaks 1.0 to 1.5. Rebuild it with com.unity.ml-agents 1.0 or later."
+            "unity-rl speaks 1.0 to 1.5, and API-4 to API-10. Rebuild it with com.unity.ml-agents "
+            "1.0 or later."
         )
 
 
-def initialization_reply(seed: int) -> bytes:
+def initialization_reply(seed: int, num_areas: int = 1) -> bytes:
     message = Envelope(header={"status": STATUS_CONTINUE})
     initialization = message.unity_input.rl_initialization_input
     initialization.seed = seed
     initialization.communication_version = PROTOCOL_VERSION
     initialization.package_version = __version__
-    initialization.num_areas = 1
+    initialization.num_areas = num_areas
     for capability in initialization.capabilities.DESCRIPTOR.fields:
         setattr(initialization.capabilities, capability.name, True)
     return message.SerializeToString()
@@ -74,11 +77,13 @@ def reset_reply(side_channel: bytes = b"") -> bytes:
     return message.SerializeToString()
 
 
-def step_reply(actions: Mapping[str, bytes]) -> bytes:
+def step_reply(actions: Mapping[str, bytes], side_channel: bytes = b"") -> bytes:
     message = Envelope()
     message.header.status = STATUS_CONTINUE
     rl_input = message.unity_input.rl_input
     rl_input.SetInParent()  # the player drops the trainer if this is absent, even with no actions
+    if side_channel:
+        rl_input.side_channel = side_channel
     for name, encoded in actions.items():
         rl_input.agent_actions[name] = encoded
     return message.SerializeToString()
@@ -90,5 +95,21 @@ def close_reply() -> bytes:
 
 def engine_side_channel(engine: EngineSettings) -> bytes:
     channel = EngineConfigurationChannel()
-    channel.set_configuration_parameters(**engine.model_dump(exclude={"graphics"}))
+    channel.set_configuration_parameters(**engine.model_dump(exclude={"graphics", "monitor"}))
+    return bytes(SideChannelManager([channel]).generate_side_channel_messages())
+
+
+def parameter_side_channel(name: str, sampler: Sampler, seed: int) -> bytes:
+    """``seed`` serves a sampler that has none of its own. The player does the drawing."""
+    channel, given = EnvironmentParametersChannel(), sampler.sampler_parameters
+    seed = seed % 2**31 if given.seed < 0 else given.seed
+    match sampler.sampler_type:
+        case "constant":
+            channel.set_float_parameter(name, given.value)
+        case "uniform":
+            channel.set_uniform_sampler_parameters(name, given.min_value, given.max_value, seed)
+        case "gaussian":
+            channel.set_gaussian_sampler_parameters(name, given.mean, given.st_dev, seed)
+        case "multirangeuniform":
+            channel.set_multirangeuniform_sampler_parameters(name, given.intervals, seed)
     return bytes(SideChannelManager([channel]).generate_side_channel_messages())

@@ -1,11 +1,13 @@
 """The trainer's side of the conversation with one player."""
 
 from collections.abc import Callable, Mapping
+from typing import Any
 
 from google.protobuf.message import DecodeError
 
 from unity_rl.bridge import messages
-from unity_rl.bridge.codec import Codec
+from unity_rl.bridge.dialects import Briefing, Dialect, ModernDialect
+from unity_rl.bridge.legacy import LegacyDialect, legacy_version
 from unity_rl.bridge.process import PlayerProcess
 from unity_rl.bridge.server import PlayerServer
 from unity_rl.bridge.statistics import read_statistics
@@ -26,17 +28,19 @@ class Player:
         port: int | None,
         seed: int,
         settings: EnvSettings,
+        briefing: Briefing,
         deliver: Callable[["Player", bytes], None],
         report: Callable[[list[Statistic]], None],
     ) -> None:
         self.index = index
         self.launch = launch
-        self.codec = Codec(index, launch, settings.float_image_order)
+        self.dialect: Dialect = ModernDialect(index, launch, seed, settings, briefing)
         self.process: PlayerProcess | None = None  # stays None for the Editor
         self.holds_call = False
         self.has_decided = False
         self._seed = seed
         self._settings = settings
+        self._briefing = briefing
         self._report = report
         self._calls = 0
         self._silent_seconds = 0.0
@@ -58,26 +62,23 @@ class Player:
 
     def receive(self, request: bytes) -> dict[str, Steps] | None:
         """The entries in a call, or None if it was part of the handshake."""
-        try:
-            message = messages.Envelope.FromString(request)
-        except DecodeError as error:
-            raise self._failure("sent something that is not an ML-Agents message.") from error
-        if message.header.status != messages.STATUS_CONTINUE:
-            raise self._departure()
+        output = self._open(request)
         self._calls += 1
         self._silent_seconds = 0.0
-        decoded = self.codec.decode(message.unity_output)
-        if frames := message.unity_output.rl_output.side_channel:
-            self._report(read_statistics(frames))
         if self._calls == 1:
-            hello = message.unity_output.rl_initialization_output
-            messages.check_protocol_version(hello.communication_version, hello.package_version)
-            self.server.reply(messages.initialization_reply(self._seed))
+            if version := legacy_version(output.rl_initialization_output.communication_version):
+                known = self.index, self.launch, self._seed, self._settings, self._briefing
+                self.dialect = LegacyDialect(version, *known)
+                output = self._open(request)
+            self.server.reply(self.dialect.greet(output))
             self._seconds_without_decision = 0.0
             return None
+        decoded = self.dialect.decode(output)
+        if frames := output.rl_output.side_channel:
+            self._report(read_statistics(frames))
+            self._briefing.channels.deliver(frames)
         if self._calls == 2:
-            engine = messages.engine_side_channel(self._settings.engine)
-            self.server.reply(messages.reset_reply(engine))
+            self.reset()
             return None
         self.holds_call = True
         if any(steps.decision_count for steps in decoded.values()):
@@ -89,11 +90,11 @@ class Player:
 
     def send(self, actions: Mapping[str, Actions]) -> None:
         self.holds_call = False
-        self.server.reply(self.codec.encode(actions))
+        self.server.reply(self.dialect.encode(actions))
 
     def reset(self) -> None:
         self.holds_call = False
-        self.server.reply(messages.reset_reply())
+        self.server.reply(self.dialect.reset())
 
     def add_wait(self, seconds: float) -> None:
         self._silent_seconds += seconds
@@ -117,6 +118,15 @@ class Player:
         raise self._timeout(
             "stopped answering", "It is frozen or paused, or its agents no longer ask for decisions"
         )
+
+    def _open(self, request: bytes) -> Any:
+        try:
+            message = self.dialect.envelope.FromString(request)
+        except DecodeError as error:
+            raise self._failure("sent something that is not an ML-Agents message.") from error
+        if message.header.status != messages.STATUS_CONTINUE:
+            raise self._departure()
+        return message.unity_output
 
     def _no_decision(self) -> PlayerError:
         return self._timeout(

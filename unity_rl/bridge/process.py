@@ -35,6 +35,8 @@ class PlayerProcess:
         if not launch.graphics:
             command += ["-nographics", "-batchmode"]
         command += ["--mlagents-port", str(port)]
+        if not any(each.partition("=")[0] == "--port" for each in launch.user_arguments):
+            command += ["--port", str(port)]  # what builds up to API-10 look for
         lowered = [argument.lower() for argument in launch.user_arguments]
         if "-logfile" in lowered[:-1]:
             self._log = Path(launch.user_arguments[lowered.index("-logfile") + 1])

@@ -4,6 +4,7 @@ import contextlib
 import os
 import socket
 import threading
+import weakref
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from queue import SimpleQueue
@@ -19,7 +20,7 @@ os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 import grpc
 
 MAX_MESSAGE_BYTES = 1024**3
-_SERVICE = "communicator_objects.UnityToExternalProto"
+_SERVICES = ("UnityToExternalProto", "UnityToExternal")  # the second until API-10
 _OPTIONS = (
     ("grpc.so_reuseport", 0),  # with it, two trainers could share a port and each other's players
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
@@ -45,6 +46,7 @@ class PlayerServer:
         self._closing = False
         self._executor = ThreadPoolExecutor(2, "unity-rl-player")  # one to turn strangers away
         self._server, self.port = self._listen_on(port) if port else self._listen_on_free_port()
+        _open_servers.add(self)
 
     def reply(self, message: bytes) -> None:
         self._sent.clear()
@@ -104,8 +106,13 @@ class PlayerServer:
 
     def _bind(self, port: int) -> tuple[grpc.Server, int] | None:
         exchange = grpc.unary_unary_rpc_method_handler(self._exchange)
-        handler = grpc.method_handlers_generic_handler(_SERVICE, {"Exchange": exchange})
-        server = grpc.server(self._executor, [handler], options=_OPTIONS)
+        handlers = [
+            grpc.method_handlers_generic_handler(
+                f"communicator_objects.{service}", {"Exchange": exchange}
+            )
+            for service in _SERVICES
+        ]
+        server = grpc.server(self._executor, handlers, options=_OPTIONS)
         try:
             port = server.add_insecure_port(f"127.0.0.1:{port}")
             if _has_ipv6_loopback():
@@ -116,6 +123,18 @@ class PlayerServer:
             return None
         server.start()
         return server, port
+
+
+_open_servers: weakref.WeakSet[PlayerServer] = weakref.WeakSet()
+
+
+def _dismiss_all() -> None:
+    for server in list(_open_servers):
+        server.dismiss()
+
+
+# Python joins its threads before it runs atexit, so a call still held would keep it from exiting.
+threading._register_atexit(_dismiss_all)  # type: ignore[attr-defined]
 
 
 def _has_listener(port: int) -> bool:

@@ -6,11 +6,12 @@ import re
 from collections.abc import Sequence
 
 from unity_rl import __version__
+from unity_rl.cli.their_flags import add_their_flags, spelled_out
 
 _ENV_HELP = "the path of a Unity build, editor, gym:ID or standin:NAME"
 _CONFIG_HELP = (
-    "a YAML file; an algorithm for any scene (sac, ppo, ddpg, td3, dqn, cacla, sac_gpu); "
-    "or a ready task (reacher, reacher_classic, 3dball, pendulum)"
+    "a YAML file, ours or mlagents-learn's; an algorithm for any scene (sac, ppo, ddpg, td3, dqn, "
+    "cacla, sac_gpu); or a ready task (reacher, reacher_classic, 3dball, pendulum)"
 )
 
 _OVERVIEW = """\
@@ -25,6 +26,7 @@ _TRAIN_EXAMPLES = """\
 examples:
   unity-rl train sac --env Builds/Walker --num-envs 4 --run-id walker
   unity-rl train sac --env editor            then press Play in Unity
+  unity-rl train config/ppo/3DBall.yaml --env Builds/3DBall --run-id ball
   unity-rl train sac --env gym:Pendulum-v1 --max-steps 5e4
   unity-rl train reacher --set "algorithm.hidden_sizes=[256, 256]"
 
@@ -36,9 +38,11 @@ def parse_arguments(arguments: Sequence[str]) -> argparse.Namespace:
     # Cut off by hand: argparse would try to read the player's flags as ours.
     ours, env_args = list(arguments), None
     for index, argument in enumerate(arguments):
-        flag, equals, first = argument.partition("=")
+        if arguments[0] == "train":
+            ours[index] = spelled_out(argument)
+        flag, equals, first = ours[index].partition("=")
         if flag == "--env-args":
-            ours = [*arguments[:index], flag]
+            ours = [*ours[:index], flag]
             env_args = [*([first] if equals else []), *arguments[index + 1 :]]
             break
 
@@ -50,6 +54,8 @@ def parse_arguments(arguments: Sequence[str]) -> argparse.Namespace:
         close = difflib.get_close_matches(unknown[0].partition("=")[0], flags, 1, 0.75)
         advice = f" Did you mean {close[0]}?" if close else ""
         command.error(f"unknown argument {unknown[0]}.{advice}")
+    if parsed.command == "train" and not (parsed.config or parsed.run_id or parsed.env):
+        commands["train"].error("give a CONFIG, such as sac or reacher.")
     parsed.env_args = env_args
     return parsed
 
@@ -78,7 +84,7 @@ def _build_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argume
 
     train = command("train", "train a policy for each behaviour in a scene", _TRAIN_EXAMPLES)
     add = train.add_argument
-    add("config", metavar="CONFIG", help=_CONFIG_HELP)
+    add("config", metavar="CONFIG", nargs="?", help=_CONFIG_HELP)
     add("--env", help=_ENV_HELP)
     add("--num-envs", metavar="N", help="player processes (default 1), or Gymnasium copies (20)")
     add("--max-steps", metavar="N", help="decisions to train for, summed over agents and players")
@@ -96,6 +102,8 @@ def _build_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argume
         const="wait_for_play=true",
         help="when the Editor stops, save and wait for Play again",
     )
+
+    add_their_flags(train)
 
     evaluate = command("eval", "play a trained run without exploration and report its returns")
     add = evaluate.add_argument

@@ -10,21 +10,29 @@ from pathlib import Path
 from typing import Any
 
 from unity_rl import api
+from unity_rl.cli.their_flags import their_overrides
 from unity_rl.settings.loading import dotted, parse_assignment, to_yaml
+
+_DEFAULTS_OF_MLAGENTS: dict[str, Any] = {"default_settings": {}}
 
 
 def train(arguments: Namespace) -> str:
+    options = _environment(arguments)
+    options["overrides"] |= their_overrides(arguments)
+    if arguments.seed == "-1":  # how mlagents-learn asks for a random one
+        arguments.seed = options["overrides"]["seed"] = None
     summary = api.train(
-        arguments.config,
+        arguments.config or _DEFAULTS_OF_MLAGENTS,
         num_envs=arguments.num_envs,
         max_steps=arguments.max_steps,
         seed=arguments.seed,
         run_id=arguments.run_id,
         results_dir=arguments.results_dir,
         initialize_from=arguments.initialize_from,
-        resume=arguments.resume,
+        resume=arguments.resume or getattr(arguments, "--load"),
         force=arguments.force,
-        **_environment(arguments),
+        inference=arguments.inference,
+        **options,
     )
     lines = [f"{summary['status'].capitalize()} after {summary['seconds']:.1f} s."]
     for name, result in summary["behaviors"].items():
@@ -34,7 +42,7 @@ def train(arguments: Namespace) -> str:
             f"{result['episodes']:,} episodes"
             + ("" if score is None else f", recent mean return {score:.2f}")
         )
-    if summary["behaviors"]:
+    if summary["models"]:
         lines.append(f'To score the policy: unity-rl eval "{summary["run"]}"')
     return "\n".join(lines)
 

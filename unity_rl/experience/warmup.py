@@ -14,12 +14,12 @@ logger = logging.getLogger(__name__)
 
 class Warmup:
     def __init__(self, spec: Spec, settings: WarmupSettings, seed: int) -> None:
-        self.remaining = settings.steps
+        self.steps = self.remaining = 0 if settings.distribution == "policy" else settings.steps
         self._spec = spec
         self._settings = settings
         self.random = np.random.default_rng(seed)
         self._table = None
-        if settings.table and settings.steps:
+        if settings.table and self.steps:
             self._table = read_action_table(settings.table).for_actions(
                 spec, settings.table_columns
             )

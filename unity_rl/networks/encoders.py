@@ -16,22 +16,40 @@ from unity_rl.steps import Sensor, Spec
 _NATURE = ([(32, 8, 4, 0), (64, 4, 2, 0), (64, 3, 1, 0)], 512)  # Mnih et al., 2015
 _SMALL = ([(16, 8, 4, 0), (32, 4, 2, 0)], 128)
 _SMALL_FOR_GRIDS = ([(16, 3, 1, 1), (32, 3, 2, 1)], 128)
-_SMALLEST_SIDE_FOR_NATURE = 36
+_MATCH3 = ([(35, 3, 1, 0), (144, 3, 1, 0)], 128)
+_STACKS = {"nature": _NATURE, "match3": _MATCH3, "fully_connected": ([], 128), "resnet": ([], 128)}
+_RESNET_CHANNELS = (16, 32, 32)  # Espeholt et al., 2018
+_SMALLEST_SIDES = {"nature": 36, "resnet": 15, "match3": 5}
 _SMALLEST_SIDE_FOR_STRIDES = 32
+
+
+class Residual(nn.Sequential):
+    def __init__(self, channels: int) -> None:
+        first, second = (nn.Conv2d(channels, channels, 3, padding=1) for _ in range(2))
+        super().__init__(nn.ReLU(), first, nn.ReLU(), second)
+
+    def forward(self, values: Tensor) -> Tensor:
+        return values + super().forward(values)
 
 
 class ImageEncoder(nn.Module):
     def __init__(self, sensor: Sensor, kind: str) -> None:
         super().__init__()
         channels, *sides = sensor.shape
-        if kind == "nature" and min(sides) < _SMALLEST_SIDE_FOR_NATURE:
+        if min(sides) < _SMALLEST_SIDES.get(kind, 1):
             raise InputError(
-                f"Sensor '{sensor.name}' is {sides[1]} wide and {sides[0]} high, and the Nature "
-                f"CNN needs {_SMALLEST_SIDE_FOR_NATURE}. Set algorithm.visual_encoder to small."
+                f"Sensor '{sensor.name}' is {sides[1]} wide and {sides[0]} high, and the {kind} "
+                f"CNN needs {_SMALLEST_SIDES[kind]}. Set algorithm.visual_encoder to small."
             )
         small = _SMALL if min(sides) >= _SMALLEST_SIDE_FOR_STRIDES else _SMALL_FOR_GRIDS
-        convolutions, self.size = _NATURE if kind == "nature" else small
+        convolutions, self.size = _STACKS.get(kind, small)
         layers: list[nn.Module] = []
+        if kind == "resnet":
+            for outputs in _RESNET_CHANNELS:
+                layers += [nn.Conv2d(channels, outputs, 3, padding=1), nn.MaxPool2d(3, 2)]
+                layers += [Residual(outputs), Residual(outputs)]
+                channels, sides = outputs, [(side - 3) // 2 + 1 for side in sides]
+            layers.append(nn.ReLU())
         for outputs, kernel, stride, padding in convolutions:
             layers += [nn.Conv2d(channels, outputs, kernel, stride, padding), nn.ReLU(inplace=True)]
             channels = outputs

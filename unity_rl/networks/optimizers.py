@@ -55,8 +55,8 @@ class Optimizer:
         }
 
     def follow_schedule(self, progress: float) -> None:
-        schedule = self._settings.learning_rate_schedule
-        self.learning_rate = scheduled(self._first_learning_rate, schedule, progress)
+        schedule, end = self._settings.learning_rate_schedule, self._settings.final_learning_rate
+        self.learning_rate = scheduled(self._first_learning_rate, end, schedule, progress)
         self._rate.fill_(self.learning_rate)
 
     def minimize(self, loss: Tensor) -> None:
@@ -109,9 +109,10 @@ def minimize(loss: Tensor, optimizers: Sequence[Optimizer]) -> None:
         gradients = gradients[count:]
 
 
-def scheduled(start: float, schedule: str, progress: float) -> float:
-    """A linear schedule falls to a hundredth of its start as ``progress`` goes from 0 to 1."""
-    return start * (1 - 0.99 * min(progress, 1.0)) if schedule == "linear" else start
+def scheduled(start: float, end: float | None, schedule: str, progress: float) -> float:
+    """A linear schedule reaches ``end``, or a hundredth of its start, at a ``progress`` of 1."""
+    end = start / 100 if end is None else end
+    return start + (end - start) * min(progress, 1.0) if schedule == "linear" else start
 
 
 class Target(Generic[Network]):

@@ -97,7 +97,7 @@ class Policy(nn.Module):
                 scores = scores + self.temperature * gumbel
             discrete = self.branches.best(scores, mask)
 
-        if explore and self.form == "clipped":
+        if self.form == "clipped":
             return [
                 values,
                 continuous,

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Protocol
 
+from unity_rl.settings.parameters import Sampler
 from unity_rl.steps import Actions, Spec, Statistic, Steps
 
 
@@ -38,6 +39,9 @@ class EnvPool(Protocol):
 
     def send(self, actions: Mapping[str, Actions]) -> None:
         """Answer the decisions of the last ``recv``, in order, without waiting for the result."""
+
+    def set_parameters(self, samplers: Mapping[str, Sampler]) -> bool:
+        """For every player, present or future. Returns whether one needs a ``reset`` for it."""
 
     def take_lost_workers(self) -> list[int]:
         """Those that failed since the last call. Their open episodes get no ending."""

@@ -11,6 +11,7 @@ import numpy as np
 
 from unity_rl.errors import InputError, RunError
 from unity_rl.pools.gym_spaces import ActionWriter, ObservationReader
+from unity_rl.settings.parameters import Sampler
 from unity_rl.steps import Actions, Spec, Statistic, Steps, agent_keys
 
 
@@ -85,6 +86,9 @@ class GymPool:
                 f"The Gymnasium environment '{self._name}' failed with {error!r}. "
                 "Run again with --debug to see where."
             ) from error
+
+    def set_parameters(self, samplers: Mapping[str, Sampler]) -> bool:
+        return False  # it has none, which the settings have warned of
 
     def take_lost_workers(self) -> list[int]:
         return []

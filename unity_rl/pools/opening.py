@@ -1,16 +1,25 @@
 """From the ``env`` setting to a pool."""
 
+import contextlib
 import functools
+import logging
+import shutil
 import sys
-from collections.abc import Callable
+import tempfile
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 from unity_rl.bridge.builds import find_executable
-from unity_rl.errors import InputError
+from unity_rl.bridge.channels import Switchboard
+from unity_rl.errors import InputError, RunError
 from unity_rl.pools.base import EnvPool
+from unity_rl.settings.parameters import samplers_at
 from unity_rl.settings.run import EnvSettings
 
 STANDINS = {"reacher": "reacher", "3dball": "ball", "camera": "camera"}
+
+logger = logging.getLogger(__name__)
 
 
 def player_program(settings: EnvSettings) -> list[str] | None:
@@ -39,11 +48,15 @@ def open_pool(
     needs_pictures: bool = True,
     draws: bool = False,
     wait_for_play: bool = False,
+    channels: Switchboard | None = None,
+    first_worker: int = 0,
 ) -> EnvPool:
     """``needs_pictures`` is for a build's cameras, and ``draws`` for Gymnasium's ``render``."""
     # Each kind imports only its own libraries, which shortens start-up.
     program = player_program(settings)
     if settings.kind == "gym":
+        if channels:
+            logger.warning("side_channels have no effect on a Gymnasium environment.")
         from unity_rl.pools.gym import GymPool, make_environment
 
         env_id = str(settings.env).removeprefix("gym:")
@@ -52,10 +65,11 @@ def open_pool(
             env_id.rpartition(":")[2],
             make,
             settings.worker_count,
-            settings.seed or 0,
+            (settings.seed or 0) + first_worker,
             settings.frame_stack,
         )
 
+    from unity_rl.bridge.dialects import Briefing
     from unity_rl.bridge.process import Launch
     from unity_rl.pools.fleet import Fleet
     from unity_rl.pools.unity import UnityPool
@@ -65,4 +79,24 @@ def open_pool(
     launch = (
         Launch(program, settings.env_args, graphics, watch_for_cameras=watch) if program else None
     )
-    return UnityPool(Fleet(settings, launch, log_folder, check_stop, wait_for_play))
+    parameters = samplers_at(settings.environment_parameters, {})
+    briefing = Briefing(settings.engine, parameters, channels or Switchboard())
+    fleet = Fleet(settings, launch, log_folder, check_stop, briefing, wait_for_play, first_worker)
+    return UnityPool(fleet)
+
+
+@contextlib.contextmanager
+def temporary_pool(settings: EnvSettings, **options: Any) -> Iterator[EnvPool]:
+    """One outside any run folder. Its players' logs are kept only if one fails."""
+    logs = Path(tempfile.mkdtemp(prefix="unity-rl-"))
+    keep_logs = False
+    try:
+        with contextlib.closing(open_pool(settings, logs, **options)) as pool:
+            yield pool
+            keep_logs = pool.restarts > 0
+    except RunError:
+        keep_logs = any(logs.iterdir())
+        raise
+    finally:
+        if not keep_logs:
+            shutil.rmtree(logs, ignore_errors=True)

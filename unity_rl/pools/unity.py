@@ -7,6 +7,8 @@ from unity_rl.bridge.codec import behavior_name
 from unity_rl.bridge.player import Player
 from unity_rl.errors import InputError
 from unity_rl.pools.fleet import Calls, Fleet
+from unity_rl.settings.parameters import Sampler
+from unity_rl.settings.run import EngineSettings
 from unity_rl.steps import Actions, Spec, Statistic, Steps
 
 
@@ -37,8 +39,10 @@ class UnityPool:
     def reset(self) -> None:
         self.start()
         if self._was_reset:  # the handshake ends with the first
-            for player in self._fleet.wait(for_all=True):
-                player.reset()
+            self._fleet.wait(for_all=True)
+            for player in self._fleet.players:
+                if player.holds_call:
+                    player.reset()
         self._was_reset = True
 
     def recv(self) -> dict[str, Steps]:
@@ -67,6 +71,20 @@ class UnityPool:
         for player in self._unanswered:
             player.server.let_reply_leave()
 
+    def set_parameters(self, samplers: Mapping[str, Sampler]) -> bool:
+        briefing = self._fleet.briefing
+        briefing.parameters = {**briefing.parameters, **samplers}
+        return any(player.dialect.listens_only_at_reset for player in self._fleet.players)
+
+    def set_engine(self, engine: EngineSettings) -> None:
+        """From the next ``reset`` on."""
+        self._fleet.briefing.engine = engine
+
+    @property
+    def scene_ended(self) -> bool:
+        """Whether the last ``recv`` held the scene-wide ending of a legacy build."""
+        return any(player.dialect.scene_ended for player in self._unanswered)
+
     def take_lost_workers(self) -> list[int]:
         lost, self._fleet.lost_workers = self._fleet.lost_workers, []
         return lost
@@ -91,7 +109,7 @@ class UnityPool:
 
     def _register(self, player: Player, wire_name: str) -> str:
         name = behavior_name(wire_name)
-        spec = player.codec.spec(wire_name)
+        spec = player.dialect.spec(wire_name)
         known = self.specs.setdefault(name, spec)
         if known.fits(spec) and not known.stores_like(spec):
             raise InputError(f"Give the image sensors of all '{name}' agents one compression type.")

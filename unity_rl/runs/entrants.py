@@ -5,7 +5,7 @@ Each kind imports only its own libraries, which shortens start-up.
 
 import contextlib
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,6 +23,7 @@ class Entrant:
     made_for: str  # its observations and actions, in words
     fits: Callable[[Spec], bool]
     controller: Callable[[Spec], Controller]
+    lessons: Mapping[str, int] | None = None  # that its curricula had reached, if that is known
 
 
 @contextlib.contextmanager
@@ -31,15 +32,16 @@ def checkpoint_entrants(
 ) -> Iterator[dict[str, Entrant]]:
     import torch
 
-    from unity_rl.algorithms.registry import ALGORITHMS
+    from unity_rl.algorithms.registry import algorithm_type
     from unity_rl.runs.hardware import torch_configured
     from unity_rl.storage.checkpoints import Checkpoint, choose_checkpoints, load_checkpoints
 
     def entrant(checkpoint: Checkpoint) -> Entrant:
         settings = _with_epsilon(checkpoint.settings, epsilon, checkpoint.behavior)
-        algorithm = ALGORITHMS[settings.name]
+        algorithm = algorithm_type(settings.name)
         controller = algorithm.evaluation_controller(checkpoint.policy(), settings, seed)
-        return Entrant(str(checkpoint.spec), checkpoint.spec.fits, lambda spec: controller)
+        lessons = checkpoint.curriculum.get("lessons")
+        return Entrant(str(checkpoint.spec), checkpoint.spec.fits, lambda spec: controller, lessons)
 
     chosen = {each.behavior: each for each in choose_checkpoints(run, choice).values()}
     if choice not in ("best", "latest") and sum(map(bool, map(ranked, run.glob("*/")))) > 1:

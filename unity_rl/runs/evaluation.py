@@ -5,11 +5,13 @@ import logging
 import time
 from typing import Any
 
+from unity_rl.bridge.channels import Switchboard
 from unity_rl.errors import InputError, PlayerQuitError, StoppedError
 from unity_rl.experience.collector import Controller
 from unity_rl.runs.entrants import Entrant
 from unity_rl.runs.playing import Trial, describe
 from unity_rl.runs.visiting import visit
+from unity_rl.settings.parameters import Sampler, samplers_at
 from unity_rl.settings.run import EnvSettings
 from unity_rl.steps import Spec
 from unity_rl.watching.audience import Audience, Wishes
@@ -20,7 +22,11 @@ logger = logging.getLogger(__name__)
 
 
 def run_evaluation(
-    entrants: dict[str, Entrant], settings: EnvSettings, count: int, wishes: Wishes
+    entrants: dict[str, Entrant],
+    settings: EnvSettings,
+    count: int,
+    wishes: Wishes,
+    channels: Switchboard,
 ) -> dict[str, Any]:
     """``entrants`` are by the behaviour that each was trained as."""
     playing: set[str] = set()
@@ -34,9 +40,13 @@ def run_evaluation(
         return chosen, entrants[chosen].controller(spec)
 
     with (
-        visit(settings, draws=wishes.needs_frames(settings)) as (pool, check_stop),
+        visit(settings, draws=wishes.needs_frames(settings), channels=channels) as (
+            pool,
+            check_stop,
+        ),
         contextlib.closing(Audience(wishes, settings, pool, count)) as audience,
     ):
+        pool.set_parameters(_samplers(settings, entrants))
         trial = Trial(pool, cast, dict.fromkeys(entrants, count), settings.max_episode_steps)
         next_report = time.monotonic() + _REPORT_SECONDS
         try:
@@ -56,6 +66,16 @@ def run_evaluation(
             reason = stop if isinstance(stop, StoppedError) else "The game was closed."
             logger.warning("%s The result covers only the episodes that had finished.", reason)
     return {"behaviors": {name: describe(played) for name, played in trial.episodes().items()}}
+
+
+def _samplers(settings: EnvSettings, entrants: dict[str, Entrant]) -> dict[str, Sampler]:
+    """At the lessons that training had reached, or else at the last."""
+    known = [each.lessons or {} for each in entrants.values()]
+    lessons = {
+        name: max((each[name] for each in known if name in each), default=len(parameter.lessons))
+        for name, parameter in settings.environment_parameters.items()
+    }
+    return samplers_at(settings.environment_parameters, lessons)
 
 
 def _choose(

@@ -1,5 +1,7 @@
 """One behaviour's algorithm, with its counters, its scores and when to log, save and evaluate."""
 
+import contextlib
+import dataclasses
 import logging
 import statistics
 import time
@@ -10,7 +12,10 @@ from typing import Any
 
 from unity_rl.algorithms.base import Algorithm
 from unity_rl.algorithms.off_policy import OffPolicyAlgorithm
-from unity_rl.experience.collector import Experience
+from unity_rl.errors import DivergedError
+from unity_rl.experience.collector import Controller, Experience
+from unity_rl.experience.transitions import Transitions
+from unity_rl.runs.curriculum import Curriculum
 from unity_rl.runs.reporting import Reporter
 from unity_rl.settings.run import RunSettings
 from unity_rl.storage.checkpoints import Checkpoint
@@ -26,6 +31,8 @@ logger = logging.getLogger(__name__)
 
 
 class Learner:
+    learns = True
+
     def __init__(
         self,
         name: str,
@@ -33,16 +40,19 @@ class Learner:
         settings: RunSettings,
         folder: Path,
         resumed: Checkpoint | None = None,
+        curriculum: Curriculum | None = None,
     ) -> None:
         self.name = name
         self.algorithm = algorithm
         self.own = settings.for_behavior(name)
         self.steps = self.episodes = 0
-        self.max_steps = self.own.max_steps
+        self.max_steps: int | None = self.own.max_steps
+        self.lines: list[str] = []  # for the console
         self.mean_return: float | None = None
         self.evaluation_due = False
         self.last_saved: Path | None = None  # if nothing has been learned since
         self._settings = settings
+        self._curriculum = curriculum or Curriculum({})
         self._recent_returns: deque[float] = deque(maxlen=SCORE_EPISODES)
         self._noise_free_returns: deque[float] = deque(maxlen=SCORE_EPISODES)
         self._evaluations: list[float] = []
@@ -53,15 +63,18 @@ class Learner:
         self._steps_before = self.steps  # the last exchange
 
         first_step = self.steps + 1 if resumed else 0
-        self.reporter = Reporter(name, algorithm, folder, first_step, settings.histograms)
+        self.reporter = Reporter(name, algorithm, folder, first_step, settings, self._curriculum)
         replay = algorithm.replay if isinstance(algorithm, OffPolicyAlgorithm) else None
-        self.saver = Saver(
-            folder, settings.keep_checkpoints, replay if settings.save_replay else None
-        )
+        saves_replay = self.own.save_replay and self.learns
+        self.saver = Saver(folder, self.own.keep_checkpoints, replay if saves_replay else None)
 
     @property
     def finished(self) -> bool:
-        return self.steps >= self.max_steps or self.has_levelled_off
+        return self.progress >= 1 or self.has_levelled_off
+
+    @property
+    def progress(self) -> float:
+        return self.steps / self.max_steps if self.max_steps else 0.0
 
     @property
     def solved(self) -> bool:
@@ -80,6 +93,12 @@ class Learner:
         gain = max(scores[-patience:]) - max(scores[:-patience])
         return gain <= self.own.evaluation.min_improvement
 
+    def controller(self) -> Controller:
+        controller = self.algorithm.controller()
+        if self.own.deterministic:
+            return dataclasses.replace(controller, explore=False, noise=None)
+        return controller
+
     def learn(self, experience: Experience) -> None:
         self._steps_before = self.steps
         if self.finished:  # it goes on acting until the other behaviours finish
@@ -95,20 +114,20 @@ class Learner:
                 transitions = transitions[transitions.workers != NOISE_FREE_WORKER]
         if episodes:
             self.episodes += len(episodes)
-            self._add_returns([episode.total_reward for episode in episodes])
+            returns = [episode.total_reward for episode in episodes]
+            self._add_returns(returns)
+            self._curriculum.add_returns(self.name, returns)
         self.reporter.add(transitions, episodes, apart)
-        self.algorithm.observe(transitions)
-        self.algorithm.update()
+        self._study(transitions)
 
     def log_and_save(self) -> None:
         """Whatever the last ``learn`` has made due."""
         settings = self._settings
         self.saver.keep_up()
-        if self._has_passed(settings.log_interval):
-            self.reporter.write(self.steps, self._seconds)
+        self._log()
         if self._has_passed(self.own.evaluation.interval):
             self.evaluation_due = True  # which ends with a save
-        elif self._has_passed(settings.checkpoint_interval) or (
+        elif self._has_passed(self.own.checkpoint_interval) or (
             self.steps > self._steps_before
             and time.monotonic() - self._saved_at >= settings.checkpoint_seconds
         ):
@@ -125,7 +144,8 @@ class Learner:
 
     def save(self) -> Path:
         """The file is there once ``saver.wait`` has returned."""
-        self.reporter.write(self.steps, self._seconds)
+        if not self._settings.mlagents_logs:  # whose points are all a whole interval apart
+            self.reporter.write(self.steps, self._seconds)
         algorithm, self._saved_at = self.algorithm, time.monotonic()
         checkpoint = Checkpoint(
             behavior=self.name,
@@ -139,12 +159,20 @@ class Learner:
             noise_free_returns=list(self._noise_free_returns),
             evaluations=self._evaluations,
             random=algorithm.random_state(),
-            experience=algorithm.experience_state() if self._settings.save_replay else None,
+            experience=algorithm.experience_state() if self.own.save_replay else None,
+            curriculum=self._curriculum.state_dict(),
         )
         evaluated = self._evaluated_at == self.steps
         score = self._evaluations[-1] if evaluated else self.mean_return
         self.last_saved = self.saver.save(checkpoint, checkpoint_name(self.steps, score, evaluated))
         return self.last_saved
+
+    def close(self) -> None:
+        """A run that is shorter than one interval still leaves a point."""
+        self.saver.close()
+        if not self.reporter.has_written and self.steps < self.own.log_interval:
+            with contextlib.suppress(DivergedError):  # it is too late to stop for that
+                self.reporter.write(self.steps, self._seconds)
 
     def summary(self) -> dict[str, Any]:
         returns = self._recent_returns, self._noise_free_returns, self._evaluations
@@ -153,6 +181,20 @@ class Learner:
     @property
     def _seconds(self) -> float:
         return time.monotonic() - self._started
+
+    def _study(self, transitions: Transitions) -> None:
+        self.algorithm.observe(transitions)
+        self.algorithm.update()
+
+    def _log(self) -> None:
+        if not self._has_passed(self.own.log_interval):
+            return
+        step = self.steps
+        if self._settings.mlagents_logs:
+            step -= step % self.own.log_interval
+            is_training = self.learns and not self.finished
+            self.lines.append(self.reporter.console_line(step, self._seconds, is_training))
+        self.reporter.write(step, self._seconds)
 
     def _has_passed(self, interval: int | None) -> bool:
         return interval is not None and self.steps // interval > self._steps_before // interval

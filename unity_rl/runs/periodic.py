@@ -7,12 +7,14 @@ from pathlib import Path
 
 import numpy as np
 
+from unity_rl.bridge.channels import Switchboard
 from unity_rl.errors import PlayerError
 from unity_rl.experience.collector import Controller
 from unity_rl.pools.base import EnvPool
 from unity_rl.pools.opening import open_pool
 from unity_rl.runs.learner import Learner
 from unity_rl.runs.playing import Trial, describe
+from unity_rl.settings.parameters import Sampler
 from unity_rl.settings.run import GYM_COPIES, RunSettings, evaluation_seed
 from unity_rl.steps import Spec
 from unity_rl.storage.events import EVALUATION_TAG
@@ -29,7 +31,9 @@ class Evaluator:
         training_pool: EnvPool,
         log_folder: Path,
         check_stop: Callable[[], None],
+        channels: Switchboard,
     ) -> None:
+        self._channels = channels
         self.shares_pool = settings.kind == "editor"
         self._settings = settings
         self._pool = training_pool if self.shares_pool else None
@@ -46,18 +50,18 @@ class Evaluator:
         if any(each.evaluation.interval for each in self._settings.every_behavior):
             self._pool = self._pool or self._open()
 
-    def evaluate(self, learners: Mapping[str, Learner]) -> None:
+    def evaluate(self, learners: Mapping[str, Learner], samplers: Mapping[str, Sampler]) -> None:
         """Those that are due. The others play along."""
         try:
-            self._evaluate(learners)
+            self._pool = self._pool or self._open()
+            self._pool.set_parameters(samplers)
+            self._evaluate(self._pool, learners)
         except PlayerError as error:
             # Training has shown that the build works, so a bad first launch is worth another try.
             self._failed_launches += 1
-            if (
-                self.shares_pool
-                or self.restarts
-                or self._failed_launches > self._settings.max_restarts
-            ):
+            most = self._settings.max_restarts
+            is_hopeless = most is not None and self._failed_launches > most
+            if self.shares_pool or self.restarts or is_hopeless:
                 raise
             logger.warning("This evaluation is skipped, since its player failed. %s", error)
             self.close()
@@ -66,7 +70,7 @@ class Evaluator:
                 if learner.evaluation_due:
                     learner.record_evaluation({})
 
-    def _evaluate(self, learners: Mapping[str, Learner]) -> None:
+    def _evaluate(self, pool: EnvPool, learners: Mapping[str, Learner]) -> None:
         due = {name: each.own.evaluation for name, each in learners.items() if each.evaluation_due}
         seed = evaluation_seed(self._settings.seed)
 
@@ -79,8 +83,7 @@ class Evaluator:
         counts = {name: each.episodes for name, each in due.items()}
         limit = self._settings.max_episode_steps or np.inf
         limit = int(min(limit, *(each.max_episode_steps for each in due.values())))
-        self._pool = self._pool or self._open()
-        trial = Trial(self._pool, cast, counts, limit)
+        trial = Trial(pool, cast, counts, limit)
         values: dict[str, list[np.ndarray]] = defaultdict(list)
         for collected in trial.exchanges():
             for name in collected.keys() & due.keys():
@@ -109,7 +112,8 @@ class Evaluator:
             "base_port": settings.base_port and settings.base_port + settings.worker_count,
             "seed": evaluation_seed(settings.seed),
         }
-        return open_pool(settings.model_copy(update=changes), self._log_folder, self._check_stop)
+        settings = settings.model_copy(update=changes)
+        return open_pool(settings, self._log_folder, self._check_stop, channels=self._channels)
 
 
 def _record(learner: Learner, scores: Mapping[str, float], value: float) -> None:
@@ -123,8 +127,8 @@ def _record(learner: Learner, scores: Mapping[str, float], value: float) -> None
             EVALUATION_TAG: scores["mean_return"],
             "Evaluation/Best Return": scores["max_return"],
             "Evaluation/Episode Length": scores["mean_length"],
-            "Evaluation/Mean Value": value,
         }
+        | ({} if np.isnan(value) else {"Evaluation/Mean Value": value})
     )
     if learner.has_levelled_off:
         logger.info(

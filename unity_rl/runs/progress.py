@@ -15,12 +15,14 @@ from unity_rl.text import printable
 _BAR_SECONDS = 0.25
 _LINE_SECONDS = 10.0
 _BAR_FORMAT = "{desc} {percentage:3.0f}%|{bar}| {n:,}/{total:,} [{elapsed}{postfix}]"
+_ENDLESS_FORMAT = "{desc} {n:,} [{elapsed}{postfix}]"
 
 
 class Standing(Protocol):
     steps: int
-    max_steps: int
+    max_steps: int | None
     episodes: int
+    lines: list[str]  # that have yet to be shown
 
     @property
     def mean_return(self) -> float | None: ...
@@ -49,8 +51,17 @@ class Progress:
             self._cleanup.close()
 
     def refresh(self) -> None:
+        for standing in self._behaviors.values():
+            while standing.lines:
+                self._print(standing.lines.pop(0))
         if time.monotonic() >= self._next_time:
             self._show()
+
+    def _print(self, line: str) -> None:
+        if self._enabled:
+            with contextlib.suppress(OSError):
+                tqdm.write(printable(line), sys.stdout)
+                sys.stdout.flush()
 
     def _show(self) -> None:
         now = time.monotonic()
@@ -68,8 +79,9 @@ class Progress:
         score = standing.mean_return
         recent = "no episode finished yet" if score is None else f"mean return {score:.2f}"
         if not self._use_bars:
+            total = f" of {standing.max_steps:,}" if standing.max_steps else ""
             print(
-                f"{printable(name)}: step {standing.steps:,} of {standing.max_steps:,}, "
+                f"{printable(name)}: step {standing.steps:,}{total}, "
                 f"{rate:,.0f} steps/s, {standing.episodes:,} episodes, {recent}",
                 flush=True,
             )
@@ -78,11 +90,11 @@ class Progress:
             self._bars[name] = tqdm(
                 desc=printable(name),
                 total=standing.max_steps,
-                bar_format=_BAR_FORMAT,
+                bar_format=_BAR_FORMAT if standing.max_steps else _ENDLESS_FORMAT,
                 dynamic_ncols=True,
                 file=sys.stdout,
             )
             self._cleanup.callback(self._bars[name].close)
         self._rates[name] = rate = 0.8 * self._rates.get(name, rate) + 0.2 * rate
-        self._bars[name].n = min(standing.steps, standing.max_steps)
+        self._bars[name].n = min(standing.steps, standing.max_steps or standing.steps)
         self._bars[name].set_postfix_str(f"{rate:,.0f} steps/s, {recent}")

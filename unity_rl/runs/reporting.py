@@ -2,6 +2,7 @@
 
 import math
 import statistics
+import textwrap
 from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -11,6 +12,9 @@ import numpy as np
 from unity_rl.algorithms.base import Algorithm
 from unity_rl.errors import DivergedError
 from unity_rl.experience.transitions import Episode, Transitions
+from unity_rl.runs.curriculum import Curriculum
+from unity_rl.settings.loading import to_yaml
+from unity_rl.settings.run import RunSettings
 from unity_rl.steps import Statistic
 from unity_rl.storage.events import LENGTH_TAG, RETURN_TAG, SECONDS_TAG, EventLog
 
@@ -21,21 +25,38 @@ _GROUP_TAG = "Environment/Group Cumulative Reward"
 
 class Reporter:
     def __init__(
-        self, name: str, algorithm: Algorithm, folder: Path, first_step: int, histograms: bool
+        self,
+        name: str,
+        algorithm: Algorithm,
+        folder: Path,
+        first_step: int,
+        settings: RunSettings,
+        curriculum: Curriculum,
     ) -> None:
+        self.has_written = False
+        self._curriculum = curriculum
+        self._is_like_mlagents = settings.mlagents_logs
+        own = settings.for_behavior(name).algorithm
+        self._reward_scale = own.reward_scale
         self._name = name
         self._algorithm = algorithm
         self._log = EventLog(folder, first_step)
+        lines = to_yaml(own.model_dump(mode="json"))
+        self._log.write_text(first_step, "Hyperparameters", textwrap.indent(lines, "    "))
         self._samples: dict[str, list[float]] = defaultdict(list)
         self._scene: dict[tuple[str, str], list[float]] = defaultdict(list)
-        self._batches: deque[Transitions] = deque(maxlen=_BATCHES_IN_HISTOGRAMS * histograms)
+        self._batches: deque[Transitions] = deque(
+            maxlen=_BATCHES_IN_HISTOGRAMS * settings.histograms
+        )
 
     def add(self, batch: Transitions, episodes: list[Episode], noise_free: list[float]) -> None:
         if len(batch):
             self._batches.append(batch)
         for episode in episodes:
             self._samples[RETURN_TAG].append(episode.total_reward)
-            self._samples[LENGTH_TAG].append(episode.length)
+            self._samples[LENGTH_TAG].append(episode.length - self._is_like_mlagents)
+            earned = episode.total_reward + episode.total_group_reward
+            self._samples["Policy/Extrinsic Reward"].append(self._reward_scale * earned)
             self._samples[_GROUP_TAG].append(episode.total_group_reward)
         if noise_free:
             self._samples["Environment/Noise-free Reward"] += noise_free
@@ -52,12 +73,32 @@ class Reporter:
         if not any(self._samples[_GROUP_TAG]):
             del self._samples[_GROUP_TAG]
         scalars |= {tag: statistics.fmean(values) for tag, values in self._samples.items()}
+        for tag in self._samples.keys() & {RETURN_TAG, _GROUP_TAG}:
+            histograms[f"{tag}_hist"] = np.array(self._samples[tag])
         self._samples.clear()
+        for name, number in self._curriculum.lessons.items():
+            scalars[f"Environment/Lesson Number/{name}"] = number
+        if self._is_like_mlagents:
+            learning |= _losses_of_mlagents(learning)
+        self.has_written = True
         scalars |= {**learning, **more, SECONDS_TAG: seconds}
         self._log.write(step, scalars, histograms | self._take_histograms())
         for tag, value in learning.items():
             if not math.isfinite(value):
                 raise DivergedError(self._name, f"'{tag}' is {value}")
+
+    def console_line(self, step: int, seconds: float, is_training: bool) -> str:
+        """In the words of mlagents-learn, which scripts look for. Call it before ``write``."""
+        parts = [f"[INFO] {self._name}", f"Step: {step}", f"Time Elapsed: {seconds:.3f} s"]
+        if returns := self._samples.get(RETURN_TAG):
+            parts.append(f"Mean Reward: {np.mean(returns):.3f}")
+            if any(of_groups := self._samples[_GROUP_TAG]):
+                parts.append(f"Mean Group Reward: {np.mean(of_groups):.3f}")
+            else:
+                parts.append(f"Std of Reward: {np.std(returns):.3f}")
+        else:
+            parts.append("No episode was completed since last summary")
+        return ". ".join([*parts, "Training." if is_training else "Not Training."])
 
     def _take_statistics(self) -> tuple[dict[str, float], dict[str, np.ndarray]]:
         scalars, histograms = {}, {}
@@ -84,3 +125,9 @@ class Reporter:
         for name, weights in algorithm.policy.named_parameters():
             histograms[f"Weights/{name}"] = weights.detach().cpu().numpy()
         return histograms
+
+
+def _losses_of_mlagents(ours: Mapping[str, float]) -> dict[str, float]:
+    if critics := [ours[tag] for tag in ("Losses/Q1 Loss", "Losses/Q2 Loss") if tag in ours]:
+        return {"Losses/Value Loss": ours.get("Losses/Value Loss", statistics.fmean(critics))}
+    return {tag: abs(value) for tag, value in ours.items() if tag == "Losses/Policy Loss"}

@@ -11,17 +11,21 @@ import torch
 from unity_rl.algorithms.base import Algorithm, Context
 from unity_rl.algorithms.off_policy import OffPolicyAlgorithm
 from unity_rl.algorithms.registry import choose_algorithm
+from unity_rl.errors import InputError
 from unity_rl.pools.base import EnvPool
 from unity_rl.runs import hardware
+from unity_rl.runs.curriculum import Curriculum
+from unity_rl.runs.inference import Performer
 from unity_rl.runs.learner import Learner, summarize_stored
+from unity_rl.runs.occasion import Occasion
 from unity_rl.runs.origins import Origins
 from unity_rl.runs.speed import choose_bf16, choose_compile_point, choose_tape
 from unity_rl.settings.explaining import nearest
 from unity_rl.settings.run import RunSettings
 from unity_rl.settings.scene import unused_in_scene
 from unity_rl.steps import Spec
-from unity_rl.storage.checkpoints import copied_folders
-from unity_rl.storage.folder import RunFolder
+from unity_rl.storage.checkpoints import Checkpoint, copied_folders
+from unity_rl.storage.folder import INFERENCE, RunFolder
 
 logger = logging.getLogger(__name__)
 
@@ -34,8 +38,11 @@ class Roster:
         folder: RunFolder,
         device: torch.device,
         begin: Callable[[Collection[Path]], None],
+        occasion: Occasion,
     ) -> None:
         self.learners: dict[str, Learner] = {}
+        self.curriculum = Curriculum(settings.environment_parameters)
+        self._occasion = occasion
         self._settings = settings
         self._pool = pool
         self._folder = folder
@@ -46,12 +53,14 @@ class Roster:
     def prepare(self) -> None:
         """Call once the folder is claimed."""
         self._origins = Origins(self._settings, self._folder)
+        self.curriculum.load(each.curriculum for each in self._origins.stored.values())
         if not self._folder.holds_earlier_run:
             self._begin(())
 
     def add(self, name: str, spec: Spec) -> Learner:
         origins, settings = self._origins, self._settings
         assert origins is not None
+        self._refuse_if_unlisted(name)
         origins.refuse_stranger(name, self._pool.specs)
         resumed = origins.resumed(name, spec)
         initial = None if resumed else origins.initial(name, spec)
@@ -59,10 +68,14 @@ class Roster:
         if initial:
             algorithm.load_weights(initial.algorithm)
 
-        if self._folder.holds_earlier_run:  # it is changed only for a run that can train
+        only_visits = self._occasion.inference and self._folder.resumed
+        if self._folder.holds_earlier_run and not only_visits:  # and only once a run can go ahead
             self._begin(() if self._folder.resumed else copied_folders(self._folder.path))
         path = origins.commit(name) if resumed else None
-        learner = Learner(name, algorithm, settings, self._folder.behavior(name), resumed)
+        if self._occasion.inference:
+            return self._add_performer(name, algorithm, resumed or initial)
+        folder = self._folder.behavior(name)
+        learner = Learner(name, algorithm, settings, folder, resumed, self.curriculum)
         learner.last_saved = path
         if learner.own.initialize_from and isinstance(algorithm, OffPolicyAlgorithm):
             algorithm.warmup.remaining = 0  # the given policy fills replay better than chance
@@ -89,16 +102,48 @@ class Roster:
         }
 
     def warn_of_idle_settings(self) -> None:
-        for name in self._settings.per_behavior.keys() - self.learners.keys():
-            logger.warning(
-                "per_behavior lists '%s', which never appeared. The scene had: %s.",
-                *(name, ", ".join(self.learners)),
-            )
         for name in self.awaited:
             logger.warning("'%s' did not appear this time, so it was not trained further.", name)
         for name, learner in self.learners.items():
-            if not learner.algorithm.updates:
+            if learner.learns and not learner.algorithm.updates:
                 logger.warning("'%s' got no update, so it is untrained. Raise max_steps.", name)
+
+    def warn_of_absentees(self) -> None:
+        lists = {"The config lists": self._settings.per_behavior}
+        for subject, names in (lists | {"A curriculum waits for": self.curriculum.watched}).items():
+            absent = [name for name in names if name not in self._pool.specs]
+            if absent and self.learners:
+                logger.warning(
+                    "%s %s, which never appeared. The scene had: %s.",
+                    *(subject, ", ".join(map(repr, absent)), ", ".join(self._pool.specs)),
+                )
+
+    def _refuse_if_unlisted(self, name: str) -> None:
+        listed = self._settings.per_behavior
+        if name in listed or not self._settings.listed_behaviors_only:
+            return
+        spare = [each for each in listed if each not in self._pool.specs]
+        guess = f" Is '{nearest(name, spare)}' meant to be '{name}'?" if spare else ""
+        raise InputError(
+            f"The config has no settings for the behaviour '{name}'. The scene has "
+            f"{', '.join(map(repr, self._pool.specs))}, and the config lists "
+            f"{', '.join(map(repr, listed)) or 'none'}.{guess} List it, or add default_settings "
+            "(in our format, set listed_behaviors_only to false)."
+        )
+
+    def _add_performer(self, name: str, algorithm: Algorithm, source: Checkpoint | None) -> Learner:
+        if source:
+            algorithm.load_weights(source.algorithm)
+        else:
+            logger.warning("'%s' plays untrained. Add --resume or --initialize-from.", name)
+        folder = self._folder.behavior(name)
+        if self._folder.resumed:  # apart from training's curves
+            folder /= INFERENCE
+            folder.mkdir(exist_ok=True)
+        performer = Performer(name, algorithm, self._settings, folder, None, self.curriculum)
+        performer.max_steps = self._occasion.inference_steps
+        self.learners[name] = performer
+        return performer
 
     def _make_algorithm(self, name: str, spec: Spec, steps_done: int) -> Algorithm:
         settings = self._settings
@@ -106,7 +151,7 @@ class Roster:
         absent = settings.per_behavior.keys() - self._pool.specs.keys()
         if absent and name not in settings.per_behavior:
             logger.warning(
-                "'%s' takes the run's settings, since per_behavior does not list it. It does "
+                "'%s' takes the run's settings, since the config does not list it. It does "
                 "list '%s', which has not appeared.",
                 *(name, nearest(name, sorted(absent))),
             )
@@ -134,6 +179,9 @@ class Roster:
                 hardware.usable_cores(), self._pool.process_count, work
             )
             torch.set_num_threads(max(wanted, torch.get_num_threads()))
+        if self._occasion.inference:
+            logger.info("Playing '%s' without learning: %s.", name, spec)
+            return algorithm
         logger.info(
             "Training '%s' with %s: %s. Device: %s, torch threads: %d, updates: %s%s.",
             *(name, own.algorithm.name.upper(), spec, self._device, torch.get_num_threads()),

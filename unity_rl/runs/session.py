@@ -15,13 +15,14 @@ from unity_rl.bridge.builds import absolute_path
 from unity_rl.errors import RunError, StoppedError
 from unity_rl.experience.action_table import read_action_table
 from unity_rl.pools.opening import open_pool
+from unity_rl.runs.occasion import Occasion
 from unity_rl.runs.stopping import deferred_signals
 from unity_rl.runs.timing import describe_time
 from unity_rl.settings.loading import load_settings, to_yaml
 from unity_rl.settings.resuming import describe_changes
 from unity_rl.settings.run import RunSettings
 from unity_rl.storage.folder import CONFIGURATION, SUMMARY, RunFolder
-from unity_rl.storage.ranking import latest_step
+from unity_rl.storage.ranking import by_their_name, latest_step
 
 SUMMARY_FORMAT_VERSION = 1
 _SEEDS_PER_STEP = 4099  # more than there can be workers
@@ -29,10 +30,8 @@ _SEEDS_PER_STEP = 4099  # more than there can be workers
 logger = logging.getLogger(__name__)
 
 
-def run_training(
-    settings: RunSettings, config_record: str, resume: bool, force: bool, show_progress: bool
-) -> dict[str, Any]:
-    started = time.monotonic()
+def run_training(settings: RunSettings, config_record: str, occasion: Occasion) -> dict[str, Any]:
+    started, resume = time.monotonic(), occasion.resume
     settings = _pin_down(settings)
     for table in settings.action_tables():  # a bad one is refused before any player starts
         read_action_table(table)
@@ -40,8 +39,9 @@ def run_training(
     if resume and (
         changes := describe_changes(load_settings(folder.path / CONFIGURATION), settings)
     ):
-        logger.info("Resuming with changes: %s.", "; ".join(changes))
-        if any("initialize_from from" in change for change in changes):
+        logger.info("Resuming with changes: %s.", "; ".join(changes.values()))
+        is_given = any(each.initialize_from for each in settings.every_behavior)
+        if is_given and any(key.endswith("initialize_from") for key in changes):
             logger.warning("initialize_from has no effect on a behaviour that has a checkpoint.")
 
     with contextlib.ExitStack() as stack:
@@ -51,13 +51,14 @@ def run_training(
             folder.logs,
             check_stop,
             wait_for_play=settings.wait_for_play,
+            channels=occasion.channels,
         )
         stack.callback(pool.close)
         if settings.device not in ("auto", "cpu"):  # refused before there is a folder
             from unity_rl.runs.hardware import choose_device
 
             choose_device(settings.device)
-        stack.enter_context(folder.claim(force))
+        stack.enter_context(folder.claim(occasion.force))
         stack.callback(pool.close)  # the players write to the folder until they are gone
         # Torch and a Unity player each take seconds to load, so they do that side by side, unless
         # there are checkpoints that may yet be refused.
@@ -69,7 +70,7 @@ def run_training(
         from unity_rl.runs.training import Trainer
 
         begin = functools.partial(folder.begin, to_yaml(settings.to_dict()), config_record)
-        trainer = Trainer(settings, pool, folder, begin, check_stop)
+        trainer = Trainer(settings, pool, folder, begin, check_stop, occasion)
 
         def summarize(status: str) -> dict[str, Any]:
             return {
@@ -87,7 +88,7 @@ def run_training(
         status = "failed"
         try:
             check_stop()
-            status = trainer.run(show_progress)
+            status = trainer.run()
         except (StoppedError, KeyboardInterrupt) as stop:
             logger.info("%s", str(stop) or "Interrupted.")
             status = "stopped"
@@ -115,14 +116,18 @@ def _pin_down(settings: RunSettings) -> RunSettings:
         data["seed"] = secrets.randbelow(1_000_000)
     if settings.env and settings.kind == "build":
         data["env"] = str(absolute_path(settings.env))
-    for behavior in (data, *data["per_behavior"].values()):
+    for name, behavior in [("", data), *data["per_behavior"].items()]:
         warmup = behavior.get("algorithm", {}).get("warmup", {})
         if warmup.get("table"):
             warmup["table"] = str(absolute_path(warmup["table"]))
         if source := behavior.get("initialize_from"):
             by_id = absolute_path(settings.results_dir) / source
             is_id = Path(source).name == source and os.path.isdir(by_id)  # noqa: PTH112
-            behavior["initialize_from"] = str(by_id if is_id else absolute_path(source))
+            path = by_id if is_id else absolute_path(source)
+            is_bare_file = Path(source).name == source and source.endswith(".pt")
+            if name and is_bare_file and data["initialize_from"] and not os.path.exists(path):  # noqa: PTH110
+                path = Path(data["initialize_from"], name, source)  # as mlagents-learn finds it
+            behavior["initialize_from"] = str(by_their_name(path))
     return load_settings(data)
 
 

@@ -13,6 +13,7 @@ from unity_rl.pools.base import EnvPool
 from unity_rl.runs import hardware
 from unity_rl.runs.exporting import export_or_warn
 from unity_rl.runs.learner import NOISE_FREE_WORKER, Learner
+from unity_rl.runs.occasion import Occasion
 from unity_rl.runs.periodic import Evaluator
 from unity_rl.runs.playing import ABSENT_EXCHANGES
 from unity_rl.runs.progress import Progress
@@ -33,6 +34,7 @@ class Trainer:
         folder: RunFolder,
         begin: Callable[[Collection[Path]], None],
         check_stop: Callable[[], None],
+        occasion: Occasion,
     ) -> None:
         """``begin`` takes the folder over from an earlier run. It is put off as long as can be."""
         self.stopwatch = Stopwatch()
@@ -42,9 +44,12 @@ class Trainer:
         self._folder = folder
         self._check_stop = check_stop
         self._device = hardware.choose_device(settings.device)
-        self._roster = Roster(settings, pool, folder, self._device, begin)
+        self._roster = Roster(settings, pool, folder, self._device, begin, occasion)
         self._learners = self._roster.learners
-        self._evaluator = Evaluator(settings, pool, folder.path / EVALUATION_LOGS, check_stop)
+        self._curriculum = self._roster.curriculum
+        self._occasion = occasion
+        logs = folder.path / EVALUATION_LOGS
+        self._evaluator = Evaluator(settings, pool, logs, check_stop, occasion.channels)
         calm = NOISE_FREE_WORKER if settings.noise_free_worker else None
         self._collector = Collector(pool, self._add_behavior, settings.max_episode_steps, calm)
 
@@ -55,18 +60,20 @@ class Trainer:
     def summaries(self) -> dict[str, dict[str, Any]]:
         return self._roster.summaries()
 
-    def run(self, show_progress: bool) -> str:
+    def run(self) -> str:
         """Train, then save and export however that ends. Returns ``solved`` or ``finished``."""
         settings = self._settings
         with (
             hardware.torch_configured(settings.threads or 1, settings.seed or 0, self._device),
             contextlib.ExitStack() as self._at_exit,  # runs last to first, whatever fails
-            Progress(self._learners, show_progress) as progress,
+            Progress(self._learners, self._occasion.show_progress) as progress,
         ):
             self._at_exit.callback(self._evaluator.close)
             self._at_exit.callback(self._export)
+            self._at_exit.callback(self._roster.warn_of_absentees)
             self._roster.prepare()
             self._evaluator.prepare()
+            self._pool.set_parameters(self._curriculum.samplers)
             self._collector.reset()
             while True:
                 try:
@@ -98,6 +105,8 @@ class Trainer:
                 for name, experience in collected.items():
                     learners[name].learn(experience)
                     last_heard[name] = exchange
+            if self._curriculum.watched and not self._occasion.inference:
+                self._follow_curriculum()
             with stopwatch.timing("saving"):
                 for name in collected:
                     learners[name].log_and_save()
@@ -115,9 +124,16 @@ class Trainer:
                 return present
             self._check_stop()
 
+    def _follow_curriculum(self) -> None:
+        progress = {name: learner.progress for name, learner in self._learners.items()}
+        if met := self._curriculum.advance(progress):
+            needs_reset = self._pool.set_parameters(self._curriculum.samplers)
+            if needs_reset or any(criteria.require_reset for criteria in met):
+                self._collector.reset()
+
     def _evaluate(self) -> None:
         with self.stopwatch.timing("evaluation"):
-            self._evaluator.evaluate(self._learners)
+            self._evaluator.evaluate(self._learners, self._curriculum.samplers)
             if self._evaluator.shares_pool:
                 self._collector.reset()
 
@@ -131,21 +147,25 @@ class Trainer:
 
     def _add_behavior(self, name: str, spec: Spec) -> Controller:
         learner = self._roster.add(name, spec)
-        self._at_exit.callback(learner.saver.close)
+        self._at_exit.callback(learner.close)
 
         @self._at_exit.push
         def save_last(_: object, error: BaseException | None, __: object) -> None:
             if not (isinstance(error, DivergedError) and error.behavior == name):
                 _save_now(learner)
 
-        return learner.algorithm.controller()
+        return learner.controller()
 
     def _export(self) -> None:
-        folders = [self._folder.behavior(name) for name in self._learners]
+        folders = [
+            self._folder.behavior(name) for name, each in self._learners.items() if each.learns
+        ]
         self.models = export_or_warn(self._folder.path, folders)
 
 
 def _save_now(learner: Learner) -> None:
+    if not learner.learns:
+        return
     learner.saver.wait()
     if not (learner.last_saved and learner.last_saved.exists()):
         learner.save()

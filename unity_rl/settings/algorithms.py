@@ -3,10 +3,10 @@
 The defaults of each class are that algorithm's general preset.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Discriminator, Field, Tag, model_validator
+from pydantic import Discriminator, Field, JsonValue, Tag, model_validator
 
 from unity_rl.settings.exploration import (
     ChoiceSettings,
@@ -20,6 +20,7 @@ Layers = Annotated[tuple[Annotated[PositiveCount, Field(le=8192)], ...], Field(m
 Schedule = Literal["constant", "linear"]
 Tau = Annotated[float, Field(gt=0, le=1)]
 NStep = Annotated[PositiveCount, Field(le=100)]
+_CONSTANT = "its schedule is constant"
 
 
 class LearningSettings(Section):
@@ -28,17 +29,27 @@ class LearningSettings(Section):
     name: str
     hidden_sizes: Layers = (128, 128)
     activation: Literal["silu", "relu", "tanh"] = "silu"
-    visual_encoder: Literal["small", "nature"] = "small"
+    visual_encoder: Literal["small", "nature", "resnet", "match3", "fully_connected"] = "small"
     normalize_observations: bool = True
     normalize_rewards: bool = True
     reward_clip: Positive | None = None
+    reward_scale: NonNegative = 1.0
     gamma: Fraction = 0.99
     batch_size: PositiveCount = 256
     optimizer: Literal["adam", "radam", "rmsprop"] = "adam"
     learning_rate: Positive = 2e-3
     learning_rate_schedule: Schedule = "constant"
+    final_learning_rate: NonNegative | None = None
     max_gradient_norm: Positive | None = None
     loss: Literal["squared", "huber"] = "squared"
+
+    def unused(self) -> dict[str, str]:
+        is_constant = self.learning_rate_schedule == "constant"
+        return (
+            super().unused()
+            | self.idle(is_constant, _CONSTANT, "final_learning_rate")
+            | self.idle(self.normalize_rewards, "normalize_rewards undoes it", "reward_scale")
+        )
 
 
 class PrioritySettings(Section):
@@ -151,10 +162,13 @@ class PpoSettings(LearningSettings):
     actor_epochs: PositiveCount = 6
     critic_epochs: PositiveCount = 6
     gae_lambda: Fraction = 0.95
+    horizon: PositiveCount | None = None
     clip: Positive = 0.2
     clip_schedule: Schedule = "constant"
+    final_clip: NonNegative | None = None
     entropy_weight: NonNegative = 0.003
     entropy_schedule: Schedule = "constant"
+    final_entropy_weight: NonNegative | None = None
     initial_deviation: Annotated[float, Field(ge=0.001, le=5)] = 0.6
     shared_body: bool = False
     value_weight: Positive = 0.5
@@ -169,8 +183,27 @@ class PpoSettings(LearningSettings):
         return self
 
     def unused(self) -> dict[str, str]:
-        return self.idle(not self.shared_body, "shared_body is false", "value_weight")
+        return (
+            super().unused()
+            | self.idle(not self.shared_body, "shared_body is false", "value_weight")
+            | self.idle(self.clip_schedule == "constant", _CONSTANT, "final_clip")
+            | self.idle(self.entropy_schedule == "constant", _CONSTANT, "final_entropy_weight")
+        )
 
+
+class CustomSettings(LearningSettings):
+    """Those of a user's own algorithm. We make its policy, and it does the rest."""
+
+    options: dict[str, JsonValue] = Field(default={})
+
+    def unused(self) -> dict[str, str]:
+        ours = {"hidden_sizes", "activation", "visual_encoder", "normalize_observations"}
+        ours |= {"name", "options", "reward_clip", "reward_scale"}
+        others = [name for name in type(self).model_fields if name not in ours]
+        return self.idle(True, "a registered algorithm gets only its options", *others)
+
+
+REGISTERED: dict[str, Callable[..., Any]] = {}
 
 SETTINGS_OF: dict[str, type[LearningSettings]] = {
     "sac": SacSettings,
@@ -184,8 +217,11 @@ SETTINGS_OF: dict[str, type[LearningSettings]] = {
 
 def _name_of(section: Any) -> str:
     if isinstance(section, Mapping):
-        return str(section.get("name", "sac"))
-    return getattr(section, "name", "sac")
+        name = str(section.get("name", "sac"))
+        # Stored settings always have options, so a run opens without the code that trained it.
+        is_custom = name in REGISTERED or ("options" in section and name not in SETTINGS_OF)
+        return "custom" if is_custom else name
+    return "custom" if isinstance(section, CustomSettings) else getattr(section, "name", "sac")
 
 
 AlgorithmSettings = Annotated[
@@ -194,6 +230,7 @@ AlgorithmSettings = Annotated[
     | Annotated[DdpgSettings, Tag("ddpg")]
     | Annotated[Td3Settings, Tag("td3")]
     | Annotated[DqnSettings, Tag("dqn")]
-    | Annotated[CaclaSettings, Tag("cacla")],
+    | Annotated[CaclaSettings, Tag("cacla")]
+    | Annotated[CustomSettings, Tag("custom")],
     Discriminator(_name_of),
 ]

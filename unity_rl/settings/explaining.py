@@ -2,15 +2,17 @@
 
 import difflib
 from collections.abc import Callable, Iterable, Iterator
+from typing import Any, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from unity_rl.settings.algorithms import SETTINGS_OF
+from unity_rl.settings.algorithms import REGISTERED, SETTINGS_OF, CustomSettings
 from unity_rl.settings.run import BehaviorSettings
 from unity_rl.settings.yaml_text import KeyPath
 
-_MOST_PROBLEMS = 10
+MOST_PROBLEMS = 10
+_SECTIONS = SETTINGS_OF | {"custom": CustomSettings}
 
 
 def setting_paths(
@@ -20,11 +22,29 @@ def setting_paths(
     for name, field in model.model_fields.items():
         yield (name,)
         if name == "algorithm":
-            sections: list[type[BaseModel]] = [SETTINGS_OF[each] for each in algorithms]
+            sections: list[type[BaseModel]] = [_SECTIONS[each] for each in algorithms]
         else:
             sections = [type(field.default)] if isinstance(field.default, BaseModel) else []
         for section in sections:
             yield from ((name, *path) for path in setting_paths(section))
+
+
+def keys_beside(model: type[BaseModel], path: KeyPath) -> list[str]:
+    """The valid keys of the section that holds the last of ``path``."""
+    kind: Any = model
+    for key in path[:-1]:
+        kind = _without_none(kind)
+        if get_origin(kind) in (dict, tuple):
+            kind = get_args(kind)[get_origin(kind) is dict]
+        else:
+            kind = kind.model_fields[key].annotation
+    return list(_without_none(kind).model_fields)
+
+
+def _without_none(kind: Any) -> Any:
+    while get_origin(kind) not in (None, dict, tuple):  # optional, or annotated
+        kind = get_args(kind)[0]
+    return kind
 
 
 def nearest(word: str, choices: Iterable[str]) -> str:
@@ -34,21 +54,26 @@ def nearest(word: str, choices: Iterable[str]) -> str:
 def explain(error: ValidationError, model: type[BaseModel], where: Callable[[KeyPath], str]) -> str:
     """One line per problem. ``where`` names the origin of a key, such as a file and line."""
     lines = []
-    for problem in error.errors()[:_MOST_PROBLEMS]:
-        parts = [part for part in problem["loc"] if isinstance(part, str)]
+    for problem in error.errors()[:MOST_PROBLEMS]:
+        parts = list(map(str, problem["loc"]))
+        if problem["loc"] and isinstance(problem["loc"][-1], int):  # a value in a list
+            parts.pop()
         # Pydantic puts the algorithm's name into the location, after the key.
         index = parts.index("algorithm") + 1 if "algorithm" in parts[:-1] else None
-        algorithm = parts.pop(index) if index and parts[index] in SETTINGS_OF else None
+        algorithm = parts.pop(index) if index and parts[index] in _SECTIONS else None
         path = tuple(parts)
         if problem["type"] == "extra_forbidden":
             lines.append(where(path) + _describe_unknown(path, model, algorithm))
         else:
-            lines.append(where(path) + _describe_value(problem, ".".join(path)))
+            lines.append(where(path) + describe_value(problem, ".".join(path)))
     return "\n".join(lines)
 
 
 def _describe_unknown(path: KeyPath, model: type[BaseModel], algorithm: str | None) -> str:
     key = ".".join(path)[:100]
+    if path[0] == "environment_parameters" and len(path) > 1:
+        sibling = nearest(path[-1], keys_beside(model, path))
+        return f"unknown setting '{key}'. Did you mean '{sibling}'?"
     prefix: KeyPath = ()
     if path[0] == "per_behavior" and len(path) > 2:
         prefix, path, model = path[:2], path[2:], BehaviorSettings
@@ -63,12 +88,12 @@ def _describe_unknown(path: KeyPath, model: type[BaseModel], algorithm: str | No
     return f"unknown setting '{key}'. Did you mean '{'.'.join(prefix + match)}'?"
 
 
-def _describe_value(problem: ErrorDetails, key: str) -> str:
+def describe_value(problem: ErrorDetails, key: str) -> str:
     if problem["type"] == "union_tag_invalid":
-        name = problem["ctx"]["tag"][:100]
+        name, names = problem["ctx"]["tag"][:100], [*SETTINGS_OF, *REGISTERED]
         return (
-            f"there is no algorithm '{name}'. Did you mean '{nearest(name, SETTINGS_OF)}'? "
-            f"The algorithms are: {', '.join(SETTINGS_OF)}."
+            f"there is no algorithm '{name}'. Did you mean '{nearest(name, names)}'? "
+            f"The algorithms are: {', '.join(names)}."
         )
     reason = {
         "model_type": "must be a section with settings under it",
@@ -76,6 +101,8 @@ def _describe_value(problem: ErrorDetails, key: str) -> str:
         "tuple_type": "must be a list, written as [a, b]",
     }.get(problem["type"], problem["msg"])
     reason = reason.removeprefix("Value error, ").replace("Input should", "must")
+    if problem["type"] == "missing":
+        return f"'{key}' is missing. Add it."
     if problem["type"] == "value_error" and isinstance(problem["input"], dict):
         return f"{key}: {reason}." if key else f"{reason}."
     value = "empty" if problem["input"] is None else repr(problem["input"])[:100]

@@ -11,7 +11,7 @@ StepsPerUpdate = Annotated[float, Field(ge=0.001)]
 
 class WarmupSettings(Section):
     steps: Count = 1000
-    distribution: Literal["uniform", "gaussian"] = "uniform"
+    distribution: Literal["uniform", "gaussian", "policy"] = "uniform"
     gaussian_sigma: NonNegative = 1.0
     table: Annotated[str, Field(min_length=1)] | None = None
     table_columns: tuple[Annotated[str, Field(coerce_numbers_to_str=True)], ...] = ()
@@ -24,10 +24,11 @@ class WarmupSettings(Section):
         return (
             super().unused()
             | self.idle(
-                self.distribution != "gaussian", "distribution is uniform", "gaussian_sigma"
+                self.distribution != "gaussian", "distribution is not gaussian", "gaussian_sigma"
             )
             | self.idle(self.ou_sigma == 0, "ou_sigma is 0", "ou_theta")
             | self.idle(self.table is None, "no table is set", "table_columns")
+            | self.idle(self.distribution == "policy", "the policy acts", "table", "ou_sigma")
             | self.idle(self.steps == 0, "steps is 0", *others)
         )
 

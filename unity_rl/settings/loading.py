@@ -5,6 +5,7 @@ import logging
 import os
 import re
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,8 +15,9 @@ from pydantic import ValidationError
 
 from unity_rl.errors import InputError
 from unity_rl.settings.explaining import explain, nearest
+from unity_rl.settings.mlagents.translating import Switches, beside_flags, is_theirs, translate
 from unity_rl.settings.run import FORMAT_VERSION, EnvSettings, RunSettings
-from unity_rl.settings.yaml_text import Document, KeyPath, parse_yaml, read_yaml
+from unity_rl.settings.yaml_text import Document, KeyPath, assign, parse_yaml, read_yaml
 
 Config = str | os.PathLike[str] | Mapping[str, Any]
 Settings = TypeVar("Settings", bound=EnvSettings)
@@ -23,33 +25,56 @@ Settings = TypeVar("Settings", bound=EnvSettings)
 logger = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
+class Given:
+    """A config that has been read, in our own terms."""
+
+    source: str  # what to call it in messages
+    document: Document
+    path: Path | None = None
+    switches: Switches | None = None  # if it was written for mlagents-learn
+
+    @property
+    def default_run_id(self) -> str:
+        stem = self.path.stem if self.path else ""
+        return re.sub(r'[\x00-\x1f\\:*?"<>|]', "_", stem)[:50].strip(". ") or "run"
+
+
 def presets() -> dict[str, Path]:
     folder = Path(str(resources.files("unity_rl.configs")))
     return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
 
 
-def load_settings(config: Config, overrides: Mapping[str, Any] | None = None) -> RunSettings:
+def load_settings(
+    config: Config | Given, overrides: Mapping[str, Any] | None = None
+) -> RunSettings:
     """``overrides`` maps dotted keys to values, and beats the config."""
-    source, document = read_config(config)
-    settings = validate(RunSettings, document, overrides or {}, source)
+    given = config if isinstance(config, Given) else read_config(config)
+    document, changes = given.document, dotted((overrides or {}).items())
+    if given.switches is not None:
+        document, changes = beside_flags(document, changes)
+    settings = validate(RunSettings, document, changes, given.source)
     if settings.format_version > FORMAT_VERSION:
-        raise _newer_format(source, settings.format_version)
+        raise _newer_format(given.source, settings.format_version)
     return settings
 
 
-def read_config(config: Config) -> tuple[str, Document]:
-    """What to call it in messages, and what it says."""
+def read_config(config: Config) -> Given:
     if isinstance(config, Mapping):
-        return "config", Document(dict(config), {})
+        return _in_our_terms("config", Document(dict(config), {}), None)
     path = _find_config(os.fspath(config))
+    return _in_our_terms(str(path), read_yaml(path), path)
+
+
+def read_stored_config(path: Path) -> Given:
+    """A run folder's own. One that mlagents-learn made must not be mistaken for ours."""
     document = read_yaml(path)
-    _check_document(document, str(path))
-    return str(path), document
-
-
-def default_run_id(config: Config) -> str:
-    stem = "" if isinstance(config, Mapping) else Path(config).stem
-    return re.sub(r'[\x00-\x1f\\:*?"<>|]', "_", stem)[:50].strip(". ") or "run"
+    if isinstance(document.data, dict) and is_theirs(document.data):
+        raise InputError(
+            f"{path.parent} was made by mlagents-learn, whose checkpoints unity-rl cannot load. "
+            "Train under another --run-id. 'unity-rl eval' can play the .onnx files there."
+        )
+    return _in_our_terms(str(path), document, path)
 
 
 def dotted(overrides: Iterable[tuple[str, Any]]) -> dict[str, Any]:
@@ -68,13 +93,12 @@ def validate(
 ) -> Settings:
     data = copy.deepcopy(document.data)
     for key, value in dotted(overrides.items()).items():
-        _assign(data, tuple(key.split(".")), value)
+        assign(data, key, value)
 
     def where(path: KeyPath) -> str:
         overridden = any(f"{'.'.join(path)}.".startswith(f"{key}.") for key in overrides)
-        if overridden or path not in document.lines:
-            return ""
-        return f"{source}, line {document.lines[path]}: "
+        line = None if overridden else document.line_of(path)
+        return f"{source}, line {line}: " if line else ""
 
     try:
         return model.model_validate(data)
@@ -91,7 +115,9 @@ def parse_assignment(assignment: str) -> tuple[str, Any]:
         )
     # Anything else is literal, so that a path may hold '#' or ': '.
     if value.startswith(("[", "{", "'", '"')) or value in ("", "null", "~"):
-        return key, parse_yaml(value, f"--set {key}").data
+        document = parse_yaml(value, f"--set {key}")
+        document.refuse_repeats(f"--set {key}")
+        return key, document.data
     return key, value
 
 
@@ -117,21 +143,21 @@ def _find_config(name: str) -> Path:
     )
 
 
-def _check_document(document: Document, source: str) -> None:
+def _in_our_terms(source: str, document: Document, path: Path | None) -> Given:
     if not isinstance(document.data, dict):
         raise InputError(
             f"{source} holds no settings. Write them as 'key: value' lines; "
             "'unity-rl check sac' prints a complete example."
         )
-    if {"behaviors", "default_settings"} & document.data.keys():
-        raise InputError(
-            f"{source} is an mlagents-learn config, which unity-rl does not read. "
-            "Start from the output of 'unity-rl check sac' instead."
-        )
+    if is_theirs(document.data):
+        translation, switches = translate(document, source)
+        return Given(source, translation, path, switches)
+    document.refuse_repeats(source)
     # Checked ahead of the keys, because a newer format is likely to have unknown ones.
     version = str(document.data.get("format_version"))
     if version.isdecimal() and len(version) < 10 and int(version) > FORMAT_VERSION:
         raise _newer_format(source, int(version))
+    return Given(source, document, path)
 
 
 def _newer_format(source: str, version: int) -> InputError:
@@ -139,11 +165,3 @@ def _newer_format(source: str, version: int) -> InputError:
         f"{source} has format_version {version}, and this unity-rl reads up to {FORMAT_VERSION}. "
         "Upgrade unity-rl."
     )
-
-
-def _assign(data: dict[str, Any], path: KeyPath, value: Any) -> None:
-    for section in path[:-1]:
-        if not isinstance(data.get(section), dict):
-            data[section] = {}
-        data = data[section]
-    data[path[-1]] = os.fspath(value) if isinstance(value, os.PathLike) else value

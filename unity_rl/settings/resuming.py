@@ -8,11 +8,10 @@ from typing import Any
 
 from unity_rl.errors import InputError
 from unity_rl.settings.loading import (
-    Config,
-    default_run_id,
+    Given,
     dotted,
     load_settings,
-    read_config,
+    read_stored_config,
     validate,
 )
 from unity_rl.settings.run import RunSettings
@@ -23,23 +22,24 @@ FORMAT_VERSION = 1
 _PLACE = ("run_id", "results_dir")
 
 
-def record_of(config: Config) -> str:
+def record_of(data: Any) -> str:
     """What a config said, before any flag. The next resume finds the user's edits by it."""
-    record = {"format_version": FORMAT_VERSION, "config": read_config(config)[1].data}
+    record = {"format_version": FORMAT_VERSION, "config": data}
     return json.dumps(record, default=str, indent=2) + "\n"
 
 
-def folder_to_resume(config: Config, overrides: Mapping[str, Any], configuration: str) -> Path:
+def folder_to_resume(given: Given, overrides: Mapping[str, Any], configuration: str) -> Path:
     """Only the place is read here: other flags may be valid only with the run's own settings."""
-    given = read_config(config)[1].data
-    place = {key: given[key] for key in _PLACE if key in given}
-    if not isinstance(config, Mapping) and Path(config).name == configuration:
-        own = Path(config).expanduser().absolute().parent  # the run may have been copied or moved
-        place = {"results_dir": own.parent, "run_id": own.name}
-    settings = load_settings(
-        {}, place | {key: overrides[key] for key in _PLACE if key in overrides}
-    )
-    folder = Path(settings.results_dir, settings.run_id or default_run_id(config))
+    if given.switches is not None:
+        settings = load_settings(given, overrides)
+    else:
+        place = {key: given.document.data[key] for key in _PLACE if key in given.document.data}
+        if given.path and given.path.name == configuration:
+            own = given.path.absolute().parent  # the run may have been copied or moved
+            place = {"results_dir": own.parent, "run_id": own.name}
+        flags = {key: overrides[key] for key in _PLACE if key in overrides}
+        settings = load_settings({}, place | flags)
+    folder = Path(settings.results_dir, settings.run_id or given.default_run_id)
     if not (folder.expanduser() / configuration).is_file():
         raise InputError(
             f"There is no run to resume in {folder}. Check --run-id and --results-dir, or leave "
@@ -49,11 +49,20 @@ def folder_to_resume(config: Config, overrides: Mapping[str, Any], configuration
 
 
 def resumed_settings(
-    configuration: Path, record: Path, config: Config, overrides: Mapping[str, Any]
+    configuration: Path, record: Path, given: Given, overrides: Mapping[str, Any]
 ) -> tuple[RunSettings, str]:
-    """The settings, and the record to keep. Earlier flags hold until something replaces them."""
-    trained = load_settings(configuration).algorithm.name
-    stored, new_record = read_config(configuration)[1].data, record_of(config)
+    """The settings, and the record to keep. Earlier flags hold until something replaces them.
+
+    With a file of mlagents-learn's they do not, as with that tool. Only the seed is kept.
+    """
+    earlier = read_stored_config(configuration)
+    old, new_record = load_settings(earlier), record_of(given.document.data)
+    if given.switches is not None:
+        settings = load_settings(given, overrides)
+        seed = old.seed if settings.seed is None else settings.seed
+        return settings.model_copy(update={"seed": seed}), new_record
+
+    stored, trained = earlier.document.data, old.algorithm.name
     before, now = {}, json.loads(new_record)["config"]
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
         before = dict(json.loads(record.read_bytes())["config"])
@@ -71,13 +80,14 @@ def resumed_settings(
     return validate(RunSettings, Document(edited, {}), {**overrides, **place}), new_record
 
 
-def describe_changes(old: RunSettings, new: RunSettings) -> list[str]:
+def describe_changes(old: RunSettings, new: RunSettings) -> dict[str, str]:
+    """In words, by key."""
     before, after = (dotted(each.to_dict().items()) for each in (old, new))
-    return [
-        f"{key} from {before.get(key)} to {after.get(key)}"
+    return {
+        key: f"{key} from {before.get(key)} to {after.get(key)}"
         for key in before | after
         if before.get(key) != after.get(key) and key not in (*_PLACE, "per_behavior")
-    ]
+    }
 
 
 def _with_edits(stored: Any, before: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:

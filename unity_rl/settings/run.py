@@ -12,9 +12,11 @@ from unity_rl.settings.algorithms import (
     SacSettings,
 )
 from unity_rl.settings.fields import Count, Integer, NonNegative, Positive, PositiveCount, Section
+from unity_rl.settings.parameters import Parameter
 
 FORMAT_VERSION = 1
 GYM_COPIES = 20
+RESTART_SETTINGS = ("max_restarts", "restart_period", "max_lifetime_restarts")
 
 EnvKind = Literal["build", "editor", "gym", "standin"]
 _Int32 = Annotated[Count, Field(lt=2**31)]
@@ -22,12 +24,16 @@ _Int32 = Annotated[Count, Field(lt=2**31)]
 
 class EngineSettings(Section):
     graphics: bool | None = None
+    monitor: bool = False
     time_scale: Annotated[float, Field(ge=1, le=1e6)] = 20.0
     width: Annotated[_Int32, Field(gt=0)] = 84
     height: Annotated[_Int32, Field(gt=0)] = 84
     quality_level: _Int32 = 5
     target_frame_rate: Annotated[Integer, Field(ge=-1, lt=2**31)] = -1
     capture_frame_rate: _Int32 = 60
+
+    def unused(self) -> dict[str, str]:
+        return self.idle(self.graphics is False, "graphics is false", "monitor")
 
 
 class EnvSettings(Section):
@@ -36,15 +42,19 @@ class EnvSettings(Section):
     env: Annotated[str, Field(min_length=1)] | None = None
     env_args: tuple[str, ...] = ()
     num_envs: Annotated[PositiveCount, Field(le=4096)] | None = None
+    num_areas: Annotated[_Int32, Field(gt=0)] = 1
     seed: _Int32 | None = None
     base_port: Annotated[PositiveCount, Field(le=65535)] | None = None
     timeout_wait: Positive = 60.0
-    max_restarts: Count = 10
+    max_restarts: Count | None = 10
+    restart_period: Positive = 3600.0
+    max_lifetime_restarts: Count | None = None
     lockstep: bool = True
     max_episode_steps: PositiveCount | None = None
     frame_stack: Annotated[PositiveCount, Field(le=64)] = 1
     float_image_order: Literal["hwc", "chw"] = "hwc"
     engine: EngineSettings = EngineSettings()
+    environment_parameters: dict[str, Parameter] = Field(default={})
 
     @property
     def kind(self) -> EnvKind:
@@ -58,6 +68,14 @@ class EnvSettings(Section):
     @property
     def worker_count(self) -> int:
         return self.num_envs or (GYM_COPIES if self.kind == "gym" else 1)
+
+    @field_validator("environment_parameters")
+    @classmethod
+    def _names_are_ascii(cls, parameters: dict[str, Parameter]) -> dict[str, Parameter]:
+        for name in parameters:
+            if not name.isascii():
+                raise ValueError(f"Unity reads only ASCII names here, so rename '{name}'")
+        return parameters
 
     @model_validator(mode="after")
     def _workers_can_be_served(self) -> Self:
@@ -80,15 +98,21 @@ class EnvSettings(Section):
         not_launched = "the Editor is not launched by the trainer"
         no_engine = no_player if gym else "a stand-in has no engine and always runs at full speed"
         engine = self.engine.idle(gym or standin, no_engine, *EngineSettings.model_fields)
-        engine |= self.engine.idle(editor, not_launched, "graphics")
+        engine |= self.engine.idle(editor, not_launched, "graphics", "monitor")
         return (
             super().unused()
             | {f"engine.{key}": reason for key, reason in engine.items()}
             | self.idle(
                 gym, no_player, "env_args", "base_port", "timeout_wait", "float_image_order"
             )
-            | self.idle(gym, no_player, "max_restarts", "lockstep")
-            | self.idle(editor, not_launched, "env_args", "max_restarts")
+            | {
+                f"environment_parameters.{name}.{key}": reason
+                for name, parameter in self.environment_parameters.items()
+                for key, reason in parameter.unused().items()
+            }
+            | self.idle(gym, no_player, "lockstep", "environment_parameters", "num_areas")
+            | self.idle(gym, no_player, *RESTART_SETTINGS)
+            | self.idle(editor, not_launched, "env_args", *RESTART_SETTINGS)
             | self.idle(
                 not gym, "Unity stacks observations in the sensor's Inspector", "frame_stack"
             )
@@ -116,6 +140,11 @@ class BehaviorSettings(Section):
     max_steps: PositiveCount = 1_000_000
     target_return: float | None = None
     initialize_from: Annotated[str, Field(min_length=1)] | None = None
+    deterministic: bool = False
+    log_interval: PositiveCount = 2000
+    checkpoint_interval: PositiveCount = 50_000
+    keep_checkpoints: Count = 3
+    save_replay: bool = True
     evaluation: EvaluationSettings = EvaluationSettings()
     algorithm: AlgorithmSettings = SacSettings()
 
@@ -137,11 +166,8 @@ class RunSettings(BehaviorSettings, EnvSettings):
     run_id: str | None = None
     results_dir: Annotated[str, Field(min_length=1)] = "results"
     noise_free_worker: bool = False
-    log_interval: PositiveCount = 2000
-    checkpoint_interval: PositiveCount = 50_000
     checkpoint_seconds: Positive = 300.0
-    keep_checkpoints: PositiveCount = 3
-    save_replay: bool = True
+    mlagents_logs: bool = False
     histograms: bool = False
     wait_for_play: bool = False
     device: str = "auto"
@@ -149,6 +175,7 @@ class RunSettings(BehaviorSettings, EnvSettings):
     compile: bool | None = None
     bf16: bool | None = None
     threads: Annotated[PositiveCount, Field(le=1024)] | None = None
+    listed_behaviors_only: bool = False
     per_behavior: dict[str, BehaviorSettings] = Field(default_factory=dict)
 
     def for_behavior(self, name: str) -> BehaviorSettings:
@@ -234,13 +261,22 @@ class RunSettings(BehaviorSettings, EnvSettings):
 
     def unused(self) -> dict[str, str]:
         unused = self.idle(self.kind != "editor", "env is not editor", "wait_for_play")
+        for name, parameter in self.environment_parameters.items():
+            for criteria in filter(None, (each.completion_criteria for each in parameter.lessons)):
+                if self.listed_behaviors_only and criteria.behavior not in self.per_behavior:
+                    unused[f"environment_parameters.{name}.curriculum"] = (
+                        f"it waits for '{criteria.behavior}', and the behaviours are "
+                        + ", ".join(map(repr, self.per_behavior))
+                    )
+        inherited = super().unused()
         return (
-            super().unused()
+            inherited
             | unused
             | {
                 f"per_behavior.{name}.{key}": reason
                 for name, behavior in self.per_behavior.items()
                 for key, reason in behavior.unused().items()
+                if inherited.get(key) != reason
             }
         )
 
@@ -252,10 +288,12 @@ def evaluation_seed(seed: int | None) -> int:
 
 def _differences(shared: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
     """The inverse of ``_merged``."""
-    if own.get("name") != shared.get("name"):
+    if own.get("name") != shared.get("name") or not own.keys() <= shared.keys():
         return own
     return {
-        key: _differences(shared[key], value) if isinstance(value, dict) else value
+        key: _differences(shared[key], value)
+        if isinstance(value, dict) and isinstance(shared[key], dict)
+        else value
         for key, value in own.items()
         if value != shared[key]
     }

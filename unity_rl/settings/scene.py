@@ -18,6 +18,7 @@ def unused_in_scene(settings: LearningSettings, spec: Spec) -> dict[str, str]:
         | idle(not spec.discrete_branches, "it has no discrete actions", "target_entropy_fraction")
     )
     if isinstance(settings, OffPolicySettings):
-        warmup = settings.warmup.idle(*discrete_only, "distribution", "ou_sigma")
+        is_random = settings.warmup.distribution != "policy"
+        warmup = settings.warmup.idle(*discrete_only, "ou_sigma", *["distribution"] * is_random)
         unused |= {f"warmup.{key}": reason for key, reason in warmup.items()}
     return unused

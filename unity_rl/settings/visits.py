@@ -5,13 +5,19 @@ from typing import Any
 
 from unity_rl.errors import InputError
 from unity_rl.settings.loading import load_settings, validate, warn_of_unused
-from unity_rl.settings.run import GYM_COPIES, EnvSettings, RunSettings, evaluation_seed
+from unity_rl.settings.run import (
+    GYM_COPIES,
+    RESTART_SETTINGS,
+    EnvSettings,
+    RunSettings,
+    evaluation_seed,
+)
 from unity_rl.settings.yaml_text import Document
 
 _EPSILON = "algorithm.exploration.evaluation_epsilon"
 # A capture frame rate unties game time from the clock, so 0 is part of normal speed.
-_NORMAL_SPEED = {"time_scale": 1, "capture_frame_rate": 0, "target_frame_rate": 60}
-_WINDOW = {"graphics": True, "width": 1280, "height": 720}
+NORMAL_SPEED = {"time_scale": 1, "capture_frame_rate": 0, "target_frame_rate": 60}
+WINDOW = {"graphics": True, "width": 1280, "height": 720}
 
 
 def env_settings(base: dict[str, Any], overrides: Mapping[str, Any]) -> EnvSettings:
@@ -44,15 +50,17 @@ def evaluation_settings(
     kind = EnvSettings.model_construct(env=str(overrides.get("env", trained.env))).kind
     if kind != trained.kind:  # they were meant for another kind of player
         base |= {"env_args": (), "engine": {}}
-        del base["max_restarts"]
+        base = {key: value for key, value in base.items() if key not in RESTART_SETTINGS}
+    if kind == "gym":
+        del base["environment_parameters"], base["num_areas"]
     if kind == trained.kind == "editor":
         base["base_port"] = trained.base_port
     if kind == "gym":
         base["num_envs"] = 1 if render or recording else min(episodes, GYM_COPIES)
     if render and kind in ("build", "editor"):
-        base["engine"] |= _NORMAL_SPEED
+        base["engine"] |= NORMAL_SPEED
     if render and kind == "build":
-        base["engine"] |= _WINDOW
+        base["engine"] |= WINDOW
         base["max_restarts"] = 0  # closing the window ends the show
 
     settings = env_settings(base, overrides)

@@ -4,6 +4,7 @@ Scalars stay text and each setting converts its own. That is why ``1e5`` can be 
 place while ``007`` and ``no`` stay names in another, which YAML's own typing would not allow.
 """
 
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,7 +27,26 @@ _PLAIN_TAGS = {"null", "bool", "int", "float", "str", "seq", "map", "timestamp",
 @dataclass(frozen=True)
 class Document:
     data: Any
-    lines: dict[KeyPath, int]
+    lines: dict[KeyPath, int]  # an item of a list goes by its number
+    repeats: tuple[tuple[int, str], ...] = ()  # the lines and names of keys that were set again
+
+    def line_of(self, path: KeyPath) -> int | None:
+        """That of the key, or else of the nearest section around it."""
+        around = (self.lines.get(path[:length]) for length in range(len(path), 0, -1))
+        return next(filter(None, around), None)
+
+    def refuse_repeats(self, source: str) -> None:
+        for line, key in self.repeats:
+            raise InputError(f"{source}, line {line}: '{key}' is set twice. Remove one.")
+
+
+def assign(data: dict[str, Any], dotted_key: str, value: Any) -> None:
+    *sections, key = dotted_key.split(".")
+    for section in sections:
+        if not isinstance(data.get(section), dict):
+            data[section] = {}
+        data = data[section]
+    data[key] = os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 def read_yaml(path: Path) -> Document:
@@ -50,7 +70,8 @@ def parse_yaml(text: str, source: str) -> Document:
     except yaml.YAMLError as error:
         raise InputError(_describe_syntax_error(error, source)) from error
     converter = _Converter(source)
-    return Document(None if root is None else converter.convert(root, ()), converter.lines)
+    data = None if root is None else converter.convert(root, ())
+    return Document(data, converter.lines, tuple(dict.fromkeys(converter.repeats)))
 
 
 def _decode(content: bytes) -> str:
@@ -84,6 +105,7 @@ def _describe_syntax_error(error: yaml.YAMLError, source: str) -> str:
 class _Converter:
     def __init__(self, source: str) -> None:
         self.lines: dict[KeyPath, int] = {}
+        self.repeats: list[tuple[int, str]] = []
         self._source = source
         self._values = 0
 
@@ -99,7 +121,10 @@ class _Converter:
         if isinstance(node, yaml.MappingNode):
             return self._convert_mapping(node, path, depth + 1)
         if isinstance(node, yaml.SequenceNode):
-            return [self.convert(item, path, depth + 1) for item in node.value]
+            paths = [(*path, str(number)) for number in range(len(node.value))]
+            items = list(zip(paths, node.value, strict=True))
+            self.lines |= {place: item.start_mark.line + 1 for place, item in items}
+            return [self.convert(item, place, depth + 1) for place, item in items]
         return None if node.tag == _STANDARD_TAG + "null" else node.value
 
     def _convert_mapping(self, node: yaml.MappingNode, path: KeyPath, depth: int) -> dict[str, Any]:
@@ -115,9 +140,9 @@ class _Converter:
                     if not isinstance(parent, dict):
                         raise self._error(key_node, "<< must be followed by a section's alias")
                     inherited = parent | inherited
-            elif key in own:
-                raise self._error(key_node, f"'{key}' is set twice. Remove one")
             else:
+                if key in own:
+                    self.repeats.append((key_node.start_mark.line + 1, key))
                 self.lines[(*path, key)] = key_node.start_mark.line + 1
                 own[key] = self.convert(value_node, (*path, key), depth)
         return inherited | own

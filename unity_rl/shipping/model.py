@@ -8,7 +8,7 @@ import onnx
 from onnx import TensorProto
 from torch import nn
 
-from unity_rl.networks.encoders import Encoder, ImageEncoder
+from unity_rl.networks.encoders import Encoder, ImageEncoder, Residual
 from unity_rl.networks.layers import Mlp
 from unity_rl.networks.normalizers import CLIP
 from unity_rl.networks.policy import LOG_DEVIATION_RANGE, Policy
@@ -48,13 +48,13 @@ def _features(graph: Graph, encoder: Encoder, spec: Spec) -> str:
         parts = [graph.apply("Clip", scaled, min=-CLIP, max=CLIP)]
     for value, image_encoder in zip(images, encoder.image_encoders, strict=True):
         assert isinstance(image_encoder, ImageEncoder)
-        parts.append(_image_features(graph, image_encoder, value))
+        parts.append(_image_features(graph, image_encoder.layers, value))
     return parts[0] if len(parts) == 1 else graph.join(parts)
 
 
-def _image_features(graph: Graph, encoder: ImageEncoder, value: str) -> str:
+def _image_features(graph: Graph, layers: nn.Sequential, value: str) -> str:
     """Unity feeds pixels from 0 to 1, as the encoder makes them from bytes."""
-    for layer in encoder.layers:
+    for layer in layers:
         match layer:
             case nn.Conv2d(bias=bias) if bias is not None:
                 value = graph.apply(
@@ -66,6 +66,11 @@ def _image_features(graph: Graph, encoder: ImageEncoder, value: str) -> str:
                     dilations=[1, 1],
                     group=1,
                 )
+            case nn.MaxPool2d():
+                window = {"kernel_shape": [layer.kernel_size] * 2, "strides": [layer.stride] * 2}
+                value = graph.apply("MaxPool", value, pads=[0] * 4, **window)
+            case Residual():
+                value = graph.apply("Add", value, _image_features(graph, layer, value))
             case nn.ReLU():
                 value = graph.apply("Relu", value)
             case nn.Linear():

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from pydantic import TypeAdapter
 
-from unity_rl.algorithms.registry import ALGORITHMS
+from unity_rl.algorithms.registry import algorithm_type
 from unity_rl.errors import DamagedError, DivergedError, InputError
 from unity_rl.networks.policy import Policy
 from unity_rl.settings.algorithms import AlgorithmSettings, LearningSettings
@@ -19,7 +19,7 @@ from unity_rl.steps import Spec
 from unity_rl.storage.folder import is_folder_of
 from unity_rl.storage.ranking import ranked
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 logger = logging.getLogger(__name__)
 
@@ -39,10 +39,12 @@ class Checkpoint:
     evaluations: list[float] = field(default_factory=list)
     random: dict[str, Any] | None = None
     experience: dict[str, Any] | None = None
+    # Nor has format 2 this.
+    curriculum: dict[str, Any] = field(default_factory=dict)
 
     def policy(self) -> Policy:
         with torch.random.fork_rng(devices=[]):
-            policy = ALGORITHMS[self.settings.name].make_policy(self.spec, self.settings)
+            policy = algorithm_type(self.settings.name).make_policy(self.spec, self.settings)
         policy.load_state_dict(self.algorithm["policy"])
         return policy
 
@@ -109,6 +111,11 @@ def choose_checkpoints(run: Path, choice: str) -> dict[Path, Checkpoint]:
     if choice in ("best", "latest"):
         if loaded := load_checkpoints(run, choice == "best"):
             return loaded
+        if any(run.glob("*/checkpoint.pt")):
+            raise InputError(
+                f"{run} was made by mlagents-learn, whose checkpoints unity-rl cannot load. Train "
+                "afresh. 'unity-rl eval' can play the .onnx files there."
+            )
         raise InputError(f"{run} holds no checkpoint. Its summary.json says how it ended.")
     inside = (folder / choice for folder in (run, *sorted(run.glob("*/"))))
     for path in (Path(choice).expanduser(), *inside):

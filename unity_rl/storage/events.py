@@ -18,7 +18,7 @@ from google.protobuf.message import DecodeError
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.proto.summary_pb2 import Summary
 from tensorboardX.record_writer import masked_crc32c
-from tensorboardX.summary import make_histogram
+from tensorboardX.summary import make_histogram, text
 
 from unity_rl.storage.folder import EVENTS_PREFIX
 
@@ -57,6 +57,9 @@ class EventLog:
                 histogram = make_histogram(samples.astype(np.float64), _HISTOGRAM_BINS)
                 values.append(Summary.Value(tag=tag, histo=histogram))
         self._append(step=step, summary=Summary(value=values))
+
+    def write_text(self, step: int, tag: str, markdown: str) -> None:
+        self._append(step=step, summary=text(tag, markdown))
 
     def _append(self, **fields: Any) -> None:
         if self._path is None:

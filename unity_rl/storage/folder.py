@@ -22,6 +22,7 @@ GIVEN_CONFIG = f"{LOGS}/given_config.json"
 CHECKPOINT_PATTERN = "checkpoint-*.pt"
 EVENTS_PREFIX = "events.out.tfevents."
 REPLAY_PATTERN = "replay/rows-*.npz"
+INFERENCE = "inference"
 DAMAGED = ".damaged"
 _LOCK = ".lock"
 _PARTIAL = ".partial"
@@ -33,6 +34,7 @@ _BEHAVIOR_FILES = (
     f"*/{REPLAY_PATTERN}",
     f"*/{CHECKPOINT_PATTERN}",
     f"*/{CHECKPOINT_PATTERN}{DAMAGED}",
+    f"*/{INFERENCE}/{EVENTS_PREFIX}*",
     f"*/{EVENTS_PREFIX}*",
 )
 _UNFINISHED_FILES = tuple(

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import os
 import re
 from pathlib import Path
 
@@ -27,13 +28,22 @@ def ranked(folder: Path, by_score: bool = False) -> list[Path]:
     return sorted(ranks, key=ranks.__getitem__)
 
 
+def by_their_name(path: Path) -> Path:
+    """Ours, for the name that mlagents-learn would have given it. Any other path is unchanged."""
+    step = re.search(r"-(\d+)\.pt$", path.name)
+    if os.path.exists(path) or not (step or path.name == "checkpoint.pt"):  # noqa: PTH110
+        return path
+    wanted = re.compile(rf"checkpoint-{step[1] if step else '[0-9]+'}[_.]")
+    return next((each for each in reversed(ranked(path.parent)) if wanted.match(each.name)), path)
+
+
 def latest_step(run: Path) -> int:
     names = (_NAME.fullmatch(path.name) for path in run.glob(f"*/{CHECKPOINT_PATTERN}"))
     return max((int(match["step"]) for match in names if match), default=0)
 
 
 def prune_checkpoints(folder: Path, keep: int) -> None:
-    """Keep the latest few, and the best."""
+    """Keep the latest few, and the best. 0 keeps them all."""
     for path in set(ranked(folder)[:-keep]) - set(ranked(folder, by_score=True)[-1:]):
         with contextlib.suppress(OSError):  # Windows refuses while an evaluation has it open
             path.unlink()

@@ -7,7 +7,7 @@ import numpy as np
 
 from unity_rl.bridge.builds import absolute_path
 from unity_rl.errors import InputError
-from unity_rl.settings.loading import load_settings
+from unity_rl.settings.loading import load_settings, read_stored_config
 from unity_rl.storage.events import SECONDS_TAG, Point, read_scalars
 from unity_rl.storage.folder import CONFIGURATION, EVENTS_PREFIX
 
@@ -71,7 +71,7 @@ def _curves(scalars: dict[str, list[Point]], against: str) -> dict[str, Curve]:
 
 def _recipe(run: Path) -> str:
     try:
-        settings = load_settings(run / CONFIGURATION)
+        settings = load_settings(read_stored_config(run / CONFIGURATION))
     except InputError:
         return str(run.absolute())
     return settings.model_dump_json(exclude={"seed", "run_id", "results_dir", "base_port"})

@@ -1,0 +1,205 @@
+"""A build behind Gymnasium, PettingZoo, Stable-Baselines3 and the pool."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from gymnasium.utils.env_checker import check_env
+from gymnasium.wrappers.vector import RecordEpisodeStatistics
+from pettingzoo.test import api_test, parallel_api_test
+from pettingzoo.utils import parallel_to_aec
+from stable_baselines3 import PPO
+from stable_baselines3.common.vec_env import VecMonitor
+
+from unity_rl import InputError, RunError
+from unity_rl.adapters import Pool, UnityEnv, UnityParallelEnv, UnityVecEnv, UnityVectorEnv
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # the checkers' advice on style
+
+
+@pytest.fixture
+def make(build):
+    made = []
+
+    def make(kind, options="", **arguments):
+        made.append(kind(build, env_args=options.split(), **{"seed": 0} | arguments))
+        return made[-1]
+
+    yield make
+    for each in made:
+        each.close()
+
+
+def test_gymnasiums_own_check(make):
+    check_env(make(UnityEnv, "--agents 1"), skip_render_check=True)
+
+
+@pytest.mark.parametrize("as_bytes", [True, False])
+def test_camera_observations_lie_in_their_space(as_bytes, make):
+    env = make(UnityEnv, "--agents 1 --camera --corner --episode-length 2", uint8_images=as_bytes)
+    seen = [env.reset()[0], *(env.step(env.action_space.sample())[0] for _ in range(2))]
+    for observation in seen:
+        image = observation["image_0"]
+        assert observation in env.observation_space
+        assert image.dtype == (np.uint8 if as_bytes else np.float32)
+        assert (image.min(), image.max()) == (0, 255 if as_bytes else 1)
+
+
+def test_a_single_agent_goes_on_into_the_episode_that_unity_began(make):
+    env = make(UnityEnv, "--agents 1 --lengths 2")
+    for _ in range(3):
+        observation, _ = env.reset()
+        for step in range(2):
+            observation, reward, terminated, truncated, _ = env.step([observation[0], 0])
+            assert (reward, terminated, truncated) == (pytest.approx(1), step == 1, False)
+
+
+@pytest.mark.parametrize("options", ["", "--new-ids"])
+def test_each_slot_follows_one_agent_across_workers(options, make):
+    env = make(UnityVectorEnv, f"--agents 2 --lengths 2 3 {options}", num_envs=2)
+    counted = RecordEpisodeStatistics(env)
+    observations, _ = counted.reset()
+    assert len(np.unique(observations[:, 0])) == env.num_envs == 4
+    for step in range(1, 13):
+        offsets = np.arange(4) / 20
+        actions = np.stack([observations[:, 0] + offsets, offsets], axis=1)
+        observations, rewards, terminated, truncated, infos = counted.step(actions)
+        assert observations in env.observation_space
+        np.testing.assert_allclose(rewards, 1 - offsets, atol=1e-6)
+        assert terminated.tolist() == [step % 2 == 0, step % 3 == 0] * 2
+        assert not truncated.any()
+        for slot in np.flatnonzero(terminated):
+            assert infos["_final_obs"][slot]
+            assert infos["final_obs"][slot] in env.single_observation_space
+            assert infos["final_obs"][slot][0] != observations[slot, 0]
+
+
+def test_endings_between_decisions_arrive_with_the_next_step():
+    env = UnityVectorEnv("standin:3dball", num_envs=2, seed=0)
+    env.reset()
+    falls = 0
+    for _ in range(40):
+        observations, rewards, terminated, _, infos = env.step(np.ones((24, 2)))
+        np.testing.assert_allclose(rewards, np.where(terminated, -1, 0.1))
+        for slot in np.flatnonzero(terminated):
+            falls += 1
+            assert infos["final_obs"][slot][3] < 3.5 < observations[slot, 3]  # the ball's height
+    env.close()
+    assert falls >= 24
+
+
+def test_masks_and_hybrid_actions(make):
+    env = make(UnityVectorEnv, "--branches 3 4 --masks")
+    _, infos = env.reset()
+    for _ in range(15):  # the player fails on a forbidden action
+        masks = infos["action_mask"]
+        discrete = np.stack([masks[:, :3].argmax(1), masks[:, 3:].argmax(1)], axis=1)
+        *_, infos = env.step({"continuous": np.zeros((4, 2)), "discrete": discrete})
+        assert 0 < infos["action_mask"].mean() <= 1
+
+
+def test_a_seed_repeats_its_episodes(make):
+    env = make(UnityVectorEnv)
+    first, other, again = (env.reset(seed=seed)[0] for seed in (1, 2, 1))
+    assert (first == again).all()
+    assert (first != other).all()
+
+
+def test_a_crashed_players_episodes_are_truncated(make):
+    env = make(UnityVectorEnv, "--fail exit --at 4 --worker 1 --launches 1", num_envs=2)
+    env.reset()
+    cut = [env.step(np.zeros((8, 2)))[3].tolist() for _ in range(4)]
+    assert cut == [[False] * 8] * 2 + [[False] * 4 + [True] * 4, [False] * 8]
+
+
+@pytest.mark.parametrize("kind", [UnityVectorEnv, UnityParallelEnv])
+def test_agents_out_of_step_are_pointed_to_the_pool(kind, make):
+    with pytest.raises(InputError, match=r"cannot be put in lockstep.*adapters\.Pool"):
+        env = make(kind, "--agents 2 --periods 1 2")
+        env.reset()
+
+
+def test_one_of_several_behaviours_is_chosen_by_name(make):
+    with pytest.raises(InputError, match=r"'Fake', 'Late'\. Choose one"):
+        make(UnityVectorEnv, "--late-behavior 0")
+    assert make(UnityVectorEnv, "--late-behavior 3", behavior="Late").num_envs == 4
+    with pytest.raises(InputError, match=r"The scene has \['Fake'\]"):
+        make(UnityVectorEnv, behavior="Fkae")
+    with pytest.raises(InputError, match="4 agents of 'Fake', and UnityEnv takes one"):
+        make(UnityEnv)
+
+
+@pytest.mark.parametrize("options", ["--late-behavior 0", "--actions 0 --branches 3 3 --masks"])
+def test_pettingzoos_own_checks(options, make):
+    env = make(UnityParallelEnv, f"--agents 3 --lengths 2 5 5 {options}")
+    if "--masks" not in options:  # this check draws actions without looking at the infos
+        parallel_api_test(env, num_cycles=20)
+    api_test(parallel_to_aec(env), num_cycles=20)
+
+
+def test_a_finished_agents_reward_is_delivered_once(make):
+    env = parallel_to_aec(make(UnityParallelEnv, "--agents 3 --lengths 2 5 5 --reward 1"))
+    env.reset()
+    totals = dict.fromkeys(env.possible_agents, 0)
+    for agent in env.agent_iter():
+        _, reward, terminated, truncated, _ = env.last()
+        totals[agent] += reward
+        env.step(None if terminated or truncated else np.zeros(2, np.float32))
+    assert totals == {"Fake_0": 2, "Fake_1": 5, "Fake_2": 5}
+
+
+def test_stable_baselines3_learns(make):
+    env = VecMonitor(make(UnityVecEnv, "--agents 20"))
+    model = PPO("MlpPolicy", env, 3e-3, n_steps=20, batch_size=100, gamma=0.1, seed=0, device="cpu")
+    model.learn(6000)
+    assert np.mean([episode["r"] for episode in model.ep_info_buffer]) > 6  # 2 at random
+    assert all("terminal_observation" in info for info in _until_done(env))
+
+
+def _until_done(env):
+    while True:
+        _, _, done, infos = env.step(np.zeros((20, 2)))
+        if done.all():
+            assert infos[0]["TimeLimit.truncated"]
+            return infos
+
+
+def test_the_pool_takes_agents_as_they_come(make):
+    pool = make(Pool, "--agents 2 --periods 1 2")
+    counts = []
+    for _ in range(4):
+        steps = pool.recv()["Fake"]
+        counts.append(steps.decision_count)
+        pool.send({"Fake": np.zeros((steps.decision_count, 2))})
+    assert counts == [2, 1, 2, 1]
+    with pytest.raises(InputError, match="Call recv before"):
+        pool.send({})
+
+
+@pytest.mark.parametrize(
+    ("actions", "message"),
+    [
+        (np.zeros((2, 4)), r"of the shape \[4, 2\]"),
+        ({"continuous": np.zeros((4, 2))}, "Give it discrete actions"),
+        ({"continuous": np.full((4, 2), np.nan), "discrete": [0] * 4}, "not a finite"),
+        ({"continuous": np.zeros((4, 2)), "discrete": [3] * 4}, "whole number from 0"),
+    ],
+)
+def test_bad_actions_never_reach_the_player(actions, message, make):
+    pool = make(Pool, "--branches 3")
+    pool.recv()
+    with pytest.raises(InputError, match=message):
+        pool.send({"Fake": actions})
+    pool.send({"Fake": {"continuous": np.zeros((4, 2)), "discrete": [2] * 4}})
+    assert pool.recv()["Fake"].decision_count == 4
+
+
+def test_a_build_that_fails_to_start_shows_its_log(make):
+    with pytest.raises(RunError, match="the last words"):
+        make(UnityVectorEnv, "--fail exit --at -1")
+
+
+def test_a_script_that_forgets_to_close_still_exits():
+    code = "from unity_rl.adapters import UnityVectorEnv as E; env = E('standin:3dball')"
+    subprocess.run([sys.executable, "-c", code], check=True, timeout=30)

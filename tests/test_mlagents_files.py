@@ -1,0 +1,278 @@
+"""Reading the config files of mlagents-learn."""
+
+import random
+import re
+from pathlib import Path
+
+import pytest
+import yaml
+from shared_files import SHARED, shared_file
+
+import unity_rl
+from unity_rl import InputError
+from unity_rl.settings.explaining import setting_paths
+from unity_rl.settings.loading import load_settings, to_yaml
+from unity_rl.settings.mlagents import schema
+
+REAL_FILES = sorted(str(path.relative_to(SHARED)) for path in SHARED.glob("unity/configs_*/*"))
+FEATURES = {
+    "memory": r"^\s*memory:\s*(#.*)?$|use_recurrent: true",
+    "self_play": r"self_play:\s*$",
+    "poca": r"trainer_type: poca",
+    "behavioral_cloning": r"behavioral_cloning:\s*$",
+    "gail": r"gail:",
+    "curiosity": r"^\s*curiosity:|use_curiosity: true",
+    "rnd": r"rnd:",
+    "ControlVAE": r"trainer_type: ControlVAE",
+}
+PPO = """\
+behaviors:  # réglages, 設定
+  Walker:
+    trainer_type: ppo
+    hyperparameters:
+      batch_size: 32
+      buffer_size: 640
+      learning_rate: 1e-4
+      beta: 0.02
+      epsilon: 0.3
+      epsilon_schedule: constant
+      lambd: 0.9
+      num_epoch: 5
+      shared_critic: True
+    network_settings: {normalize: true, hidden_units: 48, num_layers: 3, vis_encode_type: match3}
+    reward_signals:
+      extrinsic: {gamma: 0.95, strength: 2}
+    max_steps: 5e5
+    time_horizon: 17
+    summary_freq: 700
+    keep_checkpoints: 4
+    even_checkpoints: true
+"""
+
+
+def load(content, **overrides):
+    path = Path("their réglages.yaml")
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return load_settings(path, overrides)
+
+
+def assert_has(section, **expected):
+    assert {key: getattr(section, key) for key in expected} == expected
+
+
+@pytest.mark.parametrize("name", REAL_FILES or ["none"])
+def test_a_real_file_translates_or_is_refused_for_a_feature_that_it_uses(name):
+    path = shared_file(name)
+    text = path.read_text(encoding="utf-8-sig")
+    used = [key for key, pattern in FEATURES.items() if re.search(pattern, text, re.MULTILINE)]
+    if used:
+        with pytest.raises(InputError, match=rf"line \d+: .*({'|'.join(used)})"):
+            unity_rl.check(path)
+        return
+    resolved = unity_rl.check(path)
+    assert unity_rl.check(resolved) == resolved == load(to_yaml(resolved)).to_dict()
+    for behavior, theirs in yaml.safe_load(text)["behaviors"].items():
+        ours = load_settings(path).for_behavior(behavior)
+        assert ours.max_steps == float(theirs["max_steps"])
+        assert ours.algorithm.name == theirs["trainer_type"]
+        assert ours.algorithm.batch_size == theirs["hyperparameters"]["batch_size"]
+        assert ours.algorithm.hidden_sizes[0] == theirs["network_settings"]["hidden_units"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_each_key_of_ppo_keeps_its_meaning(encoding, newline):
+    settings = load(PPO.replace("\n", newline).encode(encoding))
+    assert_has(settings, env="editor", run_id="ppo", seed=None, listed_behaviors_only=True)
+    own = settings.for_behavior("Walker")
+    assert_has(own, max_steps=500_000, log_interval=700, checkpoint_interval=125_000)
+    assert_has(own.algorithm, batch_size=32, rollout_size=640, actor_epochs=5, critic_epochs=5)
+    assert_has(own.algorithm, learning_rate=1e-4, critic_learning_rate=1e-4, gamma=0.95)
+    assert_has(own.algorithm, learning_rate_schedule="linear", final_learning_rate=1e-10)
+    assert_has(own.algorithm, entropy_weight=0.02, final_entropy_weight=1e-5, gae_lambda=0.9)
+    assert_has(own.algorithm, clip=0.3, clip_schedule="constant", horizon=17, shared_body=True)
+    assert_has(own.algorithm, hidden_sizes=(48, 48, 48), visual_encoder="match3")
+    assert_has(own.algorithm, reward_scale=2, normalize_rewards=False, normalize_observations=True)
+
+
+def test_sac_beneath_ppo_defaults_inherits_what_it_can():
+    settings = load("""
+default_settings:
+  hyperparameters: {batch_size: 8, beta: 0.5}
+  network_settings: {hidden_units: 7, num_layers: 1}
+behaviors:
+  A:
+    trainer_type: sac
+    hyperparameters: {buffer_init_steps: 50, init_entcoef: 0.2, save_replay_buffer: false}
+    network_settings: {num_layers: 2}
+  B: {hyperparameters: {learning_rate_schedule: constant}}
+""")
+    sac = settings.for_behavior("A")
+    assert_has(sac.algorithm, batch_size=8, hidden_sizes=(7, 7), temperature=0.2, tau=0.005)
+    assert_has(sac.algorithm, replay_size=50_000, steps_per_update=1, normalize_rewards=False)
+    assert_has(sac.algorithm.warmup, steps=50, distribution="policy")
+    assert not sac.save_replay
+    assert_has(settings.for_behavior("B").algorithm, entropy_schedule="constant")
+    assert_has(settings.for_behavior("Unlisted").algorithm, name="ppo", entropy_weight=0.5)
+
+
+def test_a_flag_reaches_every_behaviour():
+    text = "behaviors: {A.v2: {max_steps: 5}, B: {max_steps: 6, trainer_type: sac}}"
+    settings = load(text, max_steps=9, deterministic=True, **{"algorithm.gamma": 0.5})
+    for own in settings.per_behavior.values():
+        assert (own.max_steps, own.deterministic, own.algorithm.gamma) == (9, True, 0.5)
+
+
+def test_the_sections_about_players():
+    text = """
+env_settings: {env_path: My Game, env_args: [-a, 1], base_port: 6000, num_envs: 3, num_areas: 4,
+               seed: 5, restarts_rate_limit_n: -1, max_lifetime_restarts: 2}
+engine_settings: {width: 10, time_scale: 3, no_graphics: yes}
+checkpoint_settings: {run_id: walk/1, results_dir: out}
+torch_settings: {device: cpu}
+"""
+    settings = load(text)
+    assert_has(settings, env="My Game", env_args=("-a", "1"), base_port=6000, num_envs=3, seed=5)
+    assert_has(settings, max_restarts=None, restart_period=60, max_lifetime_restarts=2)
+    assert_has(settings, run_id="1", results_dir=str(Path("out/walk")), device="cpu", num_areas=4)
+    assert_has(settings.engine, width=10, time_scale=3, graphics=False)
+    assert load(text, env="editor", num_envs=1).base_port is None
+
+
+def test_the_flat_format_converts_with_the_same_values(caplog):
+    old = load("""
+default:
+    trainer: ppo
+    batch_size: 1024
+    buffer_size: 10240
+    gamma: 0.9
+    hidden_units: 128
+    max_steps: 5.0e4
+    use_recurrent: false
+    memory_size: 256
+    use_curiosity: false
+Platformer:
+    batch_size: 64
+    max_steps: 5.0e5
+    normalise: true
+""")
+    new = load("""
+default_settings: {max_steps: 50000, reward_signals: {extrinsic: {gamma: 0.9}}}
+behaviors: {Platformer: {max_steps: 500000, hyperparameters: {batch_size: 64}}}
+""")
+    assert old == new
+    assert "line 15: unknown setting 'normalise'. The nearest is 'normalize'" in caplog.text
+
+
+def test_the_curricula_and_samplers_of_0_17():
+    parameters = load("""
+behaviors: {A: {}}
+curriculum:
+  A: {measure: progress, thresholds: [0.1], parameters: {height: [1, 2]}}
+parameter_randomization:
+  mass: {sampler-type: multirange_uniform, intervals: [[1, 2], [4, 5]]}
+""").environment_parameters
+    first, second = parameters["height"].lessons
+    assert_has(first.completion_criteria, behavior="A", threshold=0.1, min_lesson_length=1)
+    assert second.value.sampler_parameters.value == 2
+    assert parameters["mass"].sampler_parameters.intervals == ((1, 2), (4, 5))
+
+
+def test_lessons_under_the_headings_that_unitys_converter_writes():
+    text = "behaviors: {A: {}}\nenvironment_parameters:\n  x:\n    curriculum:\n"
+    (lesson,) = (
+        load(text + "    - Lesson0: {name: a, value: 3}").environment_parameters["x"].lessons
+    )
+    assert lesson.name == "a"
+
+
+def test_any_misspelt_key_is_reported_with_its_line_and_the_right_one(caplog):
+    generator = random.Random(0)
+    paths = [("behaviors", "A", *path) for path in setting_paths(schema.Behavior)]
+    paths += [("default_settings", "hyperparameters", key) for key in schema.Ppo.model_fields]
+    for *sections, name in [*paths, *setting_paths(schema.File)]:
+        place = generator.randrange(1, len(name))
+        wrong = name[:place] + "q" + name[place:]
+        lines = ["  " * depth + f"{key}:" for depth, key in enumerate([*sections, wrong])]
+        other = "torch_settings: {}" if sections[:1] == ["env_settings"] else "env_settings: {}"
+        text, message = "\n".join([other, *lines]) + " 1", f"line {len(lines) + 1}: .*'{name}'"
+        if sections[-1:] in (["network_settings"], ["torch_settings"]):
+            caplog.clear()
+            load(text)
+            assert re.search(message, caplog.text)
+        else:
+            with pytest.raises(InputError, match=message):
+                load(text)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("behaviors:\n  A:\n    trainer_type: dqn", "line 3: there is no trainer type 'dqn'"),
+        ("behaviors:\n  A:\n    batch_size: 1", "line 3.*belongs under the hyperparameters"),
+        ("behaviors: {A: {trainer_type: sac, hyperparameters: {beta: 1}}}", "of ppo"),
+        ("behaviours:\n  A:\n    trainer_type: ppo", "line 1.*nearest here is 'behaviors'"),
+        ("behaviors:\n  A:\n    max_steps: lots", "line 3.*whole number"),
+        ("default_settings:\n  max_steps: 0\nbehaviors:\n  A:", "line 2.*greater than 0"),
+        ("behaviors: [A]", "must be a section"),
+        ("env_settings:\n  num_areas: 0", "line 2: 'num_areas'"),
+        ("default:\n  use_recurrent: true", "line 2.*uses memory"),
+        ("default:\n  trainer: offline_bc", "line 2.*'offline_bc'"),
+        ("default: {}\nA: 3", "line 2: 'A' must be a section"),
+        ("behaviors: {A: {self_play: {}}}", "uses self_play"),
+        ("behaviors: {A: {reward_signals: {rnd: {}}}}", "uses rnd"),
+        (
+            "behaviors: {}\ncurriculum: {A: {thresholds: [1], parameters: {x: [1]}}}",
+            "one value more",
+        ),
+        ("behaviors: !!python/object/apply:os.getcwd []", "not allowed"),
+        ("behaviors: &a {A: *a}", "expands past"),
+    ],
+)
+def test_bad_files_name_the_cause(text, message):
+    with pytest.raises(InputError, match=message):
+        load(text)
+
+
+@pytest.mark.parametrize(
+    ("text", "warning"),
+    [
+        (
+            "behaviors:\n  A:\n    max_steps: 1\n    max_steps: 2",
+            "line 4: 'max_steps' is set twice",
+        ),
+        ("behaviors: {A: {framework: tensorflow}}", "'framework' has no effect"),
+        ("behaviors: {A: {hyperparameters: {buffer_size: 3}}}", "below batch_size"),
+        ("behaviors: {'A?team=1': {}}", "serves 'A'"),
+        ("engine_settings: {time_scale: 0.5}", "raises a time_scale"),
+        (
+            "behaviors: {A: {}}\nenvironment_parameters:\n  x:\n    curriculum:\n    - value: 1\n"
+            "      completion_criteria:\n        behavior: A\n        treshold: 1\n    - value: 2",
+            "line 8: unknown setting 'treshold'. The nearest here is 'threshold'",
+        ),
+    ],
+)
+def test_what_mlagents_learn_accepts_is_only_warned_of(text, warning, caplog):
+    load(text)
+    assert warning in caplog.text
+
+
+def test_damaged_files_are_read_or_refused_but_never_crash():
+    generator = random.Random(2)
+    lessons = "environment_parameters:\n  x:\n    curriculum:\n    - name: a\n      value: 1\n"
+    old = "default:\n  gamma: 1\nA:\n  reward_signals:\n    extrinsic:\n      gamma: 1\n"
+    refused = 0
+    for original in [PPO + lessons, old] * 200:
+        lines = original.splitlines()
+        place = generator.randrange(len(lines))
+        key = lines[place].partition(":")[0]
+        value = generator.choice(["", "[]", "[1]", "{}", "{a: 1}", "-1", "x", "[{a: 1}]"])
+        end = place + 1
+        while end < len(lines) and lines[end].startswith(" " * (len(key) - len(key.lstrip()) + 1)):
+            end += 1
+        lines[place:end] = [f"{key}: {value}"]
+        try:
+            load("\n".join(lines))
+        except InputError:
+            refused += 1
+    assert 100 < refused < 400

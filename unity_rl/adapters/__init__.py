@@ -1,0 +1,34 @@
+"""A Unity build behind the interfaces of other libraries. ``__all__`` is public."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from unity_rl.adapters.baselines import UnityVecEnv
+    from unity_rl.adapters.brains import UnityEnvironment
+    from unity_rl.adapters.gym import UnityEnv, UnityVectorEnv
+    from unity_rl.adapters.pool import Pool
+    from unity_rl.adapters.zoo import UnityParallelEnv
+
+__all__ = [
+    "Pool",
+    "UnityEnv",
+    "UnityEnvironment",
+    "UnityParallelEnv",
+    "UnityVecEnv",
+    "UnityVectorEnv",
+]
+_MODULES = dict(zip(__all__, ["pool", "gym", "brains", "zoo", "baselines", "gym"], strict=True))
+_EXTRAS = {"zoo": "pettingzoo", "baselines": "stable-baselines3"}
+
+
+def __getattr__(name: str) -> Any:
+    """Each is loaded on first use, since two of them need a library that may be missing."""
+    if name not in _MODULES:
+        raise AttributeError(f"module '{__name__}' has no attribute '{name}'")
+    try:
+        return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+    except ModuleNotFoundError as error:
+        if extra := _EXTRAS.get(_MODULES[name]):
+            raise ImportError(f"{name} needs another library. Run: pip install {extra}") from error
+        raise

@@ -1,0 +1,212 @@
+"""The interface of ``unityagents`` 0.4, over a build of any age."""
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from unity_rl.adapters.checking import to_actions, to_samplers
+from unity_rl.adapters.opening import Pools, adapter_settings
+from unity_rl.errors import InputError
+from unity_rl.experience.idle import IdlePolicy
+from unity_rl.pools.unity import UnityPool
+from unity_rl.settings.visits import NORMAL_SPEED, WINDOW
+from unity_rl.steps import Actions, Spec, Steps, key_ids
+
+
+class BrainParameters:
+    def __init__(self, name: str, spec: Spec) -> None:
+        vectors = [sensor for sensor in spec.sensors if not sensor.is_image]
+        stacking = len(vectors) == 1 and re.match(r"StackingSensor_size([1-9]\d*)", vectors[0].name)
+        self.brain_name = name
+        self.num_stacked_vector_observations = stacks = int(stacking[1]) if stacking else 1
+        self.vector_observation_space_size = sum(sensor.size for sensor in vectors) // stacks
+        self.vector_observation_space_type = "continuous"
+        self.camera_resolutions = [
+            {"height": each.shape[1], "width": each.shape[2], "blackAndWhite": each.shape[0] == 1}
+            for each in spec.sensors
+            if each.is_image
+        ]
+        self.number_visual_observations = len(self.camera_resolutions)
+        self.vector_action_space_type = "continuous" if spec.continuous_actions else "discrete"
+        sizes = [spec.continuous_actions] if spec.continuous_actions else spec.discrete_branches
+        self.vector_action_space_size = sizes[0] if len(sizes) == 1 else list(sizes)
+
+    def __str__(self) -> str:
+        return "\n".join(f"{name}: {value}" for name, value in vars(self).items())
+
+
+@dataclass(frozen=True)
+class BrainInfo:
+    """A done agent has its last reward and, if it is deciding again, its next first observation."""
+
+    agents: list[int]
+    vector_observations: np.ndarray  # [agents, values]
+    visual_observations: list[np.ndarray]  # per camera [agents, height, width, channels], 0 to 1
+    rewards: list[float]
+    local_done: list[bool]
+    max_reached: list[bool]
+
+
+class _Report(NamedTuple):
+    """One agent since the last step."""
+
+    steps: Steps
+    row: int  # of its latest entry
+    reward: float
+    done: bool
+    truncated: bool
+
+
+class UnityEnvironment:
+    def __init__(
+        self,
+        file_name: str | os.PathLike[str] | None = None,
+        worker_id: int = 0,
+        base_port: int | None = None,
+        curriculum: None = None,
+        seed: int = 0,
+        docker_training: bool = False,
+        no_graphics: bool = False,
+        **options: Any,
+    ) -> None:
+        """Free ports make ``worker_id`` needless, and Xvfb is used wherever there is no display."""
+        if curriculum is not None:
+            raise InputError("A curriculum file is not read. Pass its values to reset, as config.")
+        overrides = {"base_port": base_port and base_port + worker_id}
+        overrides |= options.pop("overrides", {})
+        settings = adapter_settings(file_name or "editor", overrides, seed=seed, **options)
+        if settings.kind == "gym" or settings.worker_count > 1:
+            raise InputError("UnityEnvironment takes one Unity player. Use UnityVectorEnv.")
+        if settings.kind == "build":
+            engine = settings.engine.model_copy(update={"graphics": not no_graphics})
+            settings = settings.model_copy(update={"engine": engine})
+        self.global_done = False
+        self.brains: dict[str, BrainParameters] = {}
+        self._engine = settings.engine
+        self._pools = Pools()
+        pool = self._pools.open(settings)
+        assert isinstance(pool, UnityPool)
+        self._pool = pool
+        self._agents: dict[str, list[int]] = {}  # the keys in the last result, in its order
+        self._batches: dict[str, Steps] = {}  # of the message that is unanswered
+        self.reset()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @property
+    def brain_names(self) -> list[str]:
+        return list(self.brains)
+
+    @property
+    def number_brains(self) -> int:
+        return len(self.brains)
+
+    external_brain_names = brain_names
+    number_external_brains = number_brains
+
+    def reset(
+        self, train_mode: bool = True, config: Mapping[str, Any] | None = None
+    ) -> dict[str, BrainInfo]:
+        self._pool.set_parameters(to_samplers(config or {}))
+        self._pool.set_engine(
+            self._engine.model_copy(update={} if train_mode else NORMAL_SPEED | WINDOW)
+        )
+        with self._pools.in_use():
+            self._pool.reset()
+            return self._listen(is_first=True)
+
+    def step(self, vector_action: Any = None) -> dict[str, BrainInfo]:
+        """One action for each agent in the last result; by brain, if there are several."""
+        given = {} if vector_action is None else vector_action
+        if not isinstance(given, Mapping) and len(self.brains) == 1:
+            given = {self.brain_names[0]: given}
+        if not isinstance(given, Mapping) or given.keys() - self.brains.keys():
+            raise InputError(f"Give step a dictionary of actions, by brain: {self.brain_names}.")
+        answers = self._idle_actions()
+        for name in given.keys() & answers.keys():
+            steps, keys = self._batches[name], self._agents[name]
+            chosen = to_actions(given[name], len(keys), self._pool.specs[name], name)
+            rows = {key: row for row, key in enumerate(keys)}
+            deciding = [rows[key] for key in steps.keys[~steps.ended].tolist()]
+            answers[name] = chosen[np.array(deciding, int)]
+        with self._pools.in_use():
+            self._pool.send(answers)
+            return self._listen(is_first=False)
+
+    def close(self) -> None:
+        self._pools.close()
+
+    def _idle_actions(self) -> dict[str, Actions]:
+        return {
+            name: IdlePolicy(self._pool.specs[name]).act((), steps.forbidden[~steps.ended], False)
+            for name, steps in self._batches.items()
+        }
+
+    def _listen(self, is_first: bool) -> dict[str, BrainInfo]:
+        """Until some agent decides. Today's builds send endings in messages of their own."""
+        reports: dict[str, dict[int, _Report]] = {name: {} for name in self.brains}
+        self.global_done = False
+        while True:
+            self._batches = self._pool.recv()
+            self.global_done |= self._pool.scene_ended
+            for name, steps in self._batches.items():
+                _add_reports(reports.setdefault(name, {}), steps, is_first)
+            if any(steps.decision_count for steps in self._batches.values()):
+                break
+            self._pool.send({})
+        if self._pool.take_lost_workers() and not is_first:  # every episode has begun again
+            for own in reports.values():
+                own |= {k: r._replace(done=True, truncated=True) for k, r in own.items()}
+
+        infos = {}
+        for name, own in reports.items():
+            spec = self._pool.specs[name]
+            self.brains.setdefault(name, BrainParameters(name, spec))
+            # An ending comes ahead of the decisions, but its agent must keep its place.
+            self._agents[name] = keys = sorted(
+                own, key=lambda key: (_is_gone(own[key]), own[key].row)
+            )
+            infos[name] = _brain_info(spec, keys, [own[key] for key in keys])
+        return infos
+
+
+def _is_gone(report: _Report) -> bool:
+    return bool(report.steps.ended[report.row])
+
+
+def _add_reports(reports: dict[int, _Report], steps: Steps, is_first: bool) -> None:
+    for row, key in enumerate(steps.keys.tolist()):
+        before = reports.get(key)
+        if before and before.done:
+            reports[key] = before._replace(steps=steps, row=row)
+        elif not (is_first and steps.ended[row]):
+            reward = 0.0 if is_first else float(steps.rewards[row] + steps.group_rewards[row])
+            ending = bool(steps.ended[row]), bool(steps.truncated[row])
+            reports[key] = _Report(steps, row, reward, *ending)
+
+
+def _brain_info(spec: Spec, keys: list[int], reports: list[_Report]) -> BrainInfo:
+    vectors, images = [np.empty((len(keys), 0))], []
+    for index, sensor in enumerate(spec.sensors):
+        values = np.array([each.steps.observations[index][each.row] for each in reports], float)
+        if sensor.is_image:
+            pixels = values.reshape(len(keys), *sensor.shape).transpose(0, 2, 3, 1)
+            images.append(pixels / 255 if sensor.dtype == "uint8" else pixels)
+        else:
+            vectors.append(values.reshape(len(keys), sensor.size))
+    return BrainInfo(
+        agents=key_ids(np.array(keys, np.int64)).tolist(),
+        vector_observations=np.hstack(vectors),
+        visual_observations=images,
+        rewards=[each.reward for each in reports],
+        local_done=[each.done for each in reports],
+        max_reached=[each.truncated for each in reports],
+    )

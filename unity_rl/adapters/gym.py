@@ -1,0 +1,125 @@
+"""A build as a Gymnasium ``VectorEnv`` or ``Env``."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector.utils import batch_space
+
+from unity_rl.adapters.lockstep import Lockstep
+from unity_rl.errors import InputError
+
+
+class UnityVectorEnv(VectorEnv[Any, Any, Any]):
+    """One slot for each agent of one behaviour, over all players. Unity resets them itself."""
+
+    def __init__(self, env: str | os.PathLike[str], **options: Any) -> None:
+        self.metadata = {"autoreset_mode": AutoresetMode.SAME_STEP, "render_modes": []}
+        self._agents = Lockstep(env, **options)
+        self._behavior = self._agents.only_behavior()
+        self._spaces = self._agents.spaces[self._behavior]
+        self.num_envs = len(self._agents.seats)
+        self.single_observation_space = self._spaces.observation
+        self.single_action_space = self._spaces.action
+        self.observation_space = batch_space(self._spaces.observation, self.num_envs)
+        self.action_space = batch_space(self._spaces.action, self.num_envs)
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        refuse_options(options)
+        super().reset(seed=seed)
+        self._agents.reset(seed)
+        return self._observe()
+
+    def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        seats = self._agents.seats
+        self._agents.send({self._behavior: (actions, seats)})
+        self._agents.wait()
+        observations, infos = self._observe()
+        ended = np.array([seat.final is not None for seat in seats])
+        truncated = np.array([seat.truncated for seat in seats])
+        if ended.any():
+            finals = np.full(len(seats), None, object)
+            for slot, seat in enumerate(seats):
+                finals[slot] = None if seat.final is None else self._spaces.observe_one(seat.final)
+            infos |= {"final_obs": finals, "_final_obs": ended}
+            infos |= {"final_info": {}, "_final_info": ended.copy()}
+        rewards = np.array([seat.reward for seat in seats])
+        return observations, rewards, ended & ~truncated, truncated, infos
+
+    def set_parameters(self, parameters: Mapping[str, Any]) -> None:
+        self._agents.set_parameters(parameters)
+
+    def close_extras(self, **options: Any) -> None:
+        if hasattr(self, "_agents"):  # Gymnasium also closes one that failed to start
+            self._agents.close()
+
+    def _observe(self) -> tuple[Any, dict[str, Any]]:
+        observations = self._spaces.observe([seat.observations for seat in self._agents.seats])
+        allowed = self._agents.allowed().astype(np.int8)
+        masks = {"action_mask": allowed, "_action_mask": np.ones(len(allowed), bool)}
+        return observations, masks if allowed.size else {}
+
+
+class UnityEnv(gymnasium.Env[Any, Any]):
+    """For a scene with a single agent."""
+
+    def __init__(self, env: str | os.PathLike[str], **options: Any) -> None:
+        self._agents = Lockstep(env, **options)
+        self._behavior = self._agents.only_behavior()
+        if (count := len(self._agents.seats)) > 1:
+            self.close()
+            raise InputError(
+                f"There are {count} agents of '{self._behavior}', and UnityEnv takes one. Use "
+                "UnityVectorEnv, or UnityVecEnv for Stable-Baselines3."
+            )
+        self._spaces = self._agents.spaces[self._behavior]
+        self.observation_space, self.action_space = self._spaces.observation, self._spaces.action
+        self._has_just_ended = False
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        refuse_options(options)
+        super().reset(seed=seed)
+        if seed is not None or not self._has_just_ended:  # else Unity has begun the next episode
+            self._agents.reset(seed)
+        self._has_just_ended = False
+        (seat,) = self._agents.seats
+        return self._spaces.observe_one(seat.observations), self._spaces.mask_info(seat.forbidden)
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        (seat,) = self._agents.seats
+        self._agents.send({self._behavior: (batch_of([action]), [seat])})
+        self._agents.wait()
+        self._has_just_ended = seat.final is not None
+        observation = self._spaces.observe_one(seat.final or seat.observations)
+        terminated = self._has_just_ended and not seat.truncated
+        info = self._spaces.mask_info(seat.forbidden)
+        return observation, seat.reward, terminated, seat.truncated, info
+
+    def action_masks(self) -> np.ndarray:
+        return self._agents.allowed()[0]
+
+    def set_parameters(self, parameters: Mapping[str, Any]) -> None:
+        self._has_just_ended = False  # that episode began with the old values
+        self._agents.set_parameters(parameters)
+
+    def close(self) -> None:
+        self._agents.close()
+
+
+def batch_of(actions: list[Any]) -> Any:
+    """From single agents' actions. Those of a hybrid space are mappings."""
+    if all(isinstance(action, Mapping) for action in actions):
+        return {kind: [action.get(kind) for action in actions] for kind in actions[0]}
+    return actions
+
+
+def refuse_options(options: Mapping[str, Any] | None) -> None:
+    if options:
+        raise InputError("reset takes no options. To change the scene, call set_parameters.")

@@ -1,0 +1,90 @@
+"""A build as a PettingZoo ``ParallelEnv``."""
+
+import logging
+import os
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+from pettingzoo import ParallelEnv
+
+from unity_rl.adapters.gym import batch_of
+from unity_rl.adapters.lockstep import Lockstep
+from unity_rl.adapters.seats import Seat
+from unity_rl.adapters.spaces import Spaces
+from unity_rl.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+
+class UnityParallelEnv(ParallelEnv):
+    """Every agent of every behaviour. One whose episode has ended is idle until the next reset."""
+
+    def __init__(self, env: str | os.PathLike[str], **options: Any) -> None:
+        self.metadata = {"name": "unity", "render_modes": []}
+        self.render_mode = None
+        self._lockstep = Lockstep(env, True, **options)
+        counts: Counter[str] = Counter()
+        self._spaces: dict[str, Spaces] = {}
+        for seat in self._lockstep.seats:
+            name = f"{seat.behavior}_{counts[seat.behavior]}"
+            self._spaces[name] = self._lockstep.spaces[seat.behavior]
+            counts[seat.behavior] += 1
+        self.possible_agents = list(self._spaces)
+        self.agents: list[str] = []
+
+    def observation_space(self, agent: str) -> Any:
+        return self._spaces[agent].observation
+
+    def action_space(self, agent: str) -> Any:
+        return self._spaces[agent].action
+
+    def reset(
+        self, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
+        if options:  # PettingZoo requires that any be accepted
+            logger.warning("reset's options have no effect. Call set_parameters.")
+        self._lockstep.reset(seed)
+        self.agents = list(self.possible_agents)
+        return self._observe(self._live_seats())
+
+    def step(self, actions: Mapping[str, Any]) -> tuple[dict[str, Any], ...]:
+        seats = self._live_seats()
+        if missing := seats.keys() - actions.keys():
+            raise InputError(f"Every live agent needs an action, and {min(missing)} has none.")
+        batches = {}
+        for behavior in {seat.behavior for seat in seats.values()}:
+            own = {name: seat for name, seat in seats.items() if seat.behavior == behavior}
+            batches[behavior] = batch_of([actions[name] for name in own]), list(own.values())
+        if seats:
+            self._lockstep.send(batches)
+            self._lockstep.wait()
+        self.agents = [name for name, seat in seats.items() if not seat.rests]
+        observations, infos = self._observe(seats)
+        return (
+            observations,
+            {name: seat.reward for name, seat in seats.items()},
+            {name: seat.rests and not seat.truncated for name, seat in seats.items()},
+            {name: seat.truncated for name, seat in seats.items()},
+            infos,
+        )
+
+    def set_parameters(self, parameters: Mapping[str, Any]) -> None:
+        self._lockstep.set_parameters(parameters)
+
+    def render(self) -> None:
+        """The player draws its own window."""
+
+    def close(self) -> None:
+        self._lockstep.close()
+
+    def _live_seats(self) -> dict[str, Seat]:
+        seats = dict(zip(self.possible_agents, self._lockstep.seats, strict=True))
+        return {name: seats[name] for name in self.agents}
+
+    def _observe(self, seats: dict[str, Seat]) -> tuple[dict[str, Any], dict[str, Any]]:
+        observations, infos = {}, {}
+        for name, seat in seats.items():
+            observations[name] = self._spaces[name].observe_one(seat.final or seat.observations)
+            infos[name] = self._spaces[name].mask_info(seat.forbidden)
+        return observations, infos

@@ -1,0 +1,100 @@
+"""Running an algorithm that a user has registered. Its policy is ours, so it plays and exports."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from unity_rl.algorithms.base import Algorithm, Context, RowReader
+from unity_rl.errors import InputError
+from unity_rl.experience.collector import Controller
+from unity_rl.experience.transitions import Transitions
+from unity_rl.networks.policy import Policy
+from unity_rl.settings.algorithms import CustomSettings
+from unity_rl.settings.registering import registered_with_options
+from unity_rl.steps import Spec
+
+
+class TrainablePolicy:
+    """As much of a policy as stays compatible."""
+
+    def __init__(self, policy: Policy, context: Context) -> None:
+        self.spec = context.spec
+        self.device = context.device
+        self._policy = policy
+
+    def parameters(self) -> Iterator[Tensor]:
+        return self._policy.parameters()
+
+    def judge(self, transitions: Transitions) -> tuple[Tensor, Tensor]:
+        """log π(a|s) of the actions taken, and the entropy of π(·|s). Both [transitions]."""
+        actions = transitions.continuous_actions, transitions.discrete_actions
+        *observations, forbidden, continuous, discrete = (
+            torch.from_numpy(array).to(self.device)
+            for array in (*transitions.observations, transitions.forbidden, *actions)
+        )
+        outputs = self._policy(self._policy.encoder(observations))
+        return self._policy.judge(outputs, forbidden, continuous, discrete)
+
+
+class Custom(Algorithm):
+    continuous = discrete = on_policy = True
+
+    @staticmethod
+    def make_policy(spec: Spec, settings: CustomSettings) -> Policy:
+        policy = Policy(spec, settings, "clipped")
+        policy.actor.start_near_zero()
+        return policy
+
+    def __init__(self, context: Context, settings: CustomSettings) -> None:
+        super().__init__(context, settings)
+        kind, options = registered_with_options(settings)
+        self.user = kind(TrainablePolicy(self.policy, context), **options)
+        self._name = settings.name
+
+    def controller(self) -> Controller:
+        return Controller(self.policy, explore=True)
+
+    def store(self, transitions: Transitions) -> None:
+        if not len(transitions):
+            return
+        if (metrics := self.user.learn(transitions)) is not None:
+            self.updates += 1
+            for tag, value in metrics.items():
+                self.averages.add({tag: torch.as_tensor(value).detach().float().cpu()})
+        self.policy.encoder.observe(transitions.observations)
+
+    def update(self) -> None:
+        pass  # the user's learn has done that, if it was time
+
+    def state_values(self, observations: list[Tensor], forbidden: Tensor) -> Tensor:
+        return torch.full((len(forbidden),), torch.nan)  # we know of no critic
+
+    def state_dict(self) -> dict[str, Any]:
+        state = super().state_dict()
+        if (stranger := next(_strangers(state.get("user")), None)) is not None:
+            raise InputError(
+                f"The state_dict of '{self._name}' holds a {stranger.__name__}, which a checkpoint "
+                "could not load safely. Use tensors, numbers, text, lists and dictionaries."
+            )
+        return state
+
+    def load_weights(self, state: dict[str, Any]) -> None:
+        self.policy.load_state_dict(state["policy"])
+
+    def experience_state(self) -> dict[str, Any]:
+        return {}
+
+    def load_experience(self, state: dict[str, Any] | None, read_rows: RowReader) -> int:
+        return 0
+
+
+def _strangers(value: Any) -> Iterator[type]:
+    if isinstance(value, dict):
+        value = [*value, *value.values()]
+    if type(value) in (list, tuple):
+        for item in value:
+            yield from _strangers(item)
+    elif not isinstance(value, Tensor) and type(value) not in (bool, int, float, str, type(None)):
+        yield type(value)

@@ -1,0 +1,108 @@
+"""A user's side channels, connected to any number of players."""
+
+import logging
+import struct
+import uuid
+import weakref
+from collections.abc import Hashable, Iterable, Iterator
+from typing import Any
+
+from mlagents_envs.side_channel import IncomingMessage, SideChannel
+from mlagents_envs.side_channel.environment_parameters_channel import EnvironmentParametersChannel
+from mlagents_envs.side_channel.float_properties_channel import FloatPropertiesChannel
+
+from unity_rl.errors import InputError, RunError
+
+STATISTICS_CHANNEL = uuid.UUID("a1d8f7b7-cec8-50f9-b78b-d3e165a78520").bytes_le
+_FRAME_HEADER = struct.Struct("<16sI")
+_MOST_WARNINGS = 10
+
+logger = logging.getLogger(__name__)
+
+
+class Outbox:
+    """What one player has yet to be sent."""
+
+    def __init__(self, frames: Iterable[bytes]) -> None:
+        self.frames = list(frames)
+
+
+class Switchboard:
+    """A queued message goes to every player, and a channel hears them all.
+
+    A player that starts late or again gets the messages from before the first reset, and the
+    latest value of each property and parameter.
+    """
+
+    def __init__(self, channels: Iterable[SideChannel] = ()) -> None:
+        self._channels: dict[bytes, SideChannel] = {}
+        for channel in [channels] if isinstance(channels, SideChannel) else channels:
+            if not isinstance(channel, SideChannel):
+                raise InputError(
+                    f"side_channels takes instances of mlagents_envs' SideChannel, not {channel!r}."
+                )
+            if self._channels.setdefault(channel.channel_id.bytes_le, channel) is not channel:
+                raise InputError(
+                    f"Two side channels have the id {channel.channel_id}. Give each its own."
+                )
+        self._outboxes: weakref.WeakSet[Outbox] = weakref.WeakSet()
+        self._standing: dict[Hashable, bytes] = {}
+        self._has_sent = False
+        self._unknown = {STATISTICS_CHANNEL}
+
+    def __bool__(self) -> bool:
+        return bool(self._channels)
+
+    def connect(self) -> Outbox:
+        outbox = Outbox(self._standing.values())
+        self._outboxes.add(outbox)
+        return outbox
+
+    def take(self, outbox: Outbox) -> bytes:
+        for key, channel in self._channels.items():
+            queued, channel.message_queue = channel.message_queue, []
+            for payload in map(bytes, queued):
+                self._post(key, channel, payload)
+        self._has_sent = True
+        frames, outbox.frames = outbox.frames, []
+        return b"".join(frames)
+
+    def deliver(self, frames: bytes) -> None:
+        for key, payload in split_frames(frames):
+            if key in self._channels:
+                _hand_over(self._channels[key], payload)
+            elif key not in self._unknown and len(self._unknown) <= _MOST_WARNINGS:
+                self._unknown.add(key)
+                logger.warning(
+                    "The scene sends on side channel %s. To receive that, pass its channel in "
+                    "side_channels, from Python.",
+                    uuid.UUID(bytes_le=key),
+                )
+
+    def _post(self, key: bytes, channel: Any, payload: bytes) -> None:
+        frame = _FRAME_HEADER.pack(key, len(payload)) + payload
+        for outbox in self._outboxes:
+            outbox.frames.append(frame)
+        if isinstance(channel, FloatPropertiesChannel | EnvironmentParametersChannel):
+            self._standing[key, IncomingMessage(payload).read_string()] = frame
+        elif not self._has_sent:
+            self._standing[len(self._standing)] = frame
+
+
+def split_frames(frames: bytes) -> Iterator[tuple[bytes, bytes]]:
+    """Each one's channel and payload. One that is cut short is left out."""
+    position = 0
+    while position + _FRAME_HEADER.size <= len(frames):
+        channel, size = _FRAME_HEADER.unpack_from(frames, position)
+        position += _FRAME_HEADER.size + size
+        if position <= len(frames):
+            yield channel, frames[position - size : position]
+
+
+def _hand_over(channel: SideChannel, payload: bytes) -> None:
+    try:
+        channel.on_message_received(IncomingMessage(payload))
+    except Exception as error:
+        raise RunError(
+            f"The side channel {type(channel).__name__} failed on a message with {error!r}."
+        ) from error

@@ -1,0 +1,1 @@
+"""Reading the config files of ``mlagents-learn`` as our settings."""

@@ -1,0 +1,169 @@
+"""One behaviour's section of an ``mlagents-learn`` file, as our settings."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from unity_rl.errors import InputError
+from unity_rl.settings.mlagents import schema
+from unity_rl.settings.mlagents.reading import Reader
+from unity_rl.settings.yaml_text import KeyPath
+
+_VISUAL_ENCODERS = {"simple": "small", "nature_cnn": "nature"}
+# Where their linear schedules end.
+_FINAL_LEARNING_RATE, _FINAL_BETA, _FINAL_EPSILON = 1e-10, 1e-5, 0.1
+_DEVIATION = 1 / 3  # theirs starts at 1, and its actions are divided by 3
+
+
+def with_defaults(defaults: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+    """Another trainer inherits only the hyperparameters that it has."""
+    kind, shared = own.get("trainer_type"), defaults.get("hyperparameters")
+    is_other = kind != defaults.get("trainer_type", "ppo") and str(kind) in schema.HYPERPARAMETERS
+    if is_other and isinstance(shared, Mapping):
+        known = schema.HYPERPARAMETERS[str(kind)].model_fields
+        defaults = {**defaults, "hyperparameters": {k: v for k, v in shared.items() if k in known}}
+    return _merged(defaults, own)
+
+
+def translate_behavior(
+    reader: Reader, data: Mapping[str, Any], place: KeyPath, needless: dict[str, str]
+) -> dict[str, Any]:
+    """Keys that have no work to do here are added to ``needless``, each with the reason."""
+    kind = str(data.get("trainer_type", "ppo"))
+    if kind not in schema.HYPERPARAMETERS:
+        raise InputError(
+            f"{reader.where((*place, 'trainer_type'))}there is no trainer type '{kind[:100]}'. "
+            "Use ppo or sac: the plugins of mlagents-learn do not run here."
+        )
+    behavior = reader.read(schema.Behavior, data, place)
+    given = reader.read(
+        schema.HYPERPARAMETERS[kind], behavior.hyperparameters, (*place, "hyperparameters")
+    )
+    _refuse_missing_features(reader, behavior, place)
+    _note_keys_without_effect(reader, behavior, given, place, needless)
+
+    network, extrinsic = behavior.network_settings, behavior.reward_signals.extrinsic
+    algorithm = {
+        "name": kind,
+        "hidden_sizes": [network.hidden_units] * max(network.num_layers, 1),
+        "activation": "silu",
+        "visual_encoder": _VISUAL_ENCODERS.get(network.vis_encode_type, network.vis_encode_type),
+        "normalize_observations": network.normalize,
+        "gamma": extrinsic.gamma,
+        "reward_scale": extrinsic.strength,
+        # SAC weighs its temperature against rewards as they are. PPO standardises advantages.
+        "normalize_rewards": kind == "ppo" and extrinsic.strength == 1,
+        "learning_rate": given.learning_rate,
+        **_schedule("learning_rate", given.learning_rate_schedule, _FINAL_LEARNING_RATE),
+    }
+    buffer = (*place, "hyperparameters", "buffer_size")
+    if isinstance(given, schema.Sac):
+        algorithm |= _sac(reader, given, buffer)
+    else:
+        algorithm |= _ppo(reader, given, buffer) | {"horizon": behavior.time_horizon}
+
+    keep = max(behavior.keep_checkpoints, 0)
+    is_even = behavior.even_checkpoints and keep
+    interval = max(behavior.max_steps // keep, 1) if is_even else behavior.checkpoint_interval
+    return {
+        "max_steps": behavior.max_steps,
+        "log_interval": behavior.summary_freq,
+        "checkpoint_interval": interval,
+        "keep_checkpoints": keep,
+        "save_replay": getattr(given, "save_replay_buffer", None) is not False,
+        "deterministic": network.deterministic,
+        "initialize_from": behavior.init_path,
+        "algorithm": algorithm,
+    }
+
+
+def _ppo(reader: Reader, given: schema.Ppo, buffer: KeyPath) -> dict[str, Any]:
+    if given.buffer_size < given.batch_size:
+        reader.warn(buffer, "buffer_size is below batch_size, so each batch is the whole buffer.")
+    schedule = given.learning_rate_schedule
+    return {
+        "critic_learning_rate": given.learning_rate,
+        "batch_size": min(given.batch_size, given.buffer_size),
+        "rollout_size": given.buffer_size,
+        "actor_epochs": given.num_epoch,
+        "critic_epochs": given.num_epoch,
+        "gae_lambda": given.lambd,
+        "clip": given.epsilon,
+        **_schedule("clip", given.epsilon_schedule or schedule, _FINAL_EPSILON),
+        "entropy_weight": given.beta,
+        **_schedule("entropy", given.beta_schedule or schedule, _FINAL_BETA, "entropy_weight"),
+        "initial_deviation": _DEVIATION,
+        "shared_body": given.shared_critic,
+    }
+
+
+def _sac(reader: Reader, given: schema.Sac, buffer: KeyPath) -> dict[str, Any]:
+    if given.buffer_size < 2 * given.batch_size:
+        reader.warn(
+            buffer, "buffer_size is raised to twice batch_size, the least that replay needs."
+        )
+    waits = given.buffer_init_steps
+    return {
+        "batch_size": given.batch_size,
+        "replay_size": max(given.buffer_size, 2 * given.batch_size),
+        "steps_per_update": given.steps_per_update,
+        "tau": given.tau,
+        "temperature": given.init_entcoef,
+        "warmup": {"steps": waits, "distribution": "policy" if waits else "uniform"},
+    }
+
+
+def _schedule(name: str, schedule: str, final: float, final_name: str = "") -> dict[str, Any]:
+    end = final if schedule == "linear" else None
+    return {f"{name}_schedule": schedule, f"final_{final_name or name}": end}
+
+
+def _refuse_missing_features(reader: Reader, behavior: schema.Behavior, place: KeyPath) -> None:
+    signals = behavior.reward_signals
+    features = {
+        ("trainer_type",): ("poca", behavior.trainer_type == "poca" or None),
+        ("network_settings", "memory"): ("memory", behavior.network_settings.memory),
+        ("self_play",): ("self_play", behavior.self_play),
+        ("behavioral_cloning",): ("behavioral_cloning (imitation)", behavior.behavioral_cloning),
+        ("reward_signals", "gail"): ("gail (imitation)", signals.gail),
+        ("reward_signals", "curiosity"): ("curiosity", signals.curiosity),
+        ("reward_signals", "rnd"): ("rnd (curiosity)", signals.rnd),
+    }
+    refusals = [
+        f"{reader.where(place + path)}'{place[-1]}' uses {name}, which unity-rl does not have."
+        for path, (name, section) in features.items()
+        if section is not None
+    ]
+    if refusals:
+        advice = "Train without that, or keep to mlagents-learn for this file."
+        raise InputError("\n".join([*refusals, advice]))
+
+
+def _note_keys_without_effect(
+    reader: Reader,
+    behavior: schema.Behavior,
+    given: schema.Ppo | schema.Sac,
+    place: KeyPath,
+    needless: dict[str, str],
+) -> None:
+    if behavior.framework:
+        reader.warn((*place, "framework"), "'framework' has no effect: it is always torch.")
+    if behavior.network_settings.goal_conditioning_type == "hyper":
+        reader.warn(
+            (*place, "network_settings", "goal_conditioning_type"),
+            "there is no 'hyper' goal conditioning. Any goal sensors are read like the others.",
+        )
+    if "threaded" in behavior.model_fields_set:
+        needless["threaded"] = "players always simulate during updates"
+    if "network_settings" in behavior.reward_signals.extrinsic.model_fields_set:
+        needless["extrinsic.network_settings"] = "that signal has no network"
+    if isinstance(given, schema.Sac):
+        if "time_horizon" in behavior.model_fields_set:
+            needless["time_horizon"] = "SAC stores each step at once"
+        if given.reward_signal_steps_per_update:
+            needless["reward_signal_steps_per_update"] = "no reward signal is learned"
+
+
+def _merged(defaults: Any, own: Any) -> Any:
+    if not isinstance(defaults, Mapping) or not isinstance(own, Mapping):
+        return own
+    return {**defaults, **{key: _merged(defaults.get(key), value) for key, value in own.items()}}

@@ -1,0 +1,168 @@
+"""A whole ``mlagents-learn`` file, and the flags beside it, as our settings."""
+
+import copy
+import logging
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from unity_rl.settings.mlagents import old_formats, schema
+from unity_rl.settings.mlagents.behaviors import translate_behavior, with_defaults
+from unity_rl.settings.mlagents.reading import Reader
+from unity_rl.settings.run import BehaviorSettings, RunSettings
+from unity_rl.settings.yaml_text import Document, KeyPath, assign
+
+_THEIR_SECTIONS = schema.File.model_fields.keys() - {"environment_parameters", "debug"}
+_RENAMED = {"env_path": "env", "restarts_rate_limit_n": "max_restarts"}
+_THEIR_RESTART_RATE = {"max_restarts": 1, "restart_period": 60}
+_THEIR_BASE_PORT = "5005"
+
+logger = logging.getLogger(__name__)
+
+
+class Switches(NamedTuple):
+    """How a run is to start. They are arguments of ``train``, but their files can hold them."""
+
+    resume: bool = False
+    force: bool = False
+    inference: bool = False
+
+
+def is_theirs(data: Mapping[str, Any]) -> bool:
+    if _THEIR_SECTIONS & data.keys():
+        return True
+    if (data.keys() - schema.File.model_fields.keys()) & RunSettings.model_fields.keys():
+        return False
+    return old_formats.is_flat(data) or any(  # 'behaviors' is misspelt, or left out
+        isinstance(inner, Mapping) and {"trainer_type", "hyperparameters"} & inner.keys()
+        for section in data.values()
+        if isinstance(section, Mapping)
+        for inner in (section, *section.values())
+    )
+
+
+def translate(document: Document, source: str) -> tuple[Document, Switches]:
+    for line, key in document.repeats:
+        logger.warning("%s, line %d: '%s' is set twice. This one counts.", source, line, key)
+    was_flat = old_formats.is_flat(document.data)
+    reader = Reader(document, source)
+    reader.document = document = old_formats.modernize(reader)
+    file = reader.read(schema.File, document.data, ())
+
+    needless: dict[str, str] = {}
+    behaviors = {}
+    for name, own in file.behaviors.items():
+        data = with_defaults({} if was_flat else file.default_settings or {}, own or {})
+        if (plain := re.sub(r"\?team=-?\d+$", "", name)) != name:
+            reader.warn(("behaviors", name), f"teams share one policy, so this serves '{plain}'.")
+        behaviors[plain] = translate_behavior(reader, data, ("behaviors", name), needless)
+    if file.default_settings is None and behaviors:
+        shared = next(iter(behaviors.values())) | {"initialize_from": None}
+    else:
+        defaults = file.default_settings or {}
+        shared = translate_behavior(reader, defaults, ("default_settings",), needless)
+    if needless:
+        reasons = (f"{key} ({reason})" for key, reason in needless.items())
+        logger.info("Not needed here: %s.", "; ".join(reasons))
+
+    checkpoints = file.checkpoint_settings
+    for own in behaviors.values():  # so that they follow --initialize-from
+        if own["initialize_from"] is None:
+            del own["initialize_from"]
+    data = shared | _environment(reader, file)
+    data |= {
+        "run_id": checkpoints.run_id,
+        "results_dir": checkpoints.results_dir,
+        "initialize_from": shared["initialize_from"] or checkpoints.initialize_from,
+        "device": file.torch_settings.device or "auto",
+        "mlagents_logs": True,
+        "listed_behaviors_only": file.default_settings is None,
+        "per_behavior": behaviors,
+    }
+    return Document(data, _lines(document)), _switches(reader, file)
+
+
+def beside_flags(
+    document: Document, overrides: Mapping[str, Any]
+) -> tuple[Document, dict[str, Any]]:
+    """Give flags the meaning that they have beside such a file. ``document`` is its translation."""
+    data, fitted = copy.deepcopy(document.data), dict(overrides)
+    now = {**data, **overrides}
+    if _THEIR_RESTART_RATE.keys() & now.keys():
+        fitted |= {key: now.get(key, value) for key, value in _THEIR_RESTART_RATE.items()}
+    if now["env"] == "editor" and "base_port" in data and "base_port" not in overrides:
+        fitted["base_port"] = None
+        if str(data["base_port"]) != _THEIR_BASE_PORT:
+            logger.warning("base_port is for builds. For the Editor, use --set base_port=N.")
+
+    source, results = now.get("initialize_from"), Path(now["results_dir"] or "results")
+    if source and os.path.isdir(results / source):  # noqa: PTH112 (never raises)
+        fitted["initialize_from"] = str(results / source)
+    *folders, name = re.split(r"[/\\]", str(now["run_id"]))
+    if folders and all(folder.strip(". ") and ":" not in folder for folder in folders):
+        fitted |= {"results_dir": str(results.joinpath(*folders)), "run_id": name}
+
+    # Every behaviour has a value of its own for these, which would otherwise hide the flag.
+    for key, value in overrides.items():
+        if key.partition(".")[0] in BehaviorSettings.model_fields.keys() - {"initialize_from"}:
+            for behavior in data["per_behavior"].values():
+                assign(behavior, key, value)
+    return Document(data, document.lines), fitted
+
+
+def _environment(reader: Reader, file: schema.File) -> dict[str, Any]:
+    given, engine = file.env_settings, file.engine_settings
+    data: dict[str, Any] = {
+        "env": given.env_path or "editor",
+        "env_args": list(given.env_args or ()),
+        "num_envs": given.num_envs,
+        "num_areas": given.num_areas,
+        "seed": _unless_negative(given.seed),
+        "timeout_wait": given.timeout_wait,
+        "max_lifetime_restarts": _unless_negative(given.max_lifetime_restarts),
+        "environment_parameters": {
+            name: each.model_dump(mode="json") for name, each in file.environment_parameters.items()
+        },
+    }
+    if given.base_port is not None:
+        data["base_port"] = given.base_port
+    if any(key.startswith("restarts_rate_limit") for key in given.model_fields_set):
+        data["max_restarts"] = _unless_negative(given.restarts_rate_limit_n)
+        data["restart_period"] = given.restarts_rate_limit_period_s
+    if engine.time_scale < 1:
+        reader.warn(("engine_settings", "time_scale"), "Unity raises a time_scale below 1 to 1.")
+    data["engine"] = engine.model_dump(exclude={"no_graphics", "no_graphics_monitor"}) | {
+        "time_scale": max(engine.time_scale, 1),
+        "graphics": False if engine.no_graphics else None,
+        "monitor": engine.no_graphics_monitor,
+    }
+    return data
+
+
+def _switches(reader: Reader, file: schema.File) -> Switches:
+    given = file.checkpoint_settings
+    if given.load_model:
+        reader.warn(("checkpoint_settings", "load_model"), "load_model is taken as resume.")
+    if given.train_model:
+        reader.warn(("checkpoint_settings", "train_model"), "train_model is not needed.")
+    if file.debug:
+        reader.warn(("debug",), "'debug' has no effect in a file. Add --debug to the command.")
+    resume = given.resume or given.load_model
+    return Switches(resume, given.force and not resume, given.inference)
+
+
+def _unless_negative(limit: int) -> int | None:
+    return None if limit < 0 else limit
+
+
+def _lines(document: Document) -> dict[KeyPath, int]:
+    """For the values that are checked only as our settings."""
+    lines: dict[KeyPath, int] = {}
+    for (section, *rest), line in document.lines.items():
+        if section in ("env_settings", "checkpoint_settings", "torch_settings") and rest:
+            lines[_RENAMED.get(rest[0], rest[0]),] = line
+        elif section in ("engine_settings", "environment_parameters"):
+            lines[section.removesuffix("_settings"), *rest] = line
+    return lines
