@@ -2,11 +2,13 @@
 
 import subprocess
 import sys
+import uuid
 
 import numpy as np
 import pytest
 from gymnasium.utils.env_checker import check_env
 from gymnasium.wrappers.vector import RecordEpisodeStatistics
+from mlagents_envs.side_channel.raw_bytes_channel import RawBytesChannel
 from pettingzoo.test import api_test, parallel_api_test
 from pettingzoo.utils import parallel_to_aec
 from stable_baselines3 import PPO
@@ -118,6 +120,23 @@ def test_agents_out_of_step_are_pointed_to_the_pool(kind, make):
     with pytest.raises(InputError, match=r"cannot be put in lockstep.*adapters\.Pool"):
         env = make(kind, "--agents 2 --periods 1 2")
         env.reset()
+
+
+def test_agents_that_leave_do_not_hang_a_step(make):
+    options = {"behavior": "Late", "overrides": {"timeout_wait": 3}}
+    env = make(UnityVectorEnv, "--late-behavior 0 --late-behavior-leaves 2", **options)
+    env.reset()
+    with pytest.raises(InputError, match="some have left"):
+        env.step(np.zeros((4, 2)))
+
+
+def test_what_was_queued_before_the_first_reset_reaches_every_launch(make):
+    channel = RawBytesChannel(uuid.UUID(int=1))
+    env = make(UnityVectorEnv, "--echo", side_channels=[channel])
+    channel.send_raw_data(b"hi")
+    for seed in range(2):
+        env.reset(seed=seed)
+        assert channel.get_and_clear_received_messages() == [b"hi"]
 
 
 def test_one_of_several_behaviours_is_chosen_by_name(make):

@@ -161,7 +161,7 @@ def test_discrete_actions_and_cameras_through_the_brain_interface():
 def test_the_brain_interface_over_a_present_day_build():
     with UnityEnvironment("standin:3dball") as env:
         first = env.reset()["3DBall"]
-        infos = [env.step(np.ones((12, 2)))["3DBall"] for _ in range(40)]
+        infos = [env.step(np.ones((1, 24)))["3DBall"] for _ in range(40)]
     assert all(info.agents == first.agents for info in infos)
     done = np.array([info.local_done for info in infos])
     assert done.any(axis=0).all()

@@ -164,6 +164,11 @@ behaviors: {Platformer: {max_steps: 500000, hyperparameters: {batch_size: 64}}}
     assert "line 15: unknown setting 'normalise'. The nearest is 'normalize'" in caplog.text
 
 
+def test_a_behaviours_own_gamma_beats_an_inherited_flat_one():
+    settings = load("default: {gamma: 0.9}\nA: {reward_signals: {extrinsic: {gamma: 0.5}}}")
+    assert (settings.algorithm.gamma, settings.for_behavior("A").algorithm.gamma) == (0.9, 0.5)
+
+
 def test_the_curricula_and_samplers_of_0_17():
     parameters = load("""
 behaviors: {A: {}}
@@ -227,6 +232,8 @@ def test_any_misspelt_key_is_reported_with_its_line_and_the_right_one(caplog):
         ),
         ("behaviors: !!python/object/apply:os.getcwd []", "not allowed"),
         ("behaviors: &a {A: *a}", "expands past"),
+        ("behaviors: {}\nenvironment_parameters: {x: {curriculm: []}}", "nearest here is 'curric"),
+        ("behaviors: {}\nenvironment_parameters: {x: {value: 3}}", "unknown setting 'value'"),
     ],
 )
 def test_bad_files_name_the_cause(text, message):
@@ -249,6 +256,11 @@ def test_bad_files_name_the_cause(text, message):
             "behaviors: {A: {}}\nenvironment_parameters:\n  x:\n    curriculum:\n    - value: 1\n"
             "      completion_criteria:\n        behavior: A\n        treshold: 1\n    - value: 2",
             "line 8: unknown setting 'treshold'. The nearest here is 'threshold'",
+        ),
+        (
+            "behaviors: {}\nenvironment_parameters:\n  x:\n    curriculum:\n"
+            "    - {value: 1, completion_criteria: {behavior: A, extra: 1}}",
+            "unknown setting 'extra'",
         ),
     ],
 )

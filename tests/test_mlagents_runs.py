@@ -102,6 +102,20 @@ def test_a_behaviour_without_settings_stops_the_run(cli, build):
     assert "warning: The config lists 'Waker', which never appeared" in errors
 
 
+def test_an_unlisted_second_behaviour_leaves_no_run_behind(build):
+    with pytest.raises(InputError, match="no settings for the behaviour 'Late'"):
+        unity_rl.train(write(), env=build, run_id="x", env_args=["--late-behavior", "0"])
+    assert not list(RUN.glob("*/*.pt"))
+
+
+def test_timed_saves_do_not_push_out_the_even_checkpoints(build):
+    config = write(more="keep_checkpoints: 3\n    even_checkpoints: true")
+    unity_rl.train(config, env=build, run_id="x", overrides={"checkpoint_seconds": 1e-6})
+    steps = {int(re.search(r"\d+", path.name)[0]) for path in RUN.glob("Fake/*.pt")}
+    assert {100, 200, 300} <= steps
+    assert len(steps) <= 5  # with the one before the last, and the best
+
+
 def test_a_resume_takes_its_settings_from_the_file_and_keeps_the_seed(build):
     unity_rl.train(write(), env=build, run_id="x", max_steps=100, overrides={"engine.width": 5})
     before = unity_rl.check(RUN / "configuration.yaml")
@@ -120,6 +134,8 @@ def test_inference_plays_the_trained_weights_and_changes_nothing(build):
         summary = unity_rl.train("their.yaml", env=build, inference=True, **start, **options)
         assert [summary["behaviors"]["Fake"][key] for key in ("steps", "updates")] == [400, 0]
         played.append(player_notes(Path(summary["run"])))
+    with pytest.raises(InputError, match="inference never overwrites"):
+        unity_rl.train("their.yaml", env=build, run_id="x", inference=True, force=True)
     assert files(RUN) == before
     assert not list(Path("results/y").rglob("*.pt"))
 

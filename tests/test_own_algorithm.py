@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import unity_rl
@@ -47,6 +48,8 @@ def test_mistakes_are_named(greedy, caplog):
 
 
 def test_a_state_that_could_not_be_loaded_is_not_saved(greedy, build):
+    greedy.state_dict = lambda self: {"baseline": np.float32(2), "table": np.zeros(2)}
+    assert unity_rl.train({"algorithm": {"name": "greedy"}}, env=build, max_steps=20)["models"]
     greedy.state_dict = lambda self: {"where": Path()}
     with pytest.raises(InputError, match="Path, which a checkpoint could not load"):
-        unity_rl.train({"algorithm": {"name": "greedy"}}, env=build, max_steps=20)
+        unity_rl.train({"algorithm": {"name": "greedy"}}, env=build, run_id="other")

@@ -1,8 +1,9 @@
 """The interface of ``unityagents`` 0.4, over a build of any age."""
 
+import contextlib
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
@@ -10,6 +11,7 @@ import numpy as np
 
 from unity_rl.adapters.checking import to_actions, to_samplers
 from unity_rl.adapters.opening import Pools, adapter_settings
+from unity_rl.bridge.channels import Switchboard
 from unity_rl.errors import InputError
 from unity_rl.experience.idle import IdlePolicy
 from unity_rl.pools.unity import UnityPool
@@ -71,6 +73,8 @@ class UnityEnvironment:
         seed: int = 0,
         docker_training: bool = False,
         no_graphics: bool = False,
+        *,
+        side_channels: Sequence[Any] = (),
         **options: Any,
     ) -> None:
         """Free ports make ``worker_id`` needless, and Xvfb is used wherever there is no display."""
@@ -84,16 +88,18 @@ class UnityEnvironment:
         if settings.kind == "build":
             engine = settings.engine.model_copy(update={"graphics": not no_graphics})
             settings = settings.model_copy(update={"engine": engine})
+        channels = Switchboard(side_channels)
         self.global_done = False
         self.brains: dict[str, BrainParameters] = {}
         self._engine = settings.engine
         self._pools = Pools()
-        pool = self._pools.open(settings)
+        pool = self._pools.open(settings, channels=channels)
         assert isinstance(pool, UnityPool)
         self._pool = pool
         self._agents: dict[str, list[int]] = {}  # the keys in the last result, in its order
         self._batches: dict[str, Steps] = {}  # of the message that is unanswered
         self.reset()
+        channels.is_opening = True  # the script's first reset is still to come
 
     def __enter__(self) -> Self:
         return self
@@ -133,7 +139,7 @@ class UnityEnvironment:
         answers = self._idle_actions()
         for name in given.keys() & answers.keys():
             steps, keys = self._batches[name], self._agents[name]
-            chosen = to_actions(given[name], len(keys), self._pool.specs[name], name)
+            chosen = to_actions(_flattened(given[name]), len(keys), self._pool.specs[name], name)
             rows = {key: row for row, key in enumerate(keys)}
             deciding = [rows[key] for key in steps.keys[~steps.ended].tolist()]
             answers[name] = chosen[np.array(deciding, int)]
@@ -176,6 +182,13 @@ class UnityEnvironment:
             )
             infos[name] = _brain_info(spec, keys, [own[key] for key in keys])
         return infos
+
+
+def _flattened(actions: Any) -> Any:
+    """``unityagents`` looks only at the number of values, and scripts rely on that."""
+    with contextlib.suppress(TypeError, ValueError):
+        return np.asarray(actions, float).ravel()
+    return actions
 
 
 def _is_gone(report: _Report) -> bool:

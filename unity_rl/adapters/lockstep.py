@@ -1,6 +1,8 @@
 """The seats of several players, stepped as one."""
 
+import logging
 import os
+import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -17,6 +19,8 @@ from unity_rl.steps import Spec
 
 # A behaviour that has not decided by then is not in the scene.
 _MOST_OPENING_MESSAGES = 1000
+
+logger = logging.getLogger(__name__)
 
 
 class Lockstep:
@@ -42,6 +46,7 @@ class Lockstep:
         self._samplers: dict[str, Sampler] = {}
         self._stepping: list[Table] = []
         self._launch()
+        self._channels.is_opening = True  # the user's first reset is still to come
         self._behavior_of_seats = [seat.behavior for seat in self.seats]
         self.specs: dict[str, Spec] = {
             seat.behavior: table.pool.specs[seat.behavior]
@@ -90,8 +95,11 @@ class Lockstep:
                 table.step(chosen)
 
     def wait(self) -> None:
+        deadline = time.monotonic() + self._settings.timeout_wait
         with self._pools.in_use():
             while self._stepping:
+                if time.monotonic() > deadline:
+                    raise not_in_lockstep("some have left, or not decided within timeout_wait")
                 self._stepping = [table for table in self._stepping if not table.listen()]
 
     def allowed(self) -> np.ndarray:
@@ -100,8 +108,9 @@ class Lockstep:
 
     def set_parameters(self, parameters: Mapping[str, Any]) -> None:
         self._samplers |= to_samplers(parameters)
-        for table in self._tables:
-            table.pool.set_parameters(self._samplers)
+        waits = [table.pool.set_parameters(self._samplers) for table in self._tables]
+        if any(waits):
+            logger.warning("This build takes new parameters only when you call reset.")
 
     def close(self) -> None:
         self._pools.close()

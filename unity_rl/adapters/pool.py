@@ -60,8 +60,10 @@ class Pool:
         if self._asked is None:
             raise InputError("There is nothing to answer. Call recv before each send.")
         deciding = {name for name, count in self._asked.items() if count}
-        if not deciding <= actions.keys() <= self.specs.keys():
-            raise InputError(f"Give actions for {sorted(deciding)}, not for {sorted(actions)}.")
+        if not (isinstance(actions, Mapping) and deciding <= actions.keys() <= self.specs.keys()):
+            raise InputError(
+                f"Give send a dictionary of actions, with the keys {sorted(deciding)}."
+            )
         checked = {
             name: to_actions(actions[name], self._asked[name], self.specs[name], name)
             for name in deciding

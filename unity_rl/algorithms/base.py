@@ -184,7 +184,8 @@ class Algorithm(ABC):
         """Call after ``load_state_dict``. Returns how many stored steps could not be read."""
 
     def _generators(self) -> dict[str, np.random.Generator]:
-        return {name: part.random for name, part in vars(self).items() if hasattr(part, "random")}
+        found = {name: getattr(part, "random", None) for name, part in vars(self).items()}
+        return {name: each for name, each in found.items() if isinstance(each, np.random.Generator)}
 
     def _parts(self) -> dict[str, Any]:
         return {name: part for name, part in vars(self).items() if hasattr(part, "state_dict")}

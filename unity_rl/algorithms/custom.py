@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -51,7 +52,7 @@ class Custom(Algorithm):
         super().__init__(context, settings)
         kind, options = registered_with_options(settings)
         self.user = kind(TrainablePolicy(self.policy, context), **options)
-        self._name = settings.name
+        self.state_dict()  # one that cannot be saved is refused before any training is lost
 
     def controller(self) -> Controller:
         return Controller(self.policy, explore=True)
@@ -62,7 +63,7 @@ class Custom(Algorithm):
         if (metrics := self.user.learn(transitions)) is not None:
             self.updates += 1
             for tag, value in metrics.items():
-                self.averages.add({tag: torch.as_tensor(value).detach().float().cpu()})
+                self.averages.add({tag: torch.as_tensor(value).detach().float().mean().cpu()})
         self.policy.encoder.observe(transitions.observations)
 
     def update(self) -> None:
@@ -73,12 +74,7 @@ class Custom(Algorithm):
 
     def state_dict(self) -> dict[str, Any]:
         state = super().state_dict()
-        if (stranger := next(_strangers(state.get("user")), None)) is not None:
-            raise InputError(
-                f"The state_dict of '{self._name}' holds a {stranger.__name__}, which a checkpoint "
-                "could not load safely. Use tensors, numbers, text, lists and dictionaries."
-            )
-        return state
+        return state | {"user": _plain(state["user"])}
 
     def load_weights(self, state: dict[str, Any]) -> None:
         self.policy.load_state_dict(state["policy"])
@@ -90,11 +86,19 @@ class Custom(Algorithm):
         return 0
 
 
-def _strangers(value: Any) -> Iterator[type]:
+def _plain(value: Any) -> Any:
+    """What a checkpoint can load without running code. Arrays come back as tensors."""
     if isinstance(value, dict):
-        value = [*value, *value.values()]
+        return {_plain(key): _plain(item) for key, item in value.items()}
     if type(value) in (list, tuple):
-        for item in value:
-            yield from _strangers(item)
-    elif not isinstance(value, Tensor) and type(value) not in (bool, int, float, str, type(None)):
-        yield type(value)
+        return type(value)(map(_plain, value))
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, np.ndarray):
+        return torch.tensor(value)
+    if isinstance(value, Tensor) or type(value) in (bool, int, float, str, type(None)):
+        return value
+    raise InputError(
+        f"Your algorithm's state_dict holds a {type(value).__name__}, which a checkpoint could not "
+        "load safely. Use tensors, numbers, text, lists and dictionaries."
+    )

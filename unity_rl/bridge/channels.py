@@ -47,7 +47,7 @@ class Switchboard:
                 )
         self._outboxes: weakref.WeakSet[Outbox] = weakref.WeakSet()
         self._standing: dict[Hashable, bytes] = {}
-        self._has_sent = False
+        self.is_opening = True  # until anything is sent
         self._unknown = {STATISTICS_CHANNEL}
 
     def __bool__(self) -> bool:
@@ -63,7 +63,7 @@ class Switchboard:
             queued, channel.message_queue = channel.message_queue, []
             for payload in map(bytes, queued):
                 self._post(key, channel, payload)
-        self._has_sent = True
+        self.is_opening = False
         frames, outbox.frames = outbox.frames, []
         return b"".join(frames)
 
@@ -85,7 +85,7 @@ class Switchboard:
             outbox.frames.append(frame)
         if isinstance(channel, FloatPropertiesChannel | EnvironmentParametersChannel):
             self._standing[key, IncomingMessage(payload).read_string()] = frame
-        elif not self._has_sent:
+        elif self.is_opening:
             self._standing[len(self._standing)] = frame
 
 

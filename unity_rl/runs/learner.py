@@ -127,11 +127,13 @@ class Learner:
         self._log()
         if self._has_passed(self.own.evaluation.interval):
             self.evaluation_due = True  # which ends with a save
-        elif self._has_passed(self.own.checkpoint_interval) or (
+        elif self._has_passed(self.own.checkpoint_interval):
+            self.save()
+        elif (
             self.steps > self._steps_before
             and time.monotonic() - self._saved_at >= settings.checkpoint_seconds
         ):
-            self.save()
+            self.save(is_interim=not self.finished)
 
     def record_evaluation(self, scalars: Mapping[str, float]) -> None:
         """``scalars`` is empty if no episode finished."""
@@ -142,7 +144,7 @@ class Learner:
             self.reporter.write(self.steps, self._seconds, scalars)
         self.save()
 
-    def save(self) -> Path:
+    def save(self, is_interim: bool = False) -> Path:
         """The file is there once ``saver.wait`` has returned."""
         if not self._settings.mlagents_logs:  # whose points are all a whole interval apart
             self.reporter.write(self.steps, self._seconds)
@@ -164,7 +166,8 @@ class Learner:
         )
         evaluated = self._evaluated_at == self.steps
         score = self._evaluations[-1] if evaluated else self.mean_return
-        self.last_saved = self.saver.save(checkpoint, checkpoint_name(self.steps, score, evaluated))
+        name = checkpoint_name(self.steps, score, evaluated)
+        self.last_saved = self.saver.save(checkpoint, name, is_interim)
         return self.last_saved
 
     def close(self) -> None:
@@ -192,8 +195,7 @@ class Learner:
         step = self.steps
         if self._settings.mlagents_logs:
             step -= step % self.own.log_interval
-            is_training = self.learns and not self.finished
-            self.lines.append(self.reporter.console_line(step, self._seconds, is_training))
+            self.lines.append(self.reporter.console_line(step, self._seconds, self.learns))
         self.reporter.write(step, self._seconds)
 
     def _has_passed(self, interval: int | None) -> bool:

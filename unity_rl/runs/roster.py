@@ -60,7 +60,8 @@ class Roster:
     def add(self, name: str, spec: Spec) -> Learner:
         origins, settings = self._origins, self._settings
         assert origins is not None
-        self._refuse_if_unlisted(name)
+        for each in self._pool.specs:  # all at once, before any has saved or overwritten a thing
+            self._refuse_if_unlisted(each)
         origins.refuse_stranger(name, self._pool.specs)
         resumed = origins.resumed(name, spec)
         initial = None if resumed else origins.initial(name, spec)

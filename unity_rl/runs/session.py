@@ -12,7 +12,7 @@ from typing import Any
 
 from unity_rl import __version__
 from unity_rl.bridge.builds import absolute_path
-from unity_rl.errors import RunError, StoppedError
+from unity_rl.errors import InputError, RunError, StoppedError
 from unity_rl.experience.action_table import read_action_table
 from unity_rl.pools.opening import open_pool
 from unity_rl.runs.occasion import Occasion
@@ -21,7 +21,7 @@ from unity_rl.runs.timing import describe_time
 from unity_rl.settings.loading import load_settings, to_yaml
 from unity_rl.settings.resuming import describe_changes
 from unity_rl.settings.run import RunSettings
-from unity_rl.storage.folder import CONFIGURATION, SUMMARY, RunFolder
+from unity_rl.storage.folder import CHECKPOINT_PATTERN, CONFIGURATION, SUMMARY, RunFolder
 from unity_rl.storage.ranking import by_their_name, latest_step
 
 SUMMARY_FORMAT_VERSION = 1
@@ -36,6 +36,11 @@ def run_training(settings: RunSettings, config_record: str, occasion: Occasion) 
     for table in settings.action_tables():  # a bad one is refused before any player starts
         read_action_table(table)
     folder = RunFolder(Path(settings.results_dir, str(settings.run_id)), resume)
+    if occasion.inference and not resume and any(folder.path.glob(f"*/{CHECKPOINT_PATTERN}")):
+        raise InputError(
+            f"{folder.path} holds a trained run, which inference never overwrites. Add --resume "
+            "to play it, or choose another --run-id."
+        )
     if resume and (
         changes := describe_changes(load_settings(folder.path / CONFIGURATION), settings)
     ):

@@ -9,9 +9,9 @@ from pydantic import TypeAdapter, ValidationError
 from unity_rl.errors import InputError
 from unity_rl.settings.algorithms import REGISTERED, SETTINGS_OF, CustomSettings
 from unity_rl.settings.explaining import describe_value
-from unity_rl.settings.fields import Integer
 
 _METHODS = ("learn", "state_dict", "load_state_dict")
+_KINDS: dict[type, Any] = {bool: bool, int: int | float, float: float}
 
 
 def register(name: str, algorithm: type) -> None:
@@ -30,18 +30,19 @@ def registered_with_options(settings: CustomSettings) -> tuple[Callable[..., Any
             "unity_rl.register_algorithm before unity_rl.train."
         )
     algorithm = REGISTERED[settings.name]
-    _, *arguments = inspect.signature(algorithm).parameters.values()
-    defaults = {each.name: each.default for each in arguments}
-    options = {}
-    for name, value in settings.options.items():
-        key = f"algorithm.options.{name}"
-        if name not in defaults:
-            raise InputError(
-                f"unknown setting '{key}'. There are: {', '.join(defaults) or 'none'}."
-            )
-        kinds: dict[type, Any] = {bool: bool, int: Integer, float: float}
+    signature = inspect.signature(algorithm)
+    try:
+        signature.bind("policy", **settings.options)
+    except TypeError as error:
+        names = ", ".join(list(signature.parameters)[1:]) or "none"
+        raise InputError(f"algorithm.options: {error}. There are: {names}.") from error
+    options: dict[str, Any] = dict(settings.options)
+    for name in options.keys() & signature.parameters.keys():
+        kind = _KINDS.get(type(signature.parameters[name].default))
         try:
-            options[name] = TypeAdapter(kinds.get(type(defaults[name]), Any)).validate_python(value)
+            if kind and isinstance(options[name], str):
+                options[name] = TypeAdapter(kind).validate_python(options[name])
         except ValidationError as error:
-            raise InputError(describe_value(error.errors()[0], key)) from error
+            key = f"algorithm.options.{name}"
+            raise InputError(describe_value(error.errors()[-1], key)) from error
     return algorithm, options

@@ -4,6 +4,7 @@ import contextlib
 import math
 import os
 import re
+from collections.abc import Collection
 from pathlib import Path
 
 from unity_rl.storage.folder import CHECKPOINT_PATTERN, DAMAGED
@@ -42,9 +43,15 @@ def latest_step(run: Path) -> int:
     return max((int(match["step"]) for match in names if match), default=0)
 
 
-def prune_checkpoints(folder: Path, keep: int) -> None:
-    """Keep the latest few, and the best. 0 keeps them all."""
-    for path in set(ranked(folder)[:-keep]) - set(ranked(folder, by_score=True)[-1:]):
+def prune_checkpoints(folder: Path, keep: int, interim: Collection[Path] = ()) -> None:
+    """Keep the latest few, and the best. 0 keeps them all.
+
+    Those in ``interim`` only guard against a crash. They do not count, and soon go.
+    """
+    paths = ranked(folder)
+    surplus = [path for path in paths if path not in interim][:-keep]
+    surplus += (path for path in paths[:-2] if path in interim)
+    for path in set(surplus) - set(ranked(folder, by_score=True)[-1:]):
         with contextlib.suppress(OSError):  # Windows refuses while an evaluation has it open
             path.unlink()
 

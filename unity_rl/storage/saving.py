@@ -26,6 +26,7 @@ class Saver:
         """``replay`` is None if none is to be saved. What it already holds came from the folder."""
         self._folder = folder
         self._keep = keep
+        self._interim: set[Path] = set()
         self._replay = replay
         self._files = ReplayFiles(folder)
         # The rows of the last checkpoint, and of the one before, which is kept whole as a fallback.
@@ -46,10 +47,12 @@ class Saver:
             self.wait()  # bounds the memory that a slow disk can tie up
             self._save_new_rows()
 
-    def save(self, checkpoint: Checkpoint, name: str) -> Path:
+    def save(self, checkpoint: Checkpoint, name: str, is_interim: bool = False) -> Path:
         """The file is there once ``wait`` has returned."""
         contents = serialize(checkpoint)
         self.wait()
+        if is_interim:
+            self._interim.add(self._folder / name)
         self._save_new_rows()
         held = self._replay.held if self._replay else range(0)
         if held != self._saved:
@@ -102,7 +105,7 @@ class Saver:
                 f"Cannot write {path}: {error.strerror}. Earlier checkpoints are kept. Free some "
                 "space, or delete the replay folder and set save_replay to false. Then --resume."
             ) from error
-        prune_checkpoints(self._folder, self._keep)
+        prune_checkpoints(self._folder, self._keep, self._interim)
         self._files.keep_only(range(earlier_rows.start, rows.stop))
 
 

@@ -134,7 +134,7 @@ def _refuse_missing_features(reader: Reader, behavior: schema.Behavior, place: K
         if section is not None
     ]
     if refusals:
-        advice = "Train without that, or keep to mlagents-learn for this file."
+        advice = "Train without that, or delete the section if your scene lacks this behaviour."
         raise InputError("\n".join([*refusals, advice]))
 
 

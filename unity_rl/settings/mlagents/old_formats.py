@@ -7,6 +7,7 @@ from unity_rl.errors import InputError
 from unity_rl.settings.explaining import nearest
 from unity_rl.settings.mlagents import schema
 from unity_rl.settings.mlagents.reading import Reader
+from unity_rl.settings.parameters import Lesson
 from unity_rl.settings.yaml_text import Document, KeyPath
 
 _HYPERPARAMETERS = {key for each in schema.HYPERPARAMETERS.values() for key in each.model_fields}
@@ -67,6 +68,8 @@ def _from_flat(reader: Reader) -> Document:
         top = ("default_settings",) if name == "default" else ("behaviors", name)
         _put(new, top, {}, old, (name,))
         known = schema.HYPERPARAMETERS.get(str(flat.get("trainer", "ppo")), schema.Ppo).model_fields
+        if "gamma" not in own and _has_gamma(flat.get("reward_signals")):
+            flat.pop("gamma", None)
         for key, value in sorted(flat.items(), key=lambda item: item[0] == "gamma"):
             if key in _HYPERPARAMETERS and key not in known:
                 if key in own:
@@ -81,6 +84,11 @@ def _from_flat(reader: Reader) -> Document:
                 section = {renamed: flat[key] for key, renamed in keys.items() if key in flat}
                 _put(new, top + place, section, old, origins[switch])
     return new
+
+
+def _has_gamma(signals: Any) -> bool:
+    extrinsic = signals.get("extrinsic") if isinstance(signals, Mapping) else None
+    return isinstance(extrinsic, Mapping) and "gamma" in extrinsic
 
 
 def _add_samplers(reader: Reader, samplers: Mapping[str, Any], new: Document) -> None:
@@ -132,7 +140,8 @@ def _without_lesson_headings(parameter: Any) -> Any:
         return parameter
 
     def unwrapped(lesson: Any) -> Any:
-        has_heading = isinstance(lesson, Mapping) and len(lesson) == 1 and "value" not in lesson
+        is_heading = isinstance(lesson, Mapping) and len(lesson) == 1
+        has_heading = is_heading and not lesson.keys() & Lesson.model_fields.keys()
         return next(iter(lesson.values())) if has_heading else lesson
 
     return {**parameter, "curriculum": list(map(unwrapped, lessons))}

@@ -1,7 +1,9 @@
 """Checking one section of an ``mlagents-learn`` file, no more strictly than that tool does."""
 
 import copy
+import functools
 import logging
+import operator
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
@@ -65,15 +67,13 @@ class Reader:
                 refusals.append(self.where(path) + describe_value(problem, ".".join(path)))
                 continue
             unknown = describe_unknown(path[-1], keys_beside(model, inner))
-            if _is_lenient(path):
+            section = functools.reduce(operator.getitem, problem["loc"][:-1], data)
+            if _is_lenient(path, section):
                 self.warn(path, f"{unknown} It is left out, as mlagents-learn leaves it out.")
-                section = data
-                for key in problem["loc"][:-1]:
-                    section = section[key]
                 del section[problem["loc"][-1]]
             else:
                 refusals.append(self.where(path) + unknown)
-        if refusals:
+        if len(refusals) == len(problems):  # or some may have followed from the keys now gone
             raise InputError("\n".join(refusals[:MOST_PROBLEMS]))
         return self.read(model, data, place)
 
@@ -96,8 +96,10 @@ def _homes(key: str) -> Iterator[str]:
                 yield f"under {'.'.join(path[:-1]) or top}"
 
 
-def _is_lenient(path: KeyPath) -> bool:
+def _is_lenient(path: KeyPath, section: dict[str, Any]) -> bool:
     beside_a_sampler = path[0] == "environment_parameters" and (
         len(path) == 3 or path[-2] == "value"
     )
-    return beside_a_sampler or (len(path) > 1 and path[-2] in _LENIENT)
+    if beside_a_sampler:
+        return "curriculum" in section or {"sampler_type", "sampler_parameters"} <= section.keys()
+    return len(path) > 1 and path[-2] in _LENIENT
