@@ -17,6 +17,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent
 ENVIRONMENT = ROOT / ".venv"
 PYTHON = ENVIRONMENT / ("Scripts/python.exe" if sys.platform == "win32" else "bin/python")
+_TWO_FILES_AT_ONCE = ["--numprocesses=2", "--dist=loadfile"]
 TESTED_TORCH = "torch==2.13.0"
 
 
@@ -53,7 +54,9 @@ def _python(*arguments: str) -> bool:
 def main(arguments: "list[str]") -> int:
     set_up()
     if arguments[:1] == ["test"]:
-        return subprocess.call([str(PYTHON), "-m", "pytest", "-n2", *arguments[1:]], cwd=ROOT)
+        return subprocess.call(
+            [str(PYTHON), "-m", "pytest", *_TWO_FILES_AT_ONCE, *arguments[1:]], cwd=ROOT
+        )
     command = [str(PYTHON), "-P", "-m", "unity_rl", *(arguments or ["--help"])]
     if sys.platform != "win32":
         os.execv(command[0], command)

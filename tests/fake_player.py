@@ -57,6 +57,7 @@ def parse_arguments():
     add("--echo", action="store_true", help="send back what comes on a user's side channel")
     add("--protocol", default="1.5.0")
     add("--sleep", type=float, default=0)
+    add("--slow-while", type=Path, help="sleep a little at each step while this file exists")
     add("--slow-worker", type=int, help="the one that sleeps three times as long")
     add("--reward", type=float, help="a constant reward, in place of the task's")
     add("--late-behavior", type=int, help="the step at which a second behaviour appears")
@@ -154,6 +155,7 @@ class FakePlayer:
         hello.unity_output.rl_initialization_output.communication_version = options.protocol
         initialization = self.call(hello).rl_initialization_input
         random.seed(initialization.seed)
+        print("seed", initialization.seed, file=self.log)
         opening = self.call(UnityMessageProto()).rl_input
         self.note(seed=initialization.seed, side_channel=opening.side_channel.hex())
         self.note(num_areas=initialization.num_areas)
@@ -161,10 +163,13 @@ class FakePlayer:
         for step in range(10**9):
             self.maybe_die(step)
             time.sleep(options.sleep * (3 if options.slow_worker == self.worker else 1))
+            time.sleep(0.1 if options.slow_while and options.slow_while.exists() else 0)
             self.step(step)
 
     def hear(self, reply, step):
         frames = reply.side_channel
+        if reply.command == RESET:
+            print("reset", file=self.log)
         if frames or reply.command == RESET:
             self.note(told=frames.hex(), at=step, reset=reply.command == RESET)
         while frames and self.options.echo:

@@ -26,7 +26,7 @@ from unity_rl.settings.loading import (
 from unity_rl.settings.mlagents.translating import Switches
 from unity_rl.settings.registering import register, registered_with_options
 from unity_rl.settings.resuming import folder_to_resume, record_of, resumed_settings
-from unity_rl.settings.run import RunSettings
+from unity_rl.settings.run import RaySettings, RunSettings
 from unity_rl.settings.visits import env_settings, evaluation_settings, take_epsilon
 from unity_rl.storage.folder import CONFIGURATION, GIVEN_CONFIG, existing_run
 
@@ -51,6 +51,7 @@ def train(
     resume: bool = False,
     force: bool = False,
     inference: bool = False,
+    ray: str | None = None,
     side_channels: Sequence[Any] = (),
     progress: bool = True,
 ) -> dict[str, Any]:
@@ -91,7 +92,9 @@ def train(
     if not inference:
         warn_of_unused(settings)
     limit = settings.max_steps if "max_steps" in changes else None
-    occasion = Occasion(resume, force, inference, limit, Switchboard(side_channels), progress)
+    if ray is None and settings.ray != RaySettings():
+        logger.warning("The settings under 'ray' have no effect without --ray.")
+    occasion = Occasion(resume, force, inference, limit, Switchboard(side_channels), progress, ray)
     return run_training(settings, record, occasion)
 
 

@@ -34,6 +34,10 @@ class DivergedError(RunError):
             "Lower algorithm.learning_rate, and check the scene for huge rewards."
         )
         self.behavior = behavior
+        self._symptom = symptom
+
+    def __reduce__(self) -> tuple[type, tuple[str, str]]:
+        return type(self), (self.behavior, self._symptom)  # so that it can come from an actor
 
 
 class StoppedError(UnityRLError):

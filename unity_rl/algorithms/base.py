@@ -119,6 +119,11 @@ class Algorithm(ABC):
         return values.cpu().numpy().astype(np.float64) / self.reward_scaler.scale
 
     @property
+    def steps_until_update(self) -> int | None:
+        """If it learns from whole rollouts."""
+        return None
+
+    @property
     def progress(self) -> float:
         return min(self.transitions / self.context.max_steps, 1.0)
 

@@ -80,6 +80,10 @@ class Ppo(Algorithm):
         if self.updates == 0:  # later the normaliser holds still, so that each ratio starts at 1
             self.policy.encoder.observe(transitions.observations)
 
+    @property
+    def steps_until_update(self) -> int:
+        return self.settings.rollout_size - self._rollout_size
+
     def update(self) -> None:
         settings = self.settings
         if self._rollout_size < settings.rollout_size:

@@ -5,7 +5,6 @@ import struct
 import uuid
 import weakref
 from collections.abc import Hashable, Iterable, Iterator
-from typing import Any
 
 from mlagents_envs.side_channel import IncomingMessage, SideChannel
 from mlagents_envs.side_channel.environment_parameters_channel import EnvironmentParametersChannel
@@ -45,6 +44,9 @@ class Switchboard:
                 raise InputError(
                     f"Two side channels have the id {channel.channel_id}. Give each its own."
                 )
+        kinds = FloatPropertiesChannel | EnvironmentParametersChannel
+        # Their messages begin with the name of the value that they set.
+        self._keyed = {key for key, each in self._channels.items() if isinstance(each, kinds)}
         self._outboxes: weakref.WeakSet[Outbox] = weakref.WeakSet()
         self._standing: dict[Hashable, bytes] = {}
         self.is_opening = True  # until anything is sent
@@ -62,7 +64,7 @@ class Switchboard:
         for key, channel in self._channels.items():
             queued, channel.message_queue = channel.message_queue, []
             for payload in map(bytes, queued):
-                self._post(key, channel, payload)
+                self._post(key, payload)
         self.is_opening = False
         frames, outbox.frames = outbox.frames, []
         return b"".join(frames)
@@ -79,14 +81,43 @@ class Switchboard:
                     uuid.UUID(bytes_le=key),
                 )
 
-    def _post(self, key: bytes, channel: Any, payload: bytes) -> None:
+    def relay(self) -> "Relay":
+        return Relay(self._keyed, bool(self))
+
+    def _post(self, key: bytes, payload: bytes) -> None:
         frame = _FRAME_HEADER.pack(key, len(payload)) + payload
         for outbox in self._outboxes:
             outbox.frames.append(frame)
-        if isinstance(channel, FloatPropertiesChannel | EnvironmentParametersChannel):
+        if key in self._keyed:
             self._standing[key, IncomingMessage(payload).read_string()] = frame
         elif self.is_opening:
             self._standing[len(self._standing)] = frame
+
+
+class Relay(Switchboard):
+    """Stands in for a switchboard on another machine."""
+
+    def __init__(self, keyed: set[bytes], has_channels: bool) -> None:
+        super().__init__()
+        self._keyed, self._has_channels = keyed, has_channels
+        self._heard: list[bytes] = []
+
+    def __bool__(self) -> bool:
+        return self._has_channels
+
+    def __reduce__(self) -> tuple[type, tuple[set[bytes], bool]]:
+        return Relay, (self._keyed, self._has_channels)
+
+    def post(self, frames: bytes) -> None:
+        for key, payload in split_frames(frames):
+            self._post(key, payload)
+
+    def deliver(self, frames: bytes) -> None:
+        self._heard.append(frames)
+
+    def take_heard(self) -> bytes:
+        heard, self._heard = self._heard, []
+        return b"".join(heard)
 
 
 def split_frames(frames: bytes) -> Iterator[tuple[bytes, bytes]]:

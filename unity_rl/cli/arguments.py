@@ -91,6 +91,7 @@ def _build_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argume
     add("--seed", metavar="N", help="makes the run repeatable (default: random, and recorded)")
     add("--run-id", metavar="ID", help="the name of the run's folder (default: that of CONFIG)")
     add("--results-dir", metavar="DIR", help="where run folders go (default: results)")
+    add("--ray", metavar="ADDRESS|local", help="spread the players over a Ray cluster")
     add("--initialize-from", metavar="RUN", help="start from the weights of a run or a checkpoint")
     add = train.add_mutually_exclusive_group().add_argument
     add("--resume", action="store_true", help="carry on the run with the same ID")

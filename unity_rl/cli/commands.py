@@ -32,6 +32,7 @@ def train(arguments: Namespace) -> str:
         resume=arguments.resume or getattr(arguments, "--load"),
         force=arguments.force,
         inference=arguments.inference,
+        ray=arguments.ray,
         **options,
     )
     lines = [f"{summary['status'].capitalize()} after {summary['seconds']:.1f} s."]

@@ -2,7 +2,7 @@
 
 import functools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol, cast
 
@@ -46,6 +46,33 @@ class Experience:
     steps: int
     transitions: Transitions
     episodes: list[Episode]
+    staleness: int | None = None  # under Ray, the updates since the weights that acted
+    is_of_earlier_lesson: bool = False  # under Ray, it was asked for before parameters changed
+
+    @classmethod
+    def concatenate(cls, parts: Sequence["Experience"]) -> "Experience":
+        return cls(
+            sum(part.steps for part in parts),
+            Transitions.concatenate([part.transitions for part in parts]),
+            [episode for part in parts for episode in part.episodes],
+            max((part.staleness for part in parts if part.staleness is not None), default=None),
+            any(part.is_of_earlier_lesson for part in parts),
+        )
+
+
+class Source(Protocol):
+    """What the training loop gets its experience from: a ``Collector``, or Ray's actors."""
+
+    seconds: dict[str, float]  # where the time of the last collect went
+    exchanges: float  # so far, of a typical player
+
+    def reset(self) -> None: ...
+
+    def forget_episodes(self) -> None: ...
+
+    def take_statistics(self) -> list[Statistic]: ...
+
+    def collect(self) -> dict[str, Experience]: ...
 
 
 class Collector:
@@ -60,6 +87,7 @@ class Collector:
         self.trackers: dict[str, Tracker] = {}
         self.batches: dict[str, Steps] = {}  # of the last exchange
         self.seconds: dict[str, float] = {}  # where its time went
+        self.exchanges = 0.0
         self._pool = pool
         self._max_episode_steps = max_episode_steps
         self._noise_free_worker = noise_free_worker
@@ -78,10 +106,14 @@ class Collector:
     def take_statistics(self) -> list[Statistic]:
         return self._pool.take_statistics()
 
-    def collect(self) -> dict[str, Experience]:
-        """One exchange with every worker. The players are simulating again when it returns."""
+    def collect(self, received: dict[str, Steps] | None = None) -> dict[str, Experience]:
+        """One exchange with every worker. The players are simulating again when it returns.
+
+        ``received`` is the pool's last ``recv``, for a caller that had to see it first.
+        """
         started, waited, acting = time.perf_counter(), self._pool.waited_seconds, 0.0
-        batches = self.batches = self._pool.recv()
+        batches = self.batches = self._pool.recv() if received is None else received
+        self.exchanges += 1
         for worker in self._pool.take_lost_workers():
             for tracker in self.trackers.values():
                 tracker.forget_worker(worker)

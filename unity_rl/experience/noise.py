@@ -10,6 +10,8 @@ from unity_rl.steps import Actions
 
 
 class Noise(Protocol):
+    random: np.random.Generator
+
     def perturb(
         self, actions: Actions, forbidden: np.ndarray, state: np.ndarray, slots: np.ndarray
     ) -> None:

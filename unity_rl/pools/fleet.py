@@ -60,6 +60,7 @@ class Fleet:
         self._guardian: Guardian | None = None
         self._inbox: SimpleQueue[tuple[Player, bytes]] = SimpleQueue()
         self._failures: dict[int, list[float]] = {index: [] for index in self._workers}  # times
+        self._calls: Calls = {}
         self._last_look = time.monotonic()
         self.players: list[Player] = []
         self._listen(launch_number=0)
@@ -81,10 +82,11 @@ class Fleet:
     def wait(self, for_all: bool = False) -> Calls:
         """The next call of at least one player, and in lockstep of all, in their order.
 
-        One that is starting again holds up no other, even then.
+        One that is starting again holds up no other, even then. If ``check_stop`` ends the wait,
+        the next takes it up again.
         """
         is_optional = self._is_rejoining if for_all else self._is_optional
-        calls: Calls = {}
+        calls = self._calls
         while awaited := [player for player in self.players if not player.holds_call]:
             must_wait = not calls or not all(map(is_optional, awaited))
             call = self._next_call(awaited, _POLL_SECONDS if must_wait else 0)
@@ -98,6 +100,7 @@ class Fleet:
                     self._replace(player, error)
             if call is None and calls and not must_wait:
                 break
+        self._calls = {}
         return {player: calls[player] for player in self.players if player in calls}
 
     def relaunch_with_graphics(self, image_sensors: Sequence[str]) -> bool:

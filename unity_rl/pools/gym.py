@@ -50,7 +50,9 @@ class GymPool:
         copies: int,
         seed: int,
         frame_stack: int = 1,
+        first_worker: int = 0,
     ) -> None:
+        self._first_worker = first_worker
         self.process_count = self.restarts = 0
         self.waited_seconds = 0.0
         self._name = name
@@ -62,7 +64,8 @@ class GymPool:
         )
         self.specs = {name: self._spec}
         # Not seed + copy: runs with neighbouring seeds would then share most of their episodes.
-        self._seeds: list[int | None] = np.random.SeedSequence(seed).generate_state(copies).tolist()
+        seeds = np.random.SeedSequence(seed).generate_state(first_worker + copies)
+        self._seeds: list[int | None] = seeds[first_worker:].tolist()
         self._actions: np.ndarray | None = None
         self._latest: dict[int, list[np.ndarray]] = {}  # each copy's observations
 
@@ -148,7 +151,7 @@ class GymPool:
             if "action_mask" in info:
                 forbidden[row] = self._writer.forbidden(info["action_mask"])
         return Steps(
-            keys=agent_keys(np.array(copies, np.int64), 0, np.zeros(count, np.int32)),
+            keys=agent_keys(self._first_worker + np.array(copies), 0, np.zeros(count, np.int32)),
             observations=tuple(map(np.array, zip(*observations, strict=True))),
             rewards=np.array(rewards, np.float32),
             ended=np.array(ended),

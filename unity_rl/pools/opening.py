@@ -65,8 +65,9 @@ def open_pool(
             env_id.rpartition(":")[2],
             make,
             settings.worker_count,
-            (settings.seed or 0) + first_worker,
+            settings.seed or 0,
             settings.frame_stack,
+            first_worker,
         )
 
     from unity_rl.bridge.dialects import Briefing

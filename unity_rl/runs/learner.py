@@ -17,7 +17,7 @@ from unity_rl.experience.collector import Controller, Experience
 from unity_rl.experience.transitions import Transitions
 from unity_rl.runs.curriculum import Curriculum
 from unity_rl.runs.reporting import Reporter
-from unity_rl.settings.run import RunSettings
+from unity_rl.settings.run import NOISE_FREE_WORKER, RunSettings
 from unity_rl.storage.checkpoints import Checkpoint
 from unity_rl.storage.events import EVALUATION_TAG
 from unity_rl.storage.ranking import checkpoint_name
@@ -25,7 +25,6 @@ from unity_rl.storage.replay_files import ReplayFiles
 from unity_rl.storage.saving import Saver
 
 SCORE_EPISODES = 100
-NOISE_FREE_WORKER = 0
 
 logger = logging.getLogger(__name__)
 
@@ -116,8 +115,11 @@ class Learner:
             self.episodes += len(episodes)
             returns = [episode.total_reward for episode in episodes]
             self._add_returns(returns)
-            self._curriculum.add_returns(self.name, returns)
+            if not experience.is_of_earlier_lesson:
+                self._curriculum.add_returns(self.name, returns)
         self.reporter.add(transitions, episodes, apart)
+        if experience.staleness is not None:
+            self.reporter.add_staleness(experience.staleness)
         self._study(transitions)
 
     def log_and_save(self) -> None:

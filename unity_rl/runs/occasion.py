@@ -12,3 +12,4 @@ class Occasion(NamedTuple):
     inference_steps: int | None  # None plays until it is stopped
     channels: Switchboard
     show_progress: bool
+    ray: str | None  # a cluster's address

@@ -4,13 +4,14 @@ import logging
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 
 from unity_rl.bridge.channels import Switchboard
 from unity_rl.errors import PlayerError
 from unity_rl.experience.collector import Controller
-from unity_rl.pools.base import EnvPool
+from unity_rl.pools.base import EnvPool, Workers
 from unity_rl.pools.opening import open_pool
 from unity_rl.runs.learner import Learner
 from unity_rl.runs.playing import Trial, describe
@@ -28,7 +29,7 @@ class Evaluator:
     def __init__(
         self,
         settings: RunSettings,
-        training_pool: EnvPool,
+        training_pool: Workers,
         log_folder: Path,
         check_stop: Callable[[], None],
         channels: Switchboard,
@@ -36,7 +37,7 @@ class Evaluator:
         self._channels = channels
         self.shares_pool = settings.kind == "editor"
         self._settings = settings
-        self._pool = training_pool if self.shares_pool else None
+        self._pool = cast(EnvPool, training_pool) if self.shares_pool else None
         self._log_folder = log_folder
         self._check_stop = check_stop
         self._failed_launches = 0
@@ -74,7 +75,7 @@ class Evaluator:
         due = {name: each.own.evaluation for name, each in learners.items() if each.evaluation_due}
         seed = evaluation_seed(self._settings.seed)
 
-        def cast(name: str, spec: Spec) -> tuple[str, Controller] | None:
+        def choose(name: str, spec: Spec) -> tuple[str, Controller] | None:
             if name not in learners:
                 return None
             algorithm, settings = learners[name].algorithm, learners[name].own.algorithm
@@ -83,7 +84,7 @@ class Evaluator:
         counts = {name: each.episodes for name, each in due.items()}
         limit = self._settings.max_episode_steps or np.inf
         limit = int(min(limit, *(each.max_episode_steps for each in due.values())))
-        trial = Trial(pool, cast, counts, limit)
+        trial = Trial(pool, choose, counts, limit)
         values: dict[str, list[np.ndarray]] = defaultdict(list)
         for collected in trial.exchanges():
             for name in collected.keys() & due.keys():

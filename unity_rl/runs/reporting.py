@@ -61,6 +61,10 @@ class Reporter:
         if noise_free:
             self._samples["Environment/Noise-free Reward"] += noise_free
 
+    def add_staleness(self, updates: int) -> None:
+        self._samples["Ray/Staleness"].append(updates)
+        self._scene["Ray/Largest Staleness", "latest"] = [max(self._samples["Ray/Staleness"])]
+
     def add_statistics(self, reported: Iterable[Statistic]) -> None:
         for name, value, aggregation in reported:
             if len(self._scene) < MOST_STATISTICS or (name, aggregation) in self._scene:

@@ -12,7 +12,7 @@ from unity_rl.algorithms.base import Algorithm, Context
 from unity_rl.algorithms.off_policy import OffPolicyAlgorithm
 from unity_rl.algorithms.registry import choose_algorithm
 from unity_rl.errors import InputError
-from unity_rl.pools.base import EnvPool
+from unity_rl.pools.base import Workers
 from unity_rl.runs import hardware
 from unity_rl.runs.curriculum import Curriculum
 from unity_rl.runs.inference import Performer
@@ -34,7 +34,7 @@ class Roster:
     def __init__(
         self,
         settings: RunSettings,
-        pool: EnvPool,
+        pool: Workers,
         folder: RunFolder,
         device: torch.device,
         begin: Callable[[Collection[Path]], None],

@@ -12,8 +12,10 @@ from typing import Any
 
 from unity_rl import __version__
 from unity_rl.bridge.builds import absolute_path
+from unity_rl.cluster.opening import open_crew
 from unity_rl.errors import InputError, RunError, StoppedError
 from unity_rl.experience.action_table import read_action_table
+from unity_rl.pools.base import Workers
 from unity_rl.pools.opening import open_pool
 from unity_rl.runs.occasion import Occasion
 from unity_rl.runs.stopping import deferred_signals
@@ -51,14 +53,15 @@ def run_training(settings: RunSettings, config_record: str, occasion: Occasion) 
 
     with contextlib.ExitStack() as stack:
         check_stop = stack.enter_context(deferred_signals())
-        pool = open_pool(
-            _with_new_episodes(settings, folder),
-            folder.logs,
-            check_stop,
-            wait_for_play=settings.wait_for_play,
-            channels=occasion.channels,
-        )
-        stack.callback(pool.close)
+        place = _with_new_episodes(settings, folder), folder.logs, check_stop
+        pool: Workers
+        if occasion.ray is None:
+            pool = open_pool(
+                *place, wait_for_play=settings.wait_for_play, channels=occasion.channels
+            )
+            stack.callback(pool.close)
+        else:
+            pool = stack.enter_context(open_crew(occasion.ray, *place, occasion.channels))
         if settings.device not in ("auto", "cpu"):  # refused before there is a folder
             from unity_rl.runs.hardware import choose_device
 
@@ -110,7 +113,7 @@ def run_training(settings: RunSettings, config_record: str, occasion: Occasion) 
             except OSError as error:
                 logger.warning("Cannot write %s: %s.", folder.path / SUMMARY, error.strerror)
     if trainer.stopwatch.seconds["policy"]:  # there was more than the first exchange
-        logger.info("%s", describe_time(trainer.stopwatch.seconds, settings))
+        logger.info("%s", describe_time(trainer.stopwatch.seconds, settings, bool(occasion.ray)))
     return summary
 
 

@@ -8,6 +8,11 @@ from unity_rl.settings.algorithms import OffPolicySettings
 from unity_rl.settings.run import RunSettings
 
 _ALWAYS_SHOWN = ("players", "bridge", "policy", "learning")
+_ADVICE_UNDER_RAY = {
+    "players": "raise --num-envs, and add nodes for them",
+    "bridge": "raise ray.batch_exchanges or ray.players_per_actor",
+    "policy": "raise ray.batch_exchanges or ray.players_per_actor",
+}
 
 
 class Stopwatch:
@@ -27,7 +32,9 @@ class Stopwatch:
             self.seconds[part] += time.perf_counter() - started
 
 
-def describe_time(seconds: Mapping[str, float], settings: RunSettings) -> str:
+def describe_time(
+    seconds: Mapping[str, float], settings: RunSettings, uses_ray: bool = False
+) -> str:
     total = sum(seconds.values())
     shares = [
         f"{part} {duration / total:.0%}"
@@ -35,7 +42,10 @@ def describe_time(seconds: Mapping[str, float], settings: RunSettings) -> str:
         if part in _ALWAYS_SHOWN or duration >= 0.01 * total
     ]
     largest = max(seconds, key=seconds.__getitem__)
-    return f"Time: {', '.join(shares)}. To go faster, {_advice(largest, settings)}."
+    advice = _advice(largest, settings)
+    if uses_ray and largest in _ADVICE_UNDER_RAY:
+        advice = _ADVICE_UNDER_RAY[largest]
+    return f"Time: {', '.join(shares)}. To go faster, {advice}."
 
 
 def _advice(part: str, settings: RunSettings) -> str:

@@ -1,25 +1,24 @@
 """The training loop."""
 
 import contextlib
-import itertools
 import logging
 from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from unity_rl.errors import DivergedError, PausedError
-from unity_rl.experience.collector import Collector, Controller
-from unity_rl.pools.base import EnvPool
+from unity_rl.experience.collector import Collector, Controller, Source
+from unity_rl.pools.base import EnvPool, Workers
 from unity_rl.runs import hardware
 from unity_rl.runs.exporting import export_or_warn
-from unity_rl.runs.learner import NOISE_FREE_WORKER, Learner
+from unity_rl.runs.learner import Learner
 from unity_rl.runs.occasion import Occasion
 from unity_rl.runs.periodic import Evaluator
 from unity_rl.runs.playing import ABSENT_EXCHANGES
 from unity_rl.runs.progress import Progress
 from unity_rl.runs.roster import Roster
 from unity_rl.runs.timing import Stopwatch
-from unity_rl.settings.run import RunSettings
+from unity_rl.settings.run import NOISE_FREE_WORKER, RunSettings
 from unity_rl.steps import Spec
 from unity_rl.storage.folder import EVALUATION_LOGS, RunFolder
 
@@ -30,7 +29,7 @@ class Trainer:
     def __init__(
         self,
         settings: RunSettings,
-        pool: EnvPool,
+        pool: Workers,
         folder: RunFolder,
         begin: Callable[[Collection[Path]], None],
         check_stop: Callable[[], None],
@@ -50,8 +49,7 @@ class Trainer:
         self._occasion = occasion
         logs = folder.path / EVALUATION_LOGS
         self._evaluator = Evaluator(settings, pool, logs, check_stop, occasion.channels)
-        calm = NOISE_FREE_WORKER if settings.noise_free_worker else None
-        self._collector = Collector(pool, self._add_behavior, settings.max_episode_steps, calm)
+        self._collector = self._make_collector()
 
     @property
     def restarts(self) -> int:
@@ -84,17 +82,32 @@ class Trainer:
         self._roster.warn_of_idle_settings()
         return "solved" if all(learner.solved for learner in present) else "finished"
 
+    def _make_collector(self) -> Source:
+        settings = self._settings
+        if self._occasion.ray is None:
+            pool, calm = (
+                cast(EnvPool, self._pool),
+                NOISE_FREE_WORKER if settings.noise_free_worker else None,
+            )
+            return Collector(pool, self._add_behavior, settings.max_episode_steps, calm)
+        from unity_rl.cluster.collector import ClusterCollector
+        from unity_rl.cluster.crew import Crew
+
+        assert isinstance(self._pool, Crew)
+        return ClusterCollector(self._pool, self._add_behavior, self._learners, settings)
+
     def _train(self, progress: Progress) -> list[Learner]:
         """Until every behaviour that is still in the scene is done. Returns those."""
         collector, learners, stopwatch = self._collector, self._learners, self.stopwatch
-        last_heard: dict[str, int] = {}
-        exchanges = itertools.count()
+        last_heard: dict[str, float] = {}
+        first = collector.exchanges + 1
         # Out of lockstep, an exchange may be with a single player.
         patience = ABSENT_EXCHANGES * (
             1 if self._settings.lockstep else self._pool.process_count or 1
         )
         while True:
-            exchange, collected = next(exchanges), collector.collect()
+            collected = collector.collect()
+            exchange = collector.exchanges - first
             if last_heard:  # until then it was start-up
                 stopwatch.add(collector.seconds)
             if reported := collector.take_statistics():

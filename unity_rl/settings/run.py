@@ -16,6 +16,7 @@ from unity_rl.settings.parameters import Parameter
 
 FORMAT_VERSION = 1
 GYM_COPIES = 20
+NOISE_FREE_WORKER = 0
 RESTART_SETTINGS = ("max_restarts", "restart_period", "max_lifetime_restarts")
 
 EnvKind = Literal["build", "editor", "gym", "standin"]
@@ -134,6 +135,14 @@ class EvaluationSettings(Section):
         return self.idle(self.patience is None, "patience is not set", "min_improvement") | off
 
 
+class RaySettings(Section):
+    cpus_per_player: Annotated[float, Field(ge=0.001, le=1024)] = 1.0
+    players_per_actor: PositiveCount = 4
+    batch_exchanges: Annotated[PositiveCount, Field(le=10_000)] = 16
+    max_staleness: PositiveCount = 500
+    ship_build: bool = False
+
+
 class BehaviorSettings(Section):
     """What can differ between the behaviours of one scene."""
 
@@ -175,6 +184,7 @@ class RunSettings(BehaviorSettings, EnvSettings):
     compile: bool | None = None
     bf16: bool | None = None
     threads: Annotated[PositiveCount, Field(le=1024)] | None = None
+    ray: RaySettings = RaySettings()
     listed_behaviors_only: bool = False
     per_behavior: dict[str, BehaviorSettings] = Field(default_factory=dict)
 
@@ -268,6 +278,8 @@ class RunSettings(BehaviorSettings, EnvSettings):
                         f"it waits for '{criteria.behavior}', and the behaviours are "
                         + ", ".join(map(repr, self.per_behavior))
                     )
+        shipping = self.ray.idle(self.kind != "build", "env is not a build", "ship_build")
+        unused |= {f"ray.{key}": reason for key, reason in shipping.items()}
         inherited = super().unused()
         return (
             inherited

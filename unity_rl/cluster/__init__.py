@@ -1,0 +1,1 @@
+"""Players on the nodes of a Ray cluster, feeding one learner."""

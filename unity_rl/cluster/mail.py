@@ -1,0 +1,33 @@
+"""What the learner and an actor send each other."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from unity_rl.cluster.logs import LogPiece
+from unity_rl.errors import UnityRLError
+from unity_rl.experience.collector import Controller, Experience
+from unity_rl.settings.parameters import Sampler
+from unity_rl.steps import Spec, Statistic
+
+
+@dataclass(frozen=True)
+class Orders:
+    exchanges: int  # with 0, it only launches its players and hears their first decisions
+    controllers: Mapping[str, Controller]  # of the behaviours that it has none for yet
+    samplers: Mapping[str, Sampler]
+    resets: int  # how many the run has asked for so far
+    frames: bytes  # of the user's side channels
+
+
+@dataclass
+class Report:
+    experience: dict[str, Experience] = field(default_factory=dict)
+    exchanges: int = 0
+    is_playing: bool = False  # its players have started
+    specs: dict[str, Spec] = field(default_factory=dict)
+    statistics: list[Statistic] = field(default_factory=list)
+    frames: bytes = b""
+    restarts: int = 0  # since the last report
+    logs: list[LogPiece] = field(default_factory=list)
+    messages: list[tuple[int, str]] = field(default_factory=list)  # with their logging levels
+    error: UnityRLError | None = None
