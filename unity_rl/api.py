@@ -206,13 +206,13 @@ def inspect(
     timeout_wait: float | None = None,
     overrides: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
-    """Run an environment briefly, and describe each behaviour's agents, sensors and actions."""
-    from unity_rl.runs.inspection import run_inspection
+    """Describe each behaviour of an environment, which is run briefly, or of a ``.demo`` file."""
+    from unity_rl.runs.inspection import describe_recording, run_inspection
 
     if os.fspath(env).lower().endswith(".demo"):
-        raise InputError(
-            "unity-rl does not read .demo recordings. Give inspect the build that recorded it."
-        )
+        if env_args or timeout_wait or overrides:
+            logger.warning("Settings have no effect on a recording: no player is launched.")
+        return describe_recording(Path(env).expanduser())
     named = _given(env=env, env_args=env_args, timeout_wait=timeout_wait)
     return run_inspection(env_settings({"num_envs": 1}, {**(overrides or {}), **named}))
 

@@ -130,7 +130,7 @@ def _build_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argume
     check.add_argument("config", metavar="CONFIG", help=_CONFIG_HELP)
 
     inspect = command("inspect", "show an environment's behaviours, sensors and actions")
-    inspect.add_argument("env", metavar="ENV", help=_ENV_HELP)
+    inspect.add_argument("env", metavar="ENV|FILE.demo", help=f"{_ENV_HELP}; or a recording")
 
     for each in (train, evaluate):
         each.add_argument(

@@ -97,7 +97,11 @@ def inspect(arguments: Namespace) -> str:
     for name, behavior in result["behaviors"].items():
         lines += [
             name,
-            f"  agents: {behavior['agents']}",
+            *(
+                f"  {key.replace('_', ' ')}: {round(behavior[key], 3)}"
+                for key in ("agents", "steps", "episodes", "total_reward")
+                if key in behavior
+            ),
             *(f"  sensor: {item['shape']} {item['name']}" for item in behavior["sensors"]),
             f"  continuous actions: {behavior['continuous_actions']}",
             f"  discrete branches: {behavior['discrete_branches'] or 'none'}",

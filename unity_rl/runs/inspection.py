@@ -1,6 +1,7 @@
-"""Finding out what an environment observes and does."""
+"""Finding out what an environment, or a recording of one, observes and does."""
 
 from collections import defaultdict
+from pathlib import Path
 from typing import Any
 
 from unity_rl.experience.idle import IdlePolicy
@@ -9,6 +10,18 @@ from unity_rl.settings.run import EnvSettings
 
 # Long enough for behaviours with slow decision periods to show themselves.
 _EXCHANGES = 50
+
+
+def describe_recording(path: Path) -> dict[str, Any]:
+    from unity_rl.bridge.demonstrations import read_demonstration
+
+    recording = read_demonstration(path)
+    totals = {
+        "steps": len(recording.steps),
+        "episodes": int(recording.steps.ended.sum()),
+        "total_reward": float(recording.steps.rewards.sum(dtype=float)),
+    }
+    return {"behaviors": {recording.behavior: totals | recording.spec.to_dict()}}
 
 
 def run_inspection(settings: EnvSettings) -> dict[str, Any]:
