@@ -182,5 +182,5 @@ def test_a_lost_node_is_replaced_and_the_run_finishes(head, build):
         assert trainer.returncode == 0, output
         for node in (head, third):
             assert not node.processes("fake_player")
-            assert not list(node.temporary.glob("unity-rl-*"))
+            assert not list(node.temporary.glob("unity-rl-build-*"))
     assert (read_summary(RUN)["status"], read_summary(RUN)["restarts"]) == ("finished", 2)

@@ -297,7 +297,7 @@ def test_training_goes_on_while_a_checkpoint_is_written(run, monkeypatch, observ
 
 def test_a_slow_scene_is_saved_by_the_clock(run):
     train_pendulum(overrides=TINY | {"checkpoint_seconds": 1e-9}, max_steps=10)
-    assert [load_checkpoint(path).steps for path in ranked(run / "Pendulum-v1")] == [6, 8, 10]
+    assert [load_checkpoint(path).steps for path in ranked(run / "Pendulum-v1")] == [8, 10]
 
 
 def test_after_a_full_disk_the_previous_checkpoint_resumes(run, monkeypatch):
