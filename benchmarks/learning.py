@@ -32,7 +32,6 @@ ROWS = [
     *rows("cacla", "gym:Pendulum-v1", None, 60_000),
     *rows("ppo dqn sac", "gym:CartPole-v1", 475, 200_000),
     *(f"tuned/{path.name}" for path in sorted(HERE.glob("tuned/*.yaml"))),
-    *rows("sac", "gym:LunarLanderContinuous-v3", None, 60_000),
     *rows("ppo", "gym:LunarLander-v3", None, 1_000_000),
     *rows("sac", "gym:Hopper-v5", None, 1_000_000),
     *rows("sac", "gym:HalfCheetah-v5", None, 1_000_000),
@@ -50,6 +49,7 @@ def train_and_evaluate(row: str, seed: int) -> dict[str, float]:
         return {
             "solved": summary["status"] == "solved",
             "steps": behavior["steps"],
+            "training": behavior["mean_return"],
             "return": evaluate(run, episodes=20),
             "seconds": measured.seconds,
             "gigabytes": measured.peak_gigabytes,
@@ -69,7 +69,7 @@ def main() -> None:
     arguments = parser.parse_args()
     chosen = [row for pattern in arguments.patterns for row in ROWS if re.search(pattern, row)]
     chosen = arguments.row or chosen
-    digits = {"steps": 0, "return": 2} | (
+    digits = {"steps": 0, "training": 2, "return": 2} | (
         {"seconds": 0, "gigabytes": 2} if arguments.jobs == 1 else {}
     )
 

@@ -13,7 +13,7 @@ class Compiled:
     def __init__(self, recording: Recording, backend: str = "inductor") -> None:
         """Torch keeps what it builds, so a later run with the same shapes starts sooner."""
         module, self._state = to_graph(recording)
-        # Called from C++, the kernels of a small update take a sixth less time than from Python.
+        # The kernels of a small update are then called from C++, which costs less than Python.
         is_cpp = backend == "inductor" and not self._state[0].is_cuda
         self._function = torch.compile(
             module,
