@@ -18,7 +18,14 @@ __all__ = [
     "UnityVecEnv",
     "UnityVectorEnv",
 ]
-_MODULES = dict(zip(__all__, ["pool", "gym", "brains", "zoo", "baselines", "gym"], strict=True))
+_MODULES = {
+    "Pool": "pool",
+    "UnityEnv": "gym",
+    "UnityEnvironment": "brains",
+    "UnityParallelEnv": "zoo",
+    "UnityVecEnv": "baselines",
+    "UnityVectorEnv": "gym",
+}
 _EXTRAS = {"zoo": "pettingzoo", "baselines": "stable-baselines3"}
 
 

@@ -175,7 +175,8 @@ class UnityEnvironment:
         infos = {}
         for name, own in reports.items():
             spec = self._pool.specs[name]
-            self.brains.setdefault(name, BrainParameters(name, spec))
+            if name not in self.brains:
+                self.brains[name] = BrainParameters(name, spec)
             # An ending comes ahead of the decisions, but its agent must keep its place.
             self._agents[name] = keys = sorted(
                 own, key=lambda key: (_is_gone(own[key]), own[key].row)

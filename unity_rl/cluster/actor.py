@@ -22,7 +22,7 @@ from unity_rl.errors import InputError, UnityRLError
 from unity_rl.experience.collector import Collector, Controller, Experience
 from unity_rl.pools.base import EnvPool
 from unity_rl.pools.opening import open_pool, player_program
-from unity_rl.settings.run import NOISE_FREE_WORKER, RunSettings
+from unity_rl.settings.run import RunSettings
 from unity_rl.steps import Steps
 
 if TYPE_CHECKING:
@@ -134,9 +134,11 @@ class Actor:
             channels=assignment.relay,
             first_worker=assignment.first_worker,
         )
-        calm = NOISE_FREE_WORKER if settings.noise_free_worker else None
         self._collector = Collector(
-            pool, lambda name, _: self._controllers[name], settings.max_episode_steps, calm
+            pool,
+            lambda name, _: self._controllers[name],
+            settings.max_episode_steps,
+            settings.calm_worker,
         )
         self._resets, self._samplers = orders.resets, orders.samplers
         pool.set_parameters(orders.samplers)

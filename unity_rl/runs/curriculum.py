@@ -44,7 +44,7 @@ class Curriculum:
         """Call after each exchange, with each behaviour's share of its steps. Returns those met."""
         met = []
         for name, number in self.lessons.items():
-            *earlier, _ = self._parameters[name].lessons
+            earlier = (self._parameters[name].curriculum or ())[:-1]
             criteria = earlier[number].completion_criteria if number < len(earlier) else None
             if criteria and self._is_met(name, criteria, progress):
                 met.append(criteria)

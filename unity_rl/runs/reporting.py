@@ -21,6 +21,7 @@ from unity_rl.storage.events import LENGTH_TAG, RETURN_TAG, SECONDS_TAG, EventLo
 MOST_STATISTICS = 1000  # names, in one point
 _BATCHES_IN_HISTOGRAMS = 16
 _GROUP_TAG = "Environment/Group Cumulative Reward"
+_STALENESS_TAG = "Ray/Staleness"
 
 
 class Reporter:
@@ -62,8 +63,7 @@ class Reporter:
             self._samples["Environment/Noise-free Reward"] += noise_free
 
     def add_staleness(self, updates: int) -> None:
-        self._samples["Ray/Staleness"].append(updates)
-        self._scene["Ray/Largest Staleness", "latest"] = [max(self._samples["Ray/Staleness"])]
+        self._samples[_STALENESS_TAG].append(updates)
 
     def add_statistics(self, reported: Iterable[Statistic]) -> None:
         for name, value, aggregation in reported:
@@ -79,6 +79,8 @@ class Reporter:
         scalars |= {tag: statistics.fmean(values) for tag, values in self._samples.items()}
         for tag in self._samples.keys() & {RETURN_TAG, _GROUP_TAG}:
             histograms[f"{tag}_hist"] = np.array(self._samples[tag])
+        if staleness := self._samples.get(_STALENESS_TAG):
+            scalars["Ray/Largest Staleness"] = max(staleness)
         self._samples.clear()
         for name, number in self._curriculum.lessons.items():
             scalars[f"Environment/Lesson Number/{name}"] = number

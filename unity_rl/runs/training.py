@@ -18,7 +18,7 @@ from unity_rl.runs.playing import ABSENT_EXCHANGES
 from unity_rl.runs.progress import Progress
 from unity_rl.runs.roster import Roster
 from unity_rl.runs.timing import Stopwatch
-from unity_rl.settings.run import NOISE_FREE_WORKER, RunSettings
+from unity_rl.settings.run import RunSettings
 from unity_rl.steps import Spec
 from unity_rl.storage.folder import EVALUATION_LOGS, RunFolder
 
@@ -85,11 +85,8 @@ class Trainer:
     def _make_collector(self) -> Source:
         settings = self._settings
         if self._occasion.ray is None:
-            pool, calm = (
-                cast(EnvPool, self._pool),
-                NOISE_FREE_WORKER if settings.noise_free_worker else None,
-            )
-            return Collector(pool, self._add_behavior, settings.max_episode_steps, calm)
+            pool, limit = cast(EnvPool, self._pool), settings.max_episode_steps
+            return Collector(pool, self._add_behavior, limit, settings.calm_worker)
         from unity_rl.cluster.collector import ClusterCollector
         from unity_rl.cluster.crew import Crew
 

@@ -206,6 +206,11 @@ class RunSettings(BehaviorSettings, EnvSettings):
         return behaviors
 
     @property
+    def calm_worker(self) -> int | None:
+        """The one that never explores."""
+        return NOISE_FREE_WORKER if self.noise_free_worker else None
+
+    @property
     def every_behavior(self) -> list[BehaviorSettings]:
         return [self, *self.per_behavior.values()]
 
