@@ -1,11 +1,14 @@
 """Build the messages that a player sends, with the fields that Unity's C# SDK fills."""
 
+import functools
 import io
 from collections.abc import Iterable, Sequence
 
 import numpy as np
+from mlagents_envs.communicator_objects.agent_info_pb2 import AgentInfoProto
 from mlagents_envs.communicator_objects.unity_message_pb2 import UnityMessageProto
 
+from .game import Entry, Side
 from .scene import Behavior
 
 OK = 200
@@ -14,7 +17,9 @@ PACKAGE_VERSION = "4.0.0"
 
 _NO_DIMENSION_PROPERTY = 1
 _SPATIAL = 2
+_VARIABLE_SIZE = 4
 _PNG = 1
+_GOAL = 1
 
 
 class ProtocolError(Exception):
@@ -38,12 +43,14 @@ def greeting() -> UnityMessageProto:
     return message
 
 
-def add_brain_parameters(message: UnityMessageProto, behavior: Behavior) -> None:
+def add_brain_parameters(
+    message: UnityMessageProto, name: str, continuous: int, branches: Sequence[int]
+) -> None:
     brains = message.unity_output.rl_initialization_output.brain_parameters
-    brain = brains.add(brain_name=behavior.name, is_training=True)
-    brain.action_spec.num_continuous_actions = behavior.continuous_actions
-    brain.action_spec.num_discrete_actions = len(behavior.discrete_branches)
-    brain.action_spec.discrete_branch_sizes.extend(behavior.discrete_branches)
+    brain = brains.add(brain_name=name, is_training=True)
+    brain.action_spec.num_continuous_actions = continuous
+    brain.action_spec.num_discrete_actions = len(branches)
+    brain.action_spec.discrete_branch_sizes.extend(branches)
 
 
 def add_entries(
@@ -82,6 +89,28 @@ def add_entries(
                 entry.observations[index].compressed_data = picture(sensor[agent], "PNG")
             else:
                 entry.observations[index].float_data.data.extend(sensor[agent].tolist())
+
+
+def fill_entry(info: AgentInfoProto, entry: Entry, agent_id: int, group_id: int) -> None:
+    info.CopyFrom(_blank_entry(entry.agent.side))
+    info.id, info.reward, info.done = agent_id, entry.reward, entry.done
+    info.max_step_reached = entry.truncated
+    info.group_id, info.group_reward = group_id, entry.group_reward
+    for observation, values in zip(info.observations, entry.observations, strict=True):
+        observation.float_data.data.extend(values)
+
+
+@functools.cache
+def _blank_entry(side: Side) -> AgentInfoProto:
+    info = AgentInfoProto()
+    for sensor in side.sensors:
+        info.observations.add(
+            name=sensor.name,
+            shape=sensor.shape,
+            dimension_properties=[_VARIABLE_SIZE, _NO_DIMENSION_PROPERTY][-len(sensor.shape) :],
+            observation_type=_GOAL * sensor.is_goal,
+        )
+    return info
 
 
 def picture(pixels: np.ndarray, kind: str) -> bytes:

@@ -11,11 +11,11 @@ _VARINT, _SIZED, _FLOAT = 0, 2, 5
 def field(number: int, value: int | float | str | bytes) -> bytes:
     """A nested message, or a packed list, is given as its bytes."""
     if isinstance(value, float):
-        return _varint(number << 3 | _FLOAT) + struct.pack("<f", value)
+        return varint(number << 3 | _FLOAT) + struct.pack("<f", value)
     if isinstance(value, int):
-        return _varint(number << 3 | _VARINT) + _varint(value % 2**64)
+        return varint(number << 3 | _VARINT) + varint(value % 2**64)
     content = value.encode() if isinstance(value, str) else value
-    return _varint(number << 3 | _SIZED) + _varint(len(content)) + content
+    return varint(number << 3 | _SIZED) + varint(len(content)) + content
 
 
 def floats(values: np.ndarray) -> bytes:
@@ -56,7 +56,7 @@ class Fields:
         return list(map(Fields, self._values[number]))
 
 
-def _varint(value: int) -> bytes:
+def varint(value: int) -> bytes:
     groups = [value >> shift & 0x7F for shift in range(0, value.bit_length() or 1, 7)]
     return bytes([*(group | 0x80 for group in groups[:-1]), groups[-1]])
 

@@ -11,7 +11,6 @@ from typing import Any
 
 from unity_rl.bridge.channels import Switchboard
 from unity_rl.errors import InputError
-from unity_rl.experience.action_table import read_action_table
 from unity_rl.pools.opening import player_program
 from unity_rl.runs.occasion import Occasion
 from unity_rl.settings.algorithms import CustomSettings
@@ -58,9 +57,9 @@ def train(
     """Train, and return what is written to ``summary.json``; its ``run`` is the run's folder.
 
     ``config`` is a preset's name, a YAML file or a mapping, in our format or in that of
-    mlagents-learn. ``overrides`` changes any setting by
-    its dotted key, as ``--set`` does. The named arguments beat both. Ctrl+C saves and returns with
-    the status ``stopped``, and ``resume`` carries on from there.
+    mlagents-learn. ``overrides`` changes any setting by its dotted key, as ``--set`` does. The
+    named arguments beat both. Ctrl+C saves and returns with the status ``stopped``, and ``resume``
+    carries on from there.
     """
     from unity_rl.runs.session import run_training
 
@@ -172,6 +171,8 @@ def plot(
 
 def check(config: Config, *, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
     """Return a config's resolved settings. Nothing is started; a missing build is a warning."""
+    from unity_rl.runs.materials import read_materials
+
     given = read_config(config)
     settings = load_settings(given, overrides)
     for name, is_on in (given.switches or Switches())._asdict().items():
@@ -191,11 +192,7 @@ def check(config: Config, *, overrides: Mapping[str, Any] | None = None) -> dict
             Path(place, source).expanduser().exists() for place in ("", settings.results_dir)
         ):
             logger.warning("initialize_from is %s, which is missing.", source)
-    for table in settings.action_tables():
-        if Path(table).expanduser().exists():
-            read_action_table(table)
-        else:
-            logger.warning("The action table %s is missing.", table)
+    read_materials(settings, may_be_missing=True)
     return settings.to_dict()
 
 

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ class Sensor:
     name: str
     shape: tuple[int, ...]  # an image or grid is [channels, height, width]
     dtype: str = "float32"  # or uint8, for an image whose 255 stands for 1
+    role: str = "plain"  # or goal, or entities for the rows of a BufferSensor
 
     @property
     def is_image(self) -> bool:
@@ -46,6 +47,15 @@ class Spec:
         types, other_types = ([sensor.dtype for sensor in spec.sensors] for spec in (self, other))
         return self.fits(other) and types == other_types
 
+    def read_as(self, trained: "Spec") -> "Spec":
+        """With the roles that its sensors had when a policy's networks were made."""
+        pairs = zip(self.sensors, trained.sensors, strict=True)
+        return replace(self, sensors=tuple(replace(own, role=old.role) for own, old in pairs))
+
+    def with_memory(self, size: int) -> "Spec":
+        """An agent's memory, if it has any, travels and is stored as its last observation."""
+        return replace(self, sensors=(*self.sensors, Sensor("memory", (size,)))) if size else self
+
     def __str__(self) -> str:
         return (
             f"observations {[list(sensor.shape) for sensor in self.sensors]}, "
@@ -71,6 +81,7 @@ class Actions:
     continuous: np.ndarray  # [agents, continuous actions] float32; a pool clips to [-1, 1]
     discrete: np.ndarray  # [agents, branches] int64
     log_probabilities: np.ndarray | None = None  # [agents], for on-policy learning
+    memory: np.ndarray | None = None  # [agents, memory size], for their next decisions
 
     def __len__(self) -> int:
         return len(self.continuous)
@@ -159,6 +170,16 @@ def agent_keys(worker: int | np.ndarray, stream: int, ids: np.ndarray) -> np.nda
 
 def key_workers(keys: np.ndarray) -> np.ndarray:
     return keys >> (_ID_BITS + _STREAM_BITS)
+
+
+def key_streams(keys: np.ndarray) -> np.ndarray:
+    """With their workers, so that no two in a run are alike."""
+    return keys >> _ID_BITS
+
+
+def group_keys(keys: np.ndarray, group_ids: np.ndarray) -> np.ndarray:
+    """0 for an agent that is in no group."""
+    return np.where(group_ids == 0, 0, key_streams(keys) << _ID_BITS | group_ids & 2**31 - 1)
 
 
 def key_ids(keys: np.ndarray) -> np.ndarray:

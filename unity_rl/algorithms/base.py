@@ -15,15 +15,19 @@ from torch import Tensor
 
 from unity_rl.acceleration.repeating import Inputs, Repeater, Result
 from unity_rl.algorithms.bookkeeping import Averages, UpdateSchedule
+from unity_rl.algorithms.cloning import Cloning
 from unity_rl.experience.collector import Controller
-from unity_rl.experience.transitions import Transitions
+from unity_rl.experience.recordings import Recordings
+from unity_rl.experience.transitions import Membership, Transitions
 from unity_rl.networks.normalizers import RewardScaler
 from unity_rl.networks.optimizers import Optimizer
 from unity_rl.networks.policy import Policy
-from unity_rl.settings.algorithms import LearningSettings
+from unity_rl.settings.algorithms import BuiltInSettings, LearningSettings
+from unity_rl.signals.mixing import RewardSignals
 from unity_rl.steps import Spec
 
 VALUE_TAG = "Policy/Extrinsic Value"
+_OPTIONAL = ("signals", "cloning")
 
 # From row numbers of replay, to the saved parts that hold them, each with its first number.
 RowReader = Callable[[range], Iterable[tuple[int, Mapping[str, np.ndarray]]]]
@@ -41,6 +45,7 @@ class Context:
     tape: bool = False
     bf16: bool = False  # for the hidden layers of critics
     compile_from: int | None = None  # the first update to be compiled
+    recordings: Recordings = dataclasses.field(default_factory=Recordings)
 
 
 class Algorithm(ABC):
@@ -64,6 +69,19 @@ class Algorithm(ABC):
         self._has_schedule = settings.learning_rate_schedule != "constant"
         self._reward_clip = settings.reward_clip
         self._reward_scale = settings.reward_scale
+        self._recordings = {
+            name: context.recordings.transitions(each, context.spec)
+            for name, each in settings.recordings.items()
+        }
+        self.signals = self.cloning = None
+        if settings.signals:
+            self.signals = RewardSignals(
+                context.spec, self.policy, settings, context.recordings, context.tape
+            )
+        if isinstance(settings, BuiltInSettings) and settings.cloning:
+            self.cloning = Cloning(
+                self.policy, self._recordings["cloning"], settings.cloning, settings, context.tape
+            )
 
     @staticmethod
     @abstractmethod
@@ -77,15 +95,38 @@ class Algorithm(ABC):
     def controller(self) -> Controller:
         """How to act while training."""
 
+    def study_recordings(self) -> None:
+        """Call before the first step, once any checkpoint is loaded."""
+        if self.transitions == 0:
+            for recorded in {id(each): each for each in self._recordings.values()}.values():
+                self.policy.encoder.observe(recorded.observations)
+            if self.cloning:
+                self.clone(self.cloning.settings.initial_updates)
+
+    def clone(self, updates: int) -> None:
+        if self.cloning and (metrics := self.cloning.run(updates, self.transitions)):
+            self.averages.add(metrics)
+
+    def with_shaped_rewards(self, transitions: Transitions) -> Transitions:
+        if not self._reward_clip and self._reward_scale == 1:
+            return transitions
+
+        def shaped(rewards: np.ndarray) -> np.ndarray:
+            limit = self._reward_clip or np.inf
+            return rewards.clip(-limit, limit) * self._reward_scale
+
+        if membership := transitions.membership:
+            given = Membership(*membership)
+            membership = given._replace(own_rewards=shaped(given.own_rewards))
+        return dataclasses.replace(
+            transitions,
+            rewards=shaped(transitions.rewards),
+            branch_rewards=shaped(transitions.branch_rewards),
+            membership=membership,
+        )
+
     def observe(self, transitions: Transitions) -> None:
-        if self._reward_clip or self._reward_scale != 1:
-            limit, scale = self._reward_clip or np.inf, self._reward_scale
-            transitions = dataclasses.replace(
-                transitions,
-                rewards=transitions.rewards.clip(-limit, limit) * scale,
-                branch_rewards=transitions.branch_rewards.clip(-limit, limit) * scale,
-            )
-        self.store(transitions)
+        self.store(self.with_shaped_rewards(transitions))
         self.transitions += len(transitions)
         self.episodes += int(np.count_nonzero(transitions.terminated | transitions.truncated))
         self.follow_schedules()
@@ -105,17 +146,19 @@ class Algorithm(ABC):
         return self.repeater(learn, batch, key)
 
     @abstractmethod
-    def state_values(self, observations: list[Tensor], forbidden: Tensor) -> Tensor:
-        """[batch], in scaled rewards."""
+    def state_values(self, observations: list[Tensor], forbidden: Tensor) -> Tensor | None:
+        """[batch], in scaled rewards, if it has a critic that can say."""
 
     @torch.no_grad()
     def estimate_values(
         self, observations: Sequence[np.ndarray], forbidden: np.ndarray
-    ) -> np.ndarray:
+    ) -> np.ndarray | None:
         """[batch], in the scene's rewards. Asking changes nothing, random state included."""
         device = self.context.device
         with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
             values = self.state_values(list(map(self.tensor, observations)), self.tensor(forbidden))
+        if values is None:
+            return None
         return values.cpu().numpy().astype(np.float64) / self.reward_scaler.scale
 
     @property
@@ -153,8 +196,8 @@ class Algorithm(ABC):
         return counters | {name: part.state_dict() for name, part in self._parts().items()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        for name, part in self._parts().items():
-            part.load_state_dict(state[name])
+        for name, part in self._parts().items():  # the optional ones may have been added since
+            part.load_state_dict(state.get(name, {}) if name in _OPTIONAL else state[name])
         self.transitions, self.episodes = state["transitions"], state["episodes"]
         self.updates = state["updates"]
         self.follow_schedules()
@@ -162,7 +205,7 @@ class Algorithm(ABC):
     def load_weights(self, state: dict[str, Any]) -> None:
         """Another run's networks and normalisers, without its optimisers, schedules or counters."""
         for name, part in self._parts().items():
-            if not isinstance(part, Optimizer | UpdateSchedule):
+            if not isinstance(part, Optimizer | UpdateSchedule) and name not in _OPTIONAL:
                 part.load_state_dict(state[name])
 
     def random_state(self) -> dict[str, Any]:

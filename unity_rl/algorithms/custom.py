@@ -11,7 +11,7 @@ from unity_rl.algorithms.base import Algorithm, Context, RowReader
 from unity_rl.errors import InputError
 from unity_rl.experience.collector import Controller
 from unity_rl.experience.transitions import Transitions
-from unity_rl.networks.policy import Policy
+from unity_rl.networks.policy import Policy, make_clipped_policy
 from unity_rl.settings.algorithms import CustomSettings
 from unity_rl.settings.registering import registered_with_options
 from unity_rl.steps import Spec
@@ -44,9 +44,7 @@ class Custom(Algorithm):
 
     @staticmethod
     def make_policy(spec: Spec, settings: CustomSettings) -> Policy:
-        policy = Policy(spec, settings, "clipped")
-        policy.actor.start_near_zero()
-        return policy
+        return make_clipped_policy(spec, settings)
 
     def __init__(self, context: Context, settings: CustomSettings) -> None:
         super().__init__(context, settings)
@@ -69,8 +67,8 @@ class Custom(Algorithm):
     def update(self) -> None:
         pass  # the user's learn has done that, if it was time
 
-    def state_values(self, observations: list[Tensor], forbidden: Tensor) -> Tensor:
-        return torch.full((len(forbidden),), torch.nan)  # we know of no critic
+    def state_values(self, observations: list[Tensor], forbidden: Tensor) -> None:
+        return None  # we know of no critic
 
     def state_dict(self) -> dict[str, Any]:
         state = super().state_dict()

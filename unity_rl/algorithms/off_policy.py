@@ -1,5 +1,6 @@
 """Feeding an algorithm from replay. As in ``base``, no learning rule lives here."""
 
+import dataclasses
 from abc import abstractmethod
 from collections.abc import Hashable
 from typing import Any, NamedTuple
@@ -10,12 +11,15 @@ from torch import Tensor
 
 from unity_rl.algorithms.base import Algorithm, Context, RowReader
 from unity_rl.algorithms.bookkeeping import UpdateSchedule
+from unity_rl.algorithms.minibatches import window_tensors
 from unity_rl.algorithms.mirror import mirror_if_it_fits
 from unity_rl.experience.replay import Replay, Sample, default_capacity, refuse_if_too_large
 from unity_rl.experience.transitions import Transitions
 from unity_rl.experience.warmup import Warmup
+from unity_rl.experience.windows import Windows
 from unity_rl.networks.optimizers import Target
 from unity_rl.settings.algorithms import OffPolicySettings
+from unity_rl.signals.base import Moves
 
 
 class Batch(NamedTuple):
@@ -28,6 +32,9 @@ class Batch(NamedTuple):
     next_observations: list[Tensor]
     next_forbidden: Tensor
     weights: Tensor | None = None  # [batch], under prioritised replay
+    # With memory:
+    windows: Windows[Tensor] | None = None
+    last_rows: Tensor | None = None  # [batch], the row of the last step that each return sums
 
 
 class OffPolicyAlgorithm(Algorithm):
@@ -37,19 +44,18 @@ class OffPolicyAlgorithm(Algorithm):
         super().__init__(context, settings)
         self._settings = settings
         self._per_branch = per_branch
-        capacity = settings.replay_size or max(
-            default_capacity(context.spec), 2 * settings.batch_size
-        )
+        stored = context.spec.with_memory(self.policy.memory_size)
+        capacity = settings.replay_size or max(default_capacity(stored), 2 * settings.batch_size)
         exponent = (
             settings.prioritized_replay.alpha if settings.prioritized_replay.enabled else None
         )
-        refuse_if_too_large(context.spec, capacity, context.replay_bytes_taken)
-        self.replay = Replay(context.spec, capacity, context.replay_seed, exponent, per_branch)
+        refuse_if_too_large(stored, capacity, context.replay_bytes_taken)
+        self.replay = Replay(stored, capacity, context.replay_seed, exponent, per_branch)
         self.replay_bytes = capacity * self.replay.row_bytes
         self.mirror = mirror_if_it_fits(self.replay, context.device)
         self._refill = 0  # the transitions that a resumed run needs before it updates
         self.schedule = UpdateSchedule(settings.steps_per_update, settings.warmup)
-        self.warmup = Warmup(context.spec, settings.warmup, context.warmup_seed)
+        self.warmup = Warmup(context.spec, settings.warmup, context.warmup_seed, context.recordings)
 
     @abstractmethod
     def learn(self, batch: Batch) -> tuple[dict[str, Tensor], Tensor]:
@@ -68,23 +74,24 @@ class OffPolicyAlgorithm(Algorithm):
             if isinstance(part, Target):
                 part.step()
 
+    def study_recordings(self) -> None:
+        super().study_recordings()
+        recorded = self._recordings.get("replay_recording")
+        if recorded is not None and not self.replay.transition_count:
+            self._add(self.with_shaped_rewards(recorded).with_blank_memory(self.policy.memory_size))
+
     def store(self, transitions: Transitions) -> None:
         self.policy.encoder.observe(transitions.observations)
-        rewards = transitions.branch_rewards.ravel() if self._per_branch else transitions.rewards
-        self.reward_scaler.update(rewards)
-        self.replay.add(transitions)
+        self._add(transitions)
         needed = max(self._settings.batch_size, 0 if self.replay.is_full else self._refill)
         self.schedule.add(len(transitions), self.replay.transition_count >= needed)
 
     def update(self) -> None:
         settings = self._settings
         for _ in range(self.schedule.take()):
-            sample = self.replay.sample(
-                settings.batch_size,
-                settings.n_step,
-                settings.gamma,
-                observations=self.mirror is None,
-            )
+            sample = self._sample()
+            if self.signals:
+                sample = self._with_signals(sample)
             metrics, errors = self.repeat(self.learn, self.to_batch(sample), self.variant)
             self.update_targets()
             if settings.prioritized_replay.enabled:
@@ -92,6 +99,7 @@ class OffPolicyAlgorithm(Algorithm):
                 self.replay.prioritize(sample.rows, sizes.cpu().numpy())
             self.averages.add(metrics)
             self.updates += 1
+            self.clone(1)
 
     def metrics(self) -> dict[str, float]:
         return super().metrics() | {"Policy/Replay Size": self.replay.transition_count}
@@ -119,6 +127,11 @@ class OffPolicyAlgorithm(Algorithm):
         if (priority := self._settings.prioritized_replay).enabled:
             beta = priority.beta + (priority.final_beta - priority.beta) * self.progress
             weights = self.tensor(self.replay.importance_weights(sample.rows, beta))
+        windows = last_rows = None
+        if memory := self._settings.remembers:
+            assert sample.begins is not None and sample.spans is not None
+            windows = window_tensors(sample.begins, memory.sequence_length, self.context.device)
+            last_rows = self.tensor(np.arange(-1, len(sample.rows) - 1) + sample.spans)
         return Batch(
             observations=self._observations(sample.observations, sample.rows),
             forbidden=self.tensor(sample.forbidden),
@@ -129,7 +142,46 @@ class OffPolicyAlgorithm(Algorithm):
             next_observations=self._observations(sample.next_observations, sample.next_rows),
             next_forbidden=self.tensor(sample.next_forbidden),
             weights=weights,
+            windows=windows,
+            last_rows=last_rows,
         )
+
+    def _add(self, transitions: Transitions) -> None:
+        rewards = transitions.branch_rewards.ravel() if self._per_branch else transitions.rewards
+        if self.signals:  # they are added only as steps are drawn, and are part of the scale
+            rewards = np.hypot(rewards, self.signals.typical_size)
+        self.reward_scaler.update(rewards)
+        self.replay.add(transitions)
+
+    def _sample(self) -> Sample:
+        settings = self._settings
+        rest = settings.n_step, settings.gamma, self.mirror is None
+        if memory := settings.remembers:
+            return self.replay.sample_sequences(settings.batch_size, memory.sequence_length, *rest)
+        return self.replay.sample(settings.batch_size, *rest)
+
+    def _with_signals(self, sample: Sample) -> Sample:
+        """What they pay is worked out afresh at each draw, since it changes as they learn."""
+        assert self.signals is not None
+        settings = self._settings
+        steps, counted = self.replay.steps_within(sample, settings.n_step, self.mirror is None)
+        moves = Moves(
+            self._observations(steps.observations, steps.rows),
+            self.tensor(steps.continuous_actions),
+            self.tensor(steps.discrete_actions),
+            self._observations(steps.next_observations, steps.next_rows),
+        )
+        paid, metrics = self.signals.pay(moves)
+        self.averages.add(metrics)
+        interval = settings.steps_per_signal_update or settings.steps_per_update
+        rate = settings.steps_per_update / interval
+        for _ in range(int((self.updates + 1) * rate) - int(self.updates * rate)):
+            self.averages.add(self.signals.learn(moves.rows(slice(settings.batch_size))))
+
+        discounts = settings.gamma ** np.arange(settings.n_step, dtype=np.float32)
+        sums = discounts @ (paid.reshape(counted.shape) * counted)
+        rewards = sample.rewards + (sums[:, None] if self._per_branch else sums)
+        return dataclasses.replace(sample, rewards=rewards)
 
     def _observations(self, sampled: tuple[np.ndarray, ...], rows: np.ndarray) -> list[Tensor]:
         return self.mirror.take(rows) if self.mirror else list(map(self.tensor, sampled))

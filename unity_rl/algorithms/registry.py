@@ -5,6 +5,7 @@ from unity_rl.algorithms.cacla import Cacla
 from unity_rl.algorithms.custom import Custom
 from unity_rl.algorithms.ddpg import Ddpg
 from unity_rl.algorithms.dqn import Dqn
+from unity_rl.algorithms.poca import Poca
 from unity_rl.algorithms.ppo import Ppo
 from unity_rl.algorithms.sac import Sac
 from unity_rl.errors import InputError
@@ -13,6 +14,7 @@ from unity_rl.steps import Spec
 ALGORITHMS: dict[str, type[Algorithm]] = {
     "sac": Sac,
     "ppo": Ppo,
+    "poca": Poca,
     "ddpg": Ddpg,
     "td3": Ddpg,
     "dqn": Dqn,

@@ -39,7 +39,7 @@ class Sac(OffPolicyAlgorithm):
     def __init__(self, context: Context, settings: SacSettings) -> None:
         super().__init__(context, settings)
         self.settings = settings
-        spec, device, features = context.spec, context.device, self.policy.encoder.size
+        spec, device, features = context.spec, context.device, self.policy.feature_size
         inputs, outputs = features + spec.continuous_actions, sum(spec.discrete_branches) or 1
         self.critics = make_critics(2, inputs, outputs, settings, context.bf16).to(device)
         self.value = None
@@ -55,8 +55,9 @@ class Sac(OffPolicyAlgorithm):
         def optimizer(*networks: nn.Module) -> Optimizer:
             return Optimizer(nn.ModuleList(networks).parameters(), settings, settings.learning_rate)
 
-        # Only the critics train the image encoders; the actor reads their features.
-        self.critic_optimizer = optimizer(self.critics, self.policy.encoder)
+        # Only the critics train the encoders and the memory; the actor reads their features.
+        perception = filter(None, (self.policy.encoder, self.policy.memory))
+        self.critic_optimizer = optimizer(self.critics, *perception)
         self.actor_optimizer = optimizer(self.policy.actor)
         self.value_optimizer = optimizer(self.value) if self.value else None
         self.temperature_optimizer = optimizer(self.log_temperatures)
@@ -65,7 +66,11 @@ class Sac(OffPolicyAlgorithm):
         return Controller(self.policy, explore=True, warmup=self.warmup)
 
     def learn(self, batch: Batch) -> tuple[dict[str, Tensor], Tensor]:
-        features = self.policy.encoder(batch.observations)
+        features, states = self.policy.perceive(batch.observations, batch.windows)
+        if states is not None and batch.last_rows is not None:
+            # The states in replay are what an earlier LSTM made of the past.
+            memory = states.detach().index_select(0, batch.last_rows)
+            batch = batch._replace(next_observations=[*batch.next_observations[:-1], memory])
         errors = self.critic_errors(features, batch)
         critic_losses = regression_loss(errors, self.settings.loss, batch.weights)
         self.critic_optimizer.minimize(critic_losses.sum())
@@ -109,7 +114,7 @@ class Sac(OffPolicyAlgorithm):
     def critic_errors(self, features: Tensor, batch: Batch) -> Tensor:
         """Q(s, a) − r − γ^k V̄(s'), as [2, batch]."""
         with torch.no_grad():
-            next_features = self.policy.encoder(batch.next_observations)
+            next_features, _ = self.policy.perceive(batch.next_observations)
             if self.value:
                 next_values = self.target.network(next_features).flatten()
             else:
@@ -139,7 +144,8 @@ class Sac(OffPolicyAlgorithm):
         return _total(*(self.log_temperatures[k] * (h - targets[k]) for k, h in entropies.items()))
 
     def state_values(self, observations: list[Tensor], forbidden: Tensor) -> Tensor:
-        return self.soft_values(self.critics, self.policy.encoder(observations), forbidden).values
+        features, _ = self.policy.perceive(observations)
+        return self.soft_values(self.critics, features, forbidden).values
 
     def follow_schedules(self) -> None:
         super().follow_schedules()

@@ -17,11 +17,16 @@ from unity_rl.errors import RunError
 from unity_rl.steps import Actions, Spec, Steps, agent_keys
 
 STREAMS_PER_LAUNCH = 1024
+_TEAM = re.compile(r"\?team=(-?\d{1,18})$")
 
 
 def behavior_name(wire_name: str) -> str:
     """``Walker?team=1`` is ``Walker``."""
-    return re.sub(r"\?team=-?\d+$", "", wire_name)
+    return _TEAM.sub("", wire_name)
+
+
+def team_of(wire_name: str) -> int:
+    return int(match[1]) if (match := _TEAM.search(wire_name)) else 0
 
 
 class _Stream:

@@ -4,6 +4,7 @@ Each record is a varint length and a protobuf message: the metadata, then from b
 parameters, and then an entry and an action for each step.
 """
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -32,12 +33,18 @@ class Demonstration:
     spec: Spec
     steps: Steps  # one entry for each record
     actions: Actions  # as recorded, with zeros where a record has none
+    action_record: str  # which seems to hold the answer to an observation: its own, or the next
+    endings_begin_episodes: bool  # in old releases, an ending shows the new episode's first state
 
 
 class _Records:
     def __init__(self, data: bytes) -> None:
         self.position = 0
         self._data = data
+
+    @property
+    def is_at_end(self) -> bool:
+        return self.position == len(self._data)
 
     def read(self, kind: Any) -> Any:
         size = 0
@@ -52,13 +59,29 @@ class _Records:
         raise MalformedEntryError("it is cut short")
 
 
-def read_demonstration(path: Path) -> Demonstration:
+def names_recordings(name: str) -> bool:
+    """Whether it is a ``.demo`` file, or a folder, which can only be one of those."""
+    return name.lower().endswith(".demo") or os.path.isdir(Path(name).expanduser())  # noqa: PTH112
+
+
+def find_recordings(path: Path) -> list[Path]:
+    """The file itself, or those in the folder."""
+    if not os.path.isdir(path):  # noqa: PTH112 (never raises)
+        return [path]
+    # macOS leaves a ._ file beside each one that it copies to another file system.
+    found = sorted(filter(Path.is_file, path.glob("[!.]*.[dD][eE][mM][oO]")))
+    if not found:
+        raise InputError(f"The folder {path} holds no .demo file. Give one that does, or a file.")
+    return found
+
+
+def read_demonstration(path: Path, image_order: str = "hwc") -> Demonstration:
     try:
         if path.stat().st_size > MAX_BYTES:
             raise InputError(f"{path} is over {MAX_BYTES // 1024**3} GiB. Record it in parts.")
-        return _read(_Records(path.read_bytes()))
+        return _read(_Records(path.read_bytes()), image_order)
     except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+        raise InputError(f"Cannot read the recording {path}: {error.strerror}.") from error
     except (MalformedEntryError, DecodeError) as error:
         reason = error if isinstance(error, MalformedEntryError) else "a record makes no sense"
         raise InputError(
@@ -67,7 +90,7 @@ def read_demonstration(path: Path) -> Demonstration:
         ) from error
 
 
-def _read(records: _Records) -> Demonstration:
+def _read(records: _Records, image_order: str) -> Demonstration:
     metadata = records.read(DemonstrationMetaProto)
     if metadata.api_version not in _VERSIONS:
         raise MalformedEntryError(f"its format has the unknown version {metadata.api_version}")
@@ -85,10 +108,17 @@ def _read(records: _Records) -> Demonstration:
     steps = decode_entries(entries, spec)
     for values, sensor in zip(steps.observations, spec.sensors, strict=True):
         if sensor.is_image and sensor.dtype == "float32":
-            values[:] = arrange_floats(values, sensor.shape, "hwc")
-    if not all(np.isfinite(each).all() for each in (steps.rewards, *steps.observations)):
+            values[:] = arrange_floats(values, sensor.shape, image_order)
+    numbers = steps.rewards, steps.group_rewards, *steps.observations
+    if not all(np.isfinite(each).all() for each in numbers):
         raise MalformedEntryError("it holds NaN or infinity")
-    return Demonstration(behavior_name(parameters.brain_name), spec, steps, actions)
+    name = behavior_name(parameters.brain_name)
+    return Demonstration(
+        *(name, spec, steps, actions),
+        # Unity's recorder, which leaves that copy, stores the action that led to a record.
+        action_record="same" if records.is_at_end else "next",
+        endings_begin_episodes=name == parameters.brain_name,  # they also predate teams
+    )
 
 
 def _read_actions(recorded: list[Any], spec: Spec) -> Actions:

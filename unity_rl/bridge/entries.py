@@ -10,6 +10,9 @@ from mlagents_envs.communicator_objects.space_type_pb2 import continuous
 from unity_rl.bridge.images import BadImageError, decode_pngs, image_shape
 from unity_rl.steps import Sensor, Spec, Steps
 
+_ROWS_OF_VARYING_COUNT = [4, 1]  # dimension properties
+_GOAL_SIGNAL = 1
+
 
 class MalformedEntryError(Exception):
     """An entry that contradicts what its behaviour announced."""
@@ -28,7 +31,7 @@ def read_spec(parameters: Any, first_entry: bytes, package_version: str) -> Spec
         except BadImageError as error:
             raise _bad_sensor(observation, error) from error
         dtype = "uint8" if observation.compression_type else "float32"
-        sensors.append(Sensor(observation.name, shape, dtype))
+        sensors.append(Sensor(observation.name, shape, dtype, _role(observation)))
         _read_observation(observation, sensors[-1])
 
     continuous_actions = parameters.action_spec.num_continuous_actions
@@ -72,6 +75,14 @@ def decode_entries(entries: Sequence[bytes], spec: Spec) -> Steps:
         group_ids=np.array([agent.group_id for agent in agents], np.int32),
         group_rewards=np.array([agent.group_reward for agent in agents], np.float32),
     )
+
+
+def _role(observation: Any) -> str:
+    if 0 in observation.shape:
+        return "plain"
+    if len(observation.shape) == 2 and observation.dimension_properties == _ROWS_OF_VARYING_COUNT:
+        return "entities"
+    return "goal" if observation.observation_type == _GOAL_SIGNAL else "plain"
 
 
 def _read_observation(observation: Any, sensor: Sensor) -> np.ndarray:

@@ -42,6 +42,7 @@ def train(arguments: Namespace) -> str:
             f"{name}: {result['steps']:,} steps, {result['updates']:,} updates, "
             f"{result['episodes']:,} episodes"
             + ("" if score is None else f", recent mean return {score:.2f}")
+            + _of_teams(result)
         )
     if summary["models"]:
         lines.append(f'To score the policy: unity-rl eval "{summary["run"]}"')
@@ -66,6 +67,7 @@ def evaluate(arguments: Namespace) -> str:
         "{name}: mean return {mean_return:.2f} over {episodes} episodes (deviation "
         "{std_return:.2f}, from {min_return:.2f} to {max_return:.2f}), "
         "mean length {mean_length:.0f}".format(name=name, **scores)
+        + _of_teams(scores)
         for name, scores in result["behaviors"].items()
     )
 
@@ -102,11 +104,21 @@ def inspect(arguments: Namespace) -> str:
                 for key in ("agents", "steps", "episodes", "total_reward")
                 if key in behavior
             ),
-            *(f"  sensor: {item['shape']} {item['name']}" for item in behavior["sensors"]),
+            *map(_sensor_line, behavior["sensors"]),
             f"  continuous actions: {behavior['continuous_actions']}",
             f"  discrete branches: {behavior['discrete_branches'] or 'none'}",
         ]
     return "\n".join(lines)
+
+
+def _of_teams(result: dict[str, Any]) -> str:
+    words = {"mean_group_return": ", mean group return {:.2f}", "elo": ", Elo {:.0f}"}
+    return "".join(text.format(result[key]) for key, text in words.items() if key in result)
+
+
+def _sensor_line(sensor: dict[str, Any]) -> str:
+    role = "" if sensor["role"] == "plain" else f" ({sensor['role']})"
+    return f"  sensor: {sensor['shape']} {sensor['name']}{role}"
 
 
 COMMANDS: dict[str, Callable[[Namespace], str]] = {

@@ -20,6 +20,7 @@ from unity_rl.cluster.mail import Orders, Report
 from unity_rl.cluster.parcels import Parcel
 from unity_rl.errors import InputError, UnityRLError
 from unity_rl.experience.collector import Collector, Controller, Experience
+from unity_rl.experience.sides import Sides, behavior_of
 from unity_rl.pools.base import EnvPool
 from unity_rl.pools.opening import open_pool, player_program
 from unity_rl.settings.run import RunSettings
@@ -82,7 +83,7 @@ class Actor:
                 self._follow(pool, orders, weights)
                 self._collect(pool, orders.exchanges, report, parts)
             report.specs, report.statistics = pool.specs, pool.take_statistics()
-            report.is_playing = bool(pool.specs)
+            report.teams, report.is_playing = pool.teams, bool(pool.specs)
         except UnityRLError as error:
             error.args = (self._as_the_learner_sees_it(str(error)),)
             report.error = error
@@ -134,11 +135,13 @@ class Actor:
             channels=assignment.relay,
             first_worker=assignment.first_worker,
         )
+        self._sides = Sides(pool, settings.plays_itself)
         self._collector = Collector(
             pool,
             lambda name, _: self._controllers[name],
             settings.max_episode_steps,
             settings.calm_worker,
+            self._sides if settings.has_self_play else None,
         )
         self._resets, self._samplers = orders.resets, orders.samplers
         pool.set_parameters(orders.samplers)
@@ -154,6 +157,7 @@ class Actor:
         from unity_rl.cluster.replicas import load_weights
 
         self._controllers |= orders.controllers
+        self._sides.chosen_team = orders.learning_team
         for name in weights.keys() & self._controllers.keys():
             load_weights(self._controllers[name], weights[name])
         needs_reset = orders.samplers != self._samplers and pool.set_parameters(orders.samplers)
@@ -172,6 +176,8 @@ class Actor:
                 break
             batches, self._unanswered = self._unanswered, None
             for name, experience in self._collector.collect(batches).items():
+                if name != behavior_of(name):  # of opponents, only the count of steps matters
+                    experience = Experience(experience.steps, experience.transitions[:0], [])
                 parts[name].append(experience)
             report.exchanges += 1
             if report.exchanges == exchanges:

@@ -23,6 +23,7 @@ from unity_rl.cluster.numbering import Numbering
 from unity_rl.cluster.replicas import replicate, weights_of
 from unity_rl.errors import RunError
 from unity_rl.experience.collector import Controller, Experience
+from unity_rl.experience.sides import Sides, behavior_of, opponents_of
 from unity_rl.settings.run import RunSettings
 from unity_rl.steps import Spec, Statistic
 
@@ -52,6 +53,7 @@ class ClusterCollector:
         make_controller: Callable[[str, Spec], Controller],
         students: Mapping[str, Student],
         settings: RunSettings,
+        sides: Sides | None = None,
     ) -> None:
         self.seconds: dict[str, float] = {}
         self.exchanges = 0.0
@@ -59,6 +61,7 @@ class ClusterCollector:
         self._make_controller = make_controller
         self._students = students
         self._settings = settings
+        self._sides = sides
         self._controllers: dict[str, Controller] = {}
         self._counts: Counter[str] = Counter()  # of transitions
         self._weights: Any = None  # in the object store, unless they are out of date
@@ -104,6 +107,7 @@ class ClusterCollector:
             name: each.algorithm
             for name, each in self._students.items()
             if each.algorithm.on_policy and each.learns and not each.finished
+            if not (self._sides and self._sides.rests(name))
         }
 
     def _take_one_batch(self, parts: dict[str, list[Experience]]) -> None:
@@ -159,7 +163,7 @@ class ClusterCollector:
         known, replicas = self._known.setdefault(member, {}), {}
         for number, (name, controller) in enumerate(self._controllers.items()):
             if member.is_playing and name not in known:
-                steps = self._students[name].algorithm.transitions
+                steps = self._students[behavior_of(name)].algorithm.transitions
                 seed = [self._settings.seed or 0, member.workers.start, number, steps]
                 share = len(member.workers) / self._settings.worker_count
                 known[name], replicas[name] = Numbering(), replicate(controller, seed, share)
@@ -167,7 +171,8 @@ class ClusterCollector:
             self._weights = ray.put({n: weights_of(each) for n, each in self._controllers.items()})
         updates = {name: each.algorithm.updates for name, each in self._students.items()}
         note = _Note(updates, self._crew.parameter_changes)
-        self._crew.order(member, exchanges, replicas, self._weights, note)
+        team = self._sides.learning_team if self._sides else None
+        self._crew.order(member, exchanges, replicas, self._weights, note, team)
         self._publishing_seconds += time.perf_counter() - started
 
     def _read(
@@ -177,17 +182,21 @@ class ClusterCollector:
         for name, spec in report.specs.items():
             if name not in self._controllers:
                 self._controllers[name] = self._make_controller(name, spec)
+                if self._sides and self._sides.plays_itself(name):
+                    side = opponents_of(name)
+                    self._controllers[side] = self._make_controller(side, spec)
         for name, experience in report.experience.items():
             numbering = self._known[member][name]
             transitions = numbering.renumber(experience.transitions, self._counts[name])
             self._counts[name] += len(transitions)
             if warmup := self._controllers[name].warmup:
                 warmup.remaining = max(warmup.remaining - experience.steps, 0)
+            behavior = behavior_of(name)
             parts[name].append(
                 dataclasses.replace(
                     experience,
                     transitions=transitions,
                     is_of_earlier_lesson=note.parameter_changes != self._crew.parameter_changes,
-                    staleness=self._students[name].algorithm.updates - note.updates[name],
+                    staleness=self._students[behavior].algorithm.updates - note.updates[behavior],
                 )
             )

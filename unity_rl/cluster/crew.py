@@ -66,6 +66,7 @@ class Crew:
         channels: Switchboard,
     ) -> None:
         self.specs: dict[str, Spec] = {}
+        self.teams: dict[str, dict[int, int]] = {}
         self.members: list[Member] = []
         self.statistics: list[Statistic] = []
         self.restarts = self.resets = self.parameter_changes = 0
@@ -107,10 +108,11 @@ class Crew:
         controllers: Mapping[str, Controller],
         weights: Any,
         note: Any,
+        learning_team: int | None,
     ) -> None:
         """``weights`` is a reference into the object store. ``note`` comes back with the report."""
         frames = self._channels.take(member.outbox)
-        orders = Orders(exchanges, controllers, self._samplers, self.resets, frames)
+        orders = Orders(exchanges, controllers, self._samplers, self.resets, frames, learning_team)
         member.calls.append((member.handle.work.remote(orders, weights), note))
 
     def hear(self) -> tuple[Member, Report, Any] | None:
@@ -140,6 +142,8 @@ class Crew:
             raise report.error
         member.is_playing = report.is_playing
         self._add_specs(report.specs, member)
+        for name, teams in report.teams.items():
+            self.teams.setdefault(name, {}).update(teams)
         self._channels.deliver(report.frames)
         return member, report, note
 

@@ -17,6 +17,7 @@ class Orders:
     samplers: Mapping[str, Sampler]
     resets: int  # how many the run has asked for so far
     frames: bytes  # of the user's side channels
+    learning_team: int | None = None  # under self-play
 
 
 @dataclass
@@ -25,6 +26,7 @@ class Report:
     exchanges: int = 0
     is_playing: bool = False  # its players have started
     specs: dict[str, Spec] = field(default_factory=dict)
+    teams: dict[str, dict[int, int]] = field(default_factory=dict)
     statistics: list[Statistic] = field(default_factory=list)
     frames: bytes = b""
     restarts: int = 0  # since the last report

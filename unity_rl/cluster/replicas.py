@@ -2,16 +2,12 @@
 
 import copy
 import dataclasses
-import itertools
 import math
-from collections.abc import Iterator
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from unity_rl.acceleration.repeating import Repeater
 from unity_rl.experience.collector import Controller
 from unity_rl.networks.policy import Policy
 
@@ -23,9 +19,7 @@ class Weights(NamedTuple):
 
 def replicate(controller: Controller, seed: list[int], share: float) -> Controller:
     """With random numbers of its own, and a ``share`` of the warm-up that is left."""
-    policy = cast(Policy, controller.policy)
-    tapes = policy.repeater.tapes
-    policy = copy.deepcopy(policy, {id(policy.repeater): Repeater(tapes)}).cpu()
+    policy = cast(Policy, controller.policy).replica().cpu()
     warmup, noise = copy.copy(controller.warmup), copy.copy(controller.noise)
     if warmup:
         warmup.remaining = math.ceil(warmup.remaining * share)
@@ -36,23 +30,12 @@ def replicate(controller: Controller, seed: list[int], share: float) -> Controll
 
 
 def weights_of(controller: Controller) -> Weights:
-    values = torch.cat([tensor.flatten() for tensor in _tensors(controller)])
     noise = vars(controller.noise) if controller.noise else {}
     levels = {name: value for name, value in noise.items() if isinstance(value, int | float)}
-    return Weights(values.cpu().numpy(), levels)
+    return Weights(cast(Policy, controller.policy).flat_weights().numpy(), levels)
 
 
 def load_weights(replica: Controller, weights: Weights) -> None:
-    """In place, so that its recorded operations stay good."""
-    tensors = list(_tensors(replica))
-    parts = torch.tensor(weights.values).split([tensor.numel() for tensor in tensors])
-    for tensor, part in zip(tensors, parts, strict=True):
-        tensor.copy_(part.view(tensor.shape))
+    cast(Policy, replica.policy).load_flat_weights(torch.tensor(weights.values))
     if replica.noise:
         vars(replica.noise).update(weights.noise)
-
-
-def _tensors(controller: Controller) -> Iterator[Tensor]:
-    policy = cast(Policy, controller.policy)
-    tensors = itertools.chain(policy.parameters(), policy.buffers())
-    return (tensor.detach() for tensor in tensors if tensor.is_floating_point())

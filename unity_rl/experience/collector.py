@@ -4,13 +4,14 @@ import functools
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol, cast
+from typing import Protocol
 
 import numpy as np
 
 from unity_rl.errors import DivergedError, RunError
 from unity_rl.experience.faults import FaultMonitor
 from unity_rl.experience.noise import Noise
+from unity_rl.experience.sides import Sides, behavior_of
 from unity_rl.experience.tracker import Tracker
 from unity_rl.experience.transitions import Episode, Transitions
 from unity_rl.experience.warmup import Warmup
@@ -19,15 +20,11 @@ from unity_rl.steps import Actions, Spec, Statistic, Steps, key_workers
 
 
 class ActingPolicy(Protocol):
+    memory_size: int  # per agent. If it has any, that is the last of its observations.
+
     def act(
         self, observations: tuple[np.ndarray, ...], forbidden: np.ndarray, explore: bool
     ) -> Actions: ...
-
-
-class RememberingPolicy(Protocol):
-    def act_and_remember(
-        self, observations: tuple[np.ndarray, ...], forbidden: np.ndarray, memory: np.ndarray
-    ) -> tuple[Actions, np.ndarray]: ...
 
 
 @dataclass(frozen=True)
@@ -38,7 +35,7 @@ class Controller:
     explore: bool  # whether the policy draws its actions, or gives its best
     warmup: Warmup | None = None
     noise: Noise | None = None
-    memory_size: int = 0  # per agent; if there is any, the policy is a RememberingPolicy too
+    notes_groups: bool = False  # whether transitions carry a Membership
 
 
 @dataclass(frozen=True)
@@ -82,6 +79,7 @@ class Collector:
         make_controller: Callable[[str, Spec], Controller],
         max_episode_steps: int | None = None,
         noise_free_worker: int | None = None,
+        sides: Sides | None = None,
     ) -> None:
         """``make_controller`` is called once for each behaviour, when it first appears."""
         self.trackers: dict[str, Tracker] = {}
@@ -92,7 +90,9 @@ class Collector:
         self._max_episode_steps = max_episode_steps
         self._noise_free_worker = noise_free_worker
         self._make_controller = make_controller
+        self._sides = sides
         self._controllers: dict[str, Controller] = {}
+        self._specs: dict[str, Spec] = {}
         self._monitors: dict[str, FaultMonitor] = {}
 
     def reset(self) -> None:
@@ -114,10 +114,12 @@ class Collector:
         started, waited, acting = time.perf_counter(), self._pool.waited_seconds, 0.0
         batches = self.batches = self._pool.recv() if received is None else received
         self.exchanges += 1
+        if self._sides:
+            batches = self._sides.split(batches)
         for worker in self._pool.take_lost_workers():
             for tracker in self.trackers.values():
                 tracker.forget_worker(worker)
-        slots, faulty, actions = {}, {}, {}
+        seen, slots, faulty, actions = {}, {}, {}, {}
         for name, steps in batches.items():
             if name not in self.trackers:
                 self._add_behavior(name)
@@ -127,16 +129,20 @@ class Collector:
             slots[name] = tracker.match(steps)
             is_dropped = functools.partial(tracker.is_dropped, slots[name])
             faulty[name] = self._monitors[name].check(steps, is_dropped)
+            if self._controllers[name].policy.memory_size:
+                steps = tracker.with_memory(steps, slots[name])
+            seen[name] = steps
             acting -= time.perf_counter()
             try:
                 actions[name] = self._act(name, steps, slots[name], faulty[name] is not None)
             except FloatingPointError as error:
-                raise DivergedError(name, "the policy's output is not finite") from error
+                symptom = "the policy's output is not finite"
+                raise DivergedError(behavior_of(name), symptom) from error
             acting += time.perf_counter()
-        self._pool.send(actions)
+        self._pool.send(self._sides.merge(actions) if self._sides else actions)
 
         collected = {}
-        for name, steps in batches.items():
+        for name, steps in seen.items():
             transitions, episodes = self.trackers[name].record(
                 steps, slots[name], actions[name], faulty[name]
             )
@@ -147,18 +153,18 @@ class Collector:
         return collected
 
     def _refuse_empty_choices(self, name: str, forbidden: np.ndarray) -> None:
-        starts = self._pool.specs[name].branch_starts
+        starts = self._specs[name].branch_starts
         for branch in np.logical_and.reduceat(forbidden, starts, axis=1).nonzero()[1]:
             raise RunError(
-                f"An agent of '{name}' has masked every action of branch {branch}. "
+                f"An agent of '{behavior_of(name)}' has masked every action of branch {branch}. "
                 "Leave at least one allowed, such as doing nothing."
             )
 
     def _add_behavior(self, name: str) -> None:
-        spec = self._pool.specs[name]
-        self._controllers[name] = self._make_controller(name, spec)
-        self._monitors[name] = FaultMonitor(name, spec)
-        self.trackers[name] = Tracker(spec, self._controllers[name].memory_size)
+        spec = self._specs[name] = self._pool.specs[behavior_of(name)]
+        controller = self._controllers[name] = self._make_controller(name, spec)
+        self._monitors[name] = FaultMonitor(behavior_of(name), spec)
+        self.trackers[name] = Tracker(spec, controller.policy.memory_size, controller.notes_groups)
 
     def _act(self, name: str, steps: Steps, slots: np.ndarray, has_faults: bool) -> Actions:
         controller = self._controllers[name]
@@ -173,13 +179,13 @@ class Collector:
             self._refuse_empty_choices(name, forbidden)
 
         warmup, state = controller.warmup, self.trackers[name].slots
-        if count <= (warmup.remaining if warmup else 0):
-            actions = Actions.zeros(count, self._pool.specs[name])
-        elif controller.memory_size:
-            policy, memory = cast(RememberingPolicy, controller.policy), state.memory
-            actions, memory[slots] = policy.act_and_remember(observations, forbidden, memory[slots])
+        # Memory has to follow an episode even while chance plays it.
+        if count <= (warmup.remaining if warmup and not controller.policy.memory_size else 0):
+            actions = Actions.zeros(count, self._specs[name])
         else:
             actions = controller.policy.act(observations, forbidden, controller.explore)
+            if actions.memory is not None:
+                state.memory[slots] = actions.memory
             if controller.noise:
                 controller.noise.perturb(actions, forbidden, state.noise, slots)
         if warmup and warmup.remaining:

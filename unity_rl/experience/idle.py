@@ -9,6 +9,8 @@ from unity_rl.steps import Actions, Spec
 class IdlePolicy:
     """Zeros, or the first action of a branch that its mask allows."""
 
+    memory_size = 0
+
     def __init__(self, spec: Spec) -> None:
         self._spec = spec
 

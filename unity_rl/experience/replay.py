@@ -1,6 +1,7 @@
 """Replay in preallocated arrays, with n-step returns and optional priorities."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -33,6 +34,9 @@ class Sample:
     discounts: np.ndarray  # γ^k, or 0 if the episode terminated within them
     next_observations: tuple[np.ndarray, ...]  # k steps on
     next_forbidden: np.ndarray
+    # Of sequences only:
+    begins: np.ndarray | None = None  # marks the first row of each
+    spans: np.ndarray | None = None  # k
 
 
 class Replay:
@@ -97,7 +101,6 @@ class Replay:
 
     def sample(self, count: int, n_step: int, gamma: float, observations: bool = True) -> Sample:
         """Without ``observations``, the caller looks them up by their rows."""
-        sensors = self.observations if observations else []
         rows = last = self._draw_rows(count)
         rewards = np.zeros((count, self._rewards.shape[1]), np.float32)
         discounts = np.ones(count, np.float32)
@@ -107,19 +110,37 @@ class Replay:
             rewards += discounts[:, None] * self._rewards.take(last, axis=0)  # 0 past the end
             discounts[goes_on] *= gamma
             last = np.where(goes_on, successors, last)
-        discounts[self._terminal[last]] = 0
-        return Sample(
-            rows=rows,
-            next_rows=last,
-            observations=tuple(sensor.take(rows, axis=0) for sensor in sensors),
-            forbidden=self._forbidden.take(rows, axis=0),
-            continuous_actions=self._continuous_actions.take(rows, axis=0),
-            discrete_actions=self._discrete_actions.take(rows, axis=0),
-            rewards=rewards if self._per_branch else rewards[:, 0],
-            discounts=discounts,
-            next_observations=tuple(sensor.take(last, axis=0) for sensor in sensors),
-            next_forbidden=self._forbidden.take(last, axis=0),
-        )
+        return self._gather(rows, last, rewards, discounts, observations)
+
+    def sample_sequences(
+        self, count: int, length: int, n_step: int, gamma: float, observations: bool = True
+    ) -> Sample:
+        """``count`` rows in all, as runs of one episode's steps. No return reaches past its run."""
+        rows, begins = self._draw_sequences(count, length)
+        places = np.arange(count)
+        ends = np.append(np.flatnonzero(begins)[1:], count)[begins.cumsum() - 1]
+        spans = np.minimum(ends - places, n_step)
+        steps = np.arange(n_step)[:, None]
+        weights = (gamma**steps * (steps < spans)).astype(np.float32)  # [n, count]
+        summed = rows[np.minimum(places + steps, count - 1)]
+        rewards = (weights[:, :, None] * self._rewards[summed]).sum(axis=0)
+        last, discounts = self._successors[rows[places + spans - 1]], gamma**spans
+        sample = self._gather(rows, last, rewards, discounts.astype(np.float32), observations)
+        return dataclasses.replace(sample, begins=begins, spans=spans)
+
+    def steps_within(
+        self, sample: Sample, n_step: int, observations: bool = True
+    ) -> tuple[Sample, np.ndarray]:
+        """The single steps that its returns sum, as n batches in a row, and [n, batch] flags of
+        those that count. The others repeat the step before them."""
+        paths, counted = [sample.rows], [np.ones(len(sample.rows), bool)]
+        for _ in range(n_step - 1):
+            following = self._successors[paths[-1]]
+            counted.append(following != sample.next_rows)
+            paths.append(np.where(counted[-1], following, paths[-1]))
+        rows = np.concatenate(paths)
+        outcomes = self._successors[rows], self._rewards[rows], np.ones(len(rows), np.float32)
+        return self._gather(rows, *outcomes, observations), np.array(counted)
 
     def importance_weights(self, rows: np.ndarray, beta: float) -> np.ndarray:
         """w = (N P)^−β, divided by the largest in the batch."""
@@ -242,6 +263,45 @@ class Replay:
         if self._priorities is not None:
             self._priorities[rows] = 0.0
         return rows
+
+    def _gather(
+        self,
+        rows: np.ndarray,
+        last: np.ndarray,
+        rewards: np.ndarray,
+        discounts: np.ndarray,
+        observations: bool,
+    ) -> Sample:
+        sensors = self.observations if observations else []
+        discounts[self._terminal[last]] = 0
+        return Sample(
+            rows=rows,
+            next_rows=last,
+            observations=tuple(sensor.take(rows, axis=0) for sensor in sensors),
+            forbidden=self._forbidden.take(rows, axis=0),
+            continuous_actions=self._continuous_actions.take(rows, axis=0),
+            discrete_actions=self._discrete_actions.take(rows, axis=0),
+            rewards=rewards if self._per_branch else rewards[:, 0],
+            discounts=discounts,
+            next_observations=tuple(sensor.take(last, axis=0) for sensor in sensors),
+            next_forbidden=self._forbidden.take(last, axis=0),
+        )
+
+    def _draw_sequences(self, count: int, length: int) -> tuple[np.ndarray, np.ndarray]:
+        """A step is within reach of ``length`` starts, but an episode's first of only its own. So
+        that one is ``length`` times as likely, and early steps are not neglected."""
+        paths: list[np.ndarray] = []
+        while sum(np.count_nonzero(each != _NONE) for each in paths) < count:
+            rows = self._draw_rows(2 * count)
+            is_first = self._successors[self._predecessors[rows]] != rows
+            path = [rows[is_first | (self.random.random(len(rows)) * length < 1)]]
+            for _ in range(length):
+                path.append(np.where(path[-1] == _NONE, _NONE, self._successors[path[-1]]))
+            grid = np.stack(path, axis=1)
+            paths.append(np.where(grid[:, 1:] == _NONE, _NONE, grid[:, :-1]))  # [runs, length]
+        grid = np.concatenate(paths)
+        runs, steps = np.nonzero(grid != _NONE)
+        return grid[runs[:count], steps[:count]], steps[:count] == 0
 
     def _draw_rows(self, count: int) -> np.ndarray:
         if self._priorities is not None:

@@ -11,12 +11,14 @@ class Slots:
     """One row of each array per open episode. Rows are reused, and doubled when all are taken."""
 
     def __init__(self, spec: Spec, memory_size: int = 0) -> None:
-        self.observations = [np.zeros((0, *sensor.shape), sensor.dtype) for sensor in spec.sensors]
+        sensors = spec.with_memory(memory_size).sensors
+        self.observations = [np.zeros((0, *sensor.shape), sensor.dtype) for sensor in sensors]
         self.forbidden = np.zeros((0, sum(spec.discrete_branches)), bool)
         self.continuous_actions = np.zeros((0, spec.continuous_actions), np.float32)
         self.discrete_actions = np.zeros((0, len(spec.discrete_branches)), np.int64)
         self.log_probabilities = np.zeros(0, np.float32)
         self.pending = np.zeros(0, bool)  # the five above hold a decision awaiting its outcome
+        self.groups = np.zeros(0, np.int64)
         self.previous = np.zeros(0, np.int64)
         self.noise = np.zeros((0, spec.continuous_actions), np.float32)
         self.memory = np.zeros((0, memory_size), np.float32)
@@ -39,7 +41,7 @@ class Slots:
         slot = self.free.pop()
         self.pending[slot] = self.dropped[slot] = False
         self.returns[slot] = self.group_returns[slot] = self.noise[slot] = self.memory[slot] = 0
-        self.lengths[slot] = self.muted_entries[slot] = 0
+        self.lengths[slot] = self.muted_entries[slot] = self.groups[slot] = 0
         self.previous[slot] = -1
         self.last_heard[slot] = now
         self.episode_numbers[slot] = self._episodes_started

@@ -1,12 +1,13 @@
 """The only code that matches agents' ids: it joins each decision to that agent's next entry."""
 
+import dataclasses
 from collections.abc import Iterator
 
 import numpy as np
 
 from unity_rl.experience.slots import Slots
-from unity_rl.experience.transitions import Episode, Transitions
-from unity_rl.steps import Actions, Spec, Steps, key_workers
+from unity_rl.experience.transitions import Episode, Membership, Transitions
+from unity_rl.steps import Actions, Spec, Steps, group_keys, key_workers
 
 NO_SLOT = -1
 # An agent that leaves without an ending looks like one that is slow to decide. It counts as gone
@@ -23,8 +24,10 @@ MUTED_ENTRIES = 1000
 class Tracker:
     """Follows one behaviour. For each batch call ``match``, choose actions, then ``record``."""
 
-    def __init__(self, spec: Spec, memory_size: int = 0) -> None:
+    def __init__(self, spec: Spec, memory_size: int = 0, notes_groups: bool = False) -> None:
         self.slots = Slots(spec, memory_size)
+        self._notes_groups = notes_groups
+        self._has_groups = False
         self._slot_of: dict[int, int] = {}
         self._now = 0
         self._longest_silence = 0
@@ -64,6 +67,11 @@ class Tracker:
             slots.append(slot_of[key])
         return np.array(slots, np.int64)
 
+    def with_memory(self, steps: Steps, slots: np.ndarray) -> Steps:
+        memory = np.zeros((len(steps), self.slots.memory.shape[1]), np.float32)
+        memory[slots != NO_SLOT] = self.slots.memory[slots[slots != NO_SLOT]]
+        return dataclasses.replace(steps, observations=(*steps.observations, memory))
+
     def record(
         self, steps: Steps, slots: np.ndarray, actions: Actions, faulty: np.ndarray | None = None
     ) -> tuple[Transitions, list[Episode]]:
@@ -76,7 +84,7 @@ class Tracker:
             parts.append(self._join(steps, rows, slots[rows]))
             ended = steps.ended[rows]
             if np.count_nonzero(ended):
-                episodes += self._end(steps.keys[rows[ended]], slots[rows[ended]])
+                episodes += self._end(steps, rows[ended], slots[rows[ended]])
                 rows = rows[~ended]
             self._remember(steps, rows, slots[rows], actions[action_rows[rows]])
         return Transitions.concatenate(parts), episodes
@@ -103,7 +111,8 @@ class Tracker:
 
     def _join(self, steps: Steps, rows: np.ndarray, slots: np.ndarray) -> Transitions:
         state = self.slots
-        silence = self._now - int(state.last_heard[slots].min(initial=self._now))
+        decided = state.last_heard[slots]
+        silence = self._now - int(decided.min(initial=self._now))
         self._longest_silence = max(self._longest_silence, silence)
         state.last_heard[slots] = self._now
 
@@ -120,6 +129,10 @@ class Tracker:
         previous = state.previous[slots]
         state.previous[slots] = numbers
         ended, truncated = steps.ended[rows], steps.truncated[rows]
+        membership: tuple[np.ndarray, ...] = ()
+        if self._notes_groups:
+            now = np.full(len(rows), self._now)
+            membership = Membership(state.groups[slots], decided[pending], now, rewards)
         rewards = rewards + group_rewards
         if steps.branch_rewards is None:
             branch_rewards = rewards[:, None].repeat(state.discrete_actions.shape[1], axis=1)
@@ -140,6 +153,7 @@ class Tracker:
             next_forbidden=steps.forbidden[rows],
             terminated=ended & ~truncated,
             truncated=truncated,
+            membership=membership,
         )
 
     def _remember(
@@ -153,13 +167,19 @@ class Tracker:
         state.discrete_actions[slots] = actions.discrete
         if actions.log_probabilities is not None:
             state.log_probabilities[slots] = actions.log_probabilities
+        self._has_groups = self._has_groups or bool(np.count_nonzero(steps.group_ids))
+        if self._has_groups:
+            state.groups[slots] = group_keys(steps.keys[rows], steps.group_ids[rows])
         muted = state.muted_entries[slots] > 0
         state.pending[slots] = ~muted
         state.muted_entries[slots[muted]] -= 1
 
-    def _end(self, keys: np.ndarray, slots: np.ndarray) -> list[Episode]:
+    def _end(self, steps: Steps, rows: np.ndarray, slots: np.ndarray) -> list[Episode]:
         state = self.slots
         state.free += slots.tolist()
+        playing: set[int] = set()
+        if self._has_groups:  # an episode that begins in this batch has no group yet
+            playing = set(state.groups[list(self._slot_of.values())].tolist()) - {0}
         return [
             Episode(
                 number=int(state.episode_numbers[slot]),
@@ -167,8 +187,14 @@ class Tracker:
                 total_reward=float(state.returns[slot]),
                 total_group_reward=float(state.group_returns[slot]),
                 length=int(state.lengths[slot]),
+                final_reward=steps.rewards.item(row) + steps.group_rewards.item(row),
+                truncated=steps.truncated.item(row),
+                in_group=state.groups.item(slot) != 0,
+                left_early=state.groups.item(slot) in playing,
             )
-            for worker, slot in zip(key_workers(keys).tolist(), slots, strict=True)
+            for worker, row, slot in zip(
+                key_workers(steps.keys[rows]).tolist(), rows.tolist(), slots.tolist(), strict=True
+            )
             if not state.dropped[slot]
         ]
 

@@ -3,9 +3,16 @@
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+
+
+class Membership(NamedTuple):
+    groups: np.ndarray  # see group_keys
+    decided: np.ndarray  # when, in its tracker's batches
+    heard: np.ndarray  # when its outcome came
+    own_rewards: np.ndarray  # without its group's
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +33,7 @@ class Transitions:
     next_forbidden: np.ndarray
     terminated: np.ndarray  # ended with no future, so its value is 0
     truncated: np.ndarray  # ended by a time limit, so its value is bootstrapped
+    membership: tuple[np.ndarray, ...] = ()  # a Membership, for an algorithm that asks for it
 
     def __len__(self) -> int:
         return len(self.numbers)
@@ -49,6 +57,15 @@ class Transitions:
         ]
         return cls(*joined)
 
+    def with_blank_memory(self, size: int) -> "Transitions":
+        """For those that no policy with memory made."""
+        blank = (np.zeros((len(self), size), np.float32),) * bool(size)
+        return dataclasses.replace(
+            self,
+            observations=self.observations + blank,
+            next_observations=self.next_observations + blank,
+        )
+
     def to_dict(self) -> dict[str, Any]:
         return dict(zip(self.__slots__, self._values(), strict=True))
 
@@ -63,3 +80,12 @@ class Episode:
     total_reward: float  # the agent's own
     total_group_reward: float
     length: int  # decisions
+    final_reward: float = 0.0  # its own and its group's
+    truncated: bool = False
+    in_group: bool = False
+    left_early: bool = False  # its group played on, so it saw only part of that return
+
+
+def group_returns(episodes: Sequence[Episode]) -> list[float]:
+    """As told by the members that stayed to the end."""
+    return [each.total_group_reward for each in episodes if each.in_group and not each.left_early]

@@ -1,28 +1,33 @@
 """Random actions for the first steps of a run."""
 
 import logging
+from pathlib import Path
 
 import numpy as np
 
-from unity_rl.experience.action_table import read_action_table
+from unity_rl.bridge.demonstrations import names_recordings
+from unity_rl.experience.action_table import ActionTable, read_action_table
 from unity_rl.experience.noise import advance_ou, random_allowed
+from unity_rl.experience.recordings import Recordings
 from unity_rl.settings.exploration import WarmupSettings
+from unity_rl.settings.parts import RecordingSettings
 from unity_rl.steps import Actions, Spec
 
 logger = logging.getLogger(__name__)
 
 
 class Warmup:
-    def __init__(self, spec: Spec, settings: WarmupSettings, seed: int) -> None:
+    def __init__(
+        self, spec: Spec, settings: WarmupSettings, seed: int, recordings: Recordings | None = None
+    ) -> None:
         self.steps = self.remaining = 0 if settings.distribution == "policy" else settings.steps
         self._spec = spec
         self._settings = settings
         self.random = np.random.default_rng(seed)
         self._table = None
         if settings.table and self.steps:
-            self._table = read_action_table(settings.table).for_actions(
-                spec, settings.table_columns
-            )
+            table = _read_table(settings.table, spec, recordings or Recordings())
+            self._table = table.for_actions(spec, settings.table_columns)
             supplied = set(self._table[0]) >= set(range(spec.continuous_actions))
             if supplied and settings.distribution != "uniform":
                 logger.warning("warmup.distribution has no effect: the table gives every action.")
@@ -66,3 +71,11 @@ class Warmup:
             columns = self._spec.branch_starts[branch] + values.astype(int)
             allowed = ~forbidden[np.arange(len(values)), columns]
             discrete[allowed, branch] = values[allowed]
+
+
+def _read_table(name: str, spec: Spec, recordings: Recordings) -> ActionTable:
+    if not names_recordings(name):
+        return read_action_table(name)
+    steps = recordings.transitions(RecordingSettings(path=name), spec)
+    cells = np.hstack([steps.continuous_actions, steps.discrete_actions])
+    return ActionTable(Path(name), [], cells, range(len(cells)))

@@ -31,6 +31,11 @@ class Branches(nn.Module):
         """[..., batch, sum of branches] at [batch, branches] actions, to [..., batch, branches]"""
         return scores.gather(-1, (actions + self.starts).expand(*scores.shape[:-1], -1))
 
+    def one_hot(self, actions: Tensor) -> Tensor:
+        """[..., branches] to [..., sum of branches]"""
+        blank = torch.zeros(*actions.shape[:-1], sum(self.sizes), device=actions.device)
+        return blank.scatter(-1, actions + self.starts, 1.0)
+
     def largest_entropy(self, forbidden: Tensor) -> Tensor:
         """[batch], that of a uniform choice among the allowed actions."""
         counts = [(~part).sum(dim=1) for part in forbidden.split(self.sizes, dim=1)]

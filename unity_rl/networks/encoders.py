@@ -1,6 +1,7 @@
 """From a behaviour's sensors to one vector of features."""
 
 import copy
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -8,6 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from unity_rl.errors import InputError
+from unity_rl.networks.attention import EntityEncoder
+from unity_rl.networks.goals import HyperLayer
 from unity_rl.networks.normalizers import ObservationNormalizer
 from unity_rl.settings.algorithms import LearningSettings
 from unity_rl.steps import Sensor, Spec
@@ -70,31 +73,63 @@ class ImageEncoder(nn.Module):
 
 
 class Encoder(nn.Module):
-    """Vectors are joined and normalised, and each image goes through a CNN of its own."""
+    """Vectors are joined and normalised, each image goes through a CNN of its own, and entities
+    through attention. What a goal makes of all these comes last."""
 
     def __init__(self, spec: Spec, settings: LearningSettings) -> None:
         super().__init__()
-        sensors = spec.sensors
-        self._vectors = [index for index, sensor in enumerate(sensors) if not sensor.is_image]
-        self._images = [index for index, sensor in enumerate(sensors) if sensor.is_image]
-        vector_size = sum(sensors[index].size for index in self._vectors)
-        self.normalizer = ObservationNormalizer(vector_size, settings.normalize_observations)
-        encoders = [ImageEncoder(sensors[index], settings.visual_encoder) for index in self._images]
+        sensors, normalize = spec.sensors, settings.normalize_observations
+        attends = settings.entity_encoder == "attention"
+        self.images = [index for index, sensor in enumerate(sensors) if sensor.is_image]
+        self.lists = [i for i, each in enumerate(sensors) if attends and each.role == "entities"]
+        self.vectors = [i for i in range(len(sensors)) if i not in self.images + self.lists]
+        sizes = [sensors[index].size for index in self.vectors]
+        self.normalizer = ObservationNormalizer(sum(sizes), normalize)
+        encoders = [ImageEncoder(sensors[index], settings.visual_encoder) for index in self.images]
         self.image_encoders = nn.ModuleList(encoders)
-        self.size = vector_size + sum(encoder.size for encoder in encoders)
+        sizes += [encoder.size for encoder in encoders]
+        self.size = sum(sizes)
+
+        self.entities = self.hyper = None
+        if self.lists:
+            widths = [sensors[index].shape[1] for index in self.lists]
+            self.entities = EntityEncoder(widths, self.size, settings.attention_size, normalize)
+            self.size += settings.attention_size
+        ends = itertools.accumulate(sizes)
+        self.goal_columns = [
+            slice(end - size, end)
+            for index, size, end in zip(self.vectors + self.images, sizes, ends, strict=True)
+            if sensors[index].role == "goal"
+        ]
+        if self.goal_columns and settings.goal_conditioning == "hyper":
+            self.hyper = HyperLayer(self.size, sum(c.stop - c.start for c in self.goal_columns))
+            self.size += self.hyper.size
 
     def forward(self, observations: Sequence[Tensor]) -> Tensor:
-        if not self._images:
-            return self.normalizer(observations)
-        parts = [self.normalizer([observations[i] for i in self._vectors])] if self._vectors else []
-        for index, encoder in zip(self._images, self.image_encoders, strict=True):
-            parts.append(encoder(observations[index]))
-        return torch.cat(parts, dim=1)
+        parts = [self.normalizer([observations[i] for i in self.vectors])] if self.vectors else []
+        if self.images:
+            for index, encoder in zip(self.images, self.image_encoders, strict=True):
+                parts.append(encoder(observations[index]))
+        if self.entities is not None:
+            lists = [observations[index] for index in self.lists]
+            parts.append(self.entities(lists, _joined(parts) if parts else None))
+        features = _joined(parts)
+        if self.hyper is None:
+            return features
+        goals = _joined([features[:, columns] for columns in self.goal_columns])
+        return torch.cat([features, self.hyper(features, goals)], dim=1)
 
     def observe(self, observations: Sequence[np.ndarray]) -> None:
-        if self._vectors:
-            self.normalizer.update([observations[index] for index in self._vectors])
+        if self.vectors:
+            self.normalizer.update([observations[index] for index in self.vectors])
+        if self.entities is not None:
+            self.entities.observe([observations[index] for index in self.lists])
 
     def twin(self) -> "Encoder":
-        """A copy with CNNs of its own, which shares this one's normaliser."""
-        return copy.deepcopy(self, {id(self.normalizer): self.normalizer})
+        """A copy with weights of its own, which shares this one's normalisers."""
+        shared = (each for each in self.modules() if isinstance(each, ObservationNormalizer))
+        return copy.deepcopy(self, {id(each): each for each in shared})
+
+
+def _joined(parts: list[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)

@@ -56,8 +56,11 @@ class Optimizer:
 
     def follow_schedule(self, progress: float) -> None:
         schedule, end = self._settings.learning_rate_schedule, self._settings.final_learning_rate
-        self.learning_rate = scheduled(self._first_learning_rate, end, schedule, progress)
-        self._rate.fill_(self.learning_rate)
+        self.set_learning_rate(scheduled(self._first_learning_rate, end, schedule, progress))
+
+    def set_learning_rate(self, rate: float) -> None:
+        self.learning_rate = rate
+        self._rate.fill_(rate)
 
     def minimize(self, loss: Tensor) -> None:
         minimize(loss, [self])

@@ -1,8 +1,11 @@
 """Observations to actions, for a whole batch. A policy owns its normaliser and knows no ids."""
 
+import copy
 import functools
+import itertools
 import math
-from typing import Literal, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -10,9 +13,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from unity_rl.acceleration.repeating import Repeater
+from unity_rl.experience.windows import Windows
 from unity_rl.networks.branches import Branches
 from unity_rl.networks.encoders import Encoder
 from unity_rl.networks.layers import Mlp
+from unity_rl.networks.memory import Memory
 from unity_rl.settings.algorithms import LearningSettings
 from unity_rl.steps import Actions, Spec
 
@@ -43,17 +48,30 @@ class Policy(nn.Module):
         self.repeater = Repeater()
         self.register_buffer("temperature", torch.ones(()), persistent=False)
         self.encoder = Encoder(spec, settings)
+        self.memory_size = settings.remembers.size if settings.remembers else 0
+        self.memory = Memory(self.encoder.size, self.memory_size) if self.memory_size else None
+        self.feature_size = self.encoder.size + self.memory_size // 2
         self.branches = Branches(spec.discrete_branches)
         count = spec.continuous_actions
         self._sizes = [count, count if form == "squashed" else 0, sum(spec.discrete_branches)]
         self.actor = Mlp(
-            self.encoder.size,
+            self.feature_size,
             settings.hidden_sizes,
             sum(self._sizes),
             settings.activation,
             layer_norm,
         )
         self.log_deviations = nn.Parameter(torch.zeros(count)) if form == "clipped" else None
+
+    def perceive(
+        self, observations: Sequence[Tensor], windows: Windows[Tensor] | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        """The features that the actor reads and, with memory, each row's state after its step."""
+        features = self.encoder(observations)
+        if self.memory is None:
+            return features, None
+        states = self.memory(features, observations[-1], windows)
+        return torch.cat([features, states[:, : self.memory.width]], dim=1), states
 
     def forward(self, features: Tensor) -> Outputs:
         return self.split(self.actor(features))
@@ -72,16 +90,38 @@ class Policy(nn.Module):
         if self.temperature.is_cuda:
             inputs = [tensor.to(self.temperature.device) for tensor in inputs]
         results = self.repeater(functools.partial(self._decide, explore), inputs, key=explore)
-        values, *actions = (tensor.cpu().numpy().copy() for tensor in results)
-        if not np.isfinite(values).all():
+        arrays: list[Any] = [
+            None if each is None else each.cpu().numpy().copy() for each in results
+        ]
+        if not np.isfinite(arrays[0]).all():
             raise FloatingPointError
-        return Actions(*actions)
+        return Actions(*arrays[1:])
+
+    def replica(self) -> "Policy":
+        """A copy, which records its own operations."""
+        return copy.deepcopy(self, {id(self.repeater): Repeater(self.repeater.tapes)})
+
+    def flat_weights(self) -> Tensor:
+        """Its parameters and buffers, end to end, on the CPU."""
+        return torch.cat([tensor.flatten() for tensor in self._real_tensors()]).cpu()
+
+    def load_flat_weights(self, weights: Tensor) -> None:
+        """In place, so that its recorded operations stay good."""
+        tensors = list(self._real_tensors())
+        parts = weights.split([tensor.numel() for tensor in tensors])
+        for tensor, part in zip(tensors, parts, strict=True):
+            tensor.copy_(part.view(tensor.shape))
+
+    def _real_tensors(self) -> Iterator[Tensor]:
+        tensors = itertools.chain(self.parameters(), self.buffers())
+        return (tensor.detach() for tensor in tensors if tensor.is_floating_point())
 
     @torch.no_grad()
-    def _decide(self, explore: bool, inputs: list[Tensor]) -> list[Tensor]:
-        """The network's output, both kinds of action and, for PPO, their log-probabilities."""
+    def _decide(self, explore: bool, inputs: list[Tensor]) -> list[Tensor | None]:
+        """The network's output, and then the fields of ``Actions``."""
         *observations, mask = inputs
-        values = self.actor(self.encoder(observations))
+        features, memory = self.perceive(observations)
+        values = self.actor(features)
         continuous, log_deviations, scores = outputs = self.split(values)
 
         if explore and self.form != "deterministic":
@@ -97,14 +137,9 @@ class Policy(nn.Module):
                 scores = scores + self.temperature * gumbel
             discrete = self.branches.best(scores, mask)
 
-        if self.form == "clipped":
-            return [
-                values,
-                continuous,
-                discrete,
-                self.judge(outputs, mask, continuous, discrete)[0],
-            ]
-        return [values, continuous, discrete]
+        is_judged = self.form == "clipped"
+        logs = self.judge(outputs, mask, continuous, discrete)[0] if is_judged else None
+        return [values, continuous, discrete, logs, memory]
 
     def judge(
         self, outputs: Outputs, forbidden: Tensor, continuous: Tensor, discrete: Tensor
@@ -119,6 +154,14 @@ class Policy(nn.Module):
             log_probabilities = log_probabilities + self.branches.pick(logs, discrete).sum(dim=1)
             entropies = entropies - (logs.exp() * logs).sum(dim=1)
         return log_probabilities, entropies
+
+
+def make_clipped_policy(spec: Spec, settings: LearningSettings, deviation: float = 1.0) -> Policy:
+    policy = Policy(spec, settings, "clipped")
+    policy.actor.start_near_zero()
+    assert policy.log_deviations is not None
+    nn.init.constant_(policy.log_deviations, math.log(deviation))
+    return policy
 
 
 def sample_squashed(outputs: Outputs) -> tuple[Tensor, Tensor]:

@@ -17,6 +17,9 @@ class Workers(Protocol):
     specs: dict[str, Spec]
     """Grows as behaviours appear."""
 
+    teams: dict[str, dict[int, int]]
+    """For each behaviour, the team of each of its ``key_streams``."""
+
     process_count: int
     """How many other processes compete with the trainer for cores."""
 

@@ -63,6 +63,7 @@ class GymPool:
             self._reader.sensors, self._writer.continuous_actions, self._writer.discrete_branches
         )
         self.specs = {name: self._spec}
+        self.teams: dict[str, dict[int, int]] = {}
         # Not seed + copy: runs with neighbouring seeds would then share most of their episodes.
         seeds = np.random.SeedSequence(seed).generate_state(first_worker + copies)
         self._seeds: list[int | None] = seeds[first_worker:].tolist()

@@ -3,13 +3,13 @@
 from collections import defaultdict
 from collections.abc import Mapping
 
-from unity_rl.bridge.codec import behavior_name
+from unity_rl.bridge.codec import behavior_name, team_of
 from unity_rl.bridge.player import Player
 from unity_rl.errors import InputError
 from unity_rl.pools.fleet import Calls, Fleet
 from unity_rl.settings.parameters import Sampler
 from unity_rl.settings.run import EngineSettings
-from unity_rl.steps import Actions, Spec, Statistic, Steps
+from unity_rl.steps import Actions, Spec, Statistic, Steps, key_streams
 
 
 class UnityPool:
@@ -17,6 +17,7 @@ class UnityPool:
 
     def __init__(self, fleet: Fleet) -> None:
         self.specs: dict[str, Spec] = {}
+        self.teams: dict[str, dict[int, int]] = {}
         self.process_count = fleet.size
         self._fleet = fleet
         self._started = self._was_reset = False
@@ -51,7 +52,7 @@ class UnityPool:
         known = len(self.specs)
         for player, entries in self._unanswered.items():
             for wire_name, steps in entries.items():
-                parts[self._name(player, wire_name)].append(steps)
+                parts[self._name(player, wire_name, steps)].append(steps)
         if len(self.specs) > known:
             images = [s.name for spec in self.specs.values() for s in spec.sensors if s.is_image]
             if self._fleet.relaunch_with_graphics(images):
@@ -64,7 +65,7 @@ class UnityPool:
             reply = {}
             for wire_name, steps in entries.items():
                 if count := steps.decision_count:
-                    name = self._name(player, wire_name)
+                    name = self._name(player, wire_name, steps)
                     reply[wire_name] = actions[name][used[name] : used[name] + count]
                     used[name] += count
             player.send(reply)
@@ -97,10 +98,11 @@ class UnityPool:
     def close(self) -> None:
         self._fleet.close()
 
-    def _name(self, player: Player, wire_name: str) -> str:
+    def _name(self, player: Player, wire_name: str, steps: Steps) -> str:
         key = player.index, player.launch, wire_name
         if key not in self._names:
-            self._names[key] = self._register(player, wire_name)
+            name = self._names[key] = self._register(player, wire_name)
+            self.teams.setdefault(name, {})[int(key_streams(steps.keys)[0])] = team_of(wire_name)
         return self._names[key]
 
     def _has_named(self, player: Player, name: str) -> bool:

@@ -68,7 +68,7 @@ def model_entrants(path: Path, seed: int, epsilon: float | None) -> Iterator[dic
     model = OnnxModel(path)
 
     def controller(spec: Spec) -> Controller:
-        return Controller(OnnxPolicy(model, spec), explore=False, memory_size=model.memory_size)
+        return Controller(OnnxPolicy(model, spec), explore=False)
 
     yield {path.stem: Entrant(str(model), model.fits, controller)}
 

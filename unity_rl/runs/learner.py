@@ -14,8 +14,9 @@ from unity_rl.algorithms.base import Algorithm
 from unity_rl.algorithms.off_policy import OffPolicyAlgorithm
 from unity_rl.errors import DivergedError
 from unity_rl.experience.collector import Controller, Experience
-from unity_rl.experience.transitions import Transitions
+from unity_rl.experience.transitions import Transitions, group_returns
 from unity_rl.runs.curriculum import Curriculum
+from unity_rl.runs.ladder import Ladder
 from unity_rl.runs.reporting import Reporter
 from unity_rl.settings.run import NOISE_FREE_WORKER, RunSettings
 from unity_rl.storage.checkpoints import Checkpoint
@@ -47,12 +48,13 @@ class Learner:
         self.steps = self.episodes = 0
         self.max_steps: int | None = self.own.max_steps
         self.lines: list[str] = []  # for the console
-        self.mean_return: float | None = None
+        self.mean_return: float | None = None  # of late, with that of its groups
         self.evaluation_due = False
         self.last_saved: Path | None = None  # if nothing has been learned since
         self._settings = settings
         self._curriculum = curriculum or Curriculum({})
         self._recent_returns: deque[float] = deque(maxlen=SCORE_EPISODES)
+        self._group_returns: deque[float] = deque(maxlen=SCORE_EPISODES)
         self._noise_free_returns: deque[float] = deque(maxlen=SCORE_EPISODES)
         self._evaluations: list[float] = []
         self._evaluated_at: int | None = None
@@ -60,9 +62,17 @@ class Learner:
         if resumed:
             self._restore(resumed, folder)
         self._steps_before = self.steps  # the last exchange
+        self.ladder = None
+        if self.own.self_play:
+            seed = [algorithm.context.noise_seed, self.steps]
+            self.ladder = Ladder(algorithm.policy, self.own.self_play, seed)
+            if resumed and resumed.self_play:
+                self.ladder.load_state_dict(resumed.self_play)
 
         first_step = self.steps + 1 if resumed else 0
-        self.reporter = Reporter(name, algorithm, folder, first_step, settings, self._curriculum)
+        self.reporter = Reporter(
+            name, algorithm, folder, first_step, settings, self._curriculum, self.ladder
+        )
         replay = algorithm.replay if isinstance(algorithm, OffPolicyAlgorithm) else None
         saves_replay = self.own.save_replay and self.learns
         self.saver = Saver(folder, self.own.keep_checkpoints, replay if saves_replay else None)
@@ -114,7 +124,7 @@ class Learner:
         if episodes:
             self.episodes += len(episodes)
             returns = [episode.total_reward for episode in episodes]
-            self._add_returns(returns)
+            self._add_returns(returns, group_returns(episodes))
             if not experience.is_of_earlier_lesson:
                 self._curriculum.add_returns(self.name, returns)
         self.reporter.add(transitions, episodes, apart)
@@ -165,10 +175,13 @@ class Learner:
             random=algorithm.random_state(),
             experience=algorithm.experience_state() if self.own.save_replay else None,
             curriculum=self._curriculum.state_dict(),
+            group_returns=list(self._group_returns),
+            self_play=self.ladder.state_dict() if self.ladder else {},
         )
         evaluated = self._evaluated_at == self.steps
         score = self._evaluations[-1] if evaluated else self.mean_return
-        name = checkpoint_name(self.steps, score, evaluated)
+        # A return against itself says nothing of a policy's strength, so the latest is the best.
+        name = checkpoint_name(self.steps, None if self.ladder else score, evaluated)
         self.last_saved = self.saver.save(checkpoint, name, is_interim)
         return self.last_saved
 
@@ -180,8 +193,11 @@ class Learner:
                 self.reporter.write(self.steps, self._seconds)
 
     def summary(self) -> dict[str, Any]:
-        returns = self._recent_returns, self._noise_free_returns, self._evaluations
-        return _summarize(self.steps, self.algorithm.updates, self.episodes, *returns)
+        return _summarize(
+            *(self.steps, self.algorithm.updates, self.episodes),
+            *(self._recent_returns, self._group_returns, self._noise_free_returns),
+            *(self._evaluations, self.ladder.elo if self.ladder else None),
+        )
 
     @property
     def _seconds(self) -> float:
@@ -203,14 +219,16 @@ class Learner:
     def _has_passed(self, interval: int | None) -> bool:
         return interval is not None and self.steps // interval > self._steps_before // interval
 
-    def _add_returns(self, returns: list[float]) -> None:
+    def _add_returns(self, returns: list[float], of_groups: list[float]) -> None:
         self._recent_returns.extend(returns)
+        self._group_returns.extend(of_groups)
         if returns:
-            self.mean_return = statistics.fmean(self._recent_returns)
+            shared = statistics.fmean(self._group_returns or [0])
+            self.mean_return = statistics.fmean(self._recent_returns) + shared
 
     def _restore(self, checkpoint: Checkpoint, folder: Path) -> None:
         self.steps, self.episodes = checkpoint.steps, checkpoint.episodes
-        self._add_returns(checkpoint.recent_returns)
+        self._add_returns(checkpoint.recent_returns, checkpoint.group_returns)
         self._noise_free_returns.extend(checkpoint.noise_free_returns)
         self._evaluations += checkpoint.evaluations
         self._started -= checkpoint.seconds
@@ -231,9 +249,11 @@ class Learner:
 
 
 def summarize_stored(checkpoint: Checkpoint) -> dict[str, Any]:
-    counters = checkpoint.steps, checkpoint.algorithm["updates"], checkpoint.episodes
-    returns = checkpoint.recent_returns, checkpoint.noise_free_returns, checkpoint.evaluations
-    return _summarize(*counters, *returns)
+    return _summarize(
+        *(checkpoint.steps, checkpoint.algorithm["updates"], checkpoint.episodes),
+        *(checkpoint.recent_returns, checkpoint.group_returns, checkpoint.noise_free_returns),
+        *(checkpoint.evaluations, checkpoint.self_play.get("elo")),
+    )
 
 
 def _summarize(
@@ -241,11 +261,17 @@ def _summarize(
     updates: int,
     episodes: int,
     returns: Sequence[float],
+    of_groups: Sequence[float],
     noise_free_returns: Sequence[float],
     evaluations: Sequence[float],
+    elo: float | None,
 ) -> dict[str, Any]:
     mean_return = statistics.fmean(returns) if returns else None
     summary = {"steps": steps, "updates": updates, "episodes": episodes, "mean_return": mean_return}
+    if of_groups:
+        summary["mean_group_return"] = statistics.fmean(of_groups)
+    if elo is not None:
+        summary["elo"] = elo
     if noise_free_returns:
         summary["noise_free_return"] = statistics.fmean(noise_free_returns)
     if evaluations:

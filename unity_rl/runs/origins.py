@@ -6,6 +6,7 @@ from pathlib import Path
 
 from unity_rl.errors import InputError
 from unity_rl.settings.algorithms import LearningSettings
+from unity_rl.settings.loading import dotted
 from unity_rl.settings.run import RunSettings
 from unity_rl.steps import Spec
 from unity_rl.storage.checkpoints import (
@@ -28,7 +29,13 @@ _STRUCTURE = (
     "value_network",
     "twin_critics",
     "shared_body",
+    "memory.size",
 )
+# And these, where a sensor has that role.
+_STRUCTURE_BY_ROLE = {
+    "entities": ("entity_encoder", "attention_size"),
+    "goal": ("goal_conditioning",),
+}
 
 logger = logging.getLogger(__name__)
 
@@ -123,12 +130,16 @@ def _warn_of_starting_values(checkpoint: Checkpoint, settings: LearningSettings)
 
 
 def _refuse_other_networks(checkpoint: Checkpoint, settings: LearningSettings, path: Path) -> None:
-    old, new = (each.model_dump(mode="json") for each in (checkpoint.settings, settings))
-    for key in _STRUCTURE:
+    both = checkpoint.settings, settings
+    old, new = (dotted(each.model_dump(mode="json").items()) for each in both)
+    keys = [*_STRUCTURE, *["attention_size"] * (settings.name == "poca")]
+    for sensor in checkpoint.spec.sensors:
+        keys += _STRUCTURE_BY_ROLE.get(sensor.role, ())
+    for key in keys:
         if old.get(key) != new.get(key):
             raise InputError(
-                f"{path} was trained with algorithm.{key} {old[key]}, and this run has "
-                f"{new[key]}. Its weights fit only the first: set that, or train afresh."
+                f"{path} was trained with algorithm.{key} {old.get(key)}, and this run has "
+                f"{new.get(key)}. Its weights fit only the first: set that, or train afresh."
             )
 
 

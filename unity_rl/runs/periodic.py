@@ -90,13 +90,15 @@ class Evaluator:
             for name in collected.keys() & due.keys():
                 if len(seen := collected[name].transitions):
                     estimate = learners[name].algorithm.estimate_values
-                    values[name].append(estimate(seen.observations, seen.forbidden))
+                    if (estimates := estimate(seen.observations, seen.forbidden)) is not None:
+                        values[name].append(estimates)
             self._check_stop()
 
         played = trial.episodes()
         for name in due:
-            if name in played and values[name]:
-                _record(learners[name], describe(played[name]), np.concatenate(values[name]).mean())
+            if name in played:
+                value = np.concatenate(values[name]).mean() if values[name] else None
+                _record(learners[name], describe(played[name]), value)
             else:
                 logger.warning("No evaluation episode of '%s' finished, so it has no score.", name)
                 learners[name].record_evaluation({})
@@ -117,19 +119,20 @@ class Evaluator:
         return open_pool(settings, self._log_folder, self._check_stop, channels=self._channels)
 
 
-def _record(learner: Learner, scores: Mapping[str, float], value: float) -> None:
+def _record(learner: Learner, scores: Mapping[str, float], value: float | None) -> None:
+    score = scores["mean_return"] + scores.get("mean_group_return", 0)
     logger.info(
-        "Evaluated '%s' at step %s: mean return %.2f, best %.2f, length %.0f, mean value %.3g.",
-        *(learner.name, f"{learner.steps:,}", scores["mean_return"], scores["max_return"]),
-        *(scores["mean_length"], value),
+        "Evaluated '%s' at step %s: mean return %.2f, best %.2f, length %.0f%s.",
+        *(learner.name, f"{learner.steps:,}", score, scores["max_return"], scores["mean_length"]),
+        "" if value is None else f", mean value {value:.3g}",
     )
     learner.record_evaluation(
         {
-            EVALUATION_TAG: scores["mean_return"],
+            EVALUATION_TAG: score,
             "Evaluation/Best Return": scores["max_return"],
             "Evaluation/Episode Length": scores["mean_length"],
         }
-        | ({} if np.isnan(value) else {"Evaluation/Mean Value": value})
+        | ({} if value is None else {"Evaluation/Mean Value": value})
     )
     if learner.has_levelled_off:
         logger.info(

@@ -8,7 +8,7 @@ from typing import Any
 
 from unity_rl.experience.collector import Collector, Controller, Experience
 from unity_rl.experience.idle import IdlePolicy
-from unity_rl.experience.transitions import Episode
+from unity_rl.experience.transitions import Episode, group_returns
 from unity_rl.pools.base import EnvPool
 from unity_rl.steps import Spec
 
@@ -83,6 +83,7 @@ class Trial:
 
 def describe(episodes: list[Episode]) -> dict[str, Any]:
     returns = [episode.total_reward for episode in episodes]
+    of_groups = group_returns(episodes)
     return {
         "episodes": len(episodes),
         "mean_return": statistics.fmean(returns),
@@ -90,4 +91,4 @@ def describe(episodes: list[Episode]) -> dict[str, Any]:
         "min_return": min(returns),
         "max_return": max(returns),
         "mean_length": statistics.fmean(episode.length for episode in episodes),
-    }
+    } | ({"mean_group_return": statistics.fmean(of_groups)} if of_groups else {})

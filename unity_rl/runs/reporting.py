@@ -11,8 +11,9 @@ import numpy as np
 
 from unity_rl.algorithms.base import Algorithm
 from unity_rl.errors import DivergedError
-from unity_rl.experience.transitions import Episode, Transitions
+from unity_rl.experience.transitions import Episode, Transitions, group_returns
 from unity_rl.runs.curriculum import Curriculum
+from unity_rl.runs.ladder import Ladder
 from unity_rl.settings.loading import to_yaml
 from unity_rl.settings.run import RunSettings
 from unity_rl.steps import Statistic
@@ -33,9 +34,11 @@ class Reporter:
         first_step: int,
         settings: RunSettings,
         curriculum: Curriculum,
+        ladder: Ladder | None,
     ) -> None:
         self.has_written = False
         self._curriculum = curriculum
+        self._ladder = ladder
         self._is_like_mlagents = settings.mlagents_logs
         own = settings.for_behavior(name).algorithm
         self._reward_scale = own.reward_scale
@@ -58,7 +61,8 @@ class Reporter:
             self._samples[LENGTH_TAG].append(episode.length - self._is_like_mlagents)
             earned = episode.total_reward + episode.total_group_reward
             self._samples["Policy/Extrinsic Reward"].append(self._reward_scale * earned)
-            self._samples[_GROUP_TAG].append(episode.total_group_reward)
+        if episodes and (of_groups := group_returns(episodes)):
+            self._samples[_GROUP_TAG] += of_groups
         if noise_free:
             self._samples["Environment/Noise-free Reward"] += noise_free
 
@@ -74,8 +78,6 @@ class Reporter:
         """Raises ``DivergedError`` if a loss is not finite."""
         learning = self._algorithm.metrics()
         scalars, histograms = self._take_statistics()
-        if not any(self._samples[_GROUP_TAG]):
-            del self._samples[_GROUP_TAG]
         scalars |= {tag: statistics.fmean(values) for tag, values in self._samples.items()}
         for tag in self._samples.keys() & {RETURN_TAG, _GROUP_TAG}:
             histograms[f"{tag}_hist"] = np.array(self._samples[tag])
@@ -84,6 +86,8 @@ class Reporter:
         self._samples.clear()
         for name, number in self._curriculum.lessons.items():
             scalars[f"Environment/Lesson Number/{name}"] = number
+        if self._ladder:
+            scalars["Self-play/ELO"] = self._ladder.elo
         if self._is_like_mlagents:
             learning |= _losses_of_mlagents(learning)
         self.has_written = True
@@ -98,13 +102,16 @@ class Reporter:
         parts = [f"[INFO] {self._name}", f"Step: {step}", f"Time Elapsed: {seconds:.3f} s"]
         if returns := self._samples.get(RETURN_TAG):
             parts.append(f"Mean Reward: {np.mean(returns):.3f}")
-            if any(of_groups := self._samples[_GROUP_TAG]):
+            if of_groups := self._samples.get(_GROUP_TAG):
                 parts.append(f"Mean Group Reward: {np.mean(of_groups):.3f}")
             else:
                 parts.append(f"Std of Reward: {np.std(returns):.3f}")
         else:
             parts.append("No episode was completed since last summary")
-        return ". ".join([*parts, "Training." if is_training else "Not Training."])
+        parts.append("Training" if is_training else "Not Training")
+        if self._ladder:
+            parts.append(f"ELO: {self._ladder.elo:.3f}")
+        return ". ".join(parts) + "."
 
     def _take_statistics(self) -> tuple[dict[str, float], dict[str, np.ndarray]]:
         scalars, histograms = {}, {}
@@ -121,9 +128,8 @@ class Reporter:
             return {}
         batch, algorithm = Transitions.concatenate(self._batches), self._algorithm
         self._batches.clear()
-        histograms = {
-            "Policy/Values": algorithm.estimate_values(batch.observations, batch.forbidden)
-        }
+        values = algorithm.estimate_values(batch.observations, batch.forbidden)
+        histograms = {} if values is None else {"Policy/Values": values}
         for index, column in enumerate(batch.continuous_actions.clip(-1, 1).T):
             histograms[f"Actions/Continuous {index}"] = column
         for index, column in enumerate(batch.discrete_actions.T):

@@ -12,6 +12,7 @@ from unity_rl.algorithms.base import Algorithm, Context
 from unity_rl.algorithms.off_policy import OffPolicyAlgorithm
 from unity_rl.algorithms.registry import choose_algorithm
 from unity_rl.errors import InputError
+from unity_rl.experience.recordings import Recordings
 from unity_rl.pools.base import Workers
 from unity_rl.runs import hardware
 from unity_rl.runs.curriculum import Curriculum
@@ -39,10 +40,12 @@ class Roster:
         device: torch.device,
         begin: Callable[[Collection[Path]], None],
         occasion: Occasion,
+        recordings: Recordings,
     ) -> None:
         self.learners: dict[str, Learner] = {}
         self.curriculum = Curriculum(settings.environment_parameters)
         self._occasion = occasion
+        self._recordings = recordings
         self._settings = settings
         self._pool = pool
         self._folder = folder
@@ -50,12 +53,13 @@ class Roster:
         self._begin = begin
         self._origins: Origins | None = None
 
-    def prepare(self) -> None:
-        """Call once the folder is claimed."""
+    def prepare(self) -> list[Checkpoint]:
+        """Call once the folder is claimed. Returns the checkpoints that are resumed."""
         self._origins = Origins(self._settings, self._folder)
         self.curriculum.load(each.curriculum for each in self._origins.stored.values())
         if not self._folder.holds_earlier_run:
             self._begin(())
+        return list(self._origins.stored.values())
 
     def add(self, name: str, spec: Spec) -> Learner:
         origins, settings = self._origins, self._settings
@@ -65,6 +69,8 @@ class Roster:
         origins.refuse_stranger(name, self._pool.specs)
         resumed = origins.resumed(name, spec)
         initial = None if resumed else origins.initial(name, spec)
+        if source := resumed or initial:  # formats before 4 read every sensor as a plain one
+            spec = spec.read_as(source.spec)
         algorithm = self._make_algorithm(name, spec, resumed.steps if resumed else 0)
         if initial:
             algorithm.load_weights(initial.algorithm)
@@ -74,10 +80,11 @@ class Roster:
             self._begin(() if self._folder.resumed else copied_folders(self._folder.path))
         path = origins.commit(name) if resumed else None
         if self._occasion.inference:
-            return self._add_performer(name, algorithm, resumed or initial)
+            return self._add_performer(name, algorithm, source)
         folder = self._folder.behavior(name)
         learner = Learner(name, algorithm, settings, folder, resumed, self.curriculum)
         learner.last_saved = path
+        algorithm.study_recordings()
         if learner.own.initialize_from and isinstance(algorithm, OffPolicyAlgorithm):
             algorithm.warmup.remaining = 0  # the given policy fills replay better than chance
         if learner.finished or learner.solved:
@@ -106,7 +113,7 @@ class Roster:
         for name in self.awaited:
             logger.warning("'%s' did not appear this time, so it was not trained further.", name)
         for name, learner in self.learners.items():
-            if learner.learns and not learner.algorithm.updates:
+            if learner.learns and not (learner.algorithm.updates or learner.algorithm.cloning):
                 logger.warning("'%s' got no update, so it is untrained. Raise max_steps.", name)
 
     def warn_of_absentees(self) -> None:
@@ -170,9 +177,16 @@ class Roster:
             tape=tape,
             compile_from=choose_compile_point(settings, name, tape, self._device, steps_done),
             bf16=choose_bf16(settings, name, self._device),
+            recordings=self._recordings,
         )
-        algorithm = algorithm_type(context, own.algorithm)
-        for key, reason in unused_in_scene(own.algorithm, spec).items():
+        needless = [*own.algorithm.signals, *own.algorithm.recordings] * self._occasion.inference
+        algorithm = algorithm_type(
+            context, own.algorithm.model_copy(update=dict.fromkeys(needless))
+        )
+        unused = unused_in_scene(own.algorithm, spec)
+        if settings.mlagents_logs:  # such a file's translation sets this, whatever the scene
+            unused.pop("attention_size", None)
+        for key, reason in unused.items():
             logger.warning("'algorithm.%s' has no effect on '%s': %s.", key, name, reason)
         if settings.threads is None:
             work = own.algorithm.batch_size * hardware.largest_product(algorithm.policy, spec)

@@ -14,9 +14,10 @@ from unity_rl import __version__
 from unity_rl.bridge.builds import absolute_path
 from unity_rl.cluster.opening import open_crew
 from unity_rl.errors import InputError, RunError, StoppedError
-from unity_rl.experience.action_table import read_action_table
+from unity_rl.experience.recordings import Recordings
 from unity_rl.pools.base import Workers
 from unity_rl.pools.opening import open_pool
+from unity_rl.runs.materials import read_materials
 from unity_rl.runs.occasion import Occasion
 from unity_rl.runs.stopping import deferred_signals
 from unity_rl.runs.timing import describe_time
@@ -35,8 +36,9 @@ logger = logging.getLogger(__name__)
 def run_training(settings: RunSettings, config_record: str, occasion: Occasion) -> dict[str, Any]:
     started, resume = time.monotonic(), occasion.resume
     settings = _pin_down(settings)
-    for table in settings.action_tables():  # a bad one is refused before any player starts
-        read_action_table(table)
+    # Of several behaviours that a config lists, the scene may lack the one whose file is missing.
+    may_be_missing = len(settings.per_behavior) > 1
+    recordings = Recordings() if occasion.inference else read_materials(settings, may_be_missing)
     folder = RunFolder(Path(settings.results_dir, str(settings.run_id)), resume)
     if occasion.inference and not resume and any(folder.path.glob(f"*/{CHECKPOINT_PATTERN}")):
         raise InputError(
@@ -53,7 +55,8 @@ def run_training(settings: RunSettings, config_record: str, occasion: Occasion) 
 
     with contextlib.ExitStack() as stack:
         check_stop = stack.enter_context(deferred_signals())
-        place = _with_new_episodes(settings, folder), folder.logs, check_stop
+        playing = settings.without_self_play() if occasion.inference else settings
+        place = _with_new_episodes(playing, folder), folder.logs, check_stop
         pool: Workers
         if occasion.ray is None:
             pool = open_pool(
@@ -78,7 +81,7 @@ def run_training(settings: RunSettings, config_record: str, occasion: Occasion) 
         from unity_rl.runs.training import Trainer
 
         begin = functools.partial(folder.begin, to_yaml(settings.to_dict()), config_record)
-        trainer = Trainer(settings, pool, folder, begin, check_stop, occasion)
+        trainer = Trainer(playing, pool, folder, begin, check_stop, occasion, recordings)
 
         def summarize(status: str) -> dict[str, Any]:
             return {
@@ -125,9 +128,8 @@ def _pin_down(settings: RunSettings) -> RunSettings:
     if settings.env and settings.kind == "build":
         data["env"] = str(absolute_path(settings.env))
     for name, behavior in [("", data), *data["per_behavior"].items()]:
-        warmup = behavior.get("algorithm", {}).get("warmup", {})
-        if warmup.get("table"):
-            warmup["table"] = str(absolute_path(warmup["table"]))
+        for section in behavior.get("algorithm", {}).items():
+            _pin_files(*section)
         if source := behavior.get("initialize_from"):
             by_id = absolute_path(settings.results_dir) / source
             is_id = Path(source).name == source and os.path.isdir(by_id)  # noqa: PTH112
@@ -137,6 +139,12 @@ def _pin_down(settings: RunSettings) -> RunSettings:
                 path = Path(data["initialize_from"], name, source)  # as mlagents-learn finds it
             behavior["initialize_from"] = str(by_their_name(path))
     return load_settings(data)
+
+
+def _pin_files(name: str, section: Any) -> None:
+    key = "table" if name == "warmup" else "path"
+    if name != "options" and isinstance(section, dict) and section.get(key):
+        section[key] = str(absolute_path(section[key]))
 
 
 def _with_new_episodes(settings: RunSettings, folder: RunFolder) -> RunSettings:

@@ -6,11 +6,14 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, cast
 
-from unity_rl.errors import DivergedError, PausedError
+from unity_rl.errors import DivergedError, InputError, PausedError
 from unity_rl.experience.collector import Collector, Controller, Source
+from unity_rl.experience.recordings import Recordings
+from unity_rl.experience.sides import Sides, behavior_of
 from unity_rl.pools.base import EnvPool, Workers
 from unity_rl.runs import hardware
 from unity_rl.runs.exporting import export_or_warn
+from unity_rl.runs.league import League
 from unity_rl.runs.learner import Learner
 from unity_rl.runs.occasion import Occasion
 from unity_rl.runs.periodic import Evaluator
@@ -34,6 +37,7 @@ class Trainer:
         begin: Callable[[Collection[Path]], None],
         check_stop: Callable[[], None],
         occasion: Occasion,
+        recordings: Recordings,
     ) -> None:
         """``begin`` takes the folder over from an earlier run. It is put off as long as can be."""
         self.stopwatch = Stopwatch()
@@ -43,13 +47,15 @@ class Trainer:
         self._folder = folder
         self._check_stop = check_stop
         self._device = hardware.choose_device(settings.device)
-        self._roster = Roster(settings, pool, folder, self._device, begin, occasion)
+        self._roster = Roster(settings, pool, folder, self._device, begin, occasion, recordings)
         self._learners = self._roster.learners
         self._curriculum = self._roster.curriculum
         self._occasion = occasion
         logs = folder.path / EVALUATION_LOGS
         self._evaluator = Evaluator(settings, pool, logs, check_stop, occasion.channels)
-        self._collector = self._make_collector()
+        sides = Sides(pool, settings.plays_itself) if settings.has_self_play else None
+        self._league = League(sides, pool, self._learners) if sides else None
+        self._collector = self._make_collector(sides)
 
     @property
     def restarts(self) -> int:
@@ -69,7 +75,7 @@ class Trainer:
             self._at_exit.callback(self._evaluator.close)
             self._at_exit.callback(self._export)
             self._at_exit.callback(self._roster.warn_of_absentees)
-            self._roster.prepare()
+            self._prepare()
             self._evaluator.prepare()
             self._pool.set_parameters(self._curriculum.samplers)
             self._collector.reset()
@@ -82,16 +88,21 @@ class Trainer:
         self._roster.warn_of_idle_settings()
         return "solved" if all(learner.solved for learner in present) else "finished"
 
-    def _make_collector(self) -> Source:
+    def _prepare(self) -> None:
+        resumed = self._roster.prepare()
+        if self._league:
+            self._league.load(checkpoint.self_play for checkpoint in resumed)
+
+    def _make_collector(self, sides: Sides | None) -> Source:
         settings = self._settings
         if self._occasion.ray is None:
             pool, limit = cast(EnvPool, self._pool), settings.max_episode_steps
-            return Collector(pool, self._add_behavior, limit, settings.calm_worker)
+            return Collector(pool, self._add_behavior, limit, settings.calm_worker, sides)
         from unity_rl.cluster.collector import ClusterCollector
         from unity_rl.cluster.crew import Crew
 
         assert isinstance(self._pool, Crew)
-        return ClusterCollector(self._pool, self._add_behavior, self._learners, settings)
+        return ClusterCollector(self._pool, self._add_behavior, self._learners, settings, sides)
 
     def _train(self, progress: Progress) -> list[Learner]:
         """Until every behaviour that is still in the scene is done. Returns those."""
@@ -111,10 +122,14 @@ class Trainer:
                 for learner in learners.values():
                     if not learner.finished:
                         learner.reporter.add_statistics(reported)
+            last_heard |= dict.fromkeys(map(behavior_of, collected), exchange)
+            if self._league:
+                collected = self._league.referee(collected, exchange)
             with stopwatch.timing("learning"):
                 for name, experience in collected.items():
                     learners[name].learn(experience)
-                    last_heard[name] = exchange
+            if self._league and self._league.change_team_if_due():
+                collector.reset()
             if self._curriculum.watched and not self._occasion.inference:
                 self._follow_curriculum()
             with stopwatch.timing("saving"):
@@ -155,16 +170,25 @@ class Trainer:
         self._export()
         logger.info("Press Play to carry on, or Ctrl+C here to end the run.")
 
-    def _add_behavior(self, name: str, spec: Spec) -> Controller:
+    def _add_behavior(self, side: str, spec: Spec) -> Controller:
+        name = behavior_of(side)
+        learner = self._learners.get(name) or self._add_learner(name, spec)
+        return (
+            learner.ladder.controller() if learner.ladder and side != name else learner.controller()
+        )
+
+    def _add_learner(self, name: str, spec: Spec) -> Learner:
         learner = self._roster.add(name, spec)
         self._at_exit.callback(learner.close)
 
         @self._at_exit.push
         def save_last(_: object, error: BaseException | None, __: object) -> None:
-            if not (isinstance(error, DivergedError) and error.behavior == name):
+            has_diverged = isinstance(error, DivergedError) and error.behavior == name
+            was_refused = isinstance(error, InputError) and not learner.steps
+            if not (has_diverged or was_refused):
                 _save_now(learner)
 
-        return learner.controller()
+        return learner
 
     def _export(self) -> None:
         folders = [

@@ -14,9 +14,23 @@ from unity_rl.settings.exploration import (
     StepsPerUpdate,
     WarmupSettings,
 )
-from unity_rl.settings.fields import Count, Fraction, NonNegative, Positive, PositiveCount, Section
+from unity_rl.settings.fields import (
+    Count,
+    Fraction,
+    Layers,
+    NonNegative,
+    Positive,
+    PositiveCount,
+    Section,
+)
+from unity_rl.settings.parts import (
+    CloningSettings,
+    GailSettings,
+    MemorySettings,
+    RecordingSettings,
+    SignalSettings,
+)
 
-Layers = Annotated[tuple[Annotated[PositiveCount, Field(le=8192)], ...], Field(max_length=16)]
 Schedule = Literal["constant", "linear"]
 Tau = Annotated[float, Field(gt=0, le=1)]
 NStep = Annotated[PositiveCount, Field(le=100)]
@@ -30,6 +44,9 @@ class LearningSettings(Section):
     hidden_sizes: Layers = (128, 128)
     activation: Literal["silu", "relu", "tanh"] = "silu"
     visual_encoder: Literal["small", "nature", "resnet", "match3", "fully_connected"] = "small"
+    entity_encoder: Literal["attention", "flat"] = "attention"
+    attention_size: Annotated[PositiveCount, Field(le=4096, multiple_of=4)] = 64
+    goal_conditioning: Literal["hyper", "none"] = "hyper"
     normalize_observations: bool = True
     normalize_rewards: bool = True
     reward_clip: Positive | None = None
@@ -43,13 +60,44 @@ class LearningSettings(Section):
     max_gradient_norm: Positive | None = None
     loss: Literal["squared", "huber"] = "squared"
 
+    @property
+    def remembers(self) -> MemorySettings | None:
+        return getattr(self, "memory", None)
+
+    @property
+    def signals(self) -> dict[str, SignalSettings]:
+        return {name: part for name, part in self if isinstance(part, SignalSettings)}
+
+    @property
+    def recordings(self) -> dict[str, RecordingSettings]:
+        return {name: part for name, part in self if isinstance(part, RecordingSettings)}
+
+    @model_validator(mode="after")
+    def _a_batch_holds_a_sequence(self) -> Self:
+        if self.remembers and self.remembers.sequence_length > self.batch_size:
+            raise ValueError(
+                f"memory.sequence_length ({self.remembers.sequence_length}) must be at most "
+                f"batch_size ({self.batch_size})"
+            )
+        return self
+
     def unused(self) -> dict[str, str]:
         is_constant = self.learning_rate_schedule == "constant"
+        is_undone = self.normalize_rewards and not self.signals and self.reward_scale != 0
         return (
             super().unused()
             | self.idle(is_constant, _CONSTANT, "final_learning_rate")
-            | self.idle(self.normalize_rewards, "normalize_rewards undoes it", "reward_scale")
+            | self.idle(is_undone, "normalize_rewards undoes it", "reward_scale")
         )
+
+
+class BuiltInSettings(LearningSettings):
+    """What a user's own algorithm lacks."""
+
+    curiosity: SignalSettings | None = None
+    rnd: SignalSettings | None = None
+    gail: GailSettings | None = None
+    cloning: CloningSettings | None = None
 
 
 class PrioritySettings(Section):
@@ -62,7 +110,7 @@ class PrioritySettings(Section):
         return self.idle(not self.enabled, "enabled is false", "alpha", "beta", "final_beta")
 
 
-class OffPolicySettings(LearningSettings):
+class OffPolicySettings(BuiltInSettings):
     """What every algorithm that learns from replay has."""
 
     layer_norm: bool = True
@@ -73,6 +121,16 @@ class OffPolicySettings(LearningSettings):
     target_update_interval: PositiveCount = 1
     prioritized_replay: PrioritySettings = PrioritySettings()
     warmup: WarmupSettings = WarmupSettings()
+    replay_recording: RecordingSettings | None = None
+    steps_per_signal_update: StepsPerUpdate | None = None
+
+    def unused(self) -> dict[str, str]:
+        unused = self.idle(not self.signals, "there is no reward signal", "steps_per_signal_update")
+        if self.cloning:
+            reason = "one batch is cloned with each update"
+            keys = self.cloning.idle(True, reason, "epochs", "samples_per_epoch")
+            unused |= {f"cloning.{key}": reason for key in keys}
+        return super().unused() | unused
 
     @model_validator(mode="after")
     def _replay_holds_a_batch(self) -> Self:
@@ -92,6 +150,13 @@ class SacSettings(OffPolicySettings):
     target_entropy_per_action: Annotated[float, Field(le=0.69)] = -1.0
     target_entropy_fraction: Fraction = 0.15
     value_network: bool = False
+    memory: MemorySettings | None = None
+
+    @model_validator(mode="after")
+    def _sequences_have_no_priorities(self) -> Self:
+        if self.memory and self.prioritized_replay.enabled:
+            raise ValueError("memory does not work with prioritized_replay: turn one of them off")
+        return self
 
     def unused(self) -> dict[str, str]:
         targets = "target_entropy_per_action", "target_entropy_fraction"
@@ -152,9 +217,16 @@ class DqnSettings(OffPolicySettings):
             raise ValueError("exploration.start and end are temperatures: use more than 0")
         return self
 
+    @model_validator(mode="after")
+    def _values_are_not_cloned(self) -> Self:
+        if self.cloning:
+            raise ValueError("dqn has no actor for cloning to train: use replay_recording, or sac")
+        return self
 
-class PpoSettings(LearningSettings):
-    name: Literal["ppo"] = "ppo"
+
+class OnPolicySettings(BuiltInSettings):
+    """What every algorithm that learns from rollouts has."""
+
     learning_rate: Positive = 1e-3
     critic_learning_rate: Positive = 2e-3
     max_gradient_norm: Positive | None = 0.5
@@ -170,8 +242,7 @@ class PpoSettings(LearningSettings):
     entropy_schedule: Schedule = "constant"
     final_entropy_weight: NonNegative | None = None
     initial_deviation: Annotated[float, Field(ge=0.001, le=5)] = 0.6
-    shared_body: bool = False
-    value_weight: Positive = 0.5
+    memory: MemorySettings | None = None
 
     @model_validator(mode="after")
     def _rollout_holds_a_batch(self) -> Self:
@@ -185,10 +256,23 @@ class PpoSettings(LearningSettings):
     def unused(self) -> dict[str, str]:
         return (
             super().unused()
-            | self.idle(not self.shared_body, "shared_body is false", "value_weight")
             | self.idle(self.clip_schedule == "constant", _CONSTANT, "final_clip")
             | self.idle(self.entropy_schedule == "constant", _CONSTANT, "final_entropy_weight")
         )
+
+
+class PpoSettings(OnPolicySettings):
+    name: Literal["ppo"] = "ppo"
+    shared_body: bool = False
+    value_weight: Positive = 0.5
+
+    def unused(self) -> dict[str, str]:
+        apart = self.idle(not self.shared_body, "shared_body is false", "value_weight")
+        return super().unused() | apart
+
+
+class PocaSettings(OnPolicySettings):
+    name: Literal["poca"] = "poca"
 
 
 class CustomSettings(LearningSettings):
@@ -198,6 +282,7 @@ class CustomSettings(LearningSettings):
 
     def unused(self) -> dict[str, str]:
         ours = {"hidden_sizes", "activation", "visual_encoder", "normalize_observations"}
+        ours |= {"entity_encoder", "attention_size", "goal_conditioning"}
         ours |= {"name", "options", "reward_clip", "reward_scale"}
         others = [name for name in type(self).model_fields if name not in ours]
         return self.idle(True, "a registered algorithm gets only its options", *others)
@@ -208,6 +293,7 @@ REGISTERED: dict[str, Callable[..., Any]] = {}
 SETTINGS_OF: dict[str, type[LearningSettings]] = {
     "sac": SacSettings,
     "ppo": PpoSettings,
+    "poca": PocaSettings,
     "ddpg": DdpgSettings,
     "td3": Td3Settings,
     "dqn": DqnSettings,
@@ -227,6 +313,7 @@ def _name_of(section: Any) -> str:
 AlgorithmSettings = Annotated[
     Annotated[SacSettings, Tag("sac")]
     | Annotated[PpoSettings, Tag("ppo")]
+    | Annotated[PocaSettings, Tag("poca")]
     | Annotated[DdpgSettings, Tag("ddpg")]
     | Annotated[Td3Settings, Tag("td3")]
     | Annotated[DqnSettings, Tag("dqn")]

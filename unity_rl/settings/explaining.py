@@ -2,7 +2,7 @@
 
 import difflib
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, get_args, get_origin
+from typing import Any, Literal, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
@@ -24,7 +24,9 @@ def setting_paths(
         if name == "algorithm":
             sections: list[type[BaseModel]] = [_SECTIONS[each] for each in algorithms]
         else:
-            sections = [type(field.default)] if isinstance(field.default, BaseModel) else []
+            kind = _without_none(field.annotation)
+            is_section = get_origin(kind) is None and issubclass(kind, BaseModel)
+            sections = [kind] if is_section else []
         for section in sections:
             yield from ((name, *path) for path in setting_paths(section))
 
@@ -42,7 +44,7 @@ def keys_beside(model: type[BaseModel], path: KeyPath) -> list[str]:
 
 
 def _without_none(kind: Any) -> Any:
-    while get_origin(kind) not in (None, dict, tuple):  # optional, or annotated
+    while get_origin(kind) not in (None, dict, tuple, Literal):  # optional, or annotated
         kind = get_args(kind)[0]
     return kind
 

@@ -23,6 +23,7 @@ PositiveCount = Annotated[Integer, Field(gt=0)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
+Layers = Annotated[tuple[Annotated[PositiveCount, Field(le=8192)], ...], Field(max_length=16)]
 
 
 class Section(BaseModel):

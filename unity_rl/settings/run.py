@@ -8,11 +8,12 @@ from pydantic import Field, field_validator, model_validator
 from unity_rl.settings.algorithms import (
     AlgorithmSettings,
     OffPolicySettings,
-    PpoSettings,
+    OnPolicySettings,
     SacSettings,
 )
 from unity_rl.settings.fields import Count, Integer, NonNegative, Positive, PositiveCount, Section
 from unity_rl.settings.parameters import Parameter
+from unity_rl.settings.parts import SelfPlaySettings
 
 FORMAT_VERSION = 1
 GYM_COPIES = 20
@@ -155,18 +156,21 @@ class BehaviorSettings(Section):
     keep_checkpoints: Count = 3
     save_replay: bool = True
     evaluation: EvaluationSettings = EvaluationSettings()
+    self_play: SelfPlaySettings | None = None
     algorithm: AlgorithmSettings = SacSettings()
 
     def unused(self) -> dict[str, str]:
         algorithm, unused = self.algorithm, super().unused()
         if (self.evaluation.interval or 0) > self.max_steps:
             unused["evaluation"] = "max_steps ends the run before its interval has passed"
-        if isinstance(algorithm, PpoSettings) and self.max_steps <= algorithm.rollout_size:
+        if isinstance(algorithm, OnPolicySettings) and self.max_steps <= algorithm.rollout_size:
             unused["algorithm"] = "max_steps ends the run before its first rollout is full"
         if isinstance(algorithm, OffPolicySettings):
             warmup = algorithm.warmup
             if self.max_steps <= warmup.steps and warmup.steps_per_update is None:
                 unused["algorithm"] = "max_steps ends the run during warm-up, before any update"
+        if getattr(getattr(algorithm, "cloning", None), "initial_updates", 0):
+            unused.pop("algorithm", None)  # those come first
         return unused
 
 
@@ -214,6 +218,25 @@ class RunSettings(BehaviorSettings, EnvSettings):
     def every_behavior(self) -> list[BehaviorSettings]:
         return [self, *self.per_behavior.values()]
 
+    def plays_itself(self, behavior: str) -> bool:
+        return self.for_behavior(behavior).self_play is not None
+
+    @property
+    def has_self_play(self) -> bool:
+        return any(each.self_play for each in self.every_behavior)
+
+    def without_self_play(self) -> Self:
+        off = {"self_play": None}
+        own = {name: each.model_copy(update=off) for name, each in self.per_behavior.items()}
+        return self.model_copy(update={**off, "per_behavior": own})
+
+    def recordings(self) -> list[str]:
+        """The ``.demo`` files and folders that any behaviour learns from."""
+        parts = (
+            part for each in self.every_behavior for part in each.algorithm.recordings.values()
+        )
+        return list(dict.fromkeys(part.path for part in parts))
+
     def action_tables(self) -> list[str]:
         algorithms = [each.algorithm for each in self.every_behavior]
         warmups = [each.warmup for each in algorithms if isinstance(each, OffPolicySettings)]
@@ -237,6 +260,12 @@ class RunSettings(BehaviorSettings, EnvSettings):
     def _some_worker_explores(self) -> Self:
         if self.noise_free_worker and self.worker_count < 2:
             raise ValueError("noise_free_worker leaves no worker to explore: raise num_envs")
+        return self
+
+    @model_validator(mode="after")
+    def _self_play_can_have_teams(self) -> Self:
+        if self.has_self_play and self.kind == "gym":
+            raise ValueError("self_play needs two teams, and Gymnasium has none: remove it")
         return self
 
     @model_validator(mode="after")

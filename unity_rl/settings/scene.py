@@ -10,9 +10,14 @@ def unused_in_scene(settings: LearningSettings, spec: Spec) -> dict[str, str]:
         return settings.idle(condition, reason, *known)
 
     images = [sensor.is_image for sensor in spec.sensors]
+    roles = {sensor.role for sensor in spec.sensors}
+    attends = "entities" in roles and settings.entity_encoder == "attention"
     discrete_only = not spec.continuous_actions, "it has no continuous actions"
     unused = (
         idle(not any(images), "it has no image sensors", "visual_encoder")
+        | idle("entities" not in roles, "it has no BufferSensor", "entity_encoder")
+        | idle(not attends and settings.name != "poca", "it uses no attention", "attention_size")
+        | idle("goal" not in roles, "it has no goal sensors", "goal_conditioning")
         | idle(all(images), "it has only image sensors", "normalize_observations")
         | idle(*discrete_only, "initial_deviation", "target_entropy_per_action")
         | idle(not spec.discrete_branches, "it has no discrete actions", "target_entropy_fraction")

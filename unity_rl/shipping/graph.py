@@ -37,14 +37,20 @@ class Graph:
         self._nodes.append(helper.make_node(operator, inputs, [name], name, **attributes))
         return name
 
-    def flatten(self, value: str, size: int) -> str:
-        return self.apply("Reshape", value, self._constant(np.array([-1, size], np.int64)))
+    def reshape(self, value: str, *sizes: int) -> str:
+        """The first axis takes what ``sizes`` leave."""
+        return self.apply("Reshape", value, self._constant(np.array([-1, *sizes], np.int64)))
+
+    def columns(self, value: str, part: slice) -> str:
+        return self.apply("Slice", value, axes=[1], starts=[part.start], ends=[part.stop])
 
     def join(self, values: Sequence[str]) -> str:
         return self.apply("Concat", *values, axis=1)
 
-    def output(self, name: str, value: str, width: int, kind: int = TensorProto.FLOAT) -> None:
-        self._output(name, value, [BATCH, width], kind)
+    def output(
+        self, name: str, value: str, shape: Sequence[int], kind: int = TensorProto.FLOAT
+    ) -> None:
+        self._output(name, value, [BATCH, *shape], kind)
 
     def constant_output(self, name: str, values: Sequence[Any]) -> None:
         array = np.array(values, np.float32)

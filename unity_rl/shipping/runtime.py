@@ -158,20 +158,18 @@ class OnnxPolicy:
     def __init__(self, model: OnnxModel, spec: Spec) -> None:
         self._model = model
         self._spec = spec
+        self.memory_size = model.memory_size
 
     def act(
         self, observations: tuple[np.ndarray, ...], forbidden: np.ndarray, explore: bool
     ) -> Actions:
-        return self.act_and_remember(observations, forbidden, np.zeros((len(forbidden), 0)))[0]
-
-    def act_and_remember(
-        self, observations: tuple[np.ndarray, ...], forbidden: np.ndarray, memory: np.ndarray
-    ) -> tuple[Actions, np.ndarray]:
-        continuous, scores, memory = self._model.run(observations, forbidden, memory)
+        seen = observations[: len(self._spec.sensors)]
+        memory = observations[-1] if self.memory_size else np.zeros((len(forbidden), 0))
+        continuous, scores, memory = self._model.run(seen, forbidden, memory)
         # Not every model honours its mask, and an allowed action may have the score −∞.
         scores = scores.astype(np.float64).clip(min=np.finfo(np.float32).min)
         discrete = best_allowed(scores, forbidden, self._spec.discrete_branches)
-        return Actions(continuous, discrete), memory
+        return Actions(continuous, discrete, memory=memory if self.memory_size else None)
 
 
 def _open(path: Path) -> onnxruntime.InferenceSession:

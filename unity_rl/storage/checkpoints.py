@@ -19,7 +19,7 @@ from unity_rl.steps import Spec
 from unity_rl.storage.folder import is_folder_of
 from unity_rl.storage.ranking import ranked
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 logger = logging.getLogger(__name__)
 
@@ -39,8 +39,11 @@ class Checkpoint:
     evaluations: list[float] = field(default_factory=list)
     random: dict[str, Any] | None = None
     experience: dict[str, Any] | None = None
-    # Nor has format 2 this.
+    # Nor has format 2.
     curriculum: dict[str, Any] = field(default_factory=dict)
+    # Nor has format 3.
+    group_returns: list[float] = field(default_factory=list)
+    self_play: dict[str, Any] = field(default_factory=dict)
 
     def policy(self) -> Policy:
         with torch.random.fork_rng(devices=[]):

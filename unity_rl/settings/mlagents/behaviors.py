@@ -5,6 +5,7 @@ from typing import Any
 
 from unity_rl.errors import InputError
 from unity_rl.settings.mlagents import schema
+from unity_rl.settings.mlagents.parts import translate_parts
 from unity_rl.settings.mlagents.reading import Reader
 from unity_rl.settings.yaml_text import KeyPath
 
@@ -12,6 +13,7 @@ _VISUAL_ENCODERS = {"simple": "small", "nature_cnn": "nature"}
 # Where their linear schedules end.
 _FINAL_LEARNING_RATE, _FINAL_BETA, _FINAL_EPSILON = 1e-10, 1e-5, 0.1
 _DEVIATION = 1 / 3  # theirs starts at 1, and its actions are divided by 3
+_ATTENTION_SIZE = 128
 
 
 def with_defaults(defaults: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
@@ -32,34 +34,44 @@ def translate_behavior(
     if kind not in schema.HYPERPARAMETERS:
         raise InputError(
             f"{reader.where((*place, 'trainer_type'))}there is no trainer type '{kind[:100]}'. "
-            "Use ppo or sac: the plugins of mlagents-learn do not run here."
+            "Use ppo, sac or poca: the plugins of mlagents-learn do not run here."
         )
     behavior = reader.read(schema.Behavior, data, place)
     given = reader.read(
         schema.HYPERPARAMETERS[kind], behavior.hyperparameters, (*place, "hyperparameters")
     )
-    _refuse_missing_features(reader, behavior, place)
     _note_keys_without_effect(reader, behavior, given, place, needless)
 
-    network, extrinsic = behavior.network_settings, behavior.reward_signals.extrinsic
+    network, parts = behavior.network_settings, translate_parts(reader, behavior, place)
     algorithm = {
         "name": kind,
         "hidden_sizes": [network.hidden_units] * max(network.num_layers, 1),
         "activation": "silu",
         "visual_encoder": _VISUAL_ENCODERS.get(network.vis_encode_type, network.vis_encode_type),
         "normalize_observations": network.normalize,
-        "gamma": extrinsic.gamma,
-        "reward_scale": extrinsic.strength,
+        "attention_size": _ATTENTION_SIZE,
+        "goal_conditioning": network.goal_conditioning_type,
+        **parts,
         # SAC weighs its temperature against rewards as they are. PPO standardises advantages.
-        "normalize_rewards": kind == "ppo" and extrinsic.strength == 1,
+        "normalize_rewards": kind != "sac" and parts["reward_scale"] in (0, 1),
         "learning_rate": given.learning_rate,
         **_schedule("learning_rate", given.learning_rate_schedule, _FINAL_LEARNING_RATE),
     }
     buffer = (*place, "hyperparameters", "buffer_size")
     if isinstance(given, schema.Sac):
         algorithm |= _sac(reader, given, buffer)
+        interval = given.reward_signal_steps_per_update if _has_signals(behavior) else None
+        algorithm["steps_per_signal_update"] = interval
     else:
         algorithm |= _ppo(reader, given, buffer) | {"horizon": behavior.time_horizon}
+        if kind == "poca" and algorithm.pop("shared_body"):
+            reader.warn((*buffer[:-1], "shared_critic"), "'shared_critic' has no effect on poca.")
+    if network.memory and network.memory.sequence_length > algorithm["batch_size"]:
+        raise InputError(
+            f"{reader.where((*place, 'network_settings', 'memory'))}sequence_length "
+            f"({network.memory.sequence_length}) must be at most batch_size "
+            f"({algorithm['batch_size']})."
+        )
 
     keep = max(behavior.keep_checkpoints, 0)
     is_even = behavior.even_checkpoints and keep
@@ -72,6 +84,7 @@ def translate_behavior(
         "save_replay": getattr(given, "save_replay_buffer", None) is not False,
         "deterministic": network.deterministic,
         "initialize_from": behavior.init_path,
+        "self_play": behavior.self_play and behavior.self_play.model_dump(),
         "algorithm": algorithm,
     }
 
@@ -117,25 +130,8 @@ def _schedule(name: str, schedule: str, final: float, final_name: str = "") -> d
     return {f"{name}_schedule": schedule, f"final_{final_name or name}": end}
 
 
-def _refuse_missing_features(reader: Reader, behavior: schema.Behavior, place: KeyPath) -> None:
-    signals = behavior.reward_signals
-    features = {
-        ("trainer_type",): ("poca", behavior.trainer_type == "poca" or None),
-        ("network_settings", "memory"): ("memory", behavior.network_settings.memory),
-        ("self_play",): ("self_play", behavior.self_play),
-        ("behavioral_cloning",): ("behavioral_cloning (imitation)", behavior.behavioral_cloning),
-        ("reward_signals", "gail"): ("gail (imitation)", signals.gail),
-        ("reward_signals", "curiosity"): ("curiosity", signals.curiosity),
-        ("reward_signals", "rnd"): ("rnd (curiosity)", signals.rnd),
-    }
-    refusals = [
-        f"{reader.where(place + path)}'{place[-1]}' uses {name}, which unity-rl does not have."
-        for path, (name, section) in features.items()
-        if section is not None
-    ]
-    if refusals:
-        advice = "Train without that, or delete the section if your scene lacks this behaviour."
-        raise InputError("\n".join([*refusals, advice]))
+def _has_signals(behavior: schema.Behavior) -> bool:
+    return any(isinstance(each, schema.Curiosity) for _, each in behavior.reward_signals)
 
 
 def _note_keys_without_effect(
@@ -147,11 +143,6 @@ def _note_keys_without_effect(
 ) -> None:
     if behavior.framework:
         reader.warn((*place, "framework"), "'framework' has no effect: it is always torch.")
-    if behavior.network_settings.goal_conditioning_type == "hyper":
-        reader.warn(
-            (*place, "network_settings", "goal_conditioning_type"),
-            "there is no 'hyper' goal conditioning. Any goal sensors are read like the others.",
-        )
     if "threaded" in behavior.model_fields_set:
         needless["threaded"] = "players always simulate during updates"
     if "network_settings" in behavior.reward_signals.extrinsic.model_fields_set:
@@ -159,7 +150,7 @@ def _note_keys_without_effect(
     if isinstance(given, schema.Sac):
         if "time_horizon" in behavior.model_fields_set:
             needless["time_horizon"] = "SAC stores each step at once"
-        if given.reward_signal_steps_per_update:
+        if given.reward_signal_steps_per_update and not _has_signals(behavior):
             needless["reward_signal_steps_per_update"] = "no reward signal is learned"
 
 

@@ -83,6 +83,10 @@ def _from_flat(reader: Reader) -> Document:
             if str(flat.get(switch)).lower() in ("true", "yes", "on", "1"):
                 section = {renamed: flat[key] for key, renamed in keys.items() if key in flat}
                 _put(new, top + place, section, old, origins[switch])
+                if place[0] == "reward_signals":  # back then it never replaced the scene's reward
+                    new.data[top[0]].get(name, new.data[top[0]])[place[0]].setdefault(
+                        "extrinsic", {}
+                    )
     return new
 
 

@@ -23,7 +23,10 @@ from unity_rl.settings.yaml_text import Document, KeyPath
 Model = TypeVar("Model", bound=BaseModel)
 
 # Where mlagents-learn passes over a key that it does not know.
-_LENIENT = ("network_settings", "torch_settings", "completion_criteria")
+_LENIENT = (
+    *("network_settings", "memory", "self_play", "behavioral_cloning"),
+    *("torch_settings", "completion_criteria"),
+)
 
 logger = logging.getLogger(__name__)
 

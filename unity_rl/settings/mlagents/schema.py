@@ -17,10 +17,11 @@ from unity_rl.settings.fields import (
     Section,
 )
 from unity_rl.settings.parameters import Parameter
+from unity_rl.settings.parts import SelfPlaySettings
 
 Limit = Annotated[Integer, Field(ge=-1)]  # -1 is none
 Text = Annotated[str, Field(coerce_numbers_to_str=True)]
-Unread = dict[str, Any] | None  # a feature that is refused whatever its keys
+Units = Annotated[PositiveCount, Field(le=8192)]
 
 
 class _Section(Section):
@@ -67,16 +68,21 @@ class Sac(_Section):
 HYPERPARAMETERS: dict[str, type[Ppo | Sac]] = {"ppo": Ppo, "sac": Sac, "poca": Ppo}
 
 
+class Memory(_Section):
+    sequence_length: Annotated[PositiveCount, Field(le=1024)] = 64
+    memory_size: Annotated[Units, Field(multiple_of=2)] = 128
+
+
 class Network(_Section):
     normalize: bool = False
-    hidden_units: Annotated[PositiveCount, Field(le=8192)] = 128
+    hidden_units: Units = 128
     num_layers: Annotated[Count, Field(le=16)] = 2
     vis_encode_type: Literal["simple", "nature_cnn", "resnet", "match3", "fully_connected"] = (
         "simple"
     )
-    goal_conditioning_type: Literal["hyper", "none"] | None = None
+    goal_conditioning_type: Literal["hyper", "none"] = "hyper"
     deterministic: bool = False
-    memory: Unread = None
+    memory: Memory | None = None
 
 
 class Extrinsic(_Section):
@@ -85,11 +91,35 @@ class Extrinsic(_Section):
     network_settings: Network = Network()
 
 
+class Curiosity(Extrinsic):
+    learning_rate: Positive = 3e-4
+    encoding_size: Units | None = None
+
+
+class Rnd(Curiosity):
+    learning_rate: Positive = 1e-4
+
+
+class Gail(Curiosity):
+    demo_path: Annotated[Text, Field(min_length=1)]
+    use_actions: bool = False
+    use_vail: bool = False
+
+
 class RewardSignals(_Section):
     extrinsic: Extrinsic = Extrinsic()
-    curiosity: Unread = None
-    rnd: Unread = None
-    gail: Unread = None
+    curiosity: Curiosity | None = None
+    rnd: Rnd | None = None
+    gail: Gail | None = None
+
+
+class Cloning(_Section):
+    demo_path: Annotated[Text, Field(min_length=1)]
+    strength: NonNegative = 1.0
+    steps: Count = 0
+    samples_per_update: Count = 0
+    batch_size: Count | None = None
+    num_epoch: Count | None = None
 
 
 class Behavior(_Section):
@@ -106,8 +136,8 @@ class Behavior(_Section):
     init_path: Text | None = None
     threaded: bool = False
     framework: Text | None = None
-    self_play: Unread = None
-    behavioral_cloning: Unread = None
+    self_play: SelfPlaySettings | None = None
+    behavioral_cloning: Cloning | None = None
 
 
 class Environment(_Section):

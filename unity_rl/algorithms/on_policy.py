@@ -1,0 +1,173 @@
+"""Feeding an algorithm whole rollouts. As in ``base``, no learning rule lives here."""
+
+import dataclasses
+import functools
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from unity_rl.acceleration.recording import map_tensors
+from unity_rl.algorithms.base import VALUE_TAG, Algorithm, Context, RowReader
+from unity_rl.algorithms.minibatches import Dealer
+from unity_rl.experience.transitions import Membership, Transitions
+from unity_rl.experience.windows import Windows
+from unity_rl.networks.optimizers import scheduled
+from unity_rl.networks.policy import Policy, make_clipped_policy
+from unity_rl.settings.algorithms import OnPolicySettings
+from unity_rl.signals.base import Moves
+from unity_rl.steps import Spec
+
+VALUES_AT_ONCE = 1024  # bounds the memory that images take as floats
+
+
+class Minibatch(NamedTuple):
+    observations: list[Tensor]
+    forbidden: Tensor
+    continuous_actions: Tensor  # as drawn, before clipping
+    discrete_actions: Tensor
+    log_probabilities: Tensor  # [batch], under the policy that acted
+    advantages: Tensor  # [batch]
+    returns: Tensor  # [batch]
+    teammates: Any = None  # for POCA
+    windows: Windows[Tensor] | None = None
+
+
+class OnPolicyAlgorithm(Algorithm):
+    continuous = discrete = on_policy = True
+
+    @staticmethod
+    def make_policy(spec: Spec, settings: OnPolicySettings) -> Policy:
+        return make_clipped_policy(spec, settings, settings.initial_deviation)
+
+    def __init__(self, context: Context, settings: OnPolicySettings) -> None:
+        super().__init__(context, settings)
+        self._settings = settings
+        self._rollout: list[Transitions] = []
+        self._rollout_size = 0
+        # Tensors, so that a recorded update follows their schedules.
+        self.clip = torch.tensor(settings.clip, device=context.device)
+        self.entropy_weight = torch.tensor(settings.entropy_weight, device=context.device)
+
+    @abstractmethod
+    def prepare(self, rollout: Transitions) -> Minibatch:
+        """Add the advantages, and the returns that the critic should have predicted."""
+
+    @abstractmethod
+    def learn(self, batch: Minibatch, actor: bool = True, critic: bool = True) -> dict[str, Tensor]:
+        """One gradient step, by the rules of ``Repeater``. Returns metrics."""
+
+    def select(self, whole: Minibatch, rows: Tensor) -> Minibatch:
+        return map_tensors(lambda tensor: tensor.index_select(0, rows), whole)
+
+    def store(self, transitions: Transitions) -> None:
+        self._rollout.append(transitions)
+        self._rollout_size += len(transitions)
+        if self.updates == 0:  # later the normaliser holds still, so that each ratio starts at 1
+            self.policy.encoder.observe(transitions.observations)
+
+    @property
+    def steps_until_update(self) -> int:
+        return self._settings.rollout_size - self._rollout_size
+
+    def update(self) -> None:
+        settings = self._settings
+        if self._rollout_size < settings.rollout_size:
+            return
+        is_first = self.updates == 0
+        rollout = Transitions.concatenate(self._rollout)
+        self._rollout, self._rollout_size = [], 0
+        self._follow_own_schedules()
+        whole = self.prepare(self._with_signals(rollout))
+        dealer = Dealer(rollout, settings.batch_size, settings.memory, self.context.device)
+        for epoch in range(max(settings.actor_epochs, settings.critic_epochs)):
+            trains = epoch < settings.actor_epochs, epoch < settings.critic_epochs
+            learn = functools.partial(self.learn, actor=trains[0], critic=trains[1])
+            for rows, windows in dealer.epoch():
+                batch = self.select(whole, rows)._replace(windows=windows)
+                self.averages.add(self.repeat(learn, batch, key=trains))
+                self.updates += 1
+        if self.cloning:
+            self.clone(self.cloning.updates_per_round)
+        if not is_first:
+            self.policy.encoder.observe(rollout.observations)
+
+    def critic_features(self, encoder: nn.Module, observations: Sequence[Tensor]) -> Tensor:
+        """A critic has no LSTM of its own. It reads what the policy's had made of the past."""
+        if self.policy.memory is None:
+            return encoder(observations)
+        past = observations[-1][:, : self.policy.memory.width]
+        return torch.cat([encoder(observations), past], dim=1)
+
+    def to_minibatch(
+        self, rollout: Transitions, advantages: np.ndarray, returns: np.ndarray
+    ) -> Minibatch:
+        return Minibatch(
+            observations=[self.tensor(sensor) for sensor in rollout.observations],
+            forbidden=self.tensor(rollout.forbidden),
+            continuous_actions=self.tensor(rollout.continuous_actions),
+            discrete_actions=self.tensor(rollout.discrete_actions),
+            log_probabilities=self.tensor(rollout.log_probabilities),
+            advantages=self.tensor((advantages - advantages.mean()) / (advantages.std() + 1e-8)),
+            returns=self.tensor(returns),
+        )
+
+    def metrics(self) -> dict[str, float]:
+        metrics = super().metrics()
+        if VALUE_TAG in metrics:
+            metrics[f"{VALUE_TAG} Estimate"] = metrics[VALUE_TAG]  # as mlagents-learn names it
+        schedules = {"Policy/Epsilon": self.clip, "Policy/Beta": self.entropy_weight}
+        return metrics | {tag: value.item() for tag, value in schedules.items()}
+
+    def experience_state(self) -> dict[str, Any]:
+        if not self._rollout_size:
+            return {}
+        return {
+            name: list(map(torch.tensor, value))
+            if isinstance(value, tuple)
+            else torch.tensor(value)
+            for name, value in Transitions.concatenate(self._rollout).to_dict().items()
+        }
+
+    def load_experience(self, state: dict[str, Any] | None, read_rows: RowReader) -> int:
+        if not state:
+            return 0
+        arrays: dict[str, Any] = {
+            name: tuple(map(Tensor.numpy, value)) if isinstance(value, list) else value.numpy()
+            for name, value in state.items()
+        }
+        rollout = Transitions(**arrays)
+        # A new tracker counts from 0 again, and -1 means no link, so these go below both.
+        shift = rollout.numbers[-1] + 2
+        previous = np.where(rollout.previous == -1, -1, rollout.previous - shift)
+        rollout = dataclasses.replace(rollout, numbers=rollout.numbers - shift, previous=previous)
+        if rollout.membership:  # so does its clock
+            membership = Membership(*rollout.membership)
+            membership.decided[:] -= membership.heard.max()
+            membership.heard[:] -= membership.heard.max()
+        self._rollout, self._rollout_size = [rollout], len(rollout)
+        return 0
+
+    def _with_signals(self, rollout: Transitions) -> Transitions:
+        """They pay for the rollout first, and then learn from it as often as the actor does."""
+        if self.signals is None:
+            return rollout
+        settings, device = self._settings, self.context.device
+        moves = Moves.of(rollout, device)
+        rewards, metrics = self.signals.pay(moves)
+        self.averages.add(metrics)
+        dealer = Dealer(rollout, settings.batch_size, None, device)
+        for _ in range(settings.actor_epochs):
+            for rows, _windows in dealer.epoch():
+                self.averages.add(self.signals.learn(moves.rows(rows)))
+        return dataclasses.replace(rollout, rewards=rollout.rewards + rewards)
+
+    def _follow_own_schedules(self) -> None:
+        settings, progress = self._settings, self.progress
+        clip = settings.clip, settings.final_clip, settings.clip_schedule
+        weight = settings.entropy_weight, settings.final_entropy_weight, settings.entropy_schedule
+        self.clip.fill_(scheduled(*clip, progress))
+        self.entropy_weight.fill_(scheduled(*weight, progress))

@@ -1,0 +1,105 @@
+"""From ``.demo`` files and folders to transitions that fit a behaviour."""
+
+import logging
+from pathlib import Path
+
+import numpy as np
+
+from unity_rl.bridge.demonstrations import Demonstration, find_recordings, read_demonstration
+from unity_rl.errors import InputError
+from unity_rl.experience.transitions import Transitions
+from unity_rl.settings.parts import RecordingSettings
+from unity_rl.steps import Sensor, Spec
+
+_FIRST_NUMBER = 2**62  # past any that a tracker gives, so that replay links none of them wrongly
+
+logger = logging.getLogger(__name__)
+
+
+class Recordings:
+    """Reads each file once, however many parts of a run use it."""
+
+    def __init__(self, image_order: str = "hwc") -> None:
+        self._image_order = image_order
+        self._files: dict[Path, Demonstration] = {}
+        self._transitions: dict[tuple[str, str, Spec], Transitions] = {}
+
+    def read(self, name: str) -> dict[Path, Demonstration]:
+        paths = find_recordings(Path(name).expanduser())
+        for path in paths:
+            if path not in self._files:
+                self._files[path] = read_demonstration(path, self._image_order)
+        return {path: self._files[path] for path in paths}
+
+    def transitions(self, settings: RecordingSettings, spec: Spec) -> Transitions:
+        key = settings.path, settings.action_record, spec
+        if key not in self._transitions:
+            parts, number = [], _FIRST_NUMBER
+            for path, recording in self.read(settings.path).items():
+                parts.append(_to_transitions(path, recording, spec, settings.action_record, number))
+                number += len(recording.steps)
+            if not sum(map(len, parts)):
+                raise InputError(f"{settings.path} holds no step to learn from. Record for longer.")
+            self._transitions[key] = Transitions.concatenate(parts)
+        return self._transitions[key]
+
+
+def _to_transitions(
+    path: Path, recording: Demonstration, spec: Spec, action_record: str, first_number: int
+) -> Transitions:
+    if not recording.spec.fits(spec):
+        raise InputError(
+            f"{path} was recorded with {recording.spec}, but the behaviour in this scene has "
+            f"{spec}. Record it again in this scene, or give another file."
+        )
+    steps = recording.steps
+    if action_record == "auto":
+        action_record = recording.action_record
+    actions = recording.actions[1:] if action_record == "next" else recording.actions[:-1]
+    # Where an ending already shows the next episode, a time limit has nothing to bootstrap from.
+    usable = ~steps.truncated[1:] if recording.endings_begin_episodes else ~steps.ended[:-1]
+    in_range = ((actions.discrete >= 0) & (actions.discrete < spec.discrete_branches)).all(axis=1)
+    if wrong := np.count_nonzero(usable & ~in_range):
+        logger.warning(
+            "%d steps of %s choose an action that their branch lacks, and are left out.",
+            wrong,
+            path,
+        )
+    rows = np.flatnonzero(usable & in_range)
+    logger.info(
+        "%s gives %s steps, each with the action in the %s record.",
+        *(path, f"{len(rows):,}", action_record),
+    )
+
+    numbers = first_number + np.arange(len(rows))
+    follows = (np.diff(rows, prepend=-2) == 1) & ~steps.ended[rows]
+    observations = list(map(_stored_like, steps.observations, spec.sensors))
+    discrete, rewards = actions.discrete[rows], (steps.rewards + steps.group_rewards)[rows + 1]
+    # Masks bind neither a heuristic nor an ending.
+    masks = steps.forbidden & ~steps.ended[:, None]
+    masks[rows[:, None], discrete + np.array(spec.branch_starts, np.int64)] = False
+    return Transitions(
+        numbers=numbers,
+        previous=np.where(follows, numbers - 1, -1),
+        workers=np.zeros(len(rows), np.int64),
+        observations=tuple(sensor[rows] for sensor in observations),
+        forbidden=masks[rows],
+        continuous_actions=actions.continuous[rows].clip(-1, 1),
+        discrete_actions=discrete,
+        log_probabilities=np.zeros(len(rows), np.float32),
+        rewards=rewards,
+        branch_rewards=rewards[:, None].repeat(discrete.shape[1], axis=1),
+        next_observations=tuple(sensor[rows + 1] for sensor in observations),
+        next_forbidden=masks[rows + 1],
+        terminated=(steps.ended & ~steps.truncated)[rows + 1],
+        truncated=steps.truncated[rows + 1],
+    )
+
+
+def _stored_like(values: np.ndarray, sensor: Sensor) -> np.ndarray:
+    """An image may have been recorded with another compression than the scene's."""
+    if values.dtype == sensor.dtype:
+        return values
+    if sensor.dtype == "uint8":
+        return (values.clip(0, 1) * 255).round().astype(np.uint8)
+    return values * np.float32(1 / 255)

@@ -1,0 +1,67 @@
+"""Attention over sets whose size varies."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from unity_rl.networks.normalizers import ObservationNormalizer
+
+HEADS = 4
+ABSENT_SCORE = -1e6  # finite, so that an empty set gives no NaN
+EMPTY_BELOW = 1e-30  # a row's sum of squares
+
+
+class SetAttention(nn.Module):
+    """One block of residual self-attention (Vaswani et al., 2017), and the mean over members."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.size = size
+        self.queries_keys_values = nn.Linear(size, 3 * size)
+        self.output = nn.Linear(size, size)
+
+    def forward(self, members: Tensor, present: Tensor) -> Tensor:
+        """[batch, members, size] and [batch, members] of 0 or 1, to [batch, size]"""
+        batch, count, size = members.shape
+        members = functional.layer_norm(members, (size,))
+        parts = self.queries_keys_values(members).view(batch, count, 3, HEADS, -1)
+        queries, keys, values = parts.permute(2, 0, 3, 1, 4).unbind()  # [batch, heads, members, ·]
+        penalties = (ABSENT_SCORE * (1 - present))[:, None, None]
+        scores = torch.add(penalties, queries @ keys.mT, alpha=(size // HEADS) ** -0.5)
+        mixed = (scores.softmax(dim=3) @ values).transpose(1, 2).reshape(batch, count, size)
+        members = functional.layer_norm(members + self.output(mixed), (size,))
+        shares = present / (present.sum(dim=1, keepdim=True) + 1e-7)
+        return (members * shares[:, :, None]).sum(dim=1)
+
+
+class EntityEncoder(nn.Module):
+    """The rows of every BufferSensor, as one set. Rows of zeros are its padding."""
+
+    def __init__(self, widths: Sequence[int], context: int, size: int, normalize: bool) -> None:
+        """``context`` is the size of the agent's other features, which each row gets to see."""
+        super().__init__()
+        self.normalizers = nn.ModuleList(ObservationNormalizer(each, normalize) for each in widths)
+        self.embeddings = nn.ModuleList(nn.Linear(width, size) for width in widths)
+        self.context = nn.Linear(context, size, bias=False) if context else None
+        self.attention = SetAttention(size)
+
+    def forward(self, sensors: Sequence[Tensor], context: Tensor | None) -> Tensor:
+        embedded = [
+            embedding(normalizer([rows.flatten(0, 1)])).view(*rows.shape[:2], -1)
+            for rows, normalizer, embedding in zip(
+                sensors, self.normalizers, self.embeddings, strict=True
+            )
+        ]
+        members = torch.cat(embedded, dim=1)
+        if self.context is not None:
+            members = members + self.context(context)[:, None]
+        present = torch.cat([rows.square().sum(dim=2) >= EMPTY_BELOW for rows in sensors], dim=1)
+        return self.attention(functional.silu(members), present.float())
+
+    def observe(self, sensors: Sequence[np.ndarray]) -> None:
+        for rows, normalizer in zip(sensors, self.normalizers, strict=True):
+            assert isinstance(normalizer, ObservationNormalizer)
+            normalizer.update([rows[rows.any(axis=2)]])

@@ -1,0 +1,133 @@
+"""The ONNX form of an ``Encoder``, from the model's inputs to its features."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import nn
+
+from unity_rl.networks import goals
+from unity_rl.networks.attention import (
+    ABSENT_SCORE,
+    EMPTY_BELOW,
+    HEADS,
+    EntityEncoder,
+    SetAttention,
+)
+from unity_rl.networks.encoders import Encoder, ImageEncoder, Residual
+from unity_rl.networks.normalizers import CLIP
+from unity_rl.shipping.graph import Graph
+from unity_rl.shipping.layers import dense, layer_norm, silu
+from unity_rl.steps import Sensor, Spec
+
+
+def encode(graph: Graph, encoder: Encoder, spec: Spec) -> str:
+    sensors = spec.sensors
+    inputs = [graph.input(f"obs_{index}", sensor.shape) for index, sensor in enumerate(sensors)]
+    vectors = [
+        inputs[i] if len(sensors[i].shape) == 1 else graph.reshape(inputs[i], sensors[i].size)
+        for i in encoder.vectors
+        if sensors[i].size
+    ]
+    parts = [_normalized(graph, encoder.normalizer, graph.join(vectors))] if vectors else []
+    for index, image_encoder in zip(encoder.images, encoder.image_encoders, strict=True):
+        assert isinstance(image_encoder, ImageEncoder)
+        parts.append(_image_features(graph, image_encoder.layers, inputs[index]))
+    if encoder.entities is not None:
+        lists = [(inputs[index], sensors[index]) for index in encoder.lists]
+        parts.append(_entity_features(graph, encoder.entities, lists, parts))
+    features = parts[0] if len(parts) == 1 else graph.join(parts)
+    if encoder.hyper is None:
+        return features
+    goal = graph.join([graph.columns(features, each) for each in encoder.goal_columns])
+    return graph.join([features, _conditioned(graph, encoder.hyper, features, goal)])
+
+
+def _normalized(graph: Graph, normalizer: Any, value: str) -> str:
+    if not normalizer.enabled:
+        return value
+    scaled = graph.apply("Mul", graph.apply("Sub", value, normalizer.mean), normalizer.scale)
+    return graph.apply("Clip", scaled, min=-CLIP, max=CLIP)
+
+
+def _image_features(graph: Graph, layers: nn.Sequential, value: str) -> str:
+    """Unity feeds pixels from 0 to 1, as the encoder makes them from bytes."""
+    for layer in layers:
+        match layer:
+            case nn.Conv2d(bias=bias) if bias is not None:
+                value = graph.apply(
+                    "Conv",
+                    *(value, layer.weight, bias),
+                    kernel_shape=layer.kernel_size,
+                    strides=layer.stride,
+                    pads=[*layer.padding, *layer.padding],
+                    dilations=[1, 1],
+                    group=1,
+                )
+            case nn.MaxPool2d():
+                window = {"kernel_shape": [layer.kernel_size] * 2, "strides": [layer.stride] * 2}
+                value = graph.apply("MaxPool", value, pads=[0] * 4, **window)
+            case Residual():
+                value = graph.apply("Add", value, _image_features(graph, layer, value))
+            case nn.ReLU():
+                value = graph.apply("Relu", value)
+            case nn.Linear():
+                value = dense(graph, layer, graph.reshape(value, layer.in_features))
+            case nn.LayerNorm():
+                value = layer_norm(graph, value)
+            case nn.Flatten():
+                pass  # done with the dense layer, which knows the width
+            case _:
+                raise NotImplementedError(f"{layer} has no ONNX form")
+    return value
+
+
+def _entity_features(
+    graph: Graph, encoder: EntityEncoder, lists: Sequence[tuple[str, Sensor]], others: list[str]
+) -> str:
+    size, embedded, absent = encoder.attention.size, [], []
+    layers = zip(lists, encoder.normalizers, encoder.embeddings, strict=True)
+    for (value, sensor), normalizer, embedding in layers:
+        assert isinstance(embedding, nn.Linear)
+        count, width = sensor.shape
+        rows = dense(graph, embedding, _normalized(graph, normalizer, graph.reshape(value, width)))
+        embedded.append(graph.reshape(rows, count, size))
+        sizes = graph.apply("ReduceSum", graph.apply("Mul", value, value), axes=[2], keepdims=0)
+        absent.append(graph.apply("Cast", graph.apply("Less", sizes, EMPTY_BELOW), to=1))
+    members = graph.join(embedded)
+    if encoder.context is not None:
+        context = dense(graph, encoder.context, graph.join(others))
+        members = graph.apply("Add", members, graph.reshape(context, 1, size))
+    count = sum(sensor.shape[0] for _, sensor in lists)
+    return _attention(graph, encoder.attention, silu(graph, members), graph.join(absent), count)
+
+
+def _attention(graph: Graph, block: SetAttention, members: str, absent: str, count: int) -> str:
+    size = block.size
+    members = layer_norm(graph, graph.reshape(members, size))  # [batch × members, size]
+
+    def by_head(part: int, order: list[int]) -> str:
+        rows = slice(part * size, (part + 1) * size)
+        values = dense(graph, block.queries_keys_values, members, rows)
+        return graph.apply(
+            "Transpose", graph.reshape(values, count, HEADS, size // HEADS), perm=order
+        )
+
+    scores = graph.apply("MatMul", by_head(0, [0, 2, 1, 3]), by_head(1, [0, 2, 3, 1]))
+    penalties = graph.reshape(graph.apply("Mul", absent, ABSENT_SCORE), 1, 1, count)
+    scores = graph.apply("Add", graph.apply("Mul", scores, (size // HEADS) ** -0.5), penalties)
+    mixed = graph.apply("MatMul", graph.apply("Softmax", scores, axis=3), by_head(2, [0, 2, 1, 3]))
+    mixed = graph.reshape(graph.apply("Transpose", mixed, perm=[0, 2, 1, 3]), size)
+    members = layer_norm(graph, graph.apply("Add", members, dense(graph, block.output, mixed)))
+
+    present = graph.apply("Sub", 1.0, absent)
+    total = graph.apply("Add", graph.apply("ReduceSum", present, axes=[1], keepdims=1), 1e-7)
+    shares = graph.reshape(graph.apply("Div", present, total), count, 1)
+    weighted = graph.apply("Mul", graph.reshape(members, count, size), shares)
+    return graph.apply("ReduceSum", weighted, axes=[1], keepdims=0)
+
+
+def _conditioned(graph: Graph, layer: goals.HyperLayer, features: str, goal: str) -> str:
+    outputs = dense(graph, layer.bases, silu(graph, dense(graph, layer.embedding, features)))
+    codes = graph.reshape(dense(graph, layer.code, goal), goals.CODES, 1)
+    weighted = graph.apply("Mul", graph.reshape(outputs, goals.CODES, goals.WIDTH), codes)
+    return layer_norm(graph, graph.apply("ReduceSum", weighted, axes=[1], keepdims=0))

@@ -1,0 +1,1 @@
+"""Rewards that are learned, and added to those of the scene. One to a file."""

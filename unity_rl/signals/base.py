@@ -1,0 +1,55 @@
+"""What a reward signal is given, and what it must give."""
+
+from abc import ABC, abstractmethod
+from typing import ClassVar, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from unity_rl.acceleration.recording import map_tensors
+from unity_rl.experience.transitions import Transitions
+from unity_rl.networks.branches import Branches
+
+
+class Moves(NamedTuple):
+    observations: list[Tensor]
+    continuous_actions: Tensor
+    discrete_actions: Tensor
+    next_observations: list[Tensor]
+
+    @classmethod
+    def of(cls, transitions: Transitions, device: torch.device) -> "Moves":
+        moves = cls(
+            list(map(torch.from_numpy, transitions.observations)),
+            torch.from_numpy(transitions.continuous_actions),
+            torch.from_numpy(transitions.discrete_actions),
+            list(map(torch.from_numpy, transitions.next_observations)),
+        )
+        return map_tensors(lambda tensor: tensor.to(device), moves)
+
+    def rows(self, rows: slice | Tensor) -> "Moves":
+        if isinstance(rows, slice):
+            return map_tensors(lambda tensor: tensor[rows], self)
+        return map_tensors(lambda tensor: tensor.index_select(0, rows), self)
+
+    def actions(self, branches: Branches) -> Tensor:
+        return flat_actions(self.continuous_actions, self.discrete_actions, branches)
+
+
+def flat_actions(continuous: Tensor, discrete: Tensor, branches: Branches) -> Tensor:
+    """As the scene got them, as one vector."""
+    return torch.cat([continuous.clamp(-1, 1), branches.one_hot(discrete)], dim=-1)
+
+
+class Signal(nn.Module, ABC):
+    """Both methods are recorded and played back, so they keep to the rules of ``Repeater``."""
+
+    is_novelty: ClassVar[bool]  # its rewards are errors, whose scale means nothing
+
+    @abstractmethod
+    def rewards(self, moves: Moves) -> Tensor:
+        """[batch]"""
+
+    @abstractmethod
+    def loss(self, moves: Moves) -> tuple[Tensor, dict[str, Tensor]]:
+        """And metrics, by TensorBoard tag."""

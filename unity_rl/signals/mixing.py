@@ -1,0 +1,131 @@
+"""A behaviour's reward signals together: training them, and summing what they pay."""
+
+import logging
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from unity_rl.acceleration.repeating import Repeater
+from unity_rl.experience.recordings import Recordings
+from unity_rl.networks.optimizers import Optimizer
+from unity_rl.networks.policy import Policy
+from unity_rl.settings.algorithms import LearningSettings
+from unity_rl.settings.parts import GailSettings, SignalSettings
+from unity_rl.signals.base import Moves, Signal
+from unity_rl.signals.curiosity import Curiosity
+from unity_rl.signals.gail import Gail
+from unity_rl.signals.rnd import Rnd
+from unity_rl.steps import Spec
+
+_ROWS_AT_ONCE = 1024  # bounds the memory that images take as floats
+_ROWS_REMEMBERED = 4096
+_MOST_DEVIATIONS = 5.0
+_STRUCTURE = {"hidden_sizes", "use_actions", "use_vail"}
+
+logger = logging.getLogger(__name__)
+
+
+class Standardizer:
+    """Centred, a novelty reward does not pay an agent for putting its episode's end off."""
+
+    def __init__(self) -> None:
+        self.moments: list[float] = []  # the recent means of x and x²
+
+    def __call__(self, errors: np.ndarray) -> np.ndarray:
+        values = errors.astype(np.float64)
+        new = np.array([values.mean(), np.square(values).mean()])
+        share = min(len(values) / _ROWS_REMEMBERED, 1)
+        old = np.array(self.moments) if self.moments else new
+        mean, square = self.moments = (old + share * (new - old)).tolist()
+        deviation = math.sqrt(max(square - mean * mean, 1e-6 * square, 1e-30))
+        return ((values - mean) / deviation).clip(-_MOST_DEVIATIONS, _MOST_DEVIATIONS)
+
+
+class RewardSignals:
+    def __init__(
+        self,
+        spec: Spec,
+        policy: Policy,
+        settings: LearningSettings,
+        recordings: Recordings,
+        tape: bool,
+    ) -> None:
+        self._settings = settings.signals
+        self.typical_size = math.hypot(*(each.strength for each in self._settings.values()))
+        self.signals = {
+            name: _make_signal(name, own, spec, policy, recordings).to(policy.temperature.device)
+            for name, own in self._settings.items()
+        }
+        self.repeater = Repeater(tape)
+        self._optimizers = {
+            name: Optimizer(
+                (each for each in signal.parameters() if each.requires_grad),
+                settings,
+                self._settings[name].learning_rate,
+            )
+            for name, signal in self.signals.items()
+        }
+        self._standardizers = {name: Standardizer() for name in self.signals}
+
+    def pay(self, moves: Moves) -> tuple[np.ndarray, dict[str, Tensor]]:
+        """[batch], in the scene's rewards; and metrics."""
+        total, metrics = np.zeros(len(moves.discrete_actions), np.float32), {}
+        for name, signal in self.signals.items():
+            evaluate, parts = torch.no_grad()(signal.rewards), []
+            for start in range(0, len(total), _ROWS_AT_ONCE):
+                part = moves.rows(slice(start, start + _ROWS_AT_ONCE))
+                parts.append(self.repeater(evaluate, part, key=name).cpu().numpy().copy())
+            rewards = np.concatenate(parts)
+            if signal.is_novelty:
+                rewards = self._standardizers[name](rewards)
+            rewards = (self._settings[name].strength * rewards).astype(np.float32)
+            metrics[f"Policy/{name.capitalize()} Reward"] = torch.tensor(np.abs(rewards).mean())
+            total += rewards
+        return total, metrics
+
+    def learn(self, moves: Moves) -> dict[str, Tensor]:
+        return self.repeater(self._learn, moves)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            name: {
+                "structure": self._structure(name),
+                "networks": signal.state_dict(),
+                "optimizer": self._optimizers[name].state_dict(),
+                "moments": self._standardizers[name].moments,
+            }
+            for name, signal in self.signals.items()
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name, signal in self.signals.items():
+            if state.get(name, {}).get("structure") != self._structure(name):
+                logger.warning("The checkpoint has no such %s networks, so they start anew.", name)
+                continue
+            signal.load_state_dict(state[name]["networks"])
+            self._optimizers[name].load_state_dict(state[name]["optimizer"])
+            self._standardizers[name].moments = list(state[name]["moments"])
+
+    def _learn(self, moves: Moves) -> dict[str, Tensor]:
+        metrics: dict[str, Tensor] = {}
+        for name, signal in self.signals.items():
+            loss, reported = signal.loss(moves)
+            self._optimizers[name].minimize(loss)
+            metrics |= reported
+        return metrics
+
+    def _structure(self, name: str) -> str:
+        return self._settings[name].model_dump_json(include=_STRUCTURE)
+
+
+def _make_signal(
+    name: str, settings: SignalSettings, spec: Spec, policy: Policy, recordings: Recordings
+) -> Signal:
+    encoder = policy.encoder.twin()
+    if isinstance(settings, GailSettings):
+        expert = Moves.of(recordings.transitions(settings, spec), policy.temperature.device)
+        return Gail(spec, encoder, settings, expert._replace(next_observations=[]))
+    return Rnd(encoder, settings) if name == "rnd" else Curiosity(spec, encoder, settings)
