@@ -1,5 +1,6 @@
 """Reading the config files of mlagents-learn."""
 
+import contextlib
 import random
 import re
 from pathlib import Path
@@ -13,18 +14,10 @@ from unity_rl import InputError
 from unity_rl.settings.explaining import setting_paths
 from unity_rl.settings.loading import load_settings, to_yaml
 from unity_rl.settings.mlagents import schema
+from unity_rl.settings.yaml_text import merged
 
 REAL_FILES = sorted(str(path.relative_to(SHARED)) for path in SHARED.glob("unity/configs_*/*"))
-FEATURES = {
-    "memory": r"^\s*memory:\s*(#.*)?$|use_recurrent: true",
-    "self_play": r"self_play:\s*$",
-    "poca": r"trainer_type: poca",
-    "behavioral_cloning": r"behavioral_cloning:\s*$",
-    "gail": r"gail:",
-    "curiosity": r"^\s*curiosity:|use_curiosity: true",
-    "rnd": r"rnd:",
-    "ControlVAE": r"trainer_type: ControlVAE",
-}
+PARTS = ("memory", "curiosity", "rnd", "gail", "cloning")
 PPO = """\
 behaviors:  # réglages, 設定
   Walker:
@@ -61,22 +54,98 @@ def assert_has(section, **expected):
 
 
 @pytest.mark.parametrize("name", REAL_FILES or ["none"])
-def test_a_real_file_translates_or_is_refused_for_a_feature_that_it_uses(name):
+def test_a_real_file_translates_unless_its_trainer_is_a_plugin(name):
     path = shared_file(name)
     text = path.read_text(encoding="utf-8-sig")
-    used = [key for key, pattern in FEATURES.items() if re.search(pattern, text, re.MULTILINE)]
-    if used:
-        with pytest.raises(InputError, match=rf"line \d+: .*({'|'.join(used)})"):
+    if "trainer_type: ControlVAE" in text:
+        with pytest.raises(InputError, match=r"line \d+: .*ControlVAE"):
             unity_rl.check(path)
         return
     resolved = unity_rl.check(path)
     assert unity_rl.check(resolved) == resolved == load(to_yaml(resolved)).to_dict()
-    for behavior, theirs in yaml.safe_load(text)["behaviors"].items():
-        ours = load_settings(path).for_behavior(behavior)
+    file = yaml.safe_load(text)
+    for behavior, theirs in file.get("behaviors", {}).items():
+        theirs = merged(file.get("default_settings"), theirs)
+        ours, network = load_settings(path).for_behavior(behavior), theirs["network_settings"]
         assert ours.max_steps == float(theirs["max_steps"])
         assert ours.algorithm.name == theirs["trainer_type"]
         assert ours.algorithm.batch_size == theirs["hyperparameters"]["batch_size"]
-        assert ours.algorithm.hidden_sizes[0] == theirs["network_settings"]["hidden_units"]
+        assert ours.algorithm.hidden_sizes[0] == network["hidden_units"]
+        signals = {name: each["strength"] for name, each in theirs["reward_signals"].items()}
+        assert ours.algorithm.reward_scale == signals.pop("extrinsic", 0)
+        assert {name: each.strength for name, each in ours.algorithm.signals.items()} == signals
+        assert bool(ours.algorithm.memory) == bool(network.get("memory"))
+        assert bool(ours.algorithm.cloning) == bool(theirs.get("behavioral_cloning"))
+        assert bool(ours.self_play) == bool(theirs.get("self_play"))
+
+
+def test_each_part_keeps_its_meaning_and_stays_with_its_behaviour():
+    settings = load("""
+behaviors:
+  Full:
+    trainer_type: poca
+    network_settings:
+      memory: {memory_size: 32, sequence_length: 8}
+      goal_conditioning_type: none
+    reward_signals:
+      extrinsic: {gamma: 0.9}
+      curiosity: {strength: 0.1, encoding_size: 24}
+      rnd: {strength: 0.2, network_settings: {hidden_units: 9, num_layers: 3}}
+      gail: {demo_path: a.demo, use_actions: true, use_vail: true, learning_rate: 0.01}
+    behavioral_cloning:
+      {demo_path: b.demo, strength: 0.5, steps: 70, samples_per_update: 6, num_epoch: 2}
+    self_play: {save_steps: 10, swap_steps: 3, window: 4, play_against_latest_model_ratio: 0.2}
+  Bare: {trainer_type: poca}
+  Imitator:
+    trainer_type: sac
+    hyperparameters: {reward_signal_steps_per_update: 7}
+    reward_signals: {gail: {demo_path: c.demo, gamma: 0.8}}
+""")
+    full, bare, imitator = (each.algorithm for each in settings.per_behavior.values())
+    assert_has(full, name="poca", gamma=0.9, reward_scale=1, goal_conditioning="none")
+    assert_has(full.memory, size=32, sequence_length=8)
+    assert_has(full.curiosity, strength=0.1, hidden_sizes=(24, 24), learning_rate=3e-4)
+    assert_has(full.rnd, strength=0.2, hidden_sizes=(9, 9, 9), learning_rate=1e-4)
+    assert_has(full.gail, path="a.demo", strength=1, use_actions=True, use_vail=True)
+    assert_has(full.cloning, path="b.demo", strength=0.5, steps=70, samples_per_epoch=6, epochs=2)
+    self_play = settings.for_behavior("Full").self_play
+    assert_has(self_play, save_steps=10, steps_per_turn=50, swap_steps=3, window=4)
+    assert_has(self_play, play_against_latest_model_ratio=0.2, initial_elo=1200)
+
+    assert_has(bare, gamma=0.99, **dict.fromkeys(PARTS))
+    assert_has(imitator, gamma=0.8, reward_scale=0, steps_per_signal_update=7, cloning=None)
+    assert_has(imitator.gail, path="c.demo", use_actions=False)
+    assert list(filter(settings.plays_itself, settings.per_behavior)) == ["Full"]
+    assert load(to_yaml(settings.to_dict())) == settings
+
+
+@pytest.mark.parametrize(
+    ("text", "scale"),
+    [
+        ("behaviors: {A: {reward_signals: {rnd: {}}}}", 0),
+        ("behaviors: {A: {reward_signals: {rnd: {}, extrinsic: }}}", 1),
+        ("default_settings: {max_steps: 9}\nbehaviors: {A: {reward_signals: {rnd: {}}}}", 1),
+        ("default_settings: {reward_signals: {rnd: {}}}\nbehaviors: {A: {}}", 0),
+        ("default: {use_curiosity: true}\nA: {}", 1),
+        ("default: {}\nA: {reward_signals: {curiosity: {}}}", 0),
+    ],
+)
+def test_the_scenes_reward_is_off_only_where_mlagents_learn_has_it_off(text, scale):
+    algorithm = load(text).for_behavior("A").algorithm
+    assert (algorithm.reward_scale, len(algorithm.signals)) == (scale, 1)
+
+
+def test_the_flat_switches_turn_on_memory_and_curiosity():
+    settings = load("""
+default: {memory_size: 64, sequence_length: 8, curiosity_strength: 0.01, curiosity_enc_size: 32}
+A: {use_recurrent: true, use_curiosity: true, gamma: 0.9}
+B: {}
+""")
+    algorithm = settings.for_behavior("A").algorithm
+    assert_has(algorithm, reward_scale=1, gamma=0.9)
+    assert_has(algorithm.memory, size=64, sequence_length=8)
+    assert_has(algorithm.curiosity, strength=0.01, hidden_sizes=(32, 32))
+    assert_has(settings.for_behavior("B").algorithm, **dict.fromkeys(PARTS))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -193,6 +262,8 @@ def test_lessons_under_the_headings_that_unitys_converter_writes():
 
 def test_any_misspelt_key_is_reported_with_its_line_and_the_right_one(caplog):
     generator = random.Random(0)
+    need_a_recording = {"gail", "behavioral_cloning"}
+    lenient = ("network_settings", "memory", "self_play", "behavioral_cloning", "torch_settings")
     paths = [("behaviors", "A", *path) for path in setting_paths(schema.Behavior)]
     paths += [("default_settings", "hyperparameters", key) for key in schema.Ppo.model_fields]
     for *sections, name in [*paths, *setting_paths(schema.File)]:
@@ -201,9 +272,10 @@ def test_any_misspelt_key_is_reported_with_its_line_and_the_right_one(caplog):
         lines = ["  " * depth + f"{key}:" for depth, key in enumerate([*sections, wrong])]
         other = "torch_settings: {}" if sections[:1] == ["env_settings"] else "env_settings: {}"
         text, message = "\n".join([other, *lines]) + " 1", f"line {len(lines) + 1}: .*'{name}'"
-        if sections[-1:] in (["network_settings"], ["torch_settings"]):
+        if sections and sections[-1] in lenient:
             caplog.clear()
-            load(text)
+            with contextlib.suppress(*[InputError] * bool(need_a_recording & set(sections))):
+                load(text)
             assert re.search(message, caplog.text)
         else:
             with pytest.raises(InputError, match=message):
@@ -221,11 +293,11 @@ def test_any_misspelt_key_is_reported_with_its_line_and_the_right_one(caplog):
         ("default_settings:\n  max_steps: 0\nbehaviors:\n  A:", "line 2.*greater than 0"),
         ("behaviors: [A]", "must be a section"),
         ("env_settings:\n  num_areas: 0", "line 2: 'num_areas'"),
-        ("default:\n  use_recurrent: true", "line 2.*uses memory"),
+        ("default:\n  use_recurrent: true\n  batch_size: 8", "line 2.*at most batch_size"),
         ("default:\n  trainer: offline_bc", "line 2.*'offline_bc'"),
         ("default: {}\nA: 3", "line 2: 'A' must be a section"),
-        ("behaviors: {A: {self_play: {}}}", "uses self_play"),
-        ("behaviors: {A: {reward_signals: {rnd: {}}}}", "uses rnd"),
+        ("behaviors: {A: {self_play: {window: 0}}}", "window.*greater than 0"),
+        ("behaviors: {A: {reward_signals: {gail: {}}}}", "demo_path"),
         (
             "behaviors: {}\ncurriculum: {A: {thresholds: [1], parameters: {x: [1]}}}",
             "one value more",

@@ -14,6 +14,7 @@ from unity_rl.settings.algorithms import (
 from unity_rl.settings.fields import Count, Integer, NonNegative, Positive, PositiveCount, Section
 from unity_rl.settings.parameters import Parameter
 from unity_rl.settings.parts import SelfPlaySettings
+from unity_rl.settings.yaml_text import merged
 
 FORMAT_VERSION = 1
 GYM_COPIES = 20
@@ -252,7 +253,7 @@ class RunSettings(BehaviorSettings, EnvSettings):
         return {
             **data,
             "per_behavior": {
-                name: _merged(shared, own) for name, own in data["per_behavior"].items()
+                name: _inheriting(shared, own) for name, own in data["per_behavior"].items()
             },
         }
 
@@ -333,7 +334,7 @@ def evaluation_seed(seed: int | None) -> int:
 
 
 def _differences(shared: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
-    """The inverse of ``_merged``."""
+    """The inverse of ``_inheriting``."""
     if own.get("name") != shared.get("name") or not own.keys() <= shared.keys():
         return own
     return {
@@ -345,9 +346,10 @@ def _differences(shared: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _merged(shared: Any, own: Any) -> Any:
-    if not isinstance(shared, Mapping) or not isinstance(own, Mapping):
-        return own
-    if "name" in own and own["name"] != shared.get("name", "sac"):
-        return own
-    return {**shared, **{key: _merged(shared.get(key), value) for key, value in own.items()}}
+def _inheriting(shared: dict[str, Any], own: Any) -> Any:
+    ours, theirs = shared.get("algorithm"), isinstance(own, Mapping) and own.get("algorithm")
+    if isinstance(ours, Mapping) and isinstance(theirs, Mapping):
+        name = ours.get("name", "sac")
+        if theirs.get("name", name) != name:
+            shared = shared | {"algorithm": {}}
+    return merged(shared, own)

@@ -6,6 +6,7 @@ place while ``007`` and ``no`` stay names in another, which YAML's own typing wo
 
 import os
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -47,6 +48,13 @@ def assign(data: dict[str, Any], dotted_key: str, value: Any) -> None:
             data[section] = {}
         data = data[section]
     data[key] = os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def merged(shared: Any, own: Any) -> Any:
+    """``own`` laid over ``shared``, section by section."""
+    if not isinstance(shared, Mapping) or not isinstance(own, Mapping):
+        return own
+    return {**shared, **{key: merged(shared.get(key), value) for key, value in own.items()}}
 
 
 def read_yaml(path: Path) -> Document:

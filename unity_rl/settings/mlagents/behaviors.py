@@ -7,7 +7,7 @@ from unity_rl.errors import InputError
 from unity_rl.settings.mlagents import schema
 from unity_rl.settings.mlagents.parts import translate_parts
 from unity_rl.settings.mlagents.reading import Reader
-from unity_rl.settings.yaml_text import KeyPath
+from unity_rl.settings.yaml_text import KeyPath, merged
 
 _VISUAL_ENCODERS = {"simple": "small", "nature_cnn": "nature"}
 # Where their linear schedules end.
@@ -16,14 +16,18 @@ _DEVIATION = 1 / 3  # theirs starts at 1, and its actions are divided by 3
 _ATTENTION_SIZE = 128
 
 
-def with_defaults(defaults: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+def with_defaults(defaults: Mapping[str, Any] | None, own: Mapping[str, Any]) -> dict[str, Any]:
     """Another trainer inherits only the hyperparameters that it has."""
+    if defaults is None:
+        return dict(own)
+    if not defaults.get("reward_signals"):  # they are filled out first, so this is inherited too
+        defaults = {**defaults, "reward_signals": {"extrinsic": {}}}
     kind, shared = own.get("trainer_type"), defaults.get("hyperparameters")
     is_other = kind != defaults.get("trainer_type", "ppo") and str(kind) in schema.HYPERPARAMETERS
     if is_other and isinstance(shared, Mapping):
         known = schema.HYPERPARAMETERS[str(kind)].model_fields
         defaults = {**defaults, "hyperparameters": {k: v for k, v in shared.items() if k in known}}
-    return _merged(defaults, own)
+    return merged(defaults, own)
 
 
 def translate_behavior(
@@ -152,9 +156,3 @@ def _note_keys_without_effect(
             needless["time_horizon"] = "SAC stores each step at once"
         if given.reward_signal_steps_per_update and not _has_signals(behavior):
             needless["reward_signal_steps_per_update"] = "no reward signal is learned"
-
-
-def _merged(defaults: Any, own: Any) -> Any:
-    if not isinstance(defaults, Mapping) or not isinstance(own, Mapping):
-        return own
-    return {**defaults, **{key: _merged(defaults.get(key), value) for key, value in own.items()}}

@@ -67,6 +67,8 @@ def _from_flat(reader: Reader) -> Document:
         origins = {key: (name if key in own else "default", key) for key in flat}
         top = ("default_settings",) if name == "default" else ("behaviors", name)
         _put(new, top, {}, old, (name,))
+        # Only reward_signals can take the scene's reward away. use_curiosity adds to it.
+        _put(new, (*top, "reward_signals", "extrinsic"), {}, old, (name,))
         known = schema.HYPERPARAMETERS.get(str(flat.get("trainer", "ppo")), schema.Ppo).model_fields
         if "gamma" not in own and _has_gamma(flat.get("reward_signals")):
             flat.pop("gamma", None)
@@ -83,10 +85,6 @@ def _from_flat(reader: Reader) -> Document:
             if str(flat.get(switch)).lower() in ("true", "yes", "on", "1"):
                 section = {renamed: flat[key] for key, renamed in keys.items() if key in flat}
                 _put(new, top + place, section, old, origins[switch])
-                if place[0] == "reward_signals":  # back then it never replaced the scene's reward
-                    new.data[top[0]].get(name, new.data[top[0]])[place[0]].setdefault(
-                        "extrinsic", {}
-                    )
     return new
 
 

@@ -112,6 +112,13 @@ class RewardSignals(_Section):
     rnd: Rnd | None = None
     gail: Gail | None = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _an_empty_section_has_its_defaults(cls, data: Any) -> Any:
+        """It stays, since the scene's reward is on only where it is listed."""
+        is_empty = isinstance(data, Mapping) and data.get("extrinsic", {}) is None
+        return {**data, "extrinsic": {}} if is_empty else data
+
 
 class Cloning(_Section):
     demo_path: Annotated[Text, Field(min_length=1)]

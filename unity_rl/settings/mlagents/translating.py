@@ -54,7 +54,7 @@ def translate(document: Document, source: str) -> tuple[Document, Switches]:
     needless: dict[str, str] = {}
     behaviors = {}
     for name, own in file.behaviors.items():
-        data = with_defaults({} if was_flat else file.default_settings or {}, own or {})
+        data = with_defaults(None if was_flat else file.default_settings, own or {})
         if (plain := re.sub(r"\?team=-?\d+$", "", name)) != name:
             reader.warn(("behaviors", name), f"teams share one policy, so this serves '{plain}'.")
         behaviors[plain] = translate_behavior(reader, data, ("behaviors", name), needless)
