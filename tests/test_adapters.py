@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import uuid
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,7 +16,15 @@ from stable_baselines3 import PPO
 from stable_baselines3.common.vec_env import VecMonitor
 
 from unity_rl import InputError, RunError
-from unity_rl.adapters import Pool, UnityEnv, UnityParallelEnv, UnityVecEnv, UnityVectorEnv
+from unity_rl.adapters import (
+    Pool,
+    UnityEnv,
+    UnityParallelEnv,
+    UnityVecEnv,
+    UnityVectorEnv,
+    lockstep,
+)
+from unity_rl.adapters.seats import Table
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # the checkers' advice on style
 
@@ -113,6 +122,24 @@ def test_a_crashed_players_episodes_are_truncated(make):
     env.reset()
     cut = [env.step(np.zeros((8, 2)))[3].tolist() for _ in range(4)]
     assert cut == [[False] * 8] * 2 + [[False] * 4 + [True] * 4, [False] * 8]
+
+
+def test_the_wait_for_a_frozen_player_is_not_held_against_its_agents(make, monkeypatch):
+    env = make(UnityVectorEnv, "--fail exit --at 2 --launches 1")
+    env.reset()
+    listen, clock = Table.listen, SimpleNamespace(monotonic=lambda: 0)
+
+    def relaunch_slowly(table):
+        is_over = listen(table)
+        if table.pool.restarts:  # and its agents do not decide in its first message
+            clock.monotonic = lambda: 1000
+            monkeypatch.setattr(Table, "listen", lambda _: True)
+            return False
+        return is_over
+
+    monkeypatch.setattr(lockstep, "time", clock)
+    monkeypatch.setattr(Table, "listen", relaunch_slowly)
+    assert any(env.step(np.zeros((4, 2)))[3].all() for _ in range(3))
 
 
 @pytest.mark.parametrize("kind", [UnityVectorEnv, UnityParallelEnv])

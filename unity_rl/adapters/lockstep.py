@@ -100,7 +100,10 @@ class Lockstep:
             while self._stepping:
                 if time.monotonic() > deadline:
                     raise not_in_lockstep("some have left, or not decided within timeout_wait")
+                restarts = self._restarts()
                 self._stepping = [table for table in self._stepping if not table.listen()]
+                if self._restarts() > restarts:  # that time went on a failed player
+                    deadline = time.monotonic() + self._settings.timeout_wait
 
     def allowed(self) -> np.ndarray:
         """[seats, sum of branches] bool"""
@@ -114,6 +117,9 @@ class Lockstep:
 
     def close(self) -> None:
         self._pools.close()
+
+    def _restarts(self) -> int:
+        return sum(table.pool.restarts for table in self._tables)
 
     def _launch(self) -> None:
         """Each player has a pool of its own, so that one can go on while another is held."""
