@@ -107,6 +107,29 @@ assert channel.get_and_clear_received_messages() == [b"hi"] * 3
     assert read_summary(RUN)["behaviors"]["Fake"]["updates"] > scores["updates"] + 40
 
 
+def test_self_play_with_memory_and_groups_with_a_signal(head):
+    small = {"hidden_sizes": [8], "batch_size": 32}
+    memory = {"memory": {"size": 4, "sequence_length": 4}}
+    own = {
+        "First": {"algorithm": small | memory | {"name": "ppo", "rollout_size": 128}},
+        "Second": {"algorithm": small | memory | {"name": "sac", "warmup": {"steps": 50}}},
+    }
+    shared = {"num_envs": 2, "ray": {"players_per_actor": 1, "batch_exchanges": 4}}
+    config = {"per_behavior": own, "max_steps": 600, "self_play": {"save_steps": 50}}
+    output = head.run(*command(ADDRESS, "standin:nim", "--asymmetric --areas 8", **shared | config))
+    assert re.findall(r"team (\d) learns now", output)[:3] == ["1", "0", "1"]
+    for result in read_summary(RUN)["behaviors"].values():
+        assert result["steps"] >= 600
+        assert result["updates"] > 0
+        assert result["elo"] != 1200
+
+    poca = small | {"name": "poca", "rollout_size": 256, "attention_size": 8, "rnd": {}}
+    config = {"algorithm": poca, "max_steps": 900, "num_envs": 2}
+    head.run(*command(ADDRESS, "standin:gate", "--areas 4", "--force", **config))
+    assert "mean_group_return" in read_summary(RUN)["behaviors"]["Gate"]
+    assert logged_scalars(RUN / "Gate").keys() >= {"Policy/Rnd Reward", "Losses/Baseline Loss"}
+
+
 def test_a_lost_actor_is_replaced_and_a_stop_ends_frozen_players_promptly(head, build):
     config = {"num_envs": 2, "algorithm": SMALL, "ray": {"players_per_actor": 1}}
     trainer = head.start(*command(ADDRESS, build, "--sleep 0.01 --child", **config))

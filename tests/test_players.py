@@ -84,6 +84,8 @@ def test_one_policy_call_serves_all_workers_and_each_agent_gets_its_own_action(b
     batch_sizes = []
 
     class Echo:
+        memory_size = 0
+
         def act(self, observations, forbidden, explore):
             batch_sizes.append(len(forbidden))
             return Actions(observations[0][:, :2].copy(), np.zeros((len(forbidden), 0), np.int64))

@@ -92,7 +92,7 @@ def test_inspect(cli, build):
     status, output, _ = cli("inspect", build, "--json", "--env-args", *options)
     expected = {
         "agents": 4,
-        "sensors": [{"name": "Eyes", "shape": [3], "dtype": "float32"}],
+        "sensors": [{"name": "Eyes", "shape": [3], "dtype": "float32", "role": "plain"}],
         "continuous_actions": 0,
         "discrete_branches": [3, 2],
     }

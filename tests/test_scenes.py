@@ -46,9 +46,9 @@ def test_general_presets_learn_an_unseen_build(name, build):
 @pytest.mark.parametrize(
     ("name", "options", "able"),
     [
-        ("dqn", "", "sac, ppo, ddpg, td3, cacla"),
-        ("td3", "--actions 0 --branches 2", "sac, ppo, dqn"),
-        ("cacla", "--branches 2", "sac, ppo"),
+        ("dqn", "", "sac, ppo, poca, ddpg, td3, cacla"),
+        ("td3", "--actions 0 --branches 2", "sac, ppo, poca, dqn"),
+        ("cacla", "--branches 2", "sac, ppo, poca"),
     ],
 )
 def test_an_algorithm_that_cannot_serve_a_scene_names_those_that_can(name, options, able, build):
@@ -168,6 +168,8 @@ def test_the_camera_stand_in_trains_from_pngs_and_gets_no_forbidden_action(name,
 
 def ball_returns(choose, tmp_path, episodes):
     class Policy:
+        memory_size = 0
+
         def act(self, observations, forbidden, explore):
             return Actions(choose(observations[0]), np.zeros((len(forbidden), 0), np.int64))
 

@@ -9,6 +9,7 @@ import pytest
 from shared_files import shared_file
 
 from unity_rl.envs import messages
+from unity_rl.envs.connection import Closed
 from unity_rl.envs.player import Player, ProtocolError
 from unity_rl.envs.reacher import Reacher
 from unity_rl.envs.scene import Behavior
@@ -61,7 +62,8 @@ def play(replies, scene=Reacher, agents=2):
         sent.append(UnityMessageProto.FromString(message.SerializeToString()))
         return next(script)
 
-    Player(scene, agents, exchange).run()
+    with pytest.raises(Closed):
+        Player(scene, agents, exchange).run()
     return sent
 
 

@@ -61,6 +61,8 @@ def test_epsilon_strays_uniformly_among_allowed_actions():
 
 def test_warmup_lasts_exactly_the_stated_steps():
     class Constant:
+        memory_size = 0
+
         def act(self, observations, forbidden, explore):
             actions = Actions.zeros(len(forbidden), vector_spec())
             actions.continuous[:] = 0.5

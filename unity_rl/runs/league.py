@@ -36,14 +36,14 @@ class League:
     def referee(
         self, collected: Mapping[str, Experience], exchange: float
     ) -> dict[str, Experience]:
-        """Returns what is to be learned from: nothing of the opponents, and nothing that a
-        behaviour did before it had any."""
+        """Returns what is to be learned from: nothing of the opponents, and nothing at all while
+        the run may yet be refused for having none."""
         ladders = self._ladders()
         self._has_teams = self._has_teams or len(self._sides.teams) > 1
         if not self._has_teams:
             if ladders and exchange > EXCHANGES_TO_FIND_TEAMS:
                 raise self._one_team(ladders)
-            return {n: each for n, each in collected.items() if behavior_of(n) not in ladders}
+            return {} if ladders else dict(collected)
         for side, experience in collected.items():
             name = behavior_of(side)
             if side != name:
@@ -82,7 +82,10 @@ class League:
         if not games:
             return
         own_team, teams_of = {self._sides.learning_team}, self._sides.teams_of
-        opponents = [each for name, each in self._ladders().items() if teams_of(name) - own_team]
+        rivals = {name: each for name, each in self._ladders().items() if teams_of(name) - own_team}
+        opponents = rivals.values()
+        for name in rivals:  # one that rests has no steps to tell that it has something to save
+            self._learners[name].last_saved = None
         for game in games if opponents else ():
             theirs = statistics.fmean(each.opponent_elo for each in opponents)
             change = elo_change(ladder.elo, theirs, game.final_reward)

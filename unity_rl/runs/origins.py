@@ -66,6 +66,7 @@ class Origins:
         if checkpoint is None:
             return None
         _refuse_other_spaces(checkpoint, name, spec, self._paths[name])
+        _warn_of_other_roles(checkpoint, spec, self._paths[name])
         _warn_of_starting_values(checkpoint, self._settings.for_behavior(name).algorithm)
         return checkpoint
 
@@ -103,6 +104,7 @@ class Origins:
         path = matches[0]
         _refuse_other_networks(found[path], own.algorithm, path)
         _refuse_other_spaces(found[path], name, spec, path)
+        _warn_of_other_roles(found[path], spec, path)
         _warn_of_starting_values(found[path], own.algorithm)
         logger.info("'%s' starts from the weights in %s.", name, path)
         return found[path]
@@ -149,3 +151,13 @@ def _refuse_other_spaces(checkpoint: Checkpoint, name: str, spec: Spec, path: Pa
             f"{path} was trained with {checkpoint.spec}, but '{name}' in this scene has {spec}. "
             "Use the scene that it was trained on, or train afresh."
         )
+
+
+def _warn_of_other_roles(checkpoint: Checkpoint, spec: Spec, path: Path) -> None:
+    for old, new in zip(checkpoint.spec.sensors, spec.sensors, strict=True):
+        if old.role != new.role:
+            logger.warning(
+                "The sensor '%s' has the role '%s', but the weights in %s read it as '%s', and "
+                "go on doing so. To change that, train afresh.",
+                *(new.name, new.role, path, old.role),
+            )

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from unity_rl.errors import InputError
+from unity_rl.settings.algorithms import SETTINGS_OF
 from unity_rl.settings.loading import (
     Given,
     dotted,
@@ -14,12 +15,19 @@ from unity_rl.settings.loading import (
     read_stored_config,
     validate,
 )
-from unity_rl.settings.run import RunSettings
+from unity_rl.settings.run import BehaviorSettings, RunSettings
 from unity_rl.settings.yaml_text import Document
 
 FORMAT_VERSION = 1
 # Where the folder is and what it is called are not changes to the run.
 _PLACE = ("run_id", "results_dir")
+# A section such as self_play or memory turns its part on, so taking it out must leave none of it.
+_OFF_BY_DEFAULT = {
+    name
+    for model in (BehaviorSettings, *SETTINGS_OF.values())
+    for name, field in model.model_fields.items()
+    if field.default is None
+}
 
 
 def record_of(data: Any) -> str:
@@ -96,7 +104,8 @@ def _with_edits(stored: Any, before: dict[str, Any], now: dict[str, Any]) -> dic
         if key in before and key in now and before[key] == now[key]:
             continue
         old, new = before.get(key, {}), now.get(key, {})
-        if isinstance(old, dict) and isinstance(new, dict):
+        is_turned_off = key in _OFF_BY_DEFAULT and key not in now
+        if isinstance(old, dict) and isinstance(new, dict) and not is_turned_off:
             result[key] = _with_edits(result.get(key), old, new)
         elif key in now:
             result[key] = new
