@@ -12,15 +12,18 @@ import re
 import time
 from pathlib import Path
 
-from contests import parts, pendulum, scenes
+from contests import parts, pendulum, races, scenes
 from contests.peers import Peers
 from measuring import describe_machine
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGE = ROOT / "docs" / "performance.md"
 CONTESTS = {
-    "3dball": scenes.race_3dball,
-    "reacher": scenes.race_reacher,
+    "3dball": races.race_3dball,
+    "reacher": races.race_reacher,
+    "memory": races.race_memory,
+    "poca": races.race_poca,
+    "self-play": races.race_self_play,
     "pendulum": pendulum.race,
     "throughput": scenes.throughput,
     "players": scenes.sleeping_players,

@@ -22,6 +22,7 @@ from measuring import UNITY_RL, resident_bytes
 from contests.peers import PROGRAMS
 
 SCORE_EPISODES = 100
+GAMES = ("Recall", "Gate", "Nim")
 
 Trainer = Callable[[Path], list[Any]]  # from a build, to the command that trains on it
 
@@ -34,6 +35,10 @@ class Record:
     returns: list[float] = field(default_factory=list)
     scores: list[tuple[float, float]] = field(default_factory=list)  # of the last 100 episodes
     peak_gigabytes: float = 0.0
+
+    @property
+    def step_count(self) -> int:
+        return self.steps[-1][1] if self.steps else 0
 
     def seconds_to(self, target: float) -> float:
         counted = self.scores[SCORE_EPISODES - 1 :]
@@ -83,7 +88,8 @@ def judge(trainer: Trainer, scene: str, is_over: Callable[[Record, float], bool]
         folder = Path(name)
         scores, log = folder / "scores.jsonl", folder / "trainer.log"
         scores.touch()
-        command = trainer(make_build(folder, [PROGRAMS / "timed_player.py", scene, scores]))
+        player = PROGRAMS / ("timed_game.py" if scene in GAMES else "timed_player.py")
+        command = trainer(make_build(folder, [player, scene, scores]))
         launched = time.time()
         with log.open("w") as output, scores.open() as lines:
             process = psutil.Popen(list(map(str, command)), stdout=output, stderr=subprocess.STDOUT)

@@ -11,12 +11,14 @@ class Recipe(NamedTuple):
     hyperparameters: dict[str, Any]
     other: dict[str, Any]
     normalize: bool = True
+    memory: dict[str, int] | None = None
 
     def for_mlagents(self, behavior: str) -> dict[str, Any]:
         network = {
             "normalize": self.normalize,
             "hidden_units": self.units,
             "num_layers": self.layers,
+            "memory": self.memory,
         }
         trainer = {
             "trainer_type": self.algorithm,
@@ -74,4 +76,29 @@ PUBLISHED = {
         Recipe("sac", 128, 2, 0.99, _sac(128, 500_000, 20, 1.0), {"threaded": True}),
     ],
     "Camera": [Recipe("ppo", 128, 1, 0.9, _ppo(32, 256, 0.005, 0.95), {"time_horizon": 5}, False)],
+}
+
+
+def _with_ours(published: Recipe, source: str, **changes: Any) -> dict[str, Recipe]:
+    """Unity's settings for its nearest example, and ours as far as that trainer has them."""
+    quick = _ppo(256, 2048, 0.003, 0.95) | {"learning_rate": 1e-3, "num_epoch": 6}
+    like_ours = published._replace(
+        units=128, hyperparameters=quick | changes.pop("also", {}), normalize=True, **changes
+    )
+    return {f"{source}'s settings": published, "our settings": like_ours}
+
+
+SELF_PLAY = {"self_play": {"save_steps": 2000, "window": 5, "team_change": 100_000}}
+GAME_RECIPES = {
+    "Recall": _with_ours(
+        Recipe("ppo", 128, 2, 0.99, _ppo(128, 1024, 0.03, 0.95), {}, False, {"memory_size": 128}),
+        "Hallway",
+        memory={"memory_size": 128, "sequence_length": 16},
+    ),
+    "Gate": _with_ours(
+        Recipe("poca", 256, 2, 0.99, _ppo(1024, 10_240, 0.01, 0.95), {}, False), "DungeonEscape"
+    ),
+    "Nim": _with_ours(
+        Recipe("ppo", 512, 2, 0.99, _ppo(2048, 20_480, 0.005, 0.95), SELF_PLAY, False), "SoccerTwos"
+    ),
 }

@@ -1,12 +1,7 @@
-"""Whole trainers on whole players: time to a score, and steps a second."""
+"""Whole trainers on whole players: steps a second."""
 
-import math
-import statistics
 import tempfile
 from pathlib import Path
-
-from matplotlib.figure import Figure
-from measuring import SEEDS, spread
 
 import unity_rl
 from contests.judging import Record, Trainer, idle, judge, make_build, mlagents, ours
@@ -14,20 +9,11 @@ from contests.peers import PROGRAMS, Peers
 from contests.recipes import PUBLISHED
 
 ROOT = Path(__file__).resolve().parents[2]
-PATIENCE = 5.2  # the peer gets this many times our median, a little more than the target
-
-
-def race_3dball(peers: Peers) -> list[list[str]]:
-    return _race(peers, "3DBall", "3dball", 90)
-
-
-def race_reacher(peers: Peers) -> list[list[str]]:
-    return _race(peers, "Reacher", "reacher", 30)
 
 
 def throughput(peers: Peers) -> list[list[str]]:
     def rate(trainer: Trainer, scene: str, first: int, count: int) -> tuple[float, Record]:
-        record = judge(trainer, scene, lambda so_far, _: _steps(so_far) >= first + count)
+        record = judge(trainer, scene, lambda so_far, _: so_far.step_count >= first + count)
         return record.steps_per_second(first, count), record
 
     columns = "Steps a second", "Seconds to the first step", "Peak memory (GB)"
@@ -84,7 +70,7 @@ def exchange(peers: Peers) -> list[list[str]]:
                 overrides={"device": "cpu", "engine.graphics": False},
                 progress=False,
             )
-        record = judge(idle, scene, lambda so_far, _, steps=steps: _steps(so_far) >= steps)
+        record = judge(idle, scene, lambda so_far, _, steps=steps: so_far.step_count >= steps)
         floor = agents / record.steps_per_second(steps // 4, steps // 2)
         seconds = [summary["time"][part] * agents / steps for part in parts]
         rows.append([label, *(f"{1000 * each:.2f}" for each in (sum(seconds), *seconds, floor))])
@@ -115,73 +101,3 @@ def sleeping_players(peers: Peers) -> list[list[str]]:
         ratios = [f"{rate(8, lockstep, *options) / alone:.1f}" for lockstep in (True, False)]
         rows.append([label, *ratios, target])
     return rows
-
-
-def _steps(record: Record) -> int:
-    return record.steps[-1][1] if record.steps else 0
-
-
-def _race(peers: Peers, scene: str, preset: str, target: float) -> list[list[str]]:
-    def run(trainer: Trainer, limit: float) -> Record:
-        def is_over(record: Record, seconds: float) -> bool:
-            return seconds > limit or math.isfinite(record.seconds_to(target))
-
-        record = judge(trainer, scene, is_over)
-        print(scene, f"{record.seconds_to(target):.0f} s, {_steps(record):,} steps", flush=True)
-        return record
-
-    endless = "--set", "target_return=null", "--max-steps", "2e6"
-    records = {"unity-rl": [run(ours(preset, seed, *endless), 3600) for seed in SEEDS]}
-    median = statistics.median(record.seconds_to(target) for record in records["unity-rl"])
-    limit = PATIENCE * median
-
-    # Both of the peer's algorithms get the first seed, and the better one gets the rest.
-    configs = {f"mlagents-learn {each.algorithm.upper()}": each for each in PUBLISHED[scene]}
-
-    def run_peer(name: str, seed: int) -> Record:
-        return run(mlagents(peers.mlagents, configs[name].for_mlagents(scene), seed), limit)
-
-    def rank(name: str) -> tuple[float, float]:
-        return records[name][0].seconds_to(target), -records[name][0].scores[-1][1]
-
-    records |= {name: [run_peer(name, SEEDS[0])] for name in configs}
-    better = min(configs, key=rank)
-    records[better] += [run_peer(better, seed) for seed in SEEDS[1:]]
-    _plot(records, scene, target, ROOT / "docs" / "images" / f"{preset}-race.png")
-
-    rows = [["Trainer", "Reached it", "Seconds", "Episodes", "Last score", "Ratio", "Target"]]
-    for name, runs in records.items():
-        seconds = [record.seconds_to(target) for record in runs]
-        ratio = statistics.median(seconds) / median
-        played = statistics.median(record.steps[-1][0] for record in runs)
-        shown = f"{ratio:.1f}" if math.isfinite(ratio) else f"Over {played / median:.1f}"
-        rows.append(
-            [
-                name,
-                f"{sum(map(math.isfinite, seconds))} of {len(runs)}",
-                spread(seconds).replace("inf", "not")
-                if any(map(math.isfinite, seconds))
-                else f"Not in {played:.0f}",
-                spread([len(record.returns) for record in runs]),
-                spread([record.scores[-1][1] for record in runs], 1),
-                *(("", "") if name == "unity-rl" else (shown, "5")),
-            ]
-        )
-    return rows
-
-
-def _plot(records: dict[str, list[Record]], scene: str, target: float, path: Path) -> None:
-    figure = Figure(figsize=(7, 3.5), layout="constrained")
-    axes = figure.add_subplot(
-        title=f"The stand-in {scene}",
-        xlabel="Seconds from launch",
-        ylabel="Mean of the last 100 returns",
-    )
-    for colour, (name, runs) in enumerate(records.items()):
-        for number, record in enumerate(runs):
-            label = None if number else name
-            axes.plot(*zip(*record.scores, strict=True), f"C{colour}", linewidth=1.2, label=label)
-    axes.axhline(target, color="grey", linestyle=":")
-    axes.set_xlim(left=0)
-    axes.legend(frameon=False)
-    figure.savefig(path, dpi=110)

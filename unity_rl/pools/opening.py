@@ -17,7 +17,7 @@ from unity_rl.pools.base import EnvPool
 from unity_rl.settings.parameters import samplers_at
 from unity_rl.settings.run import EnvSettings
 
-_GAMES = ("recall", "crowd", "compass", "gate", "nim", "maze")
+_GAMES = ("recall", "crowd", "switch", "gate", "nim", "maze")
 STANDINS = {"reacher": "reacher", "3dball": "ball", "camera": "camera"} | {n: n for n in _GAMES}
 
 logger = logging.getLogger(__name__)

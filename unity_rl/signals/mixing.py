@@ -21,7 +21,7 @@ from unity_rl.signals.rnd import Rnd
 from unity_rl.steps import Spec
 
 _ROWS_AT_ONCE = 1024  # bounds the memory that images take as floats
-_ROWS_REMEMBERED = 4096
+_ROWS_REMEMBERED = 2048
 _MOST_DEVIATIONS = 5.0
 _STRUCTURE = {"hidden_sizes", "use_actions", "use_vail"}
 
@@ -29,18 +29,19 @@ logger = logging.getLogger(__name__)
 
 
 class Standardizer:
-    """Centred, a novelty reward does not pay an agent for putting its episode's end off."""
+    """Centred on their recent mean, errors do not pay an agent for putting its episode's end off.
+    Divided by their deviation over the whole run, they fade once nothing is new."""
 
     def __init__(self) -> None:
-        self.moments: list[float] = []  # the recent means of x and x²
+        self.moments = [0.0, 0.0, 0.0]  # the mean, the sum of squared distances, and the count
 
     def __call__(self, errors: np.ndarray) -> np.ndarray:
-        values = errors.astype(np.float64)
-        new = np.array([values.mean(), np.square(values).mean()])
-        share = min(len(values) / _ROWS_REMEMBERED, 1)
-        old = np.array(self.moments) if self.moments else new
-        mean, square = self.moments = (old + share * (new - old)).tolist()
-        deviation = math.sqrt(max(square - mean * mean, 1e-6 * square, 1e-30))
+        values, (mean, squares, count) = errors.astype(np.float64), self.moments
+        count += len(values)
+        mean += (values.mean() - mean) * min(len(values) / min(count, _ROWS_REMEMBERED), 1)
+        squares += np.square(values - mean).sum()
+        self.moments = [float(mean), float(squares), count]
+        deviation = math.sqrt(max(squares / count, 1e-30))
         return ((values - mean) / deviation).clip(-_MOST_DEVIATIONS, _MOST_DEVIATIONS)
 
 
