@@ -37,7 +37,7 @@ class Recordings:
             parts, number = [], _FIRST_NUMBER
             for path, recording in self.read(settings.path).items():
                 parts.append(_to_transitions(path, recording, spec, settings.action_record, number))
-                number += len(recording.steps)
+                number += len(parts[-1])  # replay counts on there being no gap
             if not sum(map(len, parts)):
                 raise InputError(f"{settings.path} holds no step to learn from. Record for longer.")
             self._transitions[key] = Transitions.concatenate(parts)
