@@ -36,8 +36,14 @@ def find_teammates(rollout: Transitions) -> Teammates:
     rows = np.full((count, columns.max() + 1), -1)
     rows[agents, columns] = mates
 
+    ended, own_rows = rollout.terminated | rollout.truncated, np.arange(count)
+    reaches = 2 * ends + ~ended
+    is_outlived = np.maximum.accumulate(reaches[order])[last - 1] > reaches
+    # An earlier decision's reward overlaps those that the agent has had, so it is taken over only
+    # where there is more to come. A decision that took no time could lead back to itself.
+    may_follow = is_outlived[:, None] | (decided[rows] == decided[:, None])
+    may_follow &= (rows >= 0) & (heard > decided)[rows]
     # Rows are in the order that outcomes were heard, so the last one to end lasted longest.
-    ended = rollout.terminated | rollout.truncated
-    endurance = np.where(rows < 0, -1, rows + count * ~ended[rows])
-    heirs = np.where(ended, endurance.max(axis=1) % count, np.arange(count))
+    endurance = np.where(may_follow, rows + count * ~ended[rows], own_rows[:, None])
+    heirs = np.where(ended, endurance.max(axis=1) % count, own_rows)
     return Teammates(rows, rewards, heirs)
