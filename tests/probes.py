@@ -1,5 +1,7 @@
 """Environments whose values are known, and a short loop that trains any algorithm on them."""
 
+from pathlib import Path
+
 import gymnasium
 import numpy as np
 import torch
@@ -8,6 +10,8 @@ from gymnasium import spaces
 from unity_rl.algorithms.base import Context
 from unity_rl.algorithms.off_policy import Batch
 from unity_rl.algorithms.registry import ALGORITHMS
+from unity_rl.envs.game import Agent, Entry, Sensor, Side
+from unity_rl.envs.recorder import record
 from unity_rl.experience.collector import Collector
 from unity_rl.pools.gym import GymPool
 from unity_rl.settings.algorithms import SETTINGS_OF
@@ -59,12 +63,14 @@ def make_algorithm(name, spec, seed=0, device="cpu", max_steps=10_000, **setting
     return ALGORITHMS[name](context, model(**quick | settings))
 
 
-def train_on_probe(name, rule, starts=(0,), exchanges=400, seed=0, probe=None, **settings):
+def train_on_probe(
+    name, rule, starts=(0,), exchanges=400, seed=0, probe=None, kind=Probe, **settings
+):
     """``name`` is an algorithm's, with ``-discrete`` added for a choice of three actions."""
     torch.manual_seed(seed)
     name, _, discrete = name.partition("-")
     options = {"action_space": spaces.Discrete(3)} if discrete or name == "dqn" else {}
-    pool = GymPool("Probe", lambda: Probe(rule, starts, **options | (probe or {})), 4, seed)
+    pool = GymPool("Probe", lambda: kind(rule, starts, **options | (probe or {})), 4, seed)
     if name == "ppo":  # its standardised advantages keep it moving, even at the optimum
         settings = {"learning_rate_schedule": "linear", "max_steps": 4 * exchanges} | settings
     algorithm = make_algorithm(name, pool.specs["Probe"], seed, **settings)
@@ -127,3 +133,22 @@ def two_transitions(branches=(), **changes):
         next_forbidden=allowed,
     )
     return batch._replace(**changes)
+
+
+def write_recording(name, lengths, first=0, size=1, choices=3, expert=None):
+    """Episode e counts up from first + 10 e, each step pays 1, and the expert picks count mod 3."""
+    agent, episodes = Agent(Side("A?team=0", (Sensor("count", (size,)),), choices)), []
+
+    def episode():
+        start, length = first + 10 * len(episodes), lengths[len(episodes)]
+        episodes.append(start)
+        for count in range(start, start + length):
+            yield [Entry(agent, [np.full(size, count, np.float32)], reward=float(count > start))]
+        return [Entry(agent, [np.full(size, start + length, np.float32)], reward=1.0, done=True)]
+
+    def count_mod_3(entry):
+        return int(entry.observations[0][0]) % min(choices, 3)
+
+    Path(name).parent.mkdir(exist_ok=True)
+    Path(name).write_bytes(record(episode, expert or count_mod_3, len(lengths)))
+    return name

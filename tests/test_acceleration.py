@@ -9,8 +9,8 @@ import gymnasium
 import numpy as np
 import pytest
 import torch
-from probes import make_algorithm
-from support import TINY, train_pendulum
+from probes import make_algorithm, write_recording
+from support import TINY, make_steps, train_pendulum
 
 import unity_rl
 from unity_rl.acceleration import repeating
@@ -21,6 +21,7 @@ from unity_rl.acceleration.repeating import Repeater
 from unity_rl.acceleration.tape import Tape
 from unity_rl.algorithms.mirror import ObservationMirror
 from unity_rl.experience.collector import Collector
+from unity_rl.experience.tracker import Tracker
 from unity_rl.pools.gym import GymPool
 from unity_rl.runs import speed
 from unity_rl.settings.loading import load_settings
@@ -38,6 +39,17 @@ CASES = [
     ("ppo", COURIERS, {"shared_body": True, "activation": "tanh"} | SCHEDULES),
     ("dqn", COURIERS, {"frozen_heads": [0], "exploration": {"kind": "softmax", "steps": 300}}),
 ]
+MEMORY = {"memory": {"size": 8, "sequence_length": 4}, "attention_size": 8}
+RECORDING = {"path": "expert.demo"}
+SIGNALS = {"curiosity": {}, "rnd": {}, "gail": RECORDING | {"use_actions": True}}
+PARTS = [
+    *((name, "Pendulum-v1", MEMORY) for name in ("sac", "ppo")),
+    ("poca", COURIERS, MEMORY),
+    ("ppo", "Pendulum-v1", {"curiosity": {}, "rnd": {}, "shared_body": True} | MEMORY),
+    ("ppo", "CartPole-v1", SIGNALS | {"cloning": RECORDING}),
+    ("sac", "CartPole-v1", MEMORY | {"cloning": RECORDING, "gail": RECORDING | {"use_vail": True}}),
+    ("dqn", "CartPole-v1", SIGNALS | {"n_step": 3, "replay_recording": RECORDING}),
+]
 
 
 def trained(name, env, settings, exchanges=90, prepare=lambda algorithm: None, **context):
@@ -48,6 +60,7 @@ def trained(name, env, settings, exchanges=90, prepare=lambda algorithm: None, *
     torch.manual_seed(0)
     algorithm = type(plain)(dataclasses.replace(plain.context, **context), plain.settings)
     prepare(algorithm)
+    algorithm.study_recordings()
     collector = Collector(pool, lambda *_: algorithm.controller())
     collector.reset()
     for _ in range(exchanges):
@@ -63,6 +76,42 @@ def test_a_run_on_tape_is_the_eager_run_bit_for_bit(name, env, settings):
     assert taped.metrics() == eager.metrics()
     for repeater in (taped.repeater, taped.policy.repeater):
         assert repeater.tapes and repeater._programs
+
+
+@pytest.mark.parametrize(("name", "env", "settings"), PARTS)
+def test_the_optional_parts_are_on_tape_too(name, env, settings, caplog):
+    write_recording(RECORDING["path"], [9, 5], size=4, choices=2)
+    eager, taped = (trained(name, env, settings, 50, tape=tape) for tape in (False, True))
+    states = [each.state_dict() for each in (eager, taped)]
+    for state in states:
+        for signal in state.get("signals", {}).values():
+            del signal["structure"]
+    torch.testing.assert_close(*states, rtol=0, atol=0)
+    assert taped.metrics() == eager.metrics()
+    for part in filter(None, (taped, taped.policy, taped.signals, taped.cloning)):
+        assert part.repeater.tapes and part.repeater._programs
+    assert "Going on" not in caplog.text
+
+
+@pytest.mark.parametrize("name", ["sac", "ppo"])
+def test_attention_and_goals_are_on_tape_too(name):
+    sensors = Sensor("rows", (5, 2), role="entities"), Sensor("goal", (3,), role="goal")
+    spec, outcomes = Spec(sensors, 1), []
+    blank = make_steps([(key, 0, key, None) for key in range(16)])
+    for tape in (False, True):
+        torch.manual_seed(0)
+        algorithm, tracker = make_algorithm(name, spec, attention_size=8), Tracker(spec)
+        algorithm.repeater, algorithm.policy.repeater = Repeater(tape), Repeater(tape)
+        for _ in range(11):
+            rows = torch.randn(16, 5, 2) * (torch.rand(16, 5, 1) < 0.5)
+            seen = rows.numpy(), torch.randn(16, 3).numpy()
+            steps = dataclasses.replace(blank, observations=seen)
+            actions = algorithm.policy.act(seen, steps.forbidden, explore=True)
+            algorithm.observe(tracker.record(steps, tracker.match(steps), actions)[0])
+            algorithm.update()
+        outcomes.append(algorithm.state_dict())
+    torch.testing.assert_close(*outcomes, rtol=0, atol=0)
+    assert algorithm.repeater._programs and algorithm.policy.repeater._programs
 
 
 @pytest.mark.parametrize(("name", "env", "settings"), CASES[:8] + CASES[9:12])

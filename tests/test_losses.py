@@ -16,7 +16,8 @@ from support import track, vector_spec
 
 from unity_rl import InputError
 from unity_rl.algorithms import sac
-from unity_rl.algorithms.ppo import Minibatch, cut_chains, discounted_sums, successor_rows
+from unity_rl.algorithms.on_policy import Minibatch
+from unity_rl.experience.chains import cut_chains, discounted_sums, successor_rows
 from unity_rl.experience.tracker import Tracker
 from unity_rl.experience.transitions import Transitions
 

@@ -1,6 +1,7 @@
 """Exported models against the policy, against Unity's contract, and played back."""
 
 import csv
+import dataclasses
 import json
 import shutil
 
@@ -10,11 +11,13 @@ import pytest
 import torch
 from onnx import numpy_helper
 from onnx_contract import check_contract, open_session, run_model
+from probes import make_algorithm
 from shared_files import shared_file
-from support import TINY, TINY_FLAGS, read_summary, train_pendulum, vector_spec
+from support import TINY, TINY_FLAGS, make_steps, read_summary, train_pendulum, vector_spec
 
 import unity_rl
 from unity_rl.algorithms.registry import ALGORITHMS
+from unity_rl.experience.tracker import Tracker
 from unity_rl.settings.algorithms import SETTINGS_OF
 from unity_rl.shipping import model as model_module
 from unity_rl.shipping.model import build_model
@@ -23,6 +26,8 @@ from unity_rl.steps import Sensor, Spec
 
 VECTORS = (Sensor("a", (5,)), Sensor("empty", (0,)), Sensor("entities", (3, 4)))
 CAMERA, GRID = Sensor("camera", (3, 40, 44), "uint8"), Sensor("grid", (5, 9, 7))
+GOAL, PICTURED_GOAL = Sensor("goal", (2,), role="goal"), Sensor("map", (2, 6, 6), role="goal")
+ROWS, MORE_ROWS = Sensor("rows", (10, 4), role="entities"), Sensor("more", (3, 2), role="entities")
 ACTIONS = {"continuous": (3, ()), "discrete": (0, (4, 2, 3)), "hybrid": (2, (3, 2))}
 PAIRS = [
     *((name, kind) for name in ("sac", "ppo") for kind in ACTIONS),
@@ -93,6 +98,72 @@ def test_an_export_keeps_the_contract_and_matches_its_policy(name, kind, sensors
         assert not np.take_along_axis(forbidden, drawn, axis=1).any()
 
 
+@pytest.mark.parametrize(
+    ("name", "sensors", "settings"),
+    [
+        ("ppo", VECTORS, {"memory": {"size": 6}}),
+        ("sac", (GRID,), {"memory": {"size": 2}}),
+        ("ppo", (VECTORS[0], GOAL), {}),
+        ("sac", (PICTURED_GOAL, GRID, VECTORS[0], GOAL), {}),
+        ("sac", (GOAL,), {"goal_conditioning": "none"}),
+        ("ppo", (ROWS,), {"normalize_observations": False}),
+        ("sac", (VECTORS[1], ROWS), {}),
+        ("sac", (ROWS, GOAL), {"entity_encoder": "flat"}),
+        ("poca", (MORE_ROWS, GRID, GOAL, ROWS), {"memory": {"size": 8}, "attention_size": 12}),
+    ],
+)
+def test_memory_goals_and_entities_match_over_several_steps(name, sensors, settings):
+    random, spec = np.random.default_rng(0), Spec(sensors, *ACTIONS["hybrid"])
+    policy = make_policy(name, spec, random, **settings)
+    model = build_model(policy, spec)
+    assert check_contract(model, deterministic=True) == ([s.shape for s in sensors], 2, [3, 2])
+
+    session, size = open_session(model), policy.memory_size
+    ours, theirs = np.zeros((16, size), np.float32), np.zeros((16, 1, size), np.float32)
+    for _ in range(5):
+        seen, forbidden = observations(spec, 16, random), masks(spec, 16, random)
+        for values, sensor in zip(seen, sensors, strict=True):
+            if sensor.role == "entities":
+                values[random.random(values.shape[:2]) < np.linspace(0, 1, 16)[:, None]] = 0
+        feed = unity_feed(spec, seen, forbidden) | ({"recurrent_in": theirs} if size else {})
+        values = run_model(session, feed)
+        actions = policy.act(seen + (ours,) * bool(size), forbidden, explore=False)
+        exported = values["deterministic_continuous_actions"]
+        np.testing.assert_allclose(exported, actions.continuous.clip(-1, 1), rtol=0, atol=1e-5)
+        assert exported.std(axis=0).min() > 1e-3
+        assert np.array_equal(values["deterministic_discrete_actions"], actions.discrete)
+        if size:
+            ours, theirs = actions.memory, values["recurrent_out"]
+            np.testing.assert_allclose(theirs[:, 0], ours, rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["ppo", "sac"])
+def test_a_trained_policy_and_its_export_agree_on_no_rows_one_row_and_all(name):
+    random, spec = np.random.default_rng(0), Spec((ROWS,), 2)
+
+    def rows(counts):
+        filled = np.arange(10)[:, None] < np.array(counts)[:, None, None]
+        return (observations(spec, len(counts), random)[0] * filled,)
+
+    torch.manual_seed(0)
+    algorithm, tracker = make_algorithm(name, spec), Tracker(spec)
+    blank = make_steps([(key, 0, 0, None) for key in range(16)])
+    for _ in range(13):
+        seen = rows(random.integers(11, size=16))
+        steps = dataclasses.replace(blank, observations=seen, rewards=seen[0][:, 0, 0])
+        actions = algorithm.policy.act(seen, steps.forbidden, explore=True)
+        algorithm.observe(tracker.record(steps, tracker.match(steps), actions)[0])
+        algorithm.update()
+    assert algorithm.updates > 10
+
+    seen, forbidden = rows([0, 1, 10]), np.zeros((3, 0), bool)
+    session = open_session(build_model(algorithm.policy, spec))
+    exported = run_model(session, {"obs_0": seen[0]})["deterministic_continuous_actions"]
+    expected = algorithm.policy.act(seen, forbidden, explore=False).continuous
+    np.testing.assert_allclose(exported, expected.clip(-1, 1), rtol=0, atol=1e-5)
+    assert exported.std(axis=0).min() > 1e-3
+
+
 @pytest.mark.parametrize(("name", "kind"), PAIRS)
 def test_the_sampled_outputs_follow_the_policys_distribution(name, kind):
     random, spec = np.random.default_rng(0), Spec(VECTORS[:1], *ACTIONS[kind])
@@ -156,7 +227,9 @@ def test_every_one_of_unitys_files_plays_and_honours_masks():
 
         forbidden, memory = masks(spec, 6, random), np.zeros((6, model.memory_size), np.float32)
         seen = tuple(np.sin(sensor) for sensor in observations(spec, 6, random))
-        actions, remembered = OnnxPolicy(model, spec).act_and_remember(seen, forbidden, memory)
+        seen += (memory,) * bool(model.memory_size)
+        actions = OnnxPolicy(model, spec).act(seen, forbidden, explore=False)
+        remembered = memory if actions.memory is None else actions.memory
         assert actions.continuous.shape == (6, count)
         chosen = actions.discrete + np.array(spec.branch_starts, int)
         assert not np.take_along_axis(forbidden, chosen, axis=1).any()

@@ -8,6 +8,7 @@ import torch
 from gymnasium import spaces
 from probes import best_action, best_actions, make_algorithm, train_on_probe, value
 
+from unity_rl.acceleration.recording import map_tensors
 from unity_rl.storage.checkpoints import Checkpoint, load_checkpoint, serialize
 
 CONTINUOUS = ["sac", "ppo", "ddpg", "td3", "cacla"]
@@ -149,6 +150,7 @@ def test_a_checkpoint_gives_an_identical_next_update(name, settings, tmp_path):
     if name.startswith("sac"):
         settings["learn_temperature"] = True
     original = train_on_probe(name, match_the_state, (-1, 1), 54, **settings)
+    batch = next_batch(original)
     state, spec = original.state_dict(), original.context.spec
     checkpoint = Checkpoint("Probe", spec, original.settings, 200, 0, [], state)
     (tmp_path / "saved.pt").write_bytes(serialize(checkpoint))
@@ -157,7 +159,7 @@ def test_a_checkpoint_gives_an_identical_next_update(name, settings, tmp_path):
     restored = type(original)(original.context, loaded.settings)
     restored.load_state_dict(loaded.algorithm)
 
-    before, batch = copy.deepcopy(state), next_batch(original)
+    before = copy.deepcopy(state)
     for algorithm in (original, restored):
         for _ in range(2):
             torch.manual_seed(0)
@@ -178,8 +180,7 @@ def test_every_tensor_of_an_update_is_on_the_chosen_device(name, settings, monke
         lambda self, gradients: stepped.extend([*self.parameters, *gradients]),
     )
     if algorithm.on_policy:
-        observations, *others = batch = next_batch(source)
-        algorithm.learn(type(batch)([observations[0].to("meta")], *(t.to("meta") for t in others)))
+        algorithm.learn(map_tensors(lambda tensor: tensor.to("meta"), next_batch(source)))
     else:
         algorithm.replay = source.replay
         algorithm.learn(next_batch(algorithm))

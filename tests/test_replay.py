@@ -67,6 +67,75 @@ def test_samples_follow_one_episode_however_often_the_ring_wraps(seed, exponent,
     assert 0 < replay.transition_count <= min(capacity, len(outcome))
 
 
+def numbered_episodes(seed, exchanges):
+    """Five agents. An observation, and the reward for reaching it, is 100 × episode + step."""
+    random, states = np.random.default_rng(seed), np.arange(5) * 100
+    for _ in range(exchanges):
+        entries = []
+        for key in np.flatnonzero(random.random(5) < 0.8):
+            states[key] += 1
+            if states[key] % 100 > 60 or random.random() < 0.05:
+                ending = ("terminal", "truncated")[states[key] % 2]
+                entries.append((key, states[key], states[key], ending))
+                states[key] = (states.max() // 100 + 1) * 100
+            entries.append((key, states[key], states[key], None))
+        if entries:
+            yield entries
+
+
+@pytest.mark.parametrize("n_step", [1, 3, 20])
+def test_sequences_are_consecutive_steps_of_one_episode_however_often_the_ring_wraps(n_step):
+    tracker, replay = Tracker(vector_spec()), Replay(vector_spec(), 1010, seed=0)
+    terminal, lengths = set(), set()
+    for index, entries in enumerate(numbered_episodes(n_step, 1000)):
+        replay.add(track(tracker, entries)[0])
+        terminal |= {state for _, state, _, ending in entries if ending == "terminal"}
+        if index % 20 != 5:
+            continue
+        sample = replay.sample_sequences(64, 16, n_step, 0.5)
+        states = sample.observations[0][:, 0]
+        assert (len(states), sample.begins[0]) == (64, True)
+        assert np.array_equal(sample.continuous_actions[:, 0], -states)
+        expected = []
+        for run in np.split(states.astype(int), np.flatnonzero(sample.begins)[1:]):
+            assert (np.diff(run) == 1).all()
+            lengths.add(len(run))
+            for state in run:
+                span = min(n_step, run[-1] + 1 - state)
+                total = sum(0.5**k * (state + k + 1) for k in range(span))
+                expected.append((span, total, 0.5**span * (state + span not in terminal)))
+        actual = np.column_stack([sample.spans, sample.rewards, sample.discounts])
+        np.testing.assert_allclose(actual, expected, rtol=1e-5)
+        assert np.array_equal(sample.next_observations[0][:, 0], states + sample.spans)
+    assert (min(lengths), max(lengths), replay.held.start > 3000) == (1, 16, True)
+
+
+def test_sequences_do_not_neglect_an_episodes_first_steps():
+    replay = filled([(0, value, 0, None)] for value in range(21))
+    counts = np.bincount(replay.sample_sequences(40_000, 8, 1, 0.9).rows)
+    weights = np.array([*range(8, 16), *[8] * 12])
+    assert counts == pytest.approx(40_000 * weights / weights.sum(), rel=0.12)
+
+
+@pytest.mark.parametrize("n_step", [1, 4])
+@pytest.mark.parametrize("in_sequences", [False, True])
+def test_the_steps_within_a_return_are_those_that_it_sums(in_sequences, n_step):
+    replay = filled(numbered_episodes(0, 100), capacity=200)
+    if in_sequences:
+        sample = replay.sample_sequences(300, 6, n_step, 0.5)
+    else:
+        sample = replay.sample(300, n_step, 0.5)
+    steps, counted = replay.steps_within(sample, n_step)
+    before, after = (each[0][:, 0] for each in (steps.observations, steps.next_observations))
+    assert np.array_equal(after, before + 1)
+    assert np.array_equal(steps.continuous_actions[:, 0], -before)
+    spans = zip(sample.observations[0][:, 0], sample.next_observations[0][:, 0], strict=True)
+    for column, (first, last) in enumerate(spans):
+        states = before.reshape(n_step, -1)[counted[:, column], column]
+        assert states.tolist() == list(range(int(first), int(last)))
+    assert set(counted.sum(axis=0)) == set(range(1, n_step + 1))
+
+
 def test_sampling_is_uniform_over_transitions():
     long_episode = [[(0, value, 0, None)] for value in range(6)]
     short_episodes = [[(1, value, 0, None), (1, -1, 0, "terminal")] for value in range(10, 15)]

@@ -10,6 +10,7 @@ from reference_tracker import ReferenceTracker, as_rows
 from shared_files import shared_file
 
 from unity_rl.bridge import codec, messages
+from unity_rl.bridge.entries import read_spec
 from unity_rl.experience.tracker import Tracker
 from unity_rl.settings.run import EngineSettings
 from unity_rl.steps import Actions, key_ids
@@ -90,6 +91,23 @@ def test_replies_equal_the_official_clients(name):
         assert UnityMessageProto.FromString(writer.encode(actions)) == reply
         compared += 1
     assert compared > 10
+
+
+def test_a_buffer_sensor_and_a_goal_are_told_from_plain_sensors():
+    reader = codec.Codec(worker=0)
+    for request, _, _ in exchanges("group"):
+        if reader.decode(request.unity_output):
+            break
+    sensors = reader.spec("Team?team=0").sensors
+    assert [(each.shape, each.role) for each in sensors] == [((3, 2), "entities"), ((6,), "plain")]
+
+    raw = UnityMessageProto.FromString(request.SerializeToString()).unity_output
+    entry = raw.rl_output.agentInfos["Team?team=0"].value[0]
+    entry.observations[0].dimension_properties[:] = [1, 1]
+    entry.observations[1].observation_type = 1
+    parameters = raw.rl_initialization_output.brain_parameters[0]
+    sensors = read_spec(parameters, entry.SerializeToString(), "4.0.0").sensors
+    assert [each.role for each in sensors] == ["plain", "goal"]
 
 
 def test_the_handshake_matches_the_official_clients():
