@@ -120,7 +120,10 @@ def test_gail_pays_for_what_is_like_the_recording(use_actions, use_vail):
 def test_novelty_is_paid_in_deviations_from_its_recent_mean(scale):
     standardize = Standardizer()
     assert standardize(np.float32([1, 5]) * scale) == approx([-1, 1], rel=1e-5)
-    assert standardize(np.float32([7]) * scale) == approx([2], rel=0.01)
+    for _ in range(3):  # once little is new, little is paid
+        faded = standardize(np.tile(np.float32([1, 1.001]), 2048) * scale)
+    assert 0 < faded[1] == approx(-faded[0], rel=0.01)
+    assert faded[1] < 0.05
     assert standardize(np.float32([100]) * scale) == 5
     assert not Standardizer()(np.full(3, scale, np.float32)).round(3).any()
 
