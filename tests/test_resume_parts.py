@@ -30,6 +30,7 @@ PARTS = {
     "gail": SIGNAL | {"path": "maze.demo"},
     "cloning": {"path": "maze.demo", "initial_updates": 2},
 }
+FILLED = {"replay_recording": {"path": "maze.demo"}, "warmup": {"steps": 100, "table": "maze.demo"}}
 
 
 @pytest.fixture
@@ -84,7 +85,7 @@ def assert_same(first, second):
     ("game", "algorithm"),
     [
         ("maze", PPO | MEMORY | PARTS),
-        ("maze", SAC | MEMORY | PARTS | {"replay_recording": {"path": "maze.demo"}}),
+        ("maze", SAC | MEMORY | PARTS | FILLED),
         ("gate", PPO | MEMORY | {"name": "poca", "attention_size": 8, "rnd": SIGNAL}),
     ],
     ids=["ppo", "sac", "poca"],
@@ -103,8 +104,7 @@ def test_every_part_resumes_whole_and_lends_its_policy(game, algorithm, demo, st
     assert after["updates"] > before.algorithm["updates"]
     assert not [each for each in caplog.records if each.levelno >= logging.WARNING]
 
-    plain = {key: each for key, each in algorithm.items() if key not in PARTS}
-    plain.pop("replay_recording", None)
+    plain = {key: each for key, each in algorithm.items() if key not in PARTS | FILLED}
     train(game, plain, 1, run_id="new", initialize_from="x")
     assert_same(started()[0]["policy"], load_checkpoint(latest_path()).algorithm["policy"])
 

@@ -190,6 +190,13 @@ def test_teams_take_turns_in_every_worker(algorithm, observed, caplog):
     assert Path(summary["models"]["Nim"]).exists()
 
 
+def test_a_score_from_before_self_play_does_not_make_a_checkpoint_the_best():
+    unity_rl.train(config(self_play=None, max_steps=300))
+    assert "_return" in ranked(RUN / "Nim")[-1].name
+    steps = unity_rl.train(config(), resume=True)["behaviors"]["Nim"]["steps"]
+    assert ranked(RUN / "Nim", by_score=True)[-1].name == f"checkpoint-{steps}.pt"
+
+
 def test_two_behaviours_both_finish_and_each_saves_its_last_rating(caplog):
     first = {"max_steps": 80, "checkpoint_interval": 80, "algorithm": {"rollout_size": 64}}
     settings = config(

@@ -21,7 +21,9 @@ from unity_rl.runs.learner import Learner, summarize_stored
 from unity_rl.runs.occasion import Occasion
 from unity_rl.runs.origins import Origins
 from unity_rl.runs.speed import choose_bf16, choose_compile_point, choose_tape
+from unity_rl.settings.algorithms import LearningSettings, OffPolicySettings
 from unity_rl.settings.explaining import nearest
+from unity_rl.settings.exploration import WarmupSettings
 from unity_rl.settings.run import RunSettings
 from unity_rl.settings.scene import unused_in_scene
 from unity_rl.steps import Spec
@@ -179,10 +181,8 @@ class Roster:
             bf16=choose_bf16(settings, name, self._device),
             recordings=self._recordings,
         )
-        needless = [*own.algorithm.signals, *own.algorithm.recordings] * self._occasion.inference
-        algorithm = algorithm_type(
-            context, own.algorithm.model_copy(update=dict.fromkeys(needless))
-        )
+        needed = _for_playing(own.algorithm) if self._occasion.inference else own.algorithm
+        algorithm = algorithm_type(context, needed)
         unused = unused_in_scene(own.algorithm, spec)
         if settings.mlagents_logs:  # such a file's translation sets this, whatever the scene
             unused.pop("attention_size", None)
@@ -206,3 +206,11 @@ class Roster:
             ),
         )
         return algorithm
+
+
+def _for_playing(settings: LearningSettings) -> LearningSettings:
+    """Without the parts that only learning uses, so that their files need not be there."""
+    off: dict[str, Any] = dict.fromkeys([*settings.signals, *settings.recordings])
+    if isinstance(settings, OffPolicySettings):
+        off["warmup"] = WarmupSettings()
+    return settings.model_copy(update=off)

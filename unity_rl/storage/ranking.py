@@ -20,13 +20,19 @@ def checkpoint_name(steps: int, score: float | None, evaluated: bool) -> str:
 
 
 def ranked(folder: Path, by_score: bool = False) -> list[Path]:
-    """From oldest to latest, or from worst to best. Any evaluated one beats all that were not."""
+    """From oldest to latest, or from worst to best. Any evaluated one beats all that were not.
+
+    If the latest has no score, as under self-play, earlier scores do not count.
+    """
     ranks = {}
     for path in folder.glob(CHECKPOINT_PATTERN):
         if match := _NAME.fullmatch(path.name):
             score = match["kind"] == "eval", float(match["score"] or -math.inf)
-            ranks[path] = (*score, int(match["step"])) if by_score else (int(match["step"]), *score)
-    return sorted(ranks, key=ranks.__getitem__)
+            ranks[path] = int(match["step"]), *score
+    paths = sorted(ranks, key=ranks.__getitem__)
+    if by_score and paths and ranks[paths[-1]][-1] > -math.inf:
+        paths.sort(key=lambda path: ranks[path][1:])
+    return paths
 
 
 def by_their_name(path: Path) -> Path:
