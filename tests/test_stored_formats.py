@@ -3,6 +3,7 @@
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -70,3 +71,24 @@ def test_a_format_3_run_resumes_in_its_lesson(tmp_path):
     log = (run / "run_logs" / "Player-0.log").read_text()
     assert "parameter scale: uniform, 1 to 2" in log
     assert "parameter scale: 0.5" not in log
+
+
+def test_a_format_4_run_resumes_with_its_ladder_memory_and_signal(tmp_path, caplog):
+    run = Path(shutil.copytree(STORED / "format_4" / "ppo", tmp_path / "ppo"))
+    before = load_checkpoint(run / "Nim" / "checkpoint-152.pt")
+    seen = np.eye(24, dtype=np.float32)[[13]], np.full((1, 4), 0.5, np.float32)
+    memory = before.policy().act(seen, np.zeros((1, 3), bool), explore=False).memory
+    assert memory[0] == pytest.approx([0.18562, 0.15513, 0.51341, 0.42261], abs=1e-4)
+    # A snapshot is a row of numbers, so the order of a policy's weights is part of the format.
+    opponent = before.policy()
+    opponent.load_flat_weights(before.self_play["snapshots"][-1]["weights"])
+    torch.testing.assert_close(opponent.state_dict(), before.policy().state_dict(), rtol=0, atol=0)
+
+    summary = unity_rl.train(run / "configuration.yaml", resume=True, max_steps=208)
+    assert not caplog.records
+    # Those steps fill a rollout only with the stored ones.
+    assert summary["behaviors"]["Nim"]["updates"] > before.algorithm["updates"]
+    (after,) = (load_checkpoint(path).self_play for path in run.glob("Nim/checkpoint-2*.pt"))
+    assert after["turn"] == {"number": 2, "team": 0}
+    weights = [[each["weights"] for each in s["snapshots"][:3]] for s in (before.self_play, after)]
+    torch.testing.assert_close(*weights, rtol=0, atol=0)

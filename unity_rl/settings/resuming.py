@@ -8,6 +8,7 @@ from typing import Any
 
 from unity_rl.errors import InputError
 from unity_rl.settings.algorithms import SETTINGS_OF
+from unity_rl.settings.fields import Section
 from unity_rl.settings.loading import (
     Given,
     dotted,
@@ -21,10 +22,11 @@ from unity_rl.settings.yaml_text import Document
 FORMAT_VERSION = 1
 # Where the folder is and what it is called are not changes to the run.
 _PLACE = ("run_id", "results_dir")
+_HOLDERS_OF_PARTS: list[type[Section]] = [BehaviorSettings, *SETTINGS_OF.values()]
 # A section such as self_play or memory turns its part on, so taking it out must leave none of it.
 _OFF_BY_DEFAULT = {
     name
-    for model in (BehaviorSettings, *SETTINGS_OF.values())
+    for model in _HOLDERS_OF_PARTS
     for name, field in model.model_fields.items()
     if field.default is None
 }
