@@ -48,7 +48,9 @@ def _race_game(peers: Peers, scene: str, name: str, target: float) -> list[list[
     return _table(_race(peers, scene, config, target, GAME_RECIPES[scene]), target, goal=3)
 
 
-def _race(peers: Peers, scene: str, config: str, target: float, recipes: dict[str, Any]) -> dict[str, list[Record]]:
+def _race(
+    peers: Peers, scene: str, config: str, target: float, recipes: dict[str, Any]
+) -> dict[str, list[Record]]:
     def run(trainer: Trainer, limit: float) -> Record:
         def is_over(record: Record, seconds: float) -> bool:
             return seconds > limit or math.isfinite(record.seconds_to(target))

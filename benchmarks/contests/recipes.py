@@ -81,9 +81,9 @@ PUBLISHED = {
 
 def _with_ours(published: Recipe, source: str, **changes: Any) -> dict[str, Recipe]:
     """Unity's settings for its nearest example, and ours as far as that trainer has them."""
-    quick = _ppo(256, 2048, 0.003, 0.95) | {"learning_rate": 1e-3, "num_epoch": 6}
+    quick = _ppo(256, 1024, 0.003, 0.95) | {"learning_rate": 3e-3}
     like_ours = published._replace(
-        units=128, hyperparameters=quick | changes.pop("also", {}), normalize=True, **changes
+        units=64, gamma=0.9, hyperparameters=quick, normalize=True, **changes
     )
     return {f"{source}'s settings": published, "our settings": like_ours}
 
@@ -93,7 +93,7 @@ GAME_RECIPES = {
     "Recall": _with_ours(
         Recipe("ppo", 128, 2, 0.99, _ppo(128, 1024, 0.03, 0.95), {}, False, {"memory_size": 128}),
         "Hallway",
-        memory={"memory_size": 128, "sequence_length": 16},
+        memory={"memory_size": 64, "sequence_length": 16},
     ),
     "Gate": _with_ours(
         Recipe("poca", 256, 2, 0.99, _ppo(1024, 10_240, 0.01, 0.95), {}, False), "DungeonEscape"

@@ -37,8 +37,7 @@ class Curiosity(Signal):
 
     def loss(self, moves: Moves) -> tuple[Tensor, dict[str, Tensor]]:
         before, after = self._embed(moves.observations), self._embed(moves.next_observations)
-        # Were the forward model to train the features, it would make them all alike.
-        forward = self.forward_errors(before.detach(), after.detach(), moves).mean()
+        forward = self.forward_errors(before, after, moves).mean()
         inverse = self.inverse_loss(before, after, moves)
         return _FORWARD_SHARE * forward + (1 - _FORWARD_SHARE) * inverse, {
             "Losses/Curiosity Forward Loss": forward,
@@ -61,5 +60,6 @@ class Curiosity(Signal):
         return losses.mean()
 
     def _embed(self, observations: list[Tensor]) -> Tensor:
+        """Normalised, or the forward model could lower its loss by shrinking them."""
         features = self.features(self.encoder(observations))
         return functional.layer_norm(features, features.shape[1:])
