@@ -222,3 +222,12 @@ def test_the_maze_records_an_expert_whose_clone_finds_the_way(run):
     overrides = TINY | {"algorithm.cloning.path": "maze.demo", "algorithm.learning_rate": 0.01}
     unity_rl.train("sac", env="standin:maze", max_steps=30, seed=0, overrides=overrides)
     assert unity_rl.evaluate(run, episodes=2)["behaviors"]["Maze"]["mean_return"] == 1
+
+
+def test_cloning_unitys_expert_alone_balances_the_stand_in():
+    """Random actions drop the ball within about 25 steps, for a return under 2."""
+    path = shared_file("unity/demos/Expert3DBall.demo")
+    overrides = {"algorithm.cloning.path": path, "max_episode_steps": 200}
+    summary = unity_rl.train("ppo", env="standin:3dball", max_steps=12, seed=0, overrides=overrides)
+    assert summary["behaviors"]["3DBall"]["updates"] == 0
+    assert unity_rl.evaluate(summary["run"], episodes=12)["behaviors"]["3DBall"]["mean_return"] > 6

@@ -1,0 +1,73 @@
+"""Time one gradient step on the CPU and on a GPU, eagerly and from a recording.
+
+    python benchmarks/gpu.py
+
+Drawing or selecting the batch is included. The CPU has one thread, or eight for the large rows.
+"""
+
+import time
+
+import numpy as np
+import torch
+from measuring import describe_machine
+
+from unity_rl.algorithms.base import Context
+from unity_rl.algorithms.registry import ALGORITHMS
+from unity_rl.experience.tracker import Tracker
+from unity_rl.settings.loading import load_settings
+from unity_rl.steps import Sensor, Spec, Steps
+
+AGENTS = 256
+SECONDS = 3.0
+VECTOR = Spec((Sensor("vector", (33,)),), 4)
+CAMERA = Spec((Sensor("camera", (3, 84, 84), "uint8"),), 4)
+ROWS = [
+    ("`sac`", "sac", VECTOR, {}, 1),
+    ("`ppo`", "ppo", VECTOR, {}, 1),
+    ("`ppo` with memory", "ppo", VECTOR, {"algorithm.memory": {}}, 1),
+    ("`poca`, groups of 4", "poca", VECTOR, {}, 1),
+    ("`sac_gpu`", "sac_gpu", VECTOR, {"algorithm.warmup.steps": 0}, 8),
+    ("`sac` on 84×84×3", "sac", CAMERA, {"algorithm.replay_size": 10_000}, 8),
+]
+WAYS = [("cpu", True), ("cuda", False), ("cuda", True)]
+
+
+def milliseconds(preset: str, spec: Spec, changes: dict, device: str, tape: bool) -> float:
+    settings, (sensor,) = load_settings(preset, changes).algorithm, spec.sensors
+    tape = tape and not (device == "cpu" and sensor.is_image)
+    algorithm = ALGORITHMS[settings.name](
+        Context(spec, torch.device(device), 10**9, 0, 0, 0, tape=tape), settings
+    )
+    policy, random = algorithm.policy, np.random.default_rng(0)
+    tracker = Tracker(spec, policy.memory_size, algorithm.controller().notes_groups)
+    keys, no, first, seconds = np.arange(AGENTS), np.zeros(AGENTS, bool), None, 0.0
+    while seconds < SECONDS:
+        seen = (255 * random.random((AGENTS, *sensor.shape), np.float32)).astype(sensor.dtype)
+        rewards, masks = random.random(AGENTS, np.float32), np.zeros((AGENTS, 0), bool)
+        steps = Steps(keys, (seen,), rewards, no, no, masks, 1 + keys // 4, rewards)
+        slots = tracker.match(steps)
+        steps = tracker.with_memory(steps, slots) if policy.memory_size else steps
+        actions = policy.act(steps.observations, masks, explore=True)
+        algorithm.observe(tracker.record(steps, slots, actions)[0])
+        if first is None and algorithm.updates > 20:  # it is recorded by now
+            first = algorithm.updates
+        started = time.perf_counter()
+        algorithm.update()
+        torch.cuda.synchronize()
+        seconds += (time.perf_counter() - started) * (first is not None)
+    return 1000 * seconds / (algorithm.updates - first)
+
+
+def main() -> None:
+    torch.set_flush_denormal(True)
+    print(f"{describe_machine()}, {torch.cuda.get_device_name()}, torch {torch.__version__}")
+    print("| Work | CPU | CUDA, eager | CUDA graph | Ratio to the CPU |\n|---|---|---|---|---|")
+    for label, preset, spec, changes, threads in ROWS:
+        torch.set_num_threads(threads)
+        times = [milliseconds(preset, spec, changes, *way) for way in WAYS]
+        cells = " | ".join(f"{each:.2f}" for each in times)
+        print(f"| {label} | {cells} | {times[0] / times[2]:.1f} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
