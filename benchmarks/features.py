@@ -22,6 +22,7 @@ import unity_rl
 GAMES = Path(__file__).with_name("games")
 RECORDING = "the expert's recording"
 EPISODES = 200
+SOLVED = 0.9
 
 
 class Row(NamedTuple):
@@ -78,6 +79,11 @@ def score(row: Row, changes: dict[str, Any], seed: int, recording: Path) -> floa
     return scores.get("mean_group_return", scores["mean_return"])
 
 
+def describe(scores: list[float]) -> str:
+    solved = sum(each >= SOLVED for each in scores)
+    return f"{spread(scores, 2).replace('-', '−')}; {solved} of {len(scores)}"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -105,7 +111,7 @@ def main() -> None:
             return started[key]
 
         for row, *sides in [(row, start(row, row.on), start(row, row.off)) for row in rows]:
-            cells = (spread([future.result() for future in side], 2) for side in sides)
+            cells = (describe([future.result() for future in side]) for side in sides)
             print(
                 f"| {row.feature} | `{row.game}` | {row.steps:,} | {' | '.join(cells)} |",
                 flush=True,

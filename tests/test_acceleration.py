@@ -78,15 +78,18 @@ def test_a_run_on_tape_is_the_eager_run_bit_for_bit(name, env, settings):
         assert repeater.tapes and repeater._programs
 
 
+def numbers_of(algorithm):
+    state = algorithm.state_dict()
+    for signal in state.get("signals", {}).values():
+        del signal["structure"]
+    return state
+
+
 @pytest.mark.parametrize(("name", "env", "settings"), PARTS)
 def test_the_optional_parts_are_on_tape_too(name, env, settings, caplog):
     write_recording(RECORDING["path"], [9, 5], size=4, choices=2)
     eager, taped = (trained(name, env, settings, 50, tape=tape) for tape in (False, True))
-    states = [each.state_dict() for each in (eager, taped)]
-    for state in states:
-        for signal in state.get("signals", {}).values():
-            del signal["structure"]
-    torch.testing.assert_close(*states, rtol=0, atol=0)
+    torch.testing.assert_close(numbers_of(eager), numbers_of(taped), rtol=0, atol=0)
     assert taped.metrics() == eager.metrics()
     for part in filter(None, (taped, taped.policy, taped.signals, taped.cloning)):
         assert part.repeater.tapes and part.repeater._programs
@@ -228,12 +231,13 @@ def test_mirrored_observations_give_the_same_run():
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize(("name", "env", "settings"), CASES)
+@pytest.mark.parametrize(("name", "env", "settings"), CASES + PARTS)
 def test_a_cuda_graph_agrees_with_eager_mode(name, env, settings):
+    write_recording(RECORDING["path"], [9, 5], size=4, choices=2)
     device = torch.device("cuda")
     runs = [trained(name, env, settings, 50, device=device, tape=tape) for tape in (False, True)]
     assert runs[1].repeater.tapes and runs[1].repeater._programs
-    torch.testing.assert_close(*(run.state_dict() for run in runs), rtol=1e-3, atol=1e-4)
+    torch.testing.assert_close(*map(numbers_of, runs), rtol=1e-3, atol=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -69,3 +69,14 @@ def test_a_cut_recording_is_refused_and_a_damaged_one_never_crashes():
         except InputError:
             refused += 1
     assert 20 < refused < 300
+
+
+def test_a_folder_is_summed_by_behaviour():
+    folder = Path("my démos")
+    folder.mkdir()
+    for name, source in [("a", "ExpertBasic"), ("b", "ExpertBasic"), ("c", "Expert3DBall")]:
+        (folder / f"{name}.demo").write_bytes(
+            shared_file(f"unity/demos/{source}.demo").read_bytes()
+        )
+    steps = {name: each["steps"] for name, each in unity_rl.inspect(folder)["behaviors"].items()}
+    assert steps == {"BasicLearning": 2 * 73, "3DBallLearning": 549}

@@ -259,3 +259,23 @@ def test_their_file_prints_elo_and_inference_leaves_the_ladder_alone(cli):
     assert status == 0
     assert "Not Training.\n" in output + errors
     assert saved == {path: path.read_bytes() for path in RUN.glob("*/*.pt")}
+
+
+def test_evaluation_scores_both_teams_of_a_zero_sum_game():
+    summary = unity_rl.train(config(max_steps=100))
+    scores = unity_rl.evaluate(summary["run"], episodes=64)["behaviors"]["Nim"]
+    # Each team's first 32 episodes are nearly the same 32 games, seen from either side.
+    assert scores["episodes"] == 64
+    assert abs(scores["mean_return"]) < 0.2
+    two = unity_rl.evaluate(summary["run"], episodes=2, env_args=["--areas", "1"])
+    assert two["behaviors"]["Nim"]["mean_return"] == 0
+
+
+def test_a_turn_too_short_for_any_episode_is_pointed_out_once(caplog):
+    unity_rl.train(config(max_steps=200, self_play={"team_change": 10}))
+    assert caplog.text.count("Raise self_play.team_change") == 1
+
+
+def test_patience_is_refused():
+    with pytest.raises(InputError, match=r"evaluation\.patience would end self_play"):
+        unity_rl.check(config(evaluation={"interval": 100, "patience": 2}))

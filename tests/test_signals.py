@@ -10,6 +10,7 @@ from probes import make_algorithm, set_linear, write_recording
 from pytest import approx
 from support import track, vector_spec
 
+import unity_rl
 from unity_rl.experience.tracker import Tracker
 from unity_rl.experience.transitions import Transitions
 from unity_rl.signals.base import Moves
@@ -166,3 +167,15 @@ def test_signals_go_on_from_a_checkpoint_unless_their_networks_changed(caplog):
     assert not caplog.text
     make_signals(rnd={"hidden_sizes": [3]}).load_state_dict(original.state_dict())
     assert "no such rnd networks" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "warning"),
+    [
+        ({"rnd": {"strength": 0}}, "'algorithm.rnd' has no effect: its strength is 0"),
+        ({"reward_scale": 0}, "reward_scale is 0, and there is nothing else to learn from"),
+    ],
+)
+def test_settings_that_leave_nothing_to_learn_are_pointed_out(algorithm, warning, caplog):
+    unity_rl.check({"algorithm": algorithm})
+    assert warning in caplog.text

@@ -203,10 +203,11 @@ def inspect(
     timeout_wait: float | None = None,
     overrides: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
-    """Describe each behaviour of an environment, which is run briefly, or of a ``.demo`` file."""
+    """Describe each behaviour of an environment, which is run briefly, or of ``.demo`` files."""
+    from unity_rl.bridge.demonstrations import holds_recordings
     from unity_rl.runs.inspection import describe_recording, run_inspection
 
-    if os.fspath(env).lower().endswith(".demo"):
+    if holds_recordings(Path(env).expanduser()):
         if env_args or timeout_wait or overrides:
             logger.warning("Settings have no effect on a recording: no player is launched.")
         return describe_recording(Path(env).expanduser())

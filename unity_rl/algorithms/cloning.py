@@ -54,13 +54,15 @@ class Cloning:
         dealer = Dealer(recorded, size, algorithm.remembers, device)
         self._batches = itertools.chain.from_iterable(dealer.epoch() for _ in itertools.count())
         samples = min(settings.samples_per_epoch or len(recorded), len(recorded))
-        self.updates_per_round = settings.epochs * max(samples // size, 1)
+        self.updates_per_round = settings.epochs and settings.epochs * max(samples // size, 1)
+        self.has_run = False
 
     def run(self, updates: int, steps_so_far: int) -> dict[str, Tensor]:
         """Its learning rate falls to 0 over ``steps``, and there it stops. Returns metrics."""
         left = 1 - steps_so_far / self.settings.steps if self.settings.steps else 1
-        if left <= 0 or not updates:
+        if left <= 0 or not updates or not self._learning_rate:
             return {}
+        self.has_run = True
         self._optimizer.set_learning_rate(left * self._learning_rate)
         total = torch.zeros((), device=self._successors.device)
         for rows, windows in itertools.islice(self._batches, updates):

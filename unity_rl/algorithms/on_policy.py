@@ -77,7 +77,7 @@ class OnPolicyAlgorithm(Algorithm):
         settings = self._settings
         if self._rollout_size < settings.rollout_size:
             return
-        is_first = self.updates == 0
+        updates_before = self.updates
         rollout = Transitions.concatenate(self._rollout)
         self._rollout, self._rollout_size = [], 0
         self._follow_own_schedules()
@@ -91,8 +91,8 @@ class OnPolicyAlgorithm(Algorithm):
                 self.averages.add(self.repeat(learn, batch, key=trains))
                 self.updates += 1
         if self.cloning:
-            self.clone(self.cloning.updates_per_round)
-        if not is_first:
+            self.clone(self.cloning.updates_per_round or self.updates - updates_before)
+        if updates_before:
             self.policy.encoder.observe(rollout.observations)
 
     def critic_features(self, encoder: nn.Module, observations: Sequence[Tensor]) -> Tensor:

@@ -23,6 +23,7 @@ from unity_rl.steps import Actions, Spec, Steps
 
 MAX_BYTES = 2 * 1024**3
 _PARAMETERS_START = 33
+_PATTERN = "[!.]*.[dD][eE][mM][oO]"  # not the ._ files that macOS leaves beside copies
 _VERSIONS = (0, 1)
 _LONGEST_VARINT = 5
 
@@ -64,12 +65,16 @@ def names_recordings(name: str) -> bool:
     return name.lower().endswith(".demo") or os.path.isdir(Path(name).expanduser())  # noqa: PTH112
 
 
+def holds_recordings(path: Path) -> bool:
+    """Whether it is a ``.demo`` file, or a folder with any in it."""
+    return any(path.glob(_PATTERN)) if os.path.isdir(path) else names_recordings(str(path))  # noqa: PTH112
+
+
 def find_recordings(path: Path) -> list[Path]:
     """The file itself, or those in the folder."""
     if not os.path.isdir(path):  # noqa: PTH112 (never raises)
         return [path]
-    # macOS leaves a ._ file beside each one that it copies to another file system.
-    found = sorted(filter(Path.is_file, path.glob("[!.]*.[dD][eE][mM][oO]")))
+    found = sorted(filter(Path.is_file, path.glob(_PATTERN)))
     if not found:
         raise InputError(f"The folder {path} holds no .demo file. Give one that does, or a file.")
     return found

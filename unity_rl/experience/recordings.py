@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 
 class Recordings:
-    """Reads each file once, however many parts of a run use it."""
+    """Parts of a run that use the same recording share one copy of its transitions."""
 
     def __init__(self, image_order: str = "hwc") -> None:
         self._image_order = image_order
@@ -41,6 +41,7 @@ class Recordings:
             if not sum(map(len, parts)):
                 raise InputError(f"{settings.path} holds no step to learn from. Record for longer.")
             self._transitions[key] = Transitions.concatenate(parts)
+            self._files.clear()  # a recording of a camera is large
         return self._transitions[key]
 
 

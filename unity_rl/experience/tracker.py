@@ -7,7 +7,7 @@ import numpy as np
 
 from unity_rl.experience.slots import Slots
 from unity_rl.experience.transitions import Episode, Membership, Transitions
-from unity_rl.steps import Actions, Spec, Steps, group_keys, key_workers
+from unity_rl.steps import Actions, Spec, Steps, group_keys, key_streams, key_workers
 
 NO_SLOT = -1
 # An agent that leaves without an ending looks like one that is slow to decide. It counts as gone
@@ -187,6 +187,7 @@ class Tracker:
                 total_reward=float(state.returns[slot]),
                 total_group_reward=float(state.group_returns[slot]),
                 length=int(state.lengths[slot]),
+                stream=int(key_streams(steps.keys[row])),
                 final_reward=steps.rewards.item(row) + steps.group_rewards.item(row),
                 truncated=steps.truncated.item(row),
                 in_group=state.groups.item(slot) != 0,

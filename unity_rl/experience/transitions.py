@@ -80,6 +80,7 @@ class Episode:
     total_reward: float  # the agent's own
     total_group_reward: float
     length: int  # decisions
+    stream: int = 0  # see key_streams
     final_reward: float = 0.0  # its own and its group's
     truncated: bool = False
     in_group: bool = False

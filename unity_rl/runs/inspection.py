@@ -4,24 +4,35 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
+from unity_rl.errors import InputError
 from unity_rl.experience.idle import IdlePolicy
 from unity_rl.runs.visiting import visit
 from unity_rl.settings.run import EnvSettings
+from unity_rl.steps import Spec
 
 # Long enough for behaviours with slow decision periods to show themselves.
 _EXCHANGES = 50
 
 
 def describe_recording(path: Path) -> dict[str, Any]:
-    from unity_rl.bridge.demonstrations import read_demonstration
+    """A folder's files are summed by behaviour."""
+    from unity_rl.bridge.demonstrations import find_recordings, read_demonstration
 
-    recording = read_demonstration(path)
-    totals = {
-        "steps": len(recording.steps),
-        "episodes": int(recording.steps.ended.sum()),
-        "total_reward": float(recording.steps.rewards.sum(dtype=float)),
-    }
-    return {"behaviors": {recording.behavior: totals | recording.spec.to_dict()}}
+    totals: dict[str, dict[str, Any]] = defaultdict(lambda: defaultdict(int))
+    specs: dict[str, tuple[Path, Spec]] = {}
+    for file in find_recordings(path):
+        recording = read_demonstration(file)
+        first, spec = specs.setdefault(recording.behavior, (file, recording.spec))
+        if not spec.fits(recording.spec):
+            raise InputError(
+                f"{first} has {spec}, but {file}, of the same behaviour, has {recording.spec}. "
+                "Keep them in separate folders."
+            )
+        own, steps = totals[recording.behavior], recording.steps
+        own["steps"] += len(steps)
+        own["episodes"] += int(steps.ended.sum())
+        own["total_reward"] += float(steps.rewards.sum(dtype=float))
+    return {"behaviors": {n: {**totals[n], **spec.to_dict()} for n, (_, spec) in specs.items()}}
 
 
 def run_inspection(settings: EnvSettings) -> dict[str, Any]:

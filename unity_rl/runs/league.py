@@ -20,12 +20,19 @@ logger = logging.getLogger(__name__)
 
 
 class League:
-    def __init__(self, sides: Sides, workers: Workers, learners: Mapping[str, Learner]) -> None:
+    def __init__(
+        self,
+        sides: Sides,
+        workers: Workers,
+        learners: Mapping[str, Learner],
+        noise_free_worker: int | None = None,
+    ) -> None:
+        self._noise_free_worker = noise_free_worker
         self._sides = sides
         self._workers = workers
         self._learners = learners
         self._turns = 0
-        self._has_teams = False
+        self._has_teams = self._has_finished_a_game = False
 
     def load(self, states: Iterable[dict[str, Any]]) -> None:
         """Behaviours save at different times, so the latest turn is taken."""
@@ -67,6 +74,12 @@ class League:
         if not waiting:
             return False
         team = sides.chosen_team = min(waiting, key=lambda team: (team < current, team))
+        if not self._has_finished_a_game:
+            self._has_finished_a_game = True  # so that it is said once
+            logger.warning(
+                "The learning team changes, which resets the players, before any episode has "
+                "ended. Raise self_play.team_change well above the agents times an episode's length."
+            )
         self._turns += 1
         for ladder in ladders.values():
             ladder.turn, ladder.steps_in_turn = {"number": self._turns, "team": team}, 0
@@ -78,7 +91,9 @@ class League:
         return {name: each.ladder for name, each in self._learners.items() if each.ladder}
 
     def _rate(self, ladder: Ladder, episodes: list[Episode]) -> None:
+        self._has_finished_a_game |= bool(episodes)
         games = [each for each in episodes if not (each.truncated or each.left_early)]
+        games = [each for each in games if each.worker != self._noise_free_worker]
         if not games:
             return
         own_team, teams_of = {self._sides.learning_team}, self._sides.teams_of

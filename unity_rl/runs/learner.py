@@ -62,6 +62,10 @@ class Learner:
         if resumed:
             self._restore(resumed, folder)
         self._steps_before = self.steps  # the last exchange
+        replay = algorithm.replay if isinstance(algorithm, OffPolicyAlgorithm) else None
+        saves_replay = self.own.save_replay and self.learns
+        self.saver = Saver(folder, self.own.keep_checkpoints, replay if saves_replay else None)
+        algorithm.study_recordings()  # the saver must see it as new, and the ladder as done
         self.ladder = None
         if self.own.self_play:
             seed = [algorithm.context.noise_seed, self.steps]
@@ -73,9 +77,6 @@ class Learner:
         self.reporter = Reporter(
             name, algorithm, folder, first_step, settings, self._curriculum, self.ladder
         )
-        replay = algorithm.replay if isinstance(algorithm, OffPolicyAlgorithm) else None
-        saves_replay = self.own.save_replay and self.learns
-        self.saver = Saver(folder, self.own.keep_checkpoints, replay if saves_replay else None)
 
     @property
     def finished(self) -> bool:

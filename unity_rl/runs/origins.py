@@ -140,8 +140,8 @@ def _refuse_other_networks(checkpoint: Checkpoint, settings: LearningSettings, p
     for key in keys:
         if old.get(key) != new.get(key):
             raise InputError(
-                f"{path} was trained with algorithm.{key} {old.get(key)}, and this run has "
-                f"{new.get(key)}. Its weights fit only the first: set that, or train afresh."
+                f"{path} was trained with algorithm.{key} {old.get(key, 'unset')}, and this run has "
+                f"{new.get(key, 'it unset')}. Its weights fit only the first: set that, or train afresh."
             )
 
 

@@ -120,16 +120,17 @@ class Evaluator:
 
 
 def _record(learner: Learner, scores: Mapping[str, float], value: float | None) -> None:
-    score = scores["mean_return"] + scores.get("mean_group_return", 0)
+    of_groups = scores.get("mean_group_return", 0)
+    score, best = scores["mean_return"] + of_groups, scores["max_return"] + of_groups
     logger.info(
         "Evaluated '%s' at step %s: mean return %.2f, best %.2f, length %.0f%s.",
-        *(learner.name, f"{learner.steps:,}", score, scores["max_return"], scores["mean_length"]),
+        *(learner.name, f"{learner.steps:,}", score, best, scores["mean_length"]),
         "" if value is None else f", mean value {value:.3g}",
     )
     learner.record_evaluation(
         {
             EVALUATION_TAG: score,
-            "Evaluation/Best Return": scores["max_return"],
+            "Evaluation/Best Return": best,
             "Evaluation/Episode Length": scores["mean_length"],
         }
         | ({} if value is None else {"Evaluation/Mean Value": value})

@@ -22,13 +22,15 @@ Casting = Callable[[str, Spec], tuple[str, Controller] | None]
 
 
 class Trial:
-    """Scores the first episodes to start. The first to finish would favour the short ones."""
+    """Scores the first episodes to start, from each team alike. The first to finish would favour
+    the short ones."""
 
     def __init__(
         self, pool: EnvPool, cast: Casting, counts: Mapping[str, int], max_episode_steps: int | None
     ) -> None:
         """``counts`` holds the episodes wanted of each policy."""
         self.collector = Collector(pool, self._add_behavior, max_episode_steps)
+        self._pool = pool
         self._cast = cast
         self._counts = counts
         self._policy_of: dict[str, str] = {}  # by the scene's name for the behaviour
@@ -55,11 +57,19 @@ class Trial:
 
     def episodes(self) -> dict[str, list[Episode]]:
         """So far, by the scene's names. Behaviours with none are left out."""
-        return {
-            name: sorted(played, key=lambda episode: episode.number)[: self._count(name)]
-            for name, played in self._finished.items()
-            if played
-        }
+        chosen = {}
+        for name in filter(self._finished.get, self._finished):
+            in_turn = itertools.chain.from_iterable(itertools.zip_longest(*self._by_team(name)))
+            chosen[name] = list(filter(None, in_turn))[: self._count(name)]
+        return chosen
+
+    def _by_team(self, name: str) -> list[list[Episode]]:
+        """Each team's finished episodes, in order of starting."""
+        team_of = self._pool.teams.get(name, {})
+        teams: dict[int, list[Episode]] = {team: [] for team in sorted(team_of.values())}
+        for episode in sorted(self._finished[name], key=lambda episode: episode.number):
+            teams.setdefault(team_of.get(episode.stream, 0), []).append(episode)
+        return list(teams.values())
 
     def _add_behavior(self, name: str, spec: Spec) -> Controller:
         chosen = self._cast(name, spec)
@@ -78,7 +88,8 @@ class Trial:
         oldest = self.collector.trackers[name].oldest_open_episode()
         if oldest is None or len(finished) >= _MOST_EPISODES_PER_COUNTED * count:
             return True
-        return sum(episode.number < oldest for episode in finished) >= count
+        settled = [sum(each.number < oldest for each in team) for team in self._by_team(name)]
+        return min(settled) * len(settled) >= count
 
 
 def describe(episodes: list[Episode]) -> dict[str, Any]:

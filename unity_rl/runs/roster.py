@@ -86,7 +86,6 @@ class Roster:
         folder = self._folder.behavior(name)
         learner = Learner(name, algorithm, settings, folder, resumed, self.curriculum)
         learner.last_saved = path
-        algorithm.study_recordings()
         if learner.own.initialize_from and isinstance(algorithm, OffPolicyAlgorithm):
             algorithm.warmup.remaining = 0  # the given policy fills replay better than chance
         if learner.finished or learner.solved:
@@ -115,7 +114,8 @@ class Roster:
         for name in self.awaited:
             logger.warning("'%s' did not appear this time, so it was not trained further.", name)
         for name, learner in self.learners.items():
-            if learner.learns and not (learner.algorithm.updates or learner.algorithm.cloning):
+            cloning = learner.algorithm.cloning
+            if learner.learns and not (learner.algorithm.updates or (cloning and cloning.has_run)):
                 logger.warning("'%s' got no update, so it is untrained. Raise max_steps.", name)
 
     def warn_of_absentees(self) -> None:
@@ -184,8 +184,9 @@ class Roster:
         needed = _for_playing(own.algorithm) if self._occasion.inference else own.algorithm
         algorithm = algorithm_type(context, needed)
         unused = unused_in_scene(own.algorithm, spec)
-        if settings.mlagents_logs:  # such a file's translation sets this, whatever the scene
+        if settings.mlagents_logs:  # such a file's translation sets these, whatever the scene
             unused.pop("attention_size", None)
+            unused.pop("initial_deviation", None)
         for key, reason in unused.items():
             logger.warning("'algorithm.%s' has no effect on '%s': %s.", key, name, reason)
         if settings.threads is None:

@@ -52,6 +52,8 @@ def run_training(settings: RunSettings, config_record: str, occasion: Occasion) 
         is_given = any(each.initialize_from for each in settings.every_behavior)
         if is_given and any(key.endswith("initialize_from") for key in changes):
             logger.warning("initialize_from has no effect on a behaviour that has a checkpoint.")
+        for key in (key for key in changes if key.endswith("replay_recording.path")):
+            logger.warning("'%s' has no effect, unless the run saved no replay.", key)
 
     with contextlib.ExitStack() as stack:
         check_stop = stack.enter_context(deferred_signals())

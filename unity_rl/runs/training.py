@@ -54,7 +54,7 @@ class Trainer:
         logs = folder.path / EVALUATION_LOGS
         self._evaluator = Evaluator(settings, pool, logs, check_stop, occasion.channels)
         sides = Sides(pool, settings.plays_itself) if settings.has_self_play else None
-        self._league = League(sides, pool, self._learners) if sides else None
+        self._league = League(sides, pool, self._learners, settings.calm_worker) if sides else None
         self._collector = self._make_collector(sides)
 
     @property

@@ -99,6 +99,11 @@ class BuiltInSettings(LearningSettings):
     gail: GailSettings | None = None
     cloning: CloningSettings | None = None
 
+    def unused(self) -> dict[str, str]:
+        parts = {**self.signals, "cloning": self.cloning}
+        weak = [name for name, part in parts.items() if part and not part.strength]
+        return super().unused() | dict.fromkeys(weak, "its strength is 0")
+
 
 class PrioritySettings(Section):
     enabled: bool = False

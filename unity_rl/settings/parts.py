@@ -30,8 +30,11 @@ class CloningSettings(RecordingSettings):
     steps: PositiveCount | None = None
     initial_updates: Count = 500
     batch_size: PositiveCount | None = None
-    epochs: PositiveCount = 3
+    epochs: PositiveCount | None = None
     samples_per_epoch: PositiveCount | None = None
+
+    def unused(self) -> dict[str, str]:
+        return self.idle(self.epochs is None, "epochs is not set", "samples_per_epoch")
 
 
 class SignalSettings(Section):

@@ -160,6 +160,15 @@ class BehaviorSettings(Section):
     self_play: SelfPlaySettings | None = None
     algorithm: AlgorithmSettings = SacSettings()
 
+    @model_validator(mode="after")
+    def _scores_can_improve(self) -> Self:
+        if self.self_play and self.evaluation.patience:
+            raise ValueError(
+                "a policy's score against itself does not rise, so evaluation.patience would end "
+                "self_play at once: remove it"
+            )
+        return self
+
     def unused(self) -> dict[str, str]:
         algorithm, unused = self.algorithm, super().unused()
         if (self.evaluation.interval or 0) > self.max_steps:
@@ -170,8 +179,11 @@ class BehaviorSettings(Section):
             warmup = algorithm.warmup
             if self.max_steps <= warmup.steps and warmup.steps_per_update is None:
                 unused["algorithm"] = "max_steps ends the run during warm-up, before any update"
-        if getattr(getattr(algorithm, "cloning", None), "initial_updates", 0):
+        cloning = getattr(algorithm, "cloning", None)
+        if cloning and cloning.initial_updates:
             unused.pop("algorithm", None)  # those come first
+        if not (algorithm.reward_scale or algorithm.signals or cloning):
+            unused["algorithm"] = "reward_scale is 0, and there is nothing else to learn from"
         return unused
 
 

@@ -1,5 +1,6 @@
 """A behaviour's reward signals together: training them, and summing what they pay."""
 
+import dataclasses
 import logging
 import math
 from typing import Any
@@ -127,6 +128,6 @@ def _make_signal(
 ) -> Signal:
     encoder = policy.encoder.twin()
     if isinstance(settings, GailSettings):
-        expert = Moves.of(recordings.transitions(settings, spec), policy.temperature.device)
-        return Gail(spec, encoder, settings, expert._replace(next_observations=[]))
+        expert = dataclasses.replace(recordings.transitions(settings, spec), next_observations=())
+        return Gail(spec, encoder, settings, Moves.of(expert, policy.temperature.device))
     return Rnd(encoder, settings) if name == "rnd" else Curiosity(spec, encoder, settings)

@@ -22,7 +22,8 @@ def translate_parts(reader: Reader, behavior: schema.Behavior, place: KeyPath) -
         "reward_scale": signals.extrinsic.strength * is_paid,
         "memory": memory
         and {"size": memory.memory_size, "sequence_length": memory.sequence_length},
-        "cloning": behavior.behavioral_cloning and _cloning(behavior.behavioral_cloning),
+        "cloning": behavior.behavioral_cloning
+        and _cloning(behavior.behavioral_cloning, behavior.trainer_type),
         **dict.fromkeys(("curiosity", "rnd", "gail")),
         **{
             name: _signal(reader, each, gamma, (*place, "reward_signals", name))
@@ -60,13 +61,13 @@ def _signal(
     return signal
 
 
-def _cloning(given: schema.Cloning) -> dict[str, Any]:
+def _cloning(given: schema.Cloning, kind: str) -> dict[str, Any]:
     return {
         "path": given.demo_path,
         "strength": given.strength,
         "steps": given.steps or None,
         "initial_updates": 0,
         "batch_size": given.batch_size or None,
-        "epochs": given.num_epoch or 3,
+        "epochs": given.num_epoch or (None if kind == "sac" else 3),
         "samples_per_epoch": given.samples_per_update or None,
     }
