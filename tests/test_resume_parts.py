@@ -124,7 +124,7 @@ def test_signals_and_cloning_can_be_added_and_removed_on_resuming(algorithm, dem
         assert "no such rnd networks, so they start anew" in caplog.text
         assert state["updates"] > updates
         updates = state["updates"]
-    with pytest.raises(InputError, match=r"algorithm\.memory\.size None, and this run has 4"):
+    with pytest.raises(InputError, match=r"algorithm\.memory\.size unset, and this run has 4"):
         train("maze", algorithm | MEMORY, 1000, resume=True)
 
 

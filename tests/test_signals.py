@@ -56,7 +56,7 @@ def test_curiosity_by_hand():
     inverse = (0.5**2 - math.log(0.25) - math.log(0.75)) / 2
     assert loss.item() == approx(0.2 * 1.5 + 0.8 * inverse)
     metrics["Losses/Curiosity Forward Loss"].backward()
-    assert curiosity.features.head.weight.grad is None
+    assert curiosity.features.head.weight.grad is not None  # both losses shape φ, as in the paper
 
 
 def test_rnd_by_hand():

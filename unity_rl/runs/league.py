@@ -78,7 +78,7 @@ class League:
             self._has_finished_a_game = True  # so that it is said once
             logger.warning(
                 "The learning team changes, which resets the players, before any episode has "
-                "ended. Raise self_play.team_change well above the agents times an episode's length."
+                "ended. Raise self_play.team_change well above agents times an episode's length."
             )
         self._turns += 1
         for ladder in ladders.values():

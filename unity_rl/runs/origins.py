@@ -138,10 +138,11 @@ def _refuse_other_networks(checkpoint: Checkpoint, settings: LearningSettings, p
     for sensor in checkpoint.spec.sensors:
         keys += _STRUCTURE_BY_ROLE.get(sensor.role, ())
     for key in keys:
-        if old.get(key) != new.get(key):
+        before, now = old.get(key, "unset"), new.get(key, "unset")
+        if before != now:
             raise InputError(
-                f"{path} was trained with algorithm.{key} {old.get(key, 'unset')}, and this run has "
-                f"{new.get(key, 'it unset')}. Its weights fit only the first: set that, or train afresh."
+                f"{path} was trained with algorithm.{key} {before}, and this run has {now}. "
+                "Its weights fit only the first: set that, or train afresh."
             )
 
 
