@@ -49,7 +49,7 @@ ROWS = [
     Row("POCA", "poca", "gate", 25_000, {"gamma": 0.9}, {"gamma": 0.9, "name": "ppo"}),
     Row("Self-play", *NIM, {"self_play": None, "env_args": ["--opponent", "random"]}, PERFECT),
     Row("Self-play, or one policy for both", *NIM, {"self_play": None}, PERFECT),
-    maze("Curiosity", "ppo", 100_000, 0.95, curiosity={}),
+    maze("Curiosity", "ppo", 200_000, 0.95, curiosity={}),
     maze("RND", "ppo", 100_000, 0.95, rnd={}),
     maze("GAIL", "ppo", 100_000, 0.9, gail={"path": RECORDING, "use_actions": True}),
     maze("Cloning", "ppo", 5000, 0.95, cloning={"path": RECORDING}),

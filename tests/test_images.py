@@ -20,7 +20,8 @@ from unity_rl import InputError, RunError
 from unity_rl.bridge import display
 from unity_rl.bridge.codec import Codec
 from unity_rl.bridge.messages import Envelope
-from unity_rl.experience.replay import Replay, default_capacity
+from unity_rl.experience.capacity import default_capacity
+from unity_rl.experience.replay import Replay
 from unity_rl.networks.encoders import Encoder
 from unity_rl.pools.gym_spaces import ObservationReader
 from unity_rl.settings.algorithms import SacSettings

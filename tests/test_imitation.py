@@ -231,3 +231,9 @@ def test_cloning_unitys_expert_alone_balances_the_stand_in():
     summary = unity_rl.train("ppo", env="standin:3dball", max_steps=12, seed=0, overrides=overrides)
     assert summary["behaviors"]["3DBall"]["updates"] == 0
     assert unity_rl.evaluate(summary["run"], episodes=12)["behaviors"]["3DBall"]["mean_return"] > 6
+
+
+def test_a_name_that_starts_with_a_tilde_is_a_file_and_not_a_user():
+    write_recording("~$maze.demo", [3], size=4, choices=2)
+    (described,) = unity_rl.inspect("~$maze.demo")["behaviors"].values()
+    assert described["episodes"] == 1

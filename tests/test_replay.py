@@ -6,8 +6,9 @@ from reference_tracker import as_rows, irregular_batches
 from support import track, vector_spec
 
 from unity_rl.errors import InputError
+from unity_rl.experience.capacity import refuse_if_too_large
 from unity_rl.experience.priorities import SumTree
-from unity_rl.experience.replay import Replay, refuse_if_too_large
+from unity_rl.experience.replay import Replay
 from unity_rl.experience.tracker import Tracker
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from unity_rl.bridge.channels import Switchboard
 from unity_rl.errors import InputError
+from unity_rl.paths import user_path
 from unity_rl.pools.opening import player_program
 from unity_rl.runs.occasion import Occasion
 from unity_rl.settings.algorithms import CustomSettings
@@ -126,7 +127,7 @@ def evaluate(
     wishes = Wishes(render, _path(video), _path(frames))
     wishes.refuse_the_impossible()
     choice = os.fspath(checkpoint)
-    folder, model, trained = _find_policy(Path(run).expanduser(), choice)
+    folder, model, trained = _find_policy(user_path(run), choice)
     named = _given(env=env, env_args=env_args, seed=seed, timeout_wait=timeout_wait)
     changes = dotted((overrides or {}).items()) | named
     epsilon = take_epsilon(changes)
@@ -163,7 +164,7 @@ def plot(
         raise InputError(f"smoothing must be at least 0 and below 1, not {smoothing!r}.")
     from unity_rl.watching.plotting import write_plot
 
-    folders = [Path(run).expanduser() for run in runs]
+    folders = [user_path(run) for run in runs]
     path = (_path(out) or folders[0] / "plot.png").absolute()
     write_plot(folders, path, against, smoothing)
     return {"plot": str(path)}
@@ -188,9 +189,7 @@ def check(config: Config, *, overrides: Mapping[str, Any] | None = None) -> dict
             raise
         logger.warning("%s", problem)
     for source in {each.initialize_from or "" for each in settings.every_behavior} - {""}:
-        if not any(
-            Path(place, source).expanduser().exists() for place in ("", settings.results_dir)
-        ):
+        if not any(user_path(Path(place, source)).exists() for place in ("", settings.results_dir)):
             logger.warning("initialize_from is %s, which is missing.", source)
     read_materials(settings, may_be_missing=True)
     return settings.to_dict()
@@ -207,10 +206,10 @@ def inspect(
     from unity_rl.bridge.demonstrations import holds_recordings
     from unity_rl.runs.inspection import describe_recording, run_inspection
 
-    if holds_recordings(Path(env).expanduser()):
+    if holds_recordings(user_path(env)):
         if env_args or timeout_wait or overrides:
             logger.warning("Settings have no effect on a recording: no player is launched.")
-        return describe_recording(Path(env).expanduser())
+        return describe_recording(user_path(env))
     named = _given(env=env, env_args=env_args, timeout_wait=timeout_wait)
     return run_inspection(env_settings({"num_envs": 1}, {**(overrides or {}), **named}))
 
@@ -231,7 +230,7 @@ def _given(**arguments: Any) -> dict[str, Any]:
 
 
 def _path(path: PathLike | None) -> Path | None:
-    return None if path is None else Path(path).expanduser()
+    return None if path is None else user_path(path)
 
 
 def _find_policy(run: Path, choice: str) -> tuple[Path, Path | None, RunSettings | None]:
@@ -246,5 +245,5 @@ def _find_policy(run: Path, choice: str) -> tuple[Path, Path | None, RunSettings
     trained = load_settings(read_stored_config(existing_run(run) / CONFIGURATION))
     if not choice.lower().endswith(".onnx"):
         return run, None, trained
-    model = Path(choice).expanduser()
+    model = user_path(choice)
     return run, model if model.exists() else run / model, trained

@@ -171,7 +171,7 @@ def _seconds(call: Callable[[], object]) -> float:
 def _message(agents: int, opening: bool = False) -> bytes:
     random, message = np.random.default_rng(0), messages.status_only(messages.OK)
     if opening:
-        messages.add_brain_parameters(message, Reacher.behavior)
+        messages.add_brain_parameters(message, NAME, SPEC.continuous_actions, ())
     seen, rewards = [random.normal(size=(agents, 33))], random.choice([0, 0.04], agents)
     messages.add_entries(
         message, Reacher.behavior, range(agents), seen, rewards, None, False, False

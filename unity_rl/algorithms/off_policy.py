@@ -13,7 +13,8 @@ from unity_rl.algorithms.base import Algorithm, Context, RowReader
 from unity_rl.algorithms.bookkeeping import UpdateSchedule
 from unity_rl.algorithms.minibatches import window_tensors
 from unity_rl.algorithms.mirror import mirror_if_it_fits
-from unity_rl.experience.replay import Replay, Sample, default_capacity, refuse_if_too_large
+from unity_rl.experience.capacity import default_capacity, refuse_if_too_large
+from unity_rl.experience.replay import Replay, Sample
 from unity_rl.experience.transitions import Transitions
 from unity_rl.experience.warmup import Warmup
 from unity_rl.experience.windows import Windows

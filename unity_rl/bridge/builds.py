@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 from unity_rl.errors import InputError
+from unity_rl.paths import user_path
 
 _PLATFORM_OF_SUFFIX = {".app": "macOS", ".exe": "Windows", ".x86_64": "Linux", ".x86": "Linux"}
 
@@ -33,7 +34,7 @@ def find_executable(build: str, platform: str = sys.platform) -> Path:
 
 
 def absolute_path(path: str) -> Path:
-    return Path(os.path.abspath(Path(path).expanduser()))  # noqa: PTH100 (keeps symlinks)
+    return Path(os.path.abspath(user_path(path)))  # noqa: PTH100 (keeps symlinks)
 
 
 def _programs(given: Path, system: str) -> list[Path]:

@@ -19,6 +19,7 @@ from unity_rl.bridge.codec import behavior_name
 from unity_rl.bridge.entries import MalformedEntryError, decode_entries, read_spec
 from unity_rl.bridge.images import arrange_floats
 from unity_rl.errors import InputError
+from unity_rl.paths import user_path
 from unity_rl.steps import Actions, Spec, Steps
 
 MAX_BYTES = 2 * 1024**3
@@ -62,7 +63,7 @@ class _Records:
 
 def names_recordings(name: str) -> bool:
     """Whether it is a ``.demo`` file, or a folder, which can only be one of those."""
-    return name.lower().endswith(".demo") or os.path.isdir(Path(name).expanduser())  # noqa: PTH112
+    return name.lower().endswith(".demo") or os.path.isdir(user_path(name))  # noqa: PTH112
 
 
 def holds_recordings(path: Path) -> bool:

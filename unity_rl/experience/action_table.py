@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from unity_rl.errors import InputError
+from unity_rl.paths import user_path
 from unity_rl.steps import Spec
 from unity_rl.text import decode
 
@@ -64,7 +65,7 @@ class ActionTable:
 
 
 def read_action_table(name: str) -> ActionTable:
-    path = Path(name).expanduser()
+    path = user_path(name)
     try:
         if path.stat().st_size > MAX_TABLE_BYTES:
             raise InputError(f"{path} is over {MAX_TABLE_BYTES // 1024**2} MiB. Keep fewer rows.")

@@ -8,6 +8,7 @@ import numpy as np
 from unity_rl.bridge.demonstrations import Demonstration, find_recordings, read_demonstration
 from unity_rl.errors import InputError
 from unity_rl.experience.transitions import Transitions
+from unity_rl.paths import user_path
 from unity_rl.settings.parts import RecordingSettings
 from unity_rl.steps import Sensor, Spec
 
@@ -25,7 +26,7 @@ class Recordings:
         self._transitions: dict[tuple[str, str, Spec], Transitions] = {}
 
     def read(self, name: str) -> dict[Path, Demonstration]:
-        paths = find_recordings(Path(name).expanduser())
+        paths = find_recordings(user_path(name))
         for path in paths:
             if path not in self._files:
                 self._files[path] = read_demonstration(path, self._image_order)

@@ -14,6 +14,7 @@ import yaml
 from pydantic import ValidationError
 
 from unity_rl.errors import InputError
+from unity_rl.paths import user_path
 from unity_rl.settings.explaining import explain, nearest
 from unity_rl.settings.mlagents.translating import Switches, beside_flags, is_theirs, translate
 from unity_rl.settings.run import FORMAT_VERSION, EnvSettings, RunSettings
@@ -131,7 +132,7 @@ def to_yaml(settings: Mapping[str, Any]) -> str:
 
 
 def _find_config(name: str) -> Path:
-    path = Path(name).expanduser()
+    path = user_path(name)
     known = presets()
     if os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises on names that are too long)
         return path

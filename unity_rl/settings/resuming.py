@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from unity_rl.errors import InputError
+from unity_rl.paths import user_path
 from unity_rl.settings.algorithms import SETTINGS_OF
 from unity_rl.settings.fields import Section
 from unity_rl.settings.loading import (
@@ -50,12 +51,12 @@ def folder_to_resume(given: Given, overrides: Mapping[str, Any], configuration: 
         flags = {key: overrides[key] for key in _PLACE if key in overrides}
         settings = load_settings({}, place | flags)
     folder = Path(settings.results_dir, settings.run_id or given.default_run_id)
-    if not (folder.expanduser() / configuration).is_file():
+    if not (user_path(folder) / configuration).is_file():
         raise InputError(
             f"There is no run to resume in {folder}. Check --run-id and --results-dir, or leave "
             "out --resume to start one."
         )
-    return folder.expanduser()
+    return user_path(folder)
 
 
 def resumed_settings(

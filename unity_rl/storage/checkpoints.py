@@ -14,6 +14,7 @@ from pydantic import TypeAdapter
 from unity_rl.algorithms.registry import algorithm_type
 from unity_rl.errors import DamagedError, DivergedError, InputError
 from unity_rl.networks.policy import Policy
+from unity_rl.paths import user_path
 from unity_rl.settings.algorithms import AlgorithmSettings, LearningSettings
 from unity_rl.steps import Spec
 from unity_rl.storage.folder import is_folder_of
@@ -121,7 +122,7 @@ def choose_checkpoints(run: Path, choice: str) -> dict[Path, Checkpoint]:
             )
         raise InputError(f"{run} holds no checkpoint. Its summary.json says how it ended.")
     inside = (folder / choice for folder in (run, *sorted(run.glob("*/"))))
-    for path in (Path(choice).expanduser(), *inside):
+    for path in (user_path(choice), *inside):
         if path.is_file():
             return {path: load_checkpoint(path)}
     raise InputError(f"There is no checkpoint '{choice}'. Use best, latest or a file's path.")

@@ -13,6 +13,7 @@ from typing import IO, Any
 import filelock
 
 from unity_rl.errors import InputError
+from unity_rl.paths import user_path
 
 CONFIGURATION = "configuration.yaml"
 SUMMARY = "summary.json"
@@ -45,7 +46,7 @@ _WINDOWS_DEVICES = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\..*)?", re.IGNORE
 
 class RunFolder:
     def __init__(self, path: Path, resumed: bool = False) -> None:
-        self.path = path.expanduser().absolute()
+        self.path = user_path(path).absolute()
         self.resumed = resumed
         self.logs = self.path / LOGS
         self.holds_earlier_run = False
@@ -126,7 +127,7 @@ class RunFolder:
 
 
 def existing_run(run: str | os.PathLike[str]) -> Path:
-    folder = Path(run).expanduser()
+    folder = user_path(run)
     if not os.path.isfile(folder / CONFIGURATION):  # noqa: PTH113 (never raises)
         raise InputError(
             f"{folder} is not a run folder: it has no {CONFIGURATION}. "
