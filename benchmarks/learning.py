@@ -49,7 +49,7 @@ def train_and_evaluate(row: str, seed: int) -> dict[str, float]:
         return {
             "solved": summary["status"] == "solved",
             "steps": behavior["steps"],
-            "training": behavior["mean_return"],
+            "training": behavior["mean_return"] or 0.0,  # none, if no episode has ended
             "return": evaluate(run, episodes=20),
             "seconds": measured.seconds,
             "gigabytes": measured.peak_gigabytes,
