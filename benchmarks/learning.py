@@ -8,6 +8,7 @@ gymnasium[box2d,mujoco].
 
 import argparse
 import json
+import math
 import re
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -49,7 +50,7 @@ def train_and_evaluate(row: str, seed: int) -> dict[str, float]:
         return {
             "solved": summary["status"] == "solved",
             "steps": behavior["steps"],
-            "training": behavior["mean_return"] or 0.0,  # none, if no episode has ended
+            "training": math.nan if behavior["mean_return"] is None else behavior["mean_return"],
             "return": evaluate(run, episodes=20),
             "seconds": measured.seconds,
             "gigabytes": measured.peak_gigabytes,

@@ -41,7 +41,7 @@ def body(graph: Graph, network: Mlp, value: str) -> str:
 
 
 def lstm_step(graph: Graph, memory: Memory, features: str) -> str:
-    """Its output. One step is spelled out, since the runtimes differ over the LSTM operator."""
+    """Its output. The one step is spelled out in the operators that the other layers use."""
     width = memory.width
     state = graph.reshape(graph.input("recurrent_in", [1, memory.size]), memory.size)
     output, cell = (
