@@ -276,7 +276,6 @@ def test_export_takes_the_best_the_latest_or_a_named_checkpoint(cli, run, tmp_pa
     train_pendulum(overrides=TINY | {"checkpoint_interval": 50}, max_steps=150, progress=False)
     folder, model = run / "Pendulum-v1", run / "Pendulum-v1.onnx"
     (folder / "checkpoint-50.pt").rename(folder / "checkpoint-50_return9.pt")
-    (folder / "checkpoint-150.pt").rename(folder / "checkpoint-150_return1.pt")
     shutil.copy(folder / "checkpoint-100.pt", tmp_path / "kept.pt")
     at_the_end, exported = model.read_bytes(), {}
     for choice in ("best", "checkpoint-50_return9.pt", "kept.pt", "latest"):

@@ -193,8 +193,24 @@ def test_teams_take_turns_in_every_worker(algorithm, observed, caplog):
 def test_a_score_from_before_self_play_does_not_make_a_checkpoint_the_best():
     unity_rl.train(config(self_play=None, max_steps=300))
     assert "_return" in ranked(RUN / "Nim")[-1].name
-    steps = unity_rl.train(config(), resume=True)["behaviors"]["Nim"]["steps"]
-    assert ranked(RUN / "Nim", by_score=True)[-1].name == f"checkpoint-{steps}.pt"
+    result = unity_rl.train(config(), resume=True)["behaviors"]["Nim"]
+    name = f"checkpoint-{result['steps']}_elo{result['elo']:.5g}.pt"
+    assert ranked(RUN / "Nim", by_score=True)[-1].name == name
+
+
+@pytest.mark.parametrize(
+    ("endings", "best"),
+    [
+        (["_eval9", "_eval1", ""], 0),
+        (["_return9", "_elo1300", "_elo1200"], 2),
+        (["_elo1300", "_return2", "_return1"], 1),
+    ],
+)
+def test_only_a_rating_on_the_latest_checkpoint_outranks_earlier_scores(endings, best):
+    paths = [Path(f"checkpoint-{step}{ending}.pt") for step, ending in enumerate(endings)]
+    for path in paths:
+        path.touch()
+    assert ranked(Path(), by_score=True)[-1] == paths[best]
 
 
 def test_two_behaviours_both_finish_and_each_saves_its_last_rating(caplog):

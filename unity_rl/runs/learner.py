@@ -179,10 +179,12 @@ class Learner:
             group_returns=list(self._group_returns),
             self_play=self.ladder.state_dict() if self.ladder else {},
         )
-        evaluated = self._evaluated_at == self.steps
-        score = self._evaluations[-1] if evaluated else self.mean_return
-        # A return against itself says nothing of a policy's strength, so the latest is the best.
-        name = checkpoint_name(self.steps, None if self.ladder else score, evaluated)
+        if self.ladder:
+            name = checkpoint_name(self.steps, self.ladder.elo, "elo")
+        elif self._evaluated_at == self.steps:
+            name = checkpoint_name(self.steps, self._evaluations[-1], "eval")
+        else:
+            name = checkpoint_name(self.steps, self.mean_return, "return")
         self.last_saved = self.saver.save(checkpoint, name, is_interim)
         return self.last_saved
 

@@ -10,28 +10,29 @@ from pathlib import Path
 from unity_rl.storage.folder import CHECKPOINT_PATTERN, DAMAGED
 
 _NAME = re.compile(
-    r"checkpoint-(?P<step>\d+)(_(?P<kind>return|eval)(?P<score>-?\d+(\.\d+)?(e[+-]\d+)?))?\.pt"
+    r"checkpoint-(?P<step>\d+)(_(?P<kind>return|eval|elo)(?P<score>-?\d+(\.\d+)?(e[+-]\d+)?))?\.pt"
 )
 
 
-def checkpoint_name(steps: int, score: float | None, evaluated: bool) -> str:
-    suffix = "" if score is None else f"_{'eval' if evaluated else 'return'}{score:.5g}"
+def checkpoint_name(steps: int, score: float | None, kind: str) -> str:
+    """``kind`` is return, eval or elo."""
+    suffix = "" if score is None else f"_{kind}{score:.5g}"
     return f"checkpoint-{steps}{suffix}.pt"
 
 
 def ranked(folder: Path, by_score: bool = False) -> list[Path]:
     """From oldest to latest, or from worst to best. Any evaluated one beats all that were not.
 
-    If the latest has no score, as under self-play, earlier scores do not count.
+    Once a run plays itself, its returns say nothing of strength, and the latest is the best.
     """
-    ranks = {}
+    ranks, kinds = {}, {}
     for path in folder.glob(CHECKPOINT_PATTERN):
         if match := _NAME.fullmatch(path.name):
             score = match["kind"] == "eval", float(match["score"] or -math.inf)
-            ranks[path] = int(match["step"]), *score
+            ranks[path], kinds[path] = (int(match["step"]), *score), match["kind"]
     paths = sorted(ranks, key=ranks.__getitem__)
-    if by_score and paths and ranks[paths[-1]][-1] > -math.inf:
-        paths.sort(key=lambda path: ranks[path][1:])
+    if by_score and paths and kinds[paths[-1]] != "elo":
+        paths.sort(key=lambda path: (kinds[path] != "elo", *ranks[path][1:]))
     return paths
 
 
