@@ -92,7 +92,6 @@ class Collector:
         self._make_controller = make_controller
         self._sides = sides
         self._controllers: dict[str, Controller] = {}
-        self._specs: dict[str, Spec] = {}
         self._monitors: dict[str, FaultMonitor] = {}
 
     def reset(self) -> None:
@@ -153,15 +152,18 @@ class Collector:
         return collected
 
     def _refuse_empty_choices(self, name: str, forbidden: np.ndarray) -> None:
-        starts = self._specs[name].branch_starts
+        starts = self._spec(name).branch_starts
         for branch in np.logical_and.reduceat(forbidden, starts, axis=1).nonzero()[1]:
             raise RunError(
                 f"An agent of '{behavior_of(name)}' has masked every action of branch {branch}. "
                 "Leave at least one allowed, such as doing nothing."
             )
 
+    def _spec(self, name: str) -> Spec:
+        return self._pool.specs[behavior_of(name)]
+
     def _add_behavior(self, name: str) -> None:
-        spec = self._specs[name] = self._pool.specs[behavior_of(name)]
+        spec = self._spec(name)
         controller = self._controllers[name] = self._make_controller(name, spec)
         self._monitors[name] = FaultMonitor(behavior_of(name), spec)
         self.trackers[name] = Tracker(spec, controller.policy.memory_size, controller.notes_groups)
@@ -181,7 +183,7 @@ class Collector:
         warmup, state = controller.warmup, self.trackers[name].slots
         # Memory has to follow an episode even while chance plays it.
         if count <= (warmup.remaining if warmup and not controller.policy.memory_size else 0):
-            actions = Actions.zeros(count, self._specs[name])
+            actions = Actions.zeros(count, self._spec(name))
         else:
             actions = controller.policy.act(observations, forbidden, controller.explore)
             if actions.memory is not None:

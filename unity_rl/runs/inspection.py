@@ -4,6 +4,7 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
+from unity_rl.bridge.demonstrations import find_recordings, read_demonstration
 from unity_rl.errors import InputError
 from unity_rl.experience.idle import IdlePolicy
 from unity_rl.runs.visiting import visit
@@ -16,8 +17,6 @@ _EXCHANGES = 50
 
 def describe_recording(path: Path) -> dict[str, Any]:
     """A folder's files are summed by behaviour."""
-    from unity_rl.bridge.demonstrations import find_recordings, read_demonstration
-
     totals: dict[str, dict[str, Any]] = defaultdict(lambda: defaultdict(int))
     specs: dict[str, tuple[Path, Spec]] = {}
     for file in find_recordings(path):

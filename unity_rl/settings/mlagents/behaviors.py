@@ -64,7 +64,7 @@ def translate_behavior(
     buffer = (*place, "hyperparameters", "buffer_size")
     if isinstance(given, schema.Sac):
         algorithm |= _sac(reader, given, buffer)
-        interval = given.reward_signal_steps_per_update if _has_signals(behavior) else None
+        interval = given.reward_signal_steps_per_update if behavior.reward_signals.learned else None
         algorithm["steps_per_signal_update"] = interval
     else:
         algorithm |= _ppo(reader, given, buffer) | {"horizon": behavior.time_horizon}
@@ -134,10 +134,6 @@ def _schedule(name: str, schedule: str, final: float, final_name: str = "") -> d
     return {f"{name}_schedule": schedule, f"final_{final_name or name}": end}
 
 
-def _has_signals(behavior: schema.Behavior) -> bool:
-    return any(isinstance(each, schema.Curiosity) for _, each in behavior.reward_signals)
-
-
 def _note_keys_without_effect(
     reader: Reader,
     behavior: schema.Behavior,
@@ -154,5 +150,5 @@ def _note_keys_without_effect(
     if isinstance(given, schema.Sac):
         if "time_horizon" in behavior.model_fields_set:
             needless["time_horizon"] = "SAC stores each step at once"
-        if given.reward_signal_steps_per_update and not _has_signals(behavior):
+        if given.reward_signal_steps_per_update and not behavior.reward_signals.learned:
             needless["reward_signal_steps_per_update"] = "no reward signal is learned"

@@ -13,7 +13,7 @@ _FOLLOWED = {"hidden_units", "num_layers"}
 def translate_parts(reader: Reader, behavior: schema.Behavior, place: KeyPath) -> dict[str, Any]:
     """Every part is given, if only as None, so that none is inherited from another behaviour."""
     signals, memory = behavior.reward_signals, behavior.network_settings.memory
-    learned = {name: each for name, each in signals if isinstance(each, schema.Curiosity)}
+    learned = signals.learned
     # A file that lists only other signals has no reward from the scene.
     is_paid = not learned or "extrinsic" in signals.model_fields_set
     gamma = signals.extrinsic.gamma if is_paid else next(iter(learned.values())).gamma

@@ -112,6 +112,10 @@ class RewardSignals(_Section):
     rnd: Rnd | None = None
     gail: Gail | None = None
 
+    @property
+    def learned(self) -> dict[str, Curiosity]:
+        return {name: each for name, each in self if isinstance(each, Curiosity)}
+
     @model_validator(mode="before")
     @classmethod
     def _an_empty_section_has_its_defaults(cls, data: Any) -> Any:
