@@ -3,6 +3,7 @@
 Import this before ``mlagents_envs``: doing so makes that package work on a current protobuf.
 """
 
+import os
 from typing import TYPE_CHECKING, Any
 
 from unity_rl import schemas
@@ -26,6 +27,9 @@ __all__ = [
 ]
 
 schemas.install()
+# Or onnxruntime stores a device id and reports to Microsoft. It reads this as it is imported, which
+# the user's program may do before we would.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 
 def __getattr__(name: str) -> Any:

@@ -2,21 +2,23 @@
 
 import functools
 import json
-import os
 import re
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
+import onnxruntime
+from google.protobuf.message import Message
 
 from unity_rl.errors import InputError, RunError
 from unity_rl.experience.noise import best_allowed
 from unity_rl.shipping import analysis, packages
 from unity_rl.steps import Actions, Spec
 
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # onnxruntime reads it as it is imported
-import onnxruntime
+# unity_rl/__init__.py sets the variable that turns telemetry off. This is for Windows builds that
+# do not read it, and for a program that imported onnxruntime before unity_rl.
+onnxruntime.disable_telemetry_events()
 
 MAX_MODEL_BYTES = 2**31 - 1  # protobuf's limit
 _INPUTS = re.compile(r"(obs|visual_observation)_\d+|vector_observation|action_masks|recurrent_in")
@@ -37,9 +39,16 @@ class OnnxModel:
         try:
             if path.stat().st_size > MAX_MODEL_BYTES:
                 raise ValueError("it is over 2 GiB")
-            # Through onnx, which takes weights from a file beside the model and from nowhere else.
-            self._model = onnx.load(path, format="protobuf")
+            self._model = onnx.load(path, format="protobuf", load_external_data=False)
+            if _has_external_data(self._model):
+                raise InputError(
+                    f"{path} keeps its weights in other files, and a model is not allowed to read "
+                    "files. If you trust it, join them in Python with "
+                    f"onnx.save(onnx.load({str(path)!r}), 'joined.onnx')."
+                )
             self._session = _open(self._model)
+        except InputError:
+            raise
         except OSError as error:
             raise InputError(f"Cannot read {path}: {error.strerror}.") from error
         except Exception as error:  # neither library has a base class for its errors
@@ -291,9 +300,22 @@ def _from_box_units(values: np.ndarray, bounds: np.ndarray) -> np.ndarray:
     return unit.astype(np.float32)
 
 
+def _has_external_data(message: Message) -> bool:
+    """A tensor can lie in a graph, an attribute, a function or a sparse tensor, at any depth."""
+    if isinstance(message, onnx.TensorProto):
+        return message.data_location == onnx.TensorProto.EXTERNAL
+    return any(
+        _has_external_data(each)
+        for field, value in message.ListFields()
+        if field.message_type
+        for each in ([value] if isinstance(value, Message) else value)
+    )
+
+
 def _open(model: onnx.ModelProto) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     options.log_severity_level = 4  # Unity's files declare some shapes wrongly; errors are raised
+    options.add_session_config_entry("session.load_model_format", "ONNX")  # the one we checked
     contents = model.SerializeToString()
     return onnxruntime.InferenceSession(contents, options, providers=["CPUExecutionProvider"])
