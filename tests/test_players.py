@@ -1,5 +1,6 @@
 """Real processes over real gRPC: launching, failing and closing."""
 
+import contextlib
 import os
 import signal
 import socket
@@ -173,6 +174,33 @@ def test_no_player_outlives_the_trainer(name, build, run):
         assert unity_rl.evaluate(run / "Fake.onnx", episodes=1, env_args=[])["behaviors"]
         assert unity_rl.evaluate(run, episodes=1, env_args=[])["behaviors"]["Fake"]["episodes"] == 1
     assert_nothing_is_left(run, 2)
+
+
+@posix_only
+@pytest.mark.parametrize("ending", ["exits", "killed"])
+def test_forked_children_neither_hold_up_players_nor_close_them(ending, build):
+    script = FAKE_PLAYER.with_name("forking_program.py")
+    command = [sys.executable, script, build, str(free_port()), ending]
+    program, started = psutil.Popen(command, stdout=subprocess.PIPE, text=True), []
+    watchdog = threading.Timer(90, program.kill)
+    watchdog.start()
+    try:
+        *said, child = (program.stdout.readline().strip() for _ in range(6))
+        assert said == ["refused", "refused", "child 0", "stepped", "reset"]
+        started = [psutil.Process(int(child))]
+        if ending == "killed":
+            others = [each for each in program.children() if each.pid != int(child)]
+            assert len(others) == 2  # the player and its guardian
+            program.kill()
+            wait_until(lambda: not any(is_running(each.pid) for each in others), 20)
+        assert program.wait(30) == (0 if ending == "exits" else -signal.SIGKILL)
+        assert is_running(int(child))
+    finally:
+        watchdog.cancel()
+        program.stdout.close()
+        for process in (program, *started):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
 
 
 def test_two_runs_started_together_never_hear_each_other(build, tmp_path):

@@ -1,17 +1,23 @@
 """A small process that kills the players if the trainer dies without doing so itself.
 
 It reads ``+PID`` and ``-PID`` lines from a pipe. The system closes that pipe however the trainer
-ends, SIGKILL included, and it does so on Linux, macOS and Windows alike.
+ends, SIGKILL included, and it does so on Linux, macOS and Windows alike. A forked child of the
+trainer would keep the pipe open, so the trainer's process is watched too.
 """
 
 import contextlib
 import os
+import shutil
 import signal
 import subprocess
 import sys
+import threading
+from pathlib import Path
 from typing import Any
 
 import psutil
+
+_POLL_SECONDS = 0.5
 
 
 def detached() -> dict[str, Any]:
@@ -36,10 +42,21 @@ def kill_tree(process: psutil.Process) -> None:
             member.kill()
 
 
+def wait_for_parent(pid: int, reader: threading.Thread) -> None:
+    """Until that process has died, or the thread that reads its pipe has ended."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        parent = psutil.Process(pid)
+        while reader.is_alive() and parent.is_running() and parent.status() != psutil.STATUS_ZOMBIE:
+            reader.join(_POLL_SECONDS)
+    reader.join(_POLL_SECONDS)  # for what is still in the pipe
+
+
 class Guardian:
-    def __init__(self) -> None:
+    def __init__(self, temporary_folder: Path | None = None) -> None:
+        """As it ends, it removes that folder."""
+        folders = [temporary_folder] if temporary_folder else []
         self._process = subprocess.Popen(
-            [sys.executable, "-P", __file__],
+            [sys.executable, "-P", __file__, str(os.getpid()), *folders],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
@@ -54,7 +71,7 @@ class Guardian:
         self._write(f"-{pid}\n")
 
     def close(self) -> None:
-        self._process.communicate()
+        self._process.communicate(b"end\n")
 
     def _write(self, line: str) -> None:
         assert self._process.stdin is not None
@@ -62,18 +79,28 @@ class Guardian:
             self._process.stdin.write(line.encode())
 
 
-def _stand_guard() -> None:
+def _stand_guard(trainer: int, folders: list[str]) -> None:
     watched = {}
-    for line in sys.stdin:
-        pid = int(line[1:])
-        if line.startswith("+"):
-            with contextlib.suppress(psutil.Error):
-                watched[pid] = psutil.Process(pid)
-        else:
-            watched.pop(pid, None)
-    for process in watched.values():
+
+    def read() -> None:
+        for line in sys.stdin:
+            if line.startswith("+"):
+                with contextlib.suppress(psutil.Error):
+                    watched[int(line[1:])] = psutil.Process(int(line[1:]))
+            elif line.startswith("-"):
+                watched.pop(int(line[1:]), None)
+            else:
+                return
+
+    reader = threading.Thread(target=read, daemon=True)
+    reader.start()
+    wait_for_parent(trainer, reader)
+    for process in list(watched.values()):
         kill_tree(process)
+    for folder in folders:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 if __name__ == "__main__":
-    _stand_guard()
+    _stand_guard(int(sys.argv[1]), sys.argv[2:])
+    os._exit(0)  # the reader may still be waiting

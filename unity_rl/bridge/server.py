@@ -38,6 +38,8 @@ class PlayerServer:
     """
 
     def __init__(self, port: int | None, deliver: Callable[[bytes], None]) -> None:
+        refuse_forked_child()
+        _serving_processes[:] = [os.getpid()]
         self._deliver = deliver
         self._replies: SimpleQueue[bytes] = SimpleQueue()
         self._lock = threading.Lock()
@@ -49,6 +51,7 @@ class PlayerServer:
         _open_servers.add(self)
 
     def reply(self, message: bytes) -> None:
+        refuse_forked_child()
         self._sent.clear()
         self._replies.put(message)
 
@@ -126,6 +129,19 @@ class PlayerServer:
 
 
 _open_servers: weakref.WeakSet[PlayerServer] = weakref.WeakSet()
+
+_serving_processes: list[int] = []  # the one that started gRPC's threads, once it has
+
+
+def refuse_forked_child() -> None:
+    """A fork copies gRPC's state but not its threads, so the child would wait for ever."""
+    if _serving_processes not in ([], [os.getpid()]):
+        raise InputError(
+            "This process was forked from one that had already opened a Unity environment, so it "
+            "cannot talk to a player. Use UnityVectorEnv with num_envs. Or start your processes "
+            "with the 'spawn' method, such as with context='spawn' in AsyncVectorEnv, and make "
+            "each environment in the process that uses it."
+        )
 
 
 def _dismiss_all() -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -12,6 +13,7 @@ from unity_rl.bridge.dialects import Briefing
 from unity_rl.bridge.guardian import Guardian
 from unity_rl.bridge.player import Player
 from unity_rl.bridge.process import Launch, PlayerProcess
+from unity_rl.bridge.server import refuse_forked_child
 from unity_rl.errors import PausedError, PlayerError, StoppedError
 from unity_rl.pools.graphics import Graphics
 from unity_rl.pools.quota import count_restart
@@ -56,6 +58,7 @@ class Fleet:
         self._log_folder = log_folder
         self._check_stop = check_stop
         self._wait_for_play = wait_for_play and program is None
+        self._owner = os.getpid()
         self._guardian: Guardian | None = None
         self._inbox: SimpleQueue[tuple[Player, bytes]] = SimpleQueue()
         self._failures: dict[int, list[float]] = {index: [] for index in self._workers}  # times
@@ -81,6 +84,7 @@ class Fleet:
         One that is starting again holds up no other, even then. If ``check_stop`` ends the wait,
         the next takes it up again.
         """
+        refuse_forked_child()
         is_optional = self._is_rejoining if for_all else self._is_optional
         calls = self._calls
         while awaited := [player for player in self.players if not player.holds_call]:
@@ -112,6 +116,8 @@ class Fleet:
         return True
 
     def close(self) -> None:
+        if os.getpid() != self._owner:  # a forked child is exiting, and its parent plays on
+            return
         with contextlib.ExitStack() as cleanup:  # runs last to first, whatever fails
             if self._guardian:
                 cleanup.callback(self._guardian.close)

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import logging
+import os
 import shutil
 import sys
 import tempfile
@@ -91,7 +92,7 @@ def open_pool(
 def temporary_pool(settings: EnvSettings, **options: Any) -> Iterator[EnvPool]:
     """One outside any run folder. Its players' logs are kept only if one fails."""
     logs = Path(tempfile.mkdtemp(prefix="unity-rl-"))
-    keep_logs = False
+    keep_logs, owner = False, os.getpid()
     try:
         with contextlib.closing(open_pool(settings, logs, **options)) as pool:
             yield pool
@@ -100,5 +101,5 @@ def temporary_pool(settings: EnvSettings, **options: Any) -> Iterator[EnvPool]:
         keep_logs = any(logs.iterdir())
         raise
     finally:
-        if not keep_logs:
+        if not keep_logs and os.getpid() == owner:  # and not a forked child
             shutil.rmtree(logs, ignore_errors=True)
