@@ -96,10 +96,10 @@ def test_a_behaviour_without_settings_stops_the_run(cli, build):
     assert not list(RUN.glob("*/*.pt"))
 
     status, _, errors = cli(
-        "train", write("Waker", top="default_settings: {max_steps: 40}"), *arguments
+        "train", write("Boss", top="default_settings: {max_steps: 40}"), *arguments
     )
     assert (status, read_summary(RUN)["behaviors"]["Walker"]["steps"]) == (0, 40)
-    assert "warning: The config lists 'Waker', which never appeared" in errors
+    assert "warning: The config lists 'Boss', which never appeared" in errors
 
 
 def test_an_unlisted_second_behaviour_leaves_no_run_behind(build):

@@ -116,9 +116,9 @@ def test_smoothing_keeps_a_quarter_of_the_past_across_a_save():
     assert [bool(resumed.advance({})) for _ in range(2)] == [False, True]  # 0.9375, 0.984
 
 
-def test_a_curriculum_for_a_misspelt_behaviour_is_warned_of(train_fake, caplog):
-    train_fake("", {"environment_parameters.x": lessons(1, behavior="Fkae")})
-    assert "A curriculum waits for 'Fkae', which never appeared" in caplog.text
+def test_a_curriculum_for_an_absent_behaviour_is_warned_of(train_fake, caplog):
+    train_fake("", {"environment_parameters.x": lessons(1, behavior="Boss")})
+    assert "A curriculum waits for 'Boss', which never appeared" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -397,7 +397,8 @@ def test_a_copy_of_a_behaviours_folder_is_neither_resumed_nor_removed(run, caplo
 
 def test_a_finished_behaviour_does_not_end_a_resume_before_another_appears(train_fake, run):
     train_fake("--late-behavior 5", {"per_behavior.Fake.max_steps": 80})
-    behaviors = unity_rl.train("sac", resume=True, max_steps=240)["behaviors"]
+    longer = {"per_behavior.Late.max_steps": 240}
+    behaviors = unity_rl.train("sac", resume=True, overrides=longer)["behaviors"]
     assert [each["steps"] for each in behaviors.values()] == [80, 240]
     assert list(unity_rl.export(run, checkpoint=ranked(run / "Late")[0])["models"]) == ["Late"]
 

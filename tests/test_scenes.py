@@ -66,10 +66,10 @@ def test_each_behaviour_has_its_own_algorithm_and_settings(train_fake, run, capl
     assert (behaviors["Fake"]["steps"], behaviors["Late"]["steps"]) == (200, 400)
     fake, late = (load_checkpoint(next(run.glob(f"{n}/*.pt"))).settings for n in ("Fake", "Late"))
     assert (fake.name, fake.gamma, fake.hidden_sizes) == ("sac", 0.5, (16,))
-    assert (late.name, late.gamma, late.hidden_sizes) == ("ppo", 0.99, (128, 128))
+    assert (late.name, late.gamma, late.hidden_sizes) == ("ppo", 0.99, (16,))
     assert "lists 'Absent', which never appeared" in caplog.text
     again = load_settings(run / "configuration.yaml", {"max_steps": 9000}).per_behavior
-    assert (again["Fake"].max_steps, again["Late"].max_steps) == (9000, 400)
+    assert (again["Fake"].max_steps, again["Late"].max_steps) == (9000, 9000)
     assert (again["Fake"].algorithm, again["Late"].algorithm) == (fake, late)
     assert unity_rl.evaluate(run, episodes=2)["behaviors"].keys() == {"Fake", "Late"}
 

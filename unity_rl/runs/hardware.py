@@ -13,6 +13,7 @@ from unity_rl.steps import Spec
 
 # Waking another thread costs about as much as this many multiply-adds save.
 _WORK_PER_THREAD = 8_000_000
+_THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS")
 
 
 def choose_device(name: str) -> torch.device:
@@ -36,6 +37,14 @@ def largest_product(policy: torch.nn.Module, spec: Spec) -> int:
     """Roughly, the multiply-adds of the costliest layer for one observation."""
     dense = max(weights.numel() for weights in policy.parameters())
     return max(dense, *(64 * sensor.size * sensor.is_image for sensor in spec.sensors))
+
+
+def thread_limit() -> int:
+    """The fewest that the user has asked for. Call it before a run sets torch's threads."""
+    # OpenMP takes a list, whose first number is for the outermost level.
+    texts = (os.environ.get(name, "").partition(",")[0].strip() for name in _THREAD_VARIABLES)
+    asked = [int(text) for text in texts if text.isdecimal() and int(text)]
+    return min([torch.get_num_threads(), *asked])
 
 
 def usable_cores() -> int:

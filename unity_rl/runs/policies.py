@@ -39,7 +39,7 @@ class LoadedPolicy:
 
     def is_for(self, name: str) -> bool:
         """mlagents-learn adds the step to the names of a behaviour's earlier models."""
-        return name in (self.behavior, self.path.stem) or self.path.stem.startswith(f"{name}-")
+        return name == self.behavior or f"{self.path.stem}-".lower().startswith(f"{name}-".lower())
 
 
 class PolicyLoader:

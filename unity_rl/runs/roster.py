@@ -25,7 +25,7 @@ from unity_rl.settings.algorithms import LearningSettings, OffPolicySettings
 from unity_rl.settings.explaining import nearest
 from unity_rl.settings.exploration import WarmupSettings
 from unity_rl.settings.run import RunSettings
-from unity_rl.settings.scene import unused_in_scene
+from unity_rl.settings.scene import refuse_misspelt_behavior, unused_in_scene
 from unity_rl.shipping.packages import unsupported
 from unity_rl.steps import Spec
 from unity_rl.storage.checkpoints import Checkpoint, copied_folders
@@ -57,6 +57,7 @@ class Roster:
         self._device = device
         self._begin = begin
         self._origins: Origins | None = None
+        self._most_threads = hardware.thread_limit()
 
     def prepare(self) -> list[Checkpoint]:
         """Call once the folder is claimed. Returns the checkpoints that are resumed."""
@@ -71,6 +72,11 @@ class Roster:
         assert origins is not None
         for each in self._pool.specs:  # all at once, before any has saved or overwritten a thing
             self._refuse_if_unlisted(each)
+            if each not in origins.stored and each not in self.learners:  # what has begun goes on
+                known = [*self._pool.specs, *origins.stored]
+                refuse_misspelt_behavior(
+                    each, known, settings.per_behavior, self.curriculum.watched
+                )
         origins.refuse_stranger(name, self._pool.specs)
         source, spec = origins.resumed(name, spec) or origins.initial(name, spec) or (None, spec)
         resumed = origins.stored.get(name)
@@ -206,7 +212,7 @@ class Roster:
             wanted = hardware.choose_threads(
                 hardware.usable_cores(), self._pool.process_count, work
             )
-            torch.set_num_threads(max(wanted, torch.get_num_threads()))
+            torch.set_num_threads(max(min(wanted, self._most_threads), torch.get_num_threads()))
         if self._occasion.inference:
             logger.info("Playing '%s' without learning: %s.", name, spec)
             return algorithm

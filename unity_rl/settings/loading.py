@@ -1,6 +1,5 @@
 """From a preset, a file or a mapping, plus overrides, to validated settings."""
 
-import copy
 import logging
 import os
 import re
@@ -18,8 +17,9 @@ from unity_rl.paths import user_path
 from unity_rl.settings.explaining import explain, nearest
 from unity_rl.settings.migration import migrate, stated_version
 from unity_rl.settings.mlagents.translating import Switches, TheirFile, is_theirs
+from unity_rl.settings.overrides import apply_overrides
 from unity_rl.settings.run import FORMAT_VERSION, EnvSettings, RunSettings
-from unity_rl.settings.yaml_text import Document, KeyPath, assign, parse_yaml, read_yaml
+from unity_rl.settings.yaml_text import Document, KeyPath, parse_yaml, read_yaml
 
 Config = str | os.PathLike[str] | Mapping[str, Any]
 Settings = TypeVar("Settings", bound=EnvSettings)
@@ -102,9 +102,8 @@ def dotted(overrides: Iterable[tuple[str, Any]]) -> dict[str, Any]:
 def validate(
     model: type[Settings], document: Document, overrides: Mapping[str, Any], source: str = ""
 ) -> Settings:
-    data = copy.deepcopy(document.data)
-    for key, value in dotted(overrides.items()).items():
-        assign(data, key, value)
+    data = _copied(document.data)
+    apply_overrides(data, dotted(overrides.items()))
 
     def where(path: KeyPath) -> str:
         overridden = any(f"{'.'.join(path)}.".startswith(f"{key}.") for key in overrides)
@@ -147,6 +146,11 @@ def newer_format(source: str, version: int, newest: int = FORMAT_VERSION) -> Inp
         f"{source} has format_version {version}, and this unity-rl reads up to {newest}. "
         "Upgrade unity-rl."
     )
+
+
+def _copied(data: Any) -> Any:
+    """Unlike ``deepcopy``, it parts sections that are one object, so that each can be changed."""
+    return {key: _copied(each) for key, each in data.items()} if isinstance(data, Mapping) else data
 
 
 def _find_preset(name: str) -> Path:

@@ -14,7 +14,7 @@ from typing import Any
 from unity_rl.settings.algorithms import algorithm_name
 from unity_rl.settings.fields import whole_number
 from unity_rl.settings.run import FORMAT_VERSION, OFF_BY_DEFAULT, BehaviorSettings, as_inherited
-from unity_rl.settings.yaml_text import assign
+from unity_rl.settings.yaml_text import assign, section_at
 
 logger = logging.getLogger(__name__)
 
@@ -109,11 +109,11 @@ def _apply(
     if isinstance(change, Added):
         if _lacks(effective, parents, name):
             assign(section, change.key, copy.deepcopy(change.old_value))
-    elif name in (holder := _section_at(section, parents)):
+    elif name in (holder := section_at(section, parents)):
         value = holder.pop(name)
         if isinstance(change, Renamed):
             *parents, name = change.new_key.split(".")
-            if name not in _section_at(section, parents):
+            if name not in section_at(section, parents):
                 assign(section, change.new_key, value)
         elif warn:
             logger.warning("'%s' is no longer a setting. Remove it.", change.key)
@@ -123,19 +123,13 @@ def _sections(data: dict[str, Any], key: str) -> Iterator[tuple[dict[str, Any], 
     """Each section that can hold the key: as it is written, and with what it inherits."""
     yield data, data
     if key.partition(".")[0] in BehaviorSettings.model_fields:
-        for own in _section_at(data, ["per_behavior"]).values():
+        for own in section_at(data, ["per_behavior"]).values():
             if isinstance(own, dict):
                 yield own, as_inherited(data, own)
 
 
 def _algorithm_of(section: dict[str, Any]) -> str:
-    return algorithm_name(_section_at(section, ["algorithm"]))
-
-
-def _section_at(data: Any, path: list[str]) -> dict[str, Any]:
-    for key in path:
-        data = data.get(key) if isinstance(data, dict) else None
-    return data if isinstance(data, dict) else {}
+    return algorithm_name(section_at(section, ["algorithm"]))
 
 
 def _lacks(data: Any, parents: list[str], name: str) -> bool:

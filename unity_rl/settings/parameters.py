@@ -122,10 +122,20 @@ def samplers_at(
     }
 
 
+def split_parameter_key(key: str) -> tuple[str, ...]:
+    """A parameter's name, which may hold dots, and then the keys under it."""
+    parts = key.split(".")
+    ends = (end for end in range(1, len(parts)) if parts[end] in Parameter.model_fields)
+    end = next(ends, len(parts))
+    return ".".join(parts[:end]), *parts[end:]
+
+
 def misspelt_parameters(known: Collection[str], overrides: Mapping[str, Any]) -> dict[str, str]:
     """Each new name that is close to a known one, with that one. A scene ignores a parameter that
     it does not read, so nothing else would catch the slip."""
-    given = {key.split(".")[1] for key in overrides if key.startswith("environment_parameters.")}
+    prefix = "environment_parameters."
+    keys = (key.removeprefix(prefix) for key in overrides if key.startswith(prefix))
+    given = {split_parameter_key(key)[0] for key in keys}
     others = {name.casefold(): name for name in known if name not in given}
     return {
         name: others[close]

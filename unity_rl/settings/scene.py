@@ -1,7 +1,38 @@
-"""Settings that turn out to have no effect once a behaviour's sensors and actions are known."""
+"""Settings that turn out to have no effect once a scene's behaviours are known."""
 
+import difflib
+from collections.abc import Collection
+
+from unity_rl.errors import InputError
 from unity_rl.settings.algorithms import LearningSettings, OffPolicySettings
 from unity_rl.steps import Spec
+
+_LIKENESS_OF_A_SLIP = 0.75  # such as two letters swapped in a name of four
+_IF_THERE_ARE_TWO = (
+    " If these are two behaviours, list both under per_behavior (or under behaviors, in a file "
+    "for mlagents-learn)."
+)
+
+
+def refuse_misspelt_behavior(
+    name: str, known: Collection[str], listed: Collection[str], watched: Collection[str]
+) -> None:
+    """Stop if the config has a name that is nearly this behaviour's, and is no known one's.
+
+    ``listed`` are those under ``per_behavior``, and ``watched`` those that a curriculum waits for.
+    Any other name may be that of a behaviour which has yet to appear.
+    """
+    for subject, names in (("The config lists", listed), ("A curriculum waits for", watched)):
+        for typed in (each for each in names if each not in known):
+            plain = typed.partition("?team=")[0].casefold()
+            likeness = difflib.SequenceMatcher(None, plain, name.casefold()).ratio()
+            are_both_listed = typed in listed and name in listed
+            if likeness == 1 or (likeness >= _LIKENESS_OF_A_SLIP and not are_both_listed):
+                advice = "" if likeness == 1 else _IF_THERE_ARE_TWO
+                raise InputError(
+                    f"{subject} '{typed}', but the scene's behaviour is '{name}'. Write the name "
+                    f"as the scene does, letter case included.{advice}"
+                )
 
 
 def unused_in_scene(settings: LearningSettings, spec: Spec) -> dict[str, str]:

@@ -6,7 +6,7 @@ place while ``007`` and ``no`` stay names in another, which YAML's own typing wo
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -41,8 +41,16 @@ class Document:
             raise InputError(f"{source}, line {line}: '{key}' is set twice. Remove one.")
 
 
-def assign(data: dict[str, Any], dotted_key: str, value: Any) -> None:
-    *sections, key = dotted_key.split(".")
+def section_at(data: Any, path: Iterable[str]) -> dict[str, Any]:
+    """An empty one, if there is none."""
+    for key in path:
+        data = data.get(key) if isinstance(data, dict) else None
+    return data if isinstance(data, dict) else {}
+
+
+def assign(data: dict[str, Any], place: str | KeyPath, value: Any) -> None:
+    """``place`` is a path, or a dotted key that holds no name of the user's."""
+    *sections, key = place.split(".") if isinstance(place, str) else place
     for section in sections:
         if not isinstance(data.get(section), dict):
             data[section] = {}

@@ -13,6 +13,7 @@ from unity_rl.errors import InputError
 from unity_rl.settings.mlagents import old_formats, schema
 from unity_rl.settings.mlagents.behaviors import translate_behavior, with_defaults
 from unity_rl.settings.mlagents.reading import Reader
+from unity_rl.settings.overrides import key_path
 from unity_rl.settings.run import BehaviorSettings, RunSettings, without_completion
 from unity_rl.settings.yaml_text import Document, KeyPath, assign
 
@@ -91,6 +92,9 @@ class TheirFile:
             if (plain := _without_team(name)) != name:
                 message = f"teams share one policy, so this serves '{plain}'."
                 reader.warn(("behaviors", name), message)
+            if plain in behaviors:
+                message = f"'{plain}' is listed twice, and its teams share one policy. This counts."
+                reader.warn(("behaviors", name), message)
             own = _edited(_edited(own, overrides), overrides, f"per_behavior.{plain}.")
             own = with_defaults(None if self._was_flat else file.default_settings, own)
             behaviors[plain] = translate_behavior(reader, own, ("behaviors", name), needless)
@@ -124,10 +128,10 @@ class TheirFile:
     def _behaviors(self, overrides: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
         """Those of the file, and any that only an override names."""
         behaviors = {name: own or {} for name, own in self._file.behaviors.items()}
-        for key in overrides:
-            match = re.match(r"per_behavior\.([^.]+)\.(.+)", key)
-            if match and match[2] in _THEIR_KEYS and match[1] not in map(_without_team, behaviors):
-                behaviors[match[1]] = self._defaults()[1]
+        for path in map(key_path, overrides):
+            is_their_key = path[0] == "per_behavior" and ".".join(path[2:]) in _THEIR_KEYS
+            if is_their_key and path[1] not in map(_without_team, behaviors):
+                behaviors[path[1]] = self._defaults()[1]
         return behaviors
 
 
@@ -166,7 +170,7 @@ def _fit_flags(
     if folders and all(folder.strip(". ") and ":" not in folder for folder in folders):
         fitted |= {"results_dir": str(results.joinpath(*folders)), "run_id": name}
 
-    # Every behaviour has a value of its own for these, which would otherwise hide the flag.
+    # Each behaviour has every part, if only as None, so a flag must turn a part on in each.
     for key, value in overrides.items():
         if key.partition(".")[0] in BehaviorSettings.model_fields.keys() - {"initialize_from"}:
             for behavior in data["per_behavior"].values():
