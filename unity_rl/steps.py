@@ -183,6 +183,8 @@ class Steps:
     group_ids: np.ndarray  # [entries] int32, 0 for no group
     group_rewards: np.ndarray  # [entries] float32
     branch_rewards: np.ndarray | None = None  # [entries, branches], from Gymnasium only
+    # [entries] bool, an ending whose mask is its final observation's. Unity sends no such mask.
+    has_final_mask: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -198,7 +200,7 @@ class Steps:
 
     @classmethod
     def concatenate(cls, parts: Sequence["Steps"]) -> "Steps":
-        """For Unity's steps, which have no branch rewards."""
+        """For Unity's steps, which have no branch rewards and no final masks."""
         if len(parts) == 1:
             return parts[0]
         by_sensor = zip(*(part.observations for part in parts), strict=True)

@@ -137,7 +137,7 @@ def _to_transitions(
     follows = (np.diff(rows, prepend=-2) == 1) & ~steps.ended[rows]
     observations = list(map(_stored_like, steps.observations, spec.sensors))
     discrete, rewards = actions.discrete[rows], (steps.rewards + steps.group_rewards)[rows + 1]
-    # Masks bind neither a heuristic nor an ending.
+    # Masks do not bind a heuristic. An ending has none, so in a target the last one holds.
     masks = steps.forbidden & ~steps.ended[:, None]
     masks[rows[:, None], discrete + np.array(spec.branch_starts, np.int64)] = False
     return Transitions(
@@ -152,7 +152,7 @@ def _to_transitions(
         rewards=rewards,
         branch_rewards=rewards[:, None].repeat(discrete.shape[1], axis=1),
         next_observations=tuple(sensor[rows + 1] for sensor in observations),
-        next_forbidden=masks[rows + 1],
+        next_forbidden=masks[rows + ~steps.ended[rows + 1]],
         terminated=(steps.ended & ~steps.truncated)[rows + 1],
         truncated=steps.truncated[rows + 1],
     )

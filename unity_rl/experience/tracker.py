@@ -56,7 +56,11 @@ class Tracker:
         longer = steps[np.repeat(np.arange(len(steps)), repeats)]
         cuts = (repeats.cumsum() - 2)[repeats == 2]
         longer.ended[cuts] = longer.truncated[cuts] = True
-        return longer
+        has_mask = longer.has_final_mask
+        if has_mask is None:
+            has_mask = np.zeros(len(longer), bool)
+        has_mask[cuts] = True  # that of the decision which follows
+        return dataclasses.replace(longer, has_final_mask=has_mask)
 
     def match(self, steps: Steps) -> np.ndarray:
         """The slot of each entry's episode, or ``NO_SLOT`` for the ending of an unknown agent.
@@ -176,19 +180,24 @@ class Tracker:
             branch_rewards = rewards[:, None].repeat(state.discrete_actions.shape[1], axis=1)
         else:
             branch_rewards = steps.branch_rewards[rows]
+        forbidden, next_forbidden = state.forbidden[slots], steps.forbidden[rows]
+        if forbidden.size:
+            # A target must not count on a masked action. With no final mask, the last one holds.
+            unknown = ended if steps.has_final_mask is None else ended & ~steps.has_final_mask[rows]
+            next_forbidden[unknown] = forbidden[unknown]
         return Transitions(
             numbers=numbers,
             previous=previous,
             workers=key_workers(steps.keys[rows]),
             observations=tuple(sensor[slots] for sensor in state.observations),
-            forbidden=state.forbidden[slots],
+            forbidden=forbidden,
             continuous_actions=state.continuous_actions[slots],
             discrete_actions=state.discrete_actions[slots],
             log_probabilities=state.log_probabilities[slots],
             rewards=rewards,
             branch_rewards=branch_rewards,
             next_observations=tuple(sensor[rows] for sensor in steps.observations),
-            next_forbidden=steps.forbidden[rows],
+            next_forbidden=next_forbidden,
             terminated=ended & ~truncated,
             truncated=truncated,
             membership=membership,
