@@ -1,5 +1,6 @@
 """Copies of a Gymnasium environment, each playing the part of a worker with one agent."""
 
+import importlib
 import sys
 import time
 from collections.abc import Callable, Mapping
@@ -11,7 +12,8 @@ import gymnasium
 import numpy as np
 
 from unity_rl.errors import InputError, RunError
-from unity_rl.pools.gym_spaces import ActionWriter, ObservationReader
+from unity_rl.pools.gym_seeding import GlobalGenerators, seed_members, seeds_itself
+from unity_rl.pools.gym_spaces import ActionWriter, MaskReader, ObservationReader
 from unity_rl.settings.parameters import Sampler
 from unity_rl.steps import Actions, Spec, Statistic, Steps, agent_keys
 
@@ -22,25 +24,49 @@ class _Entry(NamedTuple):
     reward: float
     ended: bool
     truncated: bool
-    info: dict[str, Any]
+    forbidden: np.ndarray | None  # None if the game gave no mask
+    branch_rewards: Any
+
+
+def import_game(env_id: str) -> None:
+    """Ahead of making it, so that a torch which it imports can be seeded for the first copy."""
+    module, _, name = env_id.rpartition(":")
+    # gym:MODULE:ID finds a module in the working folder, however the trainer was started.
+    if module and str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
+    try:
+        # A level that is drawn on import is then the same in every run and every process.
+        with GlobalGenerators(0):
+            if module:
+                importlib.import_module(module)
+            entry_point = getattr(gymnasium.registry.get(name), "entry_point", None)
+            if isinstance(entry_point, str):
+                importlib.import_module(entry_point.partition(":")[0])
+    except Exception as error:
+        raise _cannot_make(env_id, error) from error
 
 
 def make_environment(
     env_id: str, max_episode_steps: int | None = None, draws: bool = False
 ) -> gymnasium.Env[Any, Any]:
-    # gym:MODULE:ID finds a module in the working folder, however the trainer was started.
-    if ":" in env_id and str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))
+    options: dict[str, Any] = {"render_mode": "rgb_array"} if draws else {}
     try:
-        options: dict[str, Any] = {"render_mode": "rgb_array"} if draws else {}
-        environment = gymnasium.make(env_id, disable_env_checker=True, **options)
+        environment = gymnasium.make(env_id, max_episode_steps, disable_env_checker=True, **options)
     except Exception as error:
-        raise InputError(
-            f"Cannot make the Gymnasium environment '{env_id}'. {type(error).__name__}: {error}"
-        ) from error
-    if max_episode_steps is None:
-        return environment
-    return gymnasium.wrappers.TimeLimit(environment, max_episode_steps)
+        raise _cannot_make(env_id, error) from error
+    # An entry point that wraps another registered game brings that game's limit along.
+    layer = environment
+    while max_episode_steps and isinstance(layer, gymnasium.Wrapper):
+        if isinstance(layer, gymnasium.wrappers.TimeLimit):
+            layer._max_episode_steps = max(layer._max_episode_steps, max_episode_steps)
+        layer = layer.env
+    return environment
+
+
+def _cannot_make(env_id: str, error: Exception) -> InputError:
+    return InputError(
+        f"Cannot make the Gymnasium environment '{env_id}'. {type(error).__name__}: {error}"
+    )
 
 
 class GymPool:
@@ -52,14 +78,19 @@ class GymPool:
         seed: int,
         frame_stack: int = 1,
         first_worker: int = 0,
+        image_layout: str = "auto",
     ) -> None:
         self._first_worker = first_worker
         self.process_count = self.restarts = 0
         self.waited_seconds = 0.0
         self._name = name
-        self._environments = [make() for _ in range(copies)]
-        self._reader = ObservationReader(self._environments[0].observation_space, frame_stack)
-        self._writer = ActionWriter(self._environments[0].action_space)
+        with GlobalGenerators(_draw_seed(np.random.default_rng([seed, first_worker, 1]))):
+            self._environments = [make() for _ in range(copies)]
+        first = self._environments[0]
+        self._reader = ObservationReader(first.observation_space, frame_stack, image_layout)
+        self._writer = ActionWriter(first.action_space)
+        self._masks = MaskReader(first, self._writer.discrete_branches)
+        self._seeds_every_episode = seeds_itself(first)
         self._spec = Spec(
             self._reader.sensors,
             self._writer.continuous_actions,
@@ -92,9 +123,12 @@ class GymPool:
     def recv(self) -> dict[str, Steps]:
         try:
             started = time.perf_counter()
-            entries = self._advance()
+            with self._generators:
+                entries = self._advance()
             self.waited_seconds += time.perf_counter() - started
             return {self._name: self._to_steps(entries)}
+        except InputError as error:
+            raise InputError(f"In the Gymnasium environment '{self._name}', {error}") from error
         except Exception as error:
             raise RunError(
                 f"The Gymnasium environment '{self._name}' failed with {error!r}. "
@@ -117,7 +151,8 @@ class GymPool:
     def draw(self) -> np.ndarray:
         """The first copy, as [height, width, 3] bytes."""
         try:
-            pixels = np.asarray(self._environments[0].render())
+            with GlobalGenerators(0):  # watching must not change the game's own draws
+                pixels = np.asarray(self._environments[0].render())
             if pixels.ndim != 3 or pixels.shape[2] not in (3, 4):
                 raise ValueError("render() gave no colour image")
         except Exception as error:
@@ -137,36 +172,59 @@ class GymPool:
         count = self._first_worker + len(self._environments)
         seeds = np.random.SeedSequence(seed).generate_state(count)
         self._seeds: list[int | None] = seeds[self._first_worker :].tolist()
+        self._later_seeds = np.random.default_rng([seed, self._first_worker, 2])
+        self._generators = GlobalGenerators(_draw_seed(self._later_seeds))
+        with self._generators:
+            for environment in self._environments:
+                seed_members(environment, _draw_seed(self._later_seeds))
 
     def _advance(self) -> list[_Entry]:
         if self._actions is None:
             return [self._begin_episode(copy) for copy in range(len(self._environments))]
         entries = []
-        for copy, environment in enumerate(self._environments):
-            observation, reward, terminated, truncated, info = environment.step(self._actions[copy])
-            ended = bool(terminated or truncated)
-            reward = reward.item() if isinstance(reward, np.ndarray) else float(reward)
-            stack = self._latest[copy] = self._reader.read(observation, self._latest[copy])
-            entries.append(_Entry(copy, stack, reward, ended, ended and not terminated, dict(info)))
-            if ended:
+        for copy, action in enumerate(self._actions):
+            entries.append(self._step(copy, action))
+            if entries[-1].ended:
                 entries.append(self._begin_episode(copy))
         return entries
 
+    def _step(self, copy: int, action: np.ndarray) -> _Entry:
+        environment = self._environments[copy]
+        observation, reward, terminated, truncated, info = environment.step(action)
+        ended = bool(terminated or truncated)
+        reward = reward.item() if isinstance(reward, np.ndarray) else float(reward)
+        stack = self._latest[copy] = self._reader.read(observation, self._latest[copy])
+        forbidden = None  # nothing follows a termination, so no target reads its mask
+        if not terminated:
+            read = self._masks.read_final if ended else self._masks.read
+            forbidden = read(environment, observation, info)
+        by_branch = shallow_copy(info.get("branch_rewards", reward))  # a reset may reuse the array
+        return _Entry(copy, stack, reward, ended, ended and not terminated, forbidden, by_branch)
+
     def _begin_episode(self, copy: int) -> _Entry:
-        observation, info = self._environments[copy].reset(seed=self._seeds[copy])
-        self._seeds[copy] = None
+        environment = self._environments[copy]
+        result = environment.reset(seed=self._seeds[copy])
+        is_pair = isinstance(result, tuple | list) and len(result) == 2
+        if not (is_pair and isinstance(result[1], Mapping | None)):
+            raise InputError(
+                "reset() does not return an observation and an info dictionary. End it with "
+                "'return observation, {}'."
+            )
+        observation, info = result
+        self._seeds[copy] = _draw_seed(self._later_seeds) if self._seeds_every_episode else None
         self._latest[copy] = self._reader.read(observation)
-        return _Entry(copy, self._latest[copy], 0.0, False, False, info)
+        forbidden = self._masks.read(environment, observation, info or {})
+        return _Entry(copy, self._latest[copy], 0.0, False, False, forbidden, 0.0)
 
     def _to_steps(self, entries: list[_Entry]) -> Steps:
-        copies, observations, rewards, ended, truncated, infos = zip(*entries, strict=True)
+        copies, observations, rewards, ended, truncated, masks, _ = zip(*entries, strict=True)
         count, branches = len(entries), self._spec.discrete_branches
         forbidden = np.zeros((count, sum(branches)), bool)
         branch_rewards = np.empty((count, len(branches)), np.float32)
-        for row, info in enumerate(infos if branches else ()):
-            branch_rewards[row] = info.get("branch_rewards", rewards[row])
-            if "action_mask" in info:
-                forbidden[row] = self._writer.forbidden(info["action_mask"])
+        for row, entry in enumerate(entries if branches else ()):
+            branch_rewards[row] = entry.branch_rewards
+            if entry.forbidden is not None:
+                forbidden[row] = entry.forbidden
         return Steps(
             keys=agent_keys(self._first_worker + np.array(copies), 0, np.zeros(count, np.int32)),
             observations=tuple(map(np.array, zip(*observations, strict=True))),
@@ -177,4 +235,9 @@ class GymPool:
             group_ids=np.zeros(count, np.int32),
             group_rewards=np.zeros(count, np.float32),
             branch_rewards=branch_rewards if branches else None,
+            has_final_mask=np.array(ended) & [mask is not None for mask in masks],
         )
+
+
+def _draw_seed(random: np.random.Generator) -> int:
+    return int(random.integers(2**31))

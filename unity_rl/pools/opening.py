@@ -59,9 +59,10 @@ def open_pool(
     if settings.kind == "gym":
         if channels:
             logger.warning("side_channels have no effect on a Gymnasium environment.")
-        from unity_rl.pools.gym import GymPool, make_environment
+        from unity_rl.pools.gym import GymPool, import_game, make_environment
 
         env_id = str(settings.env).removeprefix("gym:")
+        import_game(env_id)
         make = functools.partial(make_environment, env_id, settings.max_episode_steps, draws)
         return GymPool(
             env_id.rpartition(":")[2],
@@ -70,6 +71,7 @@ def open_pool(
             settings.seed or 0,
             settings.frame_stack,
             first_worker,
+            settings.gym_image_layout,
         )
 
     from unity_rl.bridge.dialects import Briefing

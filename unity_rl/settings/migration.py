@@ -49,6 +49,12 @@ def _forget_image_order_of_gym(config: dict[str, Any]) -> None:
         del config["float_image_order"]
 
 
+def _keep_image_layout_of_gym(config: dict[str, Any]) -> None:
+    """A run's weights fit only the sensors that it began with."""
+    is_gym = str(config.get("env")).startswith("gym:")
+    config.setdefault("gym_image_layout", "legacy" if is_gym else "auto")
+
+
 # By the format that brought them. A new default needs no line, since a run stores every setting.
 CHANGES: dict[int, list[Change]] = {
     2: [
@@ -56,6 +62,7 @@ CHANGES: dict[int, list[Change]] = {
         Added("renamed_sensors", {}),
         Added("final_evaluation_seconds", None),  # older runs gain the final evaluation too
         _forget_image_order_of_gym,
+        _keep_image_layout_of_gym,
     ],
 }
 

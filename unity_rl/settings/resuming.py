@@ -37,7 +37,7 @@ _PLACE = ("run_id", "results_dir")
 # stores paths in full, which no longer hold once its project has moved.
 _GIVEN_ANEW = (*_PLACE, "env", "initialize_from", "path", "table", "environment_parameters")
 # Such a file cannot say how a policy reads its sensors, so these outlast the flag that set them.
-_SENSOR_SETTINGS = ("float_image_order", "renamed_sensors")
+_SENSOR_SETTINGS = ("float_image_order", "gym_image_layout", "renamed_sensors")
 
 logger = logging.getLogger(__name__)
 

@@ -59,6 +59,7 @@ class EnvSettings(Section):
     max_episode_steps: PositiveCount | None = None
     frame_stack: Annotated[PositiveCount, Field(le=64)] = 1
     float_image_order: Literal["auto", "hwc", "chw"] = "auto"
+    gym_image_layout: Literal["auto", "hwc", "chw", "legacy"] = "auto"
     renamed_sensors: dict[str, str] = Field(default={})
     engine: EngineSettings = EngineSettings()
     environment_parameters: dict[str, Parameter] = Field(default={})
@@ -123,6 +124,7 @@ class EnvSettings(Section):
             | self.idle(
                 not gym, "Unity stacks observations in the sensor's Inspector", "frame_stack"
             )
+            | self.idle(not gym, "a Unity sensor declares its own layout", "gym_image_layout")
         )
 
 

@@ -58,7 +58,7 @@ def evaluation_settings(
     if kind == "gym":
         del base["environment_parameters"], base["num_areas"]
     else:  # Unity plays on after a cut, so that would score only a part of each episode
-        del base["max_episode_steps"]
+        del base["max_episode_steps"], base["gym_image_layout"]
     if kind in (
         "build",
         "standin",
