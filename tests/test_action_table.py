@@ -1,3 +1,6 @@
+import csv
+import io
+import random
 from pathlib import Path
 
 import numpy as np
@@ -27,6 +30,11 @@ def table(content, columns=(), spec=None):
         '# from a recording\n"0,5","−1",\n"0,25","0,001",\n',
         "côté\tright\n0.5\t-1\n0.25\t0.001\n".encode("utf-16"),
         "0,1\n0.5,-1.0\n0.25,0.001\n",
+        ",0,1\n0,0.5,-1.0\n1,0.25,0.001\n",
+        ";0;1\n7;0,5;-1,0\n3;0,25;0,001\n",
+        '"","left","right"\n"1",0.5,-1\n"2",0.25,0.001\n',
+        "left; fast,right\n0.5,-1\n0.25,0.001\n",
+        "0,5 -1\n0,25 0,001\n",
         "5.0e-01 -1.0e+00\n2.5e-01  1.0e-03\n",
     ],
 )
@@ -37,6 +45,54 @@ def test_tables_as_people_save_them(content):
 def test_columns_by_name_or_number_and_in_any_order():
     content = "time,b,note,a\n10,-1,x,0.5\n20,0.001,y,0.25"
     assert table(content, ["a", "1"])[1].tolist() == EXPECTED
+
+
+@pytest.mark.parametrize("header", ["", "steer\n"])
+@pytest.mark.parametrize("columns", [[], ["0"]])
+@pytest.mark.parametrize("last", ["1", "1,0"])
+def test_one_column_with_decimal_commas(header, columns, last):
+    values = table(f"{header}0,5\n-0,25\n{last}\n", columns, vector_spec(1, 1))[1]
+    assert values.tolist() == [[0.5], [-0.25], [1]]
+
+
+@pytest.mark.parametrize(
+    ("columns", "spec", "expected"),
+    [
+        ([], vector_spec(1, 2), [[1, 0], [-1, 1]]),
+        ([], vector_spec(1, 1, (2,)), [[1, 0], [-1, 1]]),
+        (["0"], vector_spec(1, 1), [[1], [-1]]),
+        (["1"], vector_spec(1, 1), [[0], [1]]),
+    ],
+)
+def test_two_columns_of_whole_numbers_are_not_decimals(columns, spec, expected):
+    assert table("1,0\n-1,1\n", columns, spec)[1].tolist() == expected
+
+
+@pytest.mark.parametrize("index", ["", "step"])
+@pytest.mark.parametrize("columns", [["0", "1"], ["1", "2"]])
+def test_the_columns_of_pandas_by_name_or_by_number(index, columns):
+    assert table(f"{index},0,1\n0,0.5,-1.0\n1,0.25,0.001\n", columns)[1].tolist() == EXPECTED
+
+
+def test_an_index_is_no_action():
+    actions, values = table(",a,b\n0,0.5,-1\n", ["b"])
+    assert (actions, values.tolist()) == ([1], [[-1]])
+    with pytest.raises(InputError, match="behaviour has 2 actions"):
+        table(",a\n0,0.5\n1,0.25\n")
+
+
+def test_any_table_reads_back_whatever_its_notes_hold():
+    generator = random.Random(0)
+    for _ in range(200):
+        delimiter, mark = generator.choice([",.", ",,", ";.", ";,", "\t.", "\t,", "|."])
+        actions = [[generator.randint(-100, 100) / 100 for _ in "ab"] for _ in range(3)]
+        text = io.StringIO()
+        writer = csv.writer(text, delimiter=delimiter)
+        writer.writerow(["a", "note", "b"])
+        for a, b in actions:
+            note = "".join(generator.choices('xy ;,|\t"\n', k=generator.randrange(6)))
+            writer.writerow([f"{a:g}".replace(".", mark), note, f"{b:g}".replace(".", mark)])
+        assert table(text.getvalue(), ["a", "b"])[1].tolist() == actions, text.getvalue()
 
 
 def test_fewer_columns_than_actions_keep_their_places():

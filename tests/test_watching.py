@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 from PIL import Image
 from probes import Probe
+from scripted_pool import ScriptedPool, config
 from shared_files import shared_file
 from support import TINY, TINY_FLAGS, logged_scalars, player_notes, read_summary, train_pendulum
 
@@ -26,6 +27,7 @@ from unity_rl.settings.loading import load_settings
 from unity_rl.settings.run import EngineSettings
 from unity_rl.storage.events import EventLog, read_events, read_scalars
 from unity_rl.watching import audience, curves, plotting
+from unity_rl.watching.outputs import Frame, Video
 from unity_rl.watching.views import sensor_picture
 
 
@@ -121,9 +123,20 @@ def test_malformed_statistics_are_skipped():
     for _ in range(2000):
         frame = bytearray(good)
         frame[generator.randrange(16, len(frame))] = generator.randrange(256)
-        first, *others = read_statistics(good + frame[: generator.randrange(10, 50)])
-        assert first == ("A", 2.5, "sum")
-        assert all(np.isfinite(each.value) for each in others)
+        assert read_statistics(good + frame[: generator.randrange(10, 50)])[0] == ("A", 2.5, "sum")
+
+
+def test_no_statistic_of_the_scene_vanishes(scene, monkeypatch, tmp_path, caplog):
+    reported = [(f"Level/{number}", number, "mean") for number in range(1500)]
+    reported += [("Hits", 1, "sum"), ("Hits", 3, "mean"), ("Time/Seconds", -1, "latest")]
+    reported += [("Ratio", np.nan, "mean"), ("Ratio", 2, "mean")]
+    monkeypatch.setattr(ScriptedPool, "take_statistics", lambda _: reported)
+    unity_rl.train(config(max_steps=8, log_interval=8))
+    scalars = {tag: each[8] for tag, each in logged_scalars(tmp_path / "results/x/A").items()}
+    assert [scalars[f"Level/{number}"] for number in range(1500)] == list(range(1500))
+    tags = "Hits", "Hits (mean)", "Time/Seconds (latest)", "Ratio"
+    assert [scalars[tag] for tag in tags] == [3, 3, -1, 2]  # Hits is summed over three exchanges
+    assert caplog.text.count("gave StatsRecorder nan for 'Ratio'") == 1
 
 
 def test_event_files_are_those_that_tensorboardx_writes(tmp_path):
@@ -164,6 +177,47 @@ def test_a_gymnasium_video_holds_the_frames_that_the_pngs_do(name, cli, run, tmp
     for frame, path in zip(video_frames(tmp_path / name), pictures, strict=True):
         assert np.abs(frame - np.asarray(Image.open(path), float)).mean() < 3
     assert "already holds frames" in cli("eval", run, *options)[2]
+
+
+def film(path, count, rate, size=(4, 4)):
+    video = Video(path)
+    for step in range(count):
+        video.add(Frame(1, step, np.full((*size, 3), step % 256, np.uint8), rate))
+    video.close()
+
+
+@pytest.mark.parametrize("name", ["a.gif", "a.mp4"])
+@pytest.mark.parametrize("rate", [0.5, 29.97, 60, 125, 1000])
+def test_a_video_plays_at_the_games_own_speed(name, rate, tmp_path):
+    count = round(2 * rate)
+    film(tmp_path / name, count, rate)
+    with av.open(name) as video:
+        seconds = [packet.duration * packet.time_base for packet in video.demux() if packet.size]
+    assert sum(seconds) == pytest.approx(count / rate, abs=0.02)
+    assert min(seconds) >= (0.0199 if name == "a.gif" else 0.004)  # or players slow it down
+
+
+@pytest.mark.parametrize("name", ["a.gif", "a.mp4"])
+@pytest.mark.parametrize(("size", "filmed"), [((1, 3), (2, 4)), ((2, 70_000), (2, 8192))])
+def test_a_video_of_any_size(name, size, filmed, tmp_path):
+    film(tmp_path / name, 1, 30, size)
+    assert [frame.shape[:2] for frame in video_frames(tmp_path / name)] == [filmed]
+
+
+def test_a_video_with_no_frames_leaves_the_earlier_one(tmp_path):
+    (tmp_path / "a.mp4").write_text("earlier")
+    film(tmp_path / "a.mp4", 0, 30)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["earlier"]
+
+
+def test_a_render_fps_of_any_type_of_number_and_no_other(cli, run, monkeypatch):
+    train_pendulum()
+    metadata = gymnasium.make("Pendulum-v1").unwrapped.metadata
+    options = "--video", "a.gif", "--episodes", 1, "--set", "max_episode_steps=2"
+    for rate, status in [(np.float32(125), 0), (np.inf, 2), (-1, 2), ("fast", 2)]:
+        monkeypatch.setitem(metadata, "render_fps", rate)
+        found, _, errors = cli("eval", run, *options)
+        assert (found, "The render_fps in" in errors) == (status, bool(status))
 
 
 def test_a_camera_sensor_is_filmed_and_a_blind_build_says_so(train_fake, run, tmp_path):

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from unity_rl.errors import InputError
 from unity_rl.paths import user_path
+from unity_rl.wrong_files import refuse_placeholder, refuse_wrong_file
 
 _PLATFORM_OF_SUFFIX = {".app": "macOS", ".exe": "Windows", ".x86_64": "Linux", ".x86": "Linux"}
 # What Unity puts in a data folder. A running game adds more there: timers, logs and recordings.
@@ -23,6 +24,7 @@ _LIBRARIES = ("GameAssembly", "UnityPlayer")  # an IL2CPP game's code, and the e
 def find_executable(build: str, platform: str = sys.platform) -> Path:
     """Accept the program, its name without the extension, or the folder that holds it."""
     given = absolute_path(build)
+    refuse_wrong_file(given, "a Unity build")
     system = {"win32": "Windows", "darwin": "macOS"}.get(platform, "Linux")
     try:
         programs = _programs(given, system)
@@ -34,6 +36,9 @@ def find_executable(build: str, platform: str = sys.platform) -> Path:
         names = ", ".join(str(program) for program in programs)
         raise InputError(f"{given} holds several programs: {names}. Give --env the one to run.")
     program = programs[0]
+    for name, path in built_files(program).items():
+        if not name.startswith(("Plug", "StreamingAssets")):  # a game may never open those
+            refuse_placeholder(path)
     if system != "Windows" and not os.access(program, os.X_OK):
         raise InputError(f"{program} is not executable. Run: chmod +x {shlex.quote(str(program))}")
     if system == "macOS":

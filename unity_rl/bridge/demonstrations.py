@@ -21,6 +21,7 @@ from unity_rl.bridge.images import CHANNELS_FIRST, arrange_floats, order_matters
 from unity_rl.errors import InputError
 from unity_rl.paths import user_path
 from unity_rl.steps import Actions, Spec, Steps
+from unity_rl.wrong_files import refuse_wrong_file
 
 MAX_BYTES = 2 * 1024**3
 _PARAMETERS_START = 33
@@ -85,6 +86,7 @@ def find_recordings(path: Path) -> list[Path]:
 
 
 def read_demonstration(path: Path) -> Demonstration:
+    refuse_wrong_file(path, "a recording")
     try:
         if path.stat().st_size > MAX_BYTES:
             raise InputError(f"{path} is over {MAX_BYTES // 1024**3} GiB. Record it in parts.")

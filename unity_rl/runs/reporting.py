@@ -1,5 +1,6 @@
 """Gathering what happens to one behaviour between two TensorBoard points."""
 
+import logging
 import math
 import statistics
 import textwrap
@@ -19,10 +20,11 @@ from unity_rl.settings.run import RunSettings
 from unity_rl.steps import Statistic
 from unity_rl.storage.events import LENGTH_TAG, RETURN_TAG, SECONDS_TAG, EventLog
 
-MOST_STATISTICS = 1000  # names, in one point
 _BATCHES_IN_HISTOGRAMS = 16
 _GROUP_TAG = "Environment/Group Cumulative Reward"
 _STALENESS_TAG = "Ray/Staleness"
+
+logger = logging.getLogger(__name__)
 
 
 class Reporter:
@@ -49,6 +51,8 @@ class Reporter:
         self._log.write_text(first_step, "Hyperparameters", textwrap.indent(lines, "    "))
         self._samples: dict[str, list[float]] = defaultdict(list)
         self._scene: dict[tuple[str, str], list[float]] = defaultdict(list)
+        self._aggregations: dict[str, str] = {}  # the first that each name came with
+        self._has_warned_of_statistic = False
         self._batches: deque[Transitions] = deque(
             maxlen=_BATCHES_IN_HISTOGRAMS * settings.histograms
         )
@@ -73,14 +77,21 @@ class Reporter:
 
     def add_statistics(self, reported: Iterable[Statistic]) -> None:
         for name, value, aggregation in reported:
-            if len(self._scene) < MOST_STATISTICS or (name, aggregation) in self._scene:
+            if math.isfinite(value):
                 self._scene[name, aggregation].append(value)
+            elif not self._has_warned_of_statistic:
+                self._has_warned_of_statistic = True
+                logger.warning(
+                    "The scene gave StatsRecorder %s for '%s'. Values that are not finite are "
+                    "left out of TensorBoard. Look for a division by zero.",
+                    *(value, name[:200]),
+                )
 
     def write(self, step: int, seconds: float, more: Mapping[str, float] = {}) -> None:
         """Raises ``DivergedError`` if a loss is not finite."""
         learning = self._algorithm.metrics()
-        scalars, histograms = self._take_statistics()
-        scalars |= {tag: statistics.fmean(values) for tag, values in self._samples.items()}
+        scalars = {tag: statistics.fmean(values) for tag, values in self._samples.items()}
+        histograms = self._take_histograms()
         for tag in self._samples.keys() & {RETURN_TAG, _GROUP_TAG}:
             histograms[f"{tag}_hist"] = np.array(self._samples[tag])
         if staleness := self._samples.get(_STALENESS_TAG):
@@ -94,7 +105,8 @@ class Reporter:
             learning |= _losses_of_mlagents(learning)
         self.has_written = True
         scalars |= {**learning, **more, SECONDS_TAG: seconds}
-        self._log.write(step, scalars, histograms | self._take_histograms())
+        self._move_statistics(scalars, histograms)
+        self._log.write(step, scalars, histograms)
         for tag, value in learning.items():
             if not math.isfinite(value):
                 raise DivergedError(self._name, f"'{tag}' is {value}")
@@ -115,15 +127,19 @@ class Reporter:
             parts.append(f"ELO: {self._ladder.elo:.3f}")
         return ". ".join(parts) + "."
 
-    def _take_statistics(self) -> tuple[dict[str, float], dict[str, np.ndarray]]:
-        scalars, histograms = {}, {}
+    def _move_statistics(
+        self, scalars: dict[str, float], histograms: dict[str, np.ndarray]
+    ) -> None:
+        """One whose name is ours, or is also aggregated in another way, gets a longer tag."""
+        ours = {*scalars, RETURN_TAG, LENGTH_TAG}
         for (name, aggregation), values in self._scene.items():
+            is_first = self._aggregations.setdefault(name, aggregation) == aggregation
+            tag = name if is_first and name not in ours else f"{name} ({aggregation})"
             summaries = {"latest": values[-1], "sum": math.fsum(values)}
-            scalars[name] = summaries.get(aggregation, statistics.fmean(values))
+            scalars[tag] = summaries.get(aggregation, statistics.fmean(values))
             if aggregation == "histogram":
-                histograms[f"{name}_hist"] = np.array(values)
+                histograms[f"{tag}_hist"] = np.array(values)
         self._scene.clear()
-        return scalars, histograms
 
     def _take_histograms(self) -> dict[str, np.ndarray]:
         if not self._batches:

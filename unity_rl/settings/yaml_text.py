@@ -15,6 +15,7 @@ import yaml
 
 from unity_rl.errors import InputError
 from unity_rl.text import decode
+from unity_rl.wrong_files import refuse_wrong_file
 
 MAX_FILE_BYTES = 256 * 1024
 MAX_VALUES = 20_000
@@ -66,6 +67,7 @@ def merged(shared: Any, own: Any) -> Any:
 
 
 def read_yaml(path: Path) -> Document:
+    refuse_wrong_file(path, "a config")
     try:
         with path.open("rb") as file:
             content = file.read(MAX_FILE_BYTES + 1)

@@ -15,6 +15,7 @@ from unity_rl.errors import InputError, RunError
 from unity_rl.experience.noise import best_allowed
 from unity_rl.shipping import analysis, packages
 from unity_rl.steps import Actions, Spec
+from unity_rl.wrong_files import refuse_wrong_file
 
 # unity_rl/__init__.py sets the variable that turns telemetry off. This is for Windows builds that
 # do not read it, and for a program that imported onnxruntime before unity_rl.
@@ -36,6 +37,7 @@ class OnnxModel:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        refuse_wrong_file(path, "an ONNX model")
         try:
             if path.stat().st_size > MAX_MODEL_BYTES:
                 raise ValueError("it is over 2 GiB")

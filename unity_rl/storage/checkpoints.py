@@ -22,6 +22,7 @@ from unity_rl.steps import Spec
 from unity_rl.storage.folder import is_folder_of
 from unity_rl.storage.migration import migrate_checkpoint
 from unity_rl.storage.ranking import ranked
+from unity_rl.wrong_files import refuse_wrong_file
 
 FORMAT_VERSION = 5
 _FIRST_RELEASED_VERSION = 4
@@ -73,6 +74,7 @@ def serialize(checkpoint: Checkpoint) -> memoryview:
 
 
 def load_checkpoint(path: Path) -> Checkpoint:
+    refuse_wrong_file(path, "a checkpoint")
     try:
         file = io.BytesIO(path.read_bytes())
     except OSError as error:

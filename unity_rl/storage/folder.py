@@ -14,6 +14,7 @@ import filelock
 
 from unity_rl.errors import InputError
 from unity_rl.paths import user_path
+from unity_rl.wrong_files import refuse_wrong_file
 
 CONFIGURATION = "configuration.yaml"
 SUMMARY = "summary.json"
@@ -131,6 +132,7 @@ class RunFolder:
 
 def existing_run(run: str | os.PathLike[str]) -> Path:
     folder = user_path(run)
+    refuse_wrong_file(folder, "a run's folder")
     if not os.path.isfile(folder / CONFIGURATION):  # noqa: PTH113 (never raises)
         raise InputError(
             f"{folder} is not a run folder: it has no {CONFIGURATION}. "

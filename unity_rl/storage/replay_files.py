@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from unity_rl.storage.folder import REPLAY_PATTERN, replacing
+from unity_rl.wrong_files import refuse_placeholder
 
 # Format 1 holds rewards after reward_clip and reward_scale. Its checkpoint says what those were.
 FORMAT_VERSION = 2
@@ -37,6 +38,7 @@ class ReplayFiles:
         """The files that hold any of these rows, oldest first. A damaged one is left out."""
         for rows, path in self._list():
             if rows.stop > wanted.start and rows.start < wanted.stop:
+                refuse_placeholder(path)
                 try:
                     with path.open("rb") as file, np.load(file, allow_pickle=False) as archive:
                         arrays = dict(archive)

@@ -13,7 +13,7 @@ from unity_rl.errors import InputError
 from unity_rl.pools.base import EnvPool
 from unity_rl.settings.run import EnvSettings
 from unity_rl.steps import Steps
-from unity_rl.watching.outputs import VIDEO_CODECS, Frame, FrameFiles, Output, Video, Window
+from unity_rl.watching.outputs import VIDEO_FORMATS, Frame, FrameFiles, Output, Video, Window
 from unity_rl.watching.views import View, choose_view
 
 # After this many exchanges a scene has shown its sensors, and a silent agent has left.
@@ -36,7 +36,7 @@ class Wishes:
     def refuse_the_impossible(self) -> None:
         if self.render and not has_display():
             raise InputError("--render needs a display, and there is none. Use --video FILE.")
-        if self.video and self.video.suffix.lower() not in VIDEO_CODECS:
+        if self.video and self.video.suffix.lower() not in VIDEO_FORMATS:
             raise InputError(f"--video is {self.video}. End its name with .mp4 or .gif.")
         if self.video and self.video.is_dir():
             raise InputError(f"--video is {self.video}, which is a folder. Give it a file's name.")

@@ -17,6 +17,7 @@ from unity_rl.settings.run import RunSettings
 from unity_rl.storage.events import SECONDS_TAG, Point, read_scalars
 from unity_rl.storage.folder import CONFIGURATION, EVENTS_PREFIX, SUMMARY
 from unity_rl.storage.ranking import ranked
+from unity_rl.wrong_files import refuse_placeholder, refuse_wrong_file
 
 Curve = tuple[np.ndarray, np.ndarray]  # x and y
 _SHARED_POINTS = 500
@@ -32,7 +33,11 @@ class RunCurves:
 
 
 def read_run(run: Path, against: str) -> RunCurves:
-    folders = sorted({path.parent for path in run.glob(f"*/{EVENTS_PREFIX}*")})
+    refuse_wrong_file(run, "a run's folder")
+    files = list(run.glob(f"*/{EVENTS_PREFIX}*"))
+    for path in files:
+        refuse_placeholder(path)
+    folders = sorted({path.parent for path in files})
     try:
         logged = {folder.name: read_scalars(folder) for folder in folders}
     except OSError as error:

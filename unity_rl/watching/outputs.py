@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import os
 from collections.abc import Iterator
 from fractions import Fraction
@@ -12,10 +13,24 @@ import numpy as np
 from PIL import Image
 
 from unity_rl.errors import InputError, RunError, StoppedError
+from unity_rl.storage.folder import replacing
 
-VIDEO_CODECS = {".mp4": ("libx264", "yuv420p"), ".gif": ("gif", "pal8")}
+_LONGEST_SIDE = 8192  # in pixels; H.264's highest level goes little further
 
 logger = logging.getLogger(__name__)
+
+
+class VideoFormat(NamedTuple):
+    codec: str
+    pixel_format: str
+    fastest_rate: float
+
+
+VIDEO_FORMATS = {
+    ".mp4": VideoFormat("libx264", "yuv420p", 240),
+    # A GIF counts in hundredths of a second, and browsers show a frame of one for ten.
+    ".gif": VideoFormat("gif", "pal8", 50),
+}
 
 
 class Frame(NamedTuple):
@@ -39,44 +54,60 @@ class Video:
 
         self._av: Any = av
         self._path = path
-        self._partial = path.with_name(f"{path.name}.partial")
+        self._format = VIDEO_FORMATS[path.suffix.lower()]
         self._stream: Any = None
+        self._given = self._written = 0
+        self._files = contextlib.ExitStack()
         with _writing(path, InputError):
             path.parent.mkdir(parents=True, exist_ok=True)
-            self._file = self._partial.open("wb")
+            file = self._files.enter_context(replacing(path))
         # Given a file and not a name, FFmpeg cannot take a path for a network address.
-        self._container: Any = av.open(self._file, "w", format=path.suffix.lower()[1:])
+        self._container: Any = av.open(file, "w", format=path.suffix.lower()[1:])
 
     def add(self, frame: Frame) -> None:
-        codec, pixel_format = VIDEO_CODECS[self._path.suffix.lower()]
-        if self._stream is None:
-            rate = Fraction(frame.rate).limit_denominator(100)
-            self._stream = self._container.add_stream(codec, rate=rate)
-            # H.264 needs even sides.
-            self._stream.height, self._stream.width = (n + n % 2 for n in frame.pixels.shape[:2])
-            self._stream.pix_fmt = pixel_format
-        image = Image.fromarray(frame.pixels).resize(
-            (self._stream.width, self._stream.height), Image.Resampling.NEAREST
-        )
-        with _writing(self._path, RunError):
+        rate = min(frame.rate, self._format.fastest_rate)
+        self._given += 1
+        if (self._given - 1) * rate < self._written * frame.rate:  # skipped, to keep normal speed
+            return
+        with self._encoding():
+            self._stream = self._stream or self._add_stream(rate, frame.pixels.shape[:2])
+            image = Image.fromarray(frame.pixels).resize(
+                (self._stream.width, self._stream.height), Image.Resampling.NEAREST
+            )
             picture = (
                 self._with_palette(image)
-                if codec == "gif"
+                if self._format.codec == "gif"
                 else self._av.VideoFrame.from_image(image)
             )
             self._container.mux(self._stream.encode(picture))
+        self._written += 1
 
     def close(self) -> None:
+        # An exception keeps ``replacing`` from putting an empty file in an earlier one's place.
+        with contextlib.suppress(EOFError), self._encoding(), self._files, self._container:
+            if not self._written:
+                raise EOFError
+            self._container.mux(self._stream.encode(None))
+        if self._written:
+            logger.info("Wrote %s", self._path)
+
+    def _add_stream(self, rate: float, size: tuple[int, ...]) -> Any:
+        fraction = Fraction(rate).limit_denominator(100)
+        stream = self._container.add_stream(self._format.codec, rate=fraction)
+        sides = (math.ceil(side / max(1, max(size) / _LONGEST_SIDE)) for side in size)
+        stream.height, stream.width = (side + side % 2 for side in sides)  # H.264 needs even sides
+        stream.pix_fmt = self._format.pixel_format
+        return stream
+
+    @contextlib.contextmanager
+    def _encoding(self) -> Iterator[None]:
         try:
             with _writing(self._path, RunError):
-                with self._file, self._container:
-                    if self._stream is not None:
-                        self._container.mux(self._stream.encode(None))
-                if self._stream is not None:
-                    self._partial.replace(self._path)
-                    logger.info("Wrote %s", self._path)
-        finally:
-            self._partial.unlink(missing_ok=True)
+                yield
+        except self._av.FFmpegError as error:
+            raise RunError(
+                f"Cannot encode {self._path}: {error}. Use --frames DIR to get the pictures."
+            ) from error
 
     def _with_palette(self, image: Image.Image) -> Any:
         """FFmpeg's own palette is a fixed one, which turns flat colours into speckle."""

@@ -6,12 +6,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from unity_rl.errors import InputError
 from unity_rl.pools.base import EnvPool
 from unity_rl.settings.run import EnvSettings
 from unity_rl.steps import Steps
 
 # The protocol does not tell a scene's decision period. This is Unity's default, five ticks.
 _SENSOR_FRAME_RATE = 10.0
+_SLOWEST_FRAME_RATE = 0.01
 _SMALLEST_SIDE = 256
 
 
@@ -51,7 +53,16 @@ def _gym_view(name: str, pool: EnvPool) -> View:
     from unity_rl.pools.gym import GymPool
 
     assert isinstance(pool, GymPool)
-    return View(name, pool.frame_rate, lambda steps, row: pool.draw())
+    try:
+        rate = float(pool.frame_rate)
+    except (TypeError, ValueError):
+        rate = math.nan
+    if not _SLOWEST_FRAME_RATE <= rate < math.inf:
+        raise InputError(
+            f"The render_fps in the metadata of '{name}' is {pool.frame_rate!r}. Set it to the "
+            "frames that the game shows in a second, such as 30."
+        )
+    return View(name, rate, lambda steps, row: pool.draw())
 
 
 def _standin_view(name: str) -> View | None:
