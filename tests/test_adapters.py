@@ -1,24 +1,33 @@
 """A build behind Gymnasium, PettingZoo, Stable-Baselines3 and the pool."""
 
+import re
 import subprocess
 import sys
 import uuid
+from pathlib import Path
 from types import SimpleNamespace
 
+import gymnasium
 import numpy as np
 import pytest
 from gymnasium.utils.env_checker import check_env
-from gymnasium.wrappers.vector import RecordEpisodeStatistics
+from gymnasium.vector import AutoresetMode
+from gymnasium.wrappers.vector import (
+    FlattenObservation,
+    NormalizeObservation,
+    RecordEpisodeStatistics,
+)
 from mlagents_envs.side_channel.raw_bytes_channel import RawBytesChannel
 from pettingzoo.test import api_test, parallel_api_test
 from pettingzoo.utils import parallel_to_aec
+from probes import Probe
 from stable_baselines3 import PPO
-from stable_baselines3.common.vec_env import VecMonitor
 
 from unity_rl import InputError, RunError
 from unity_rl.adapters import (
     Pool,
     UnityEnv,
+    UnityEnvironment,
     UnityParallelEnv,
     UnityVecEnv,
     UnityVectorEnv,
@@ -110,6 +119,91 @@ def test_masks_and_hybrid_actions(make):
         assert 0 < infos["action_mask"].mean() <= 1
 
 
+@pytest.fixture
+def counting():
+    """It counts from 0 to 3, pays 1 plus the action, and forbids the action (count + 1) % 3."""
+
+    def rule(state, action):
+        assert action != (state + 1) % 3
+        return state + 1, 1.0 + action, False, state == 2
+
+    def info(state):
+        return {"action_mask": np.arange(3) != (state + 1) % 3 if state < 3 else [1, 0, 0]}
+
+    space = gymnasium.spaces.Discrete(3)
+    gymnasium.register("Counting-v0", lambda: Probe(rule, action_space=space, info=info))
+    yield "Counting-v0"
+    del gymnasium.registry["Counting-v0"]
+
+
+def test_next_step_resets_are_gymnasiums_own_when_each_player_has_one_agent(counting):
+    ours = UnityVectorEnv(f"gym:{counting}", num_envs=2, autoreset_mode=AutoresetMode.NEXT_STEP)
+    envs = [NormalizeObservation(each) for each in (ours, gymnasium.make_vec(counting, 2))]
+    for steps in (3, 9):  # the second reset comes just after an ending
+        own, theirs = (env.reset() for env in envs)
+        for _ in range(steps):
+            actions = 2 - own[-1]["action_mask"][:, ::-1].argmax(axis=1)
+            own, theirs = (env.step(actions) for env in envs)
+            np.testing.assert_allclose(np.hstack(own[0]), np.hstack(theirs[0]))
+            np.testing.assert_equal(own[1:4], theirs[1:4])
+        assert own[-1]["action_mask"].tolist() == [[1, 0, 0] if steps == 3 else [1, 1, 0]] * 2
+
+
+def test_next_step_resets_keep_the_returns_of_agents_that_share_a_player(make):
+    options = "--agents 3 --lengths 3 5 1 --reward 1 --camera"
+    env = make(UnityVectorEnv, options, autoreset_mode="NextStep")
+    env = RecordEpisodeStatistics(NormalizeObservation(FlattenObservation(env)))
+    env.reset()
+    rewards, returns = [], [[], [], []]
+    for _ in range(10):
+        observations, reward, terminated, _, infos = env.step(np.zeros((3, 2)))
+        assert observations.shape == (3, 3 * 84 * 84 + 3)
+        rewards.append(reward[0])
+        for slot in np.flatnonzero(terminated):
+            returns[slot].append(infos["episode"]["r"][slot])
+    assert rewards == [1, 1, 1, 0, 2, 1, 0, 2, 1, 0]
+    assert returns == [[3, 3, 3], [5, 5], [1] * 5]
+
+
+def test_resets_cannot_be_left_to_the_caller():
+    with pytest.raises(InputError, match="not 'Disabled'"):
+        UnityVectorEnv("standin:3dball", autoreset_mode=AutoresetMode.DISABLED)
+
+
+def test_a_masked_action_becomes_the_first_allowed_one(counting, caplog):
+    env = UnityEnv(f"gym:{counting}")
+    env.reset()
+    steps = [env.step(action) for action in (2, 2, 0)]  # the last two are masked
+    assert [step[1] - 1 for step in steps] == [2, 0, 1]
+    assert caplog.text.count("its mask forbids") == 1
+    assert steps[-1][-1]["action_mask"].tolist() == [1, 0, 0]  # not the next episode's
+
+
+@pytest.mark.parametrize("kind", [UnityVecEnv, UnityParallelEnv, Pool, UnityEnvironment])
+def test_a_masked_action_never_reaches_the_player(kind, make, caplog):
+    options = "--actions 0 --branches 2 3 --masks"  # the player fails on a masked action
+    env = make(kind, options, overrides={"max_restarts": 0})
+    env.reset()
+    actions = np.ones((4, 2), int)
+    for _ in range(8):
+        if kind is Pool:
+            env.recv()
+            env.send({"Fake": actions})
+        else:
+            env.step(dict.fromkeys(env.agents, (1, 1)) if kind is UnityParallelEnv else actions)
+    assert caplog.text.count("its mask forbids") == 1
+    assert actions.all()  # the caller's array is its own
+
+
+def test_the_documented_stable_baselines3_example_logs_returns(counting, capsys):
+    page = (Path(__file__).parents[1] / "docs" / "adapters.md").read_text(encoding="utf-8")
+    code = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1]
+    exec(code.replace("Builds/3DBall", f"gym:{counting}").replace("500_000", "256"), {})
+    log = capsys.readouterr().out
+    assert re.search(r"ep_len_mean +\| 3 ", log)
+    assert 4 <= float(re.search(r"ep_rew_mean +\| (\S+)", log)[1]) <= 8  # the worst and best
+
+
 def test_a_seed_repeats_its_episodes(make):
     env = make(UnityVectorEnv)
     first, other, again = (env.reset(seed=seed)[0] for seed in (1, 2, 1))
@@ -196,7 +290,7 @@ def test_a_finished_agents_reward_is_delivered_once(make):
 
 
 def test_stable_baselines3_learns(make):
-    env = VecMonitor(make(UnityVecEnv, "--agents 20"))
+    env = make(UnityVecEnv, "--agents 20")
     model = PPO("MlpPolicy", env, 3e-3, n_steps=20, batch_size=100, gamma=0.1, seed=0, device="cpu")
     model.learn(6000)
     assert np.mean([episode["r"] for episode in model.ep_info_buffer]) > 6  # 2 at random

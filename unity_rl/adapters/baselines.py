@@ -1,6 +1,7 @@
 """A build as a Stable-Baselines3 ``VecEnv``."""
 
 import os
+import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -28,11 +29,14 @@ class UnityVecEnv(VecEnv):
                 "Stable-Baselines3 cannot serve. Use unity-rl's own sac or ppo."
             )
         super().__init__(len(self._agents.seats), self._spaces.observation, self._spaces.action)
+        self._returns, self._lengths = np.zeros(self.num_envs), np.zeros(self.num_envs, int)
+        self._started = time.monotonic()
 
     def reset(self) -> Any:
         refuse_options(next(filter(None, self._options), None))
         self._agents.reset(self._seeds[0])
         self._reset_seeds()
+        self._returns[:] = self._lengths[:] = 0
         return self._observe()
 
     def step_async(self, actions: np.ndarray) -> None:
@@ -42,10 +46,18 @@ class UnityVecEnv(VecEnv):
         self._agents.wait()
         seats = self._agents.seats
         infos: list[dict[str, Any]] = [{"TimeLimit.truncated": seat.truncated} for seat in seats]
-        for info, seat in zip(infos, seats, strict=True):
-            if seat.final is not None:
-                info["terminal_observation"] = self._spaces.observe_one(seat.final)
         rewards = np.array([seat.reward for seat in seats], np.float32)
+        self._returns += rewards
+        self._lengths += 1
+        for slot, seat in enumerate(seats):
+            if seat.final is not None:
+                infos[slot]["terminal_observation"] = self._spaces.observe_one(seat.final)
+                infos[slot]["episode"] = {  # as from a Monitor: the library logs returns from it
+                    "r": self._returns.item(slot),
+                    "l": self._lengths.item(slot),
+                    "t": time.monotonic() - self._started,
+                }
+                self._returns[slot] = self._lengths[slot] = 0
         return self._observe(), rewards, np.array([s.final is not None for s in seats]), infos
 
     def action_masks(self) -> np.ndarray:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from unity_rl.adapters.checking import to_actions, to_samplers
+from unity_rl.adapters.masking import MaskEnforcer
 from unity_rl.adapters.opening import Pools, adapter_settings
 from unity_rl.bridge.channels import Switchboard
 from unity_rl.errors import InputError
@@ -96,6 +97,7 @@ class UnityEnvironment:
         pool = self._pools.open(settings, channels=channels)
         assert isinstance(pool, UnityPool)
         self._pool = pool
+        self._masks = MaskEnforcer()
         self._agents: dict[str, list[int]] = {}  # the keys in the last result, in its order
         self._batches: dict[str, Steps] = {}  # of the message that is unanswered
         self.reset()
@@ -139,10 +141,12 @@ class UnityEnvironment:
         answers = self._idle_actions()
         for name in given.keys() & answers.keys():
             steps, keys = self._batches[name], self._agents[name]
-            chosen = to_actions(_flattened(given[name]), len(keys), self._pool.specs[name], name)
+            spec = self._pool.specs[name]
+            chosen = to_actions(_flattened(given[name]), len(keys), spec, name)
             rows = {key: row for row, key in enumerate(keys)}
             deciding = [rows[key] for key in steps.keys[~steps.ended].tolist()]
             answers[name] = chosen[np.array(deciding, int)]
+            self._masks.enforce(answers[name], steps.forbidden[~steps.ended], spec, name)
         with self._pools.in_use():
             self._pool.send(answers)
             return self._listen(is_first=False)

@@ -16,8 +16,21 @@ from unity_rl.errors import InputError
 class UnityVectorEnv(VectorEnv[Any, Any, Any]):
     """One slot for each agent of one behaviour, over all players. Unity resets them itself."""
 
-    def __init__(self, env: str | os.PathLike[str], **options: Any) -> None:
-        self.metadata = {"autoreset_mode": AutoresetMode.SAME_STEP, "render_modes": []}
+    def __init__(
+        self,
+        env: str | os.PathLike[str],
+        *,
+        autoreset_mode: str | AutoresetMode = AutoresetMode.SAME_STEP,
+        **options: Any,
+    ) -> None:
+        mode = getattr(autoreset_mode, "value", autoreset_mode)
+        if mode not in ("SameStep", "NextStep"):
+            raise InputError(
+                f'autoreset_mode must be "SameStep" or "NextStep", not {mode!r}. Unity starts an '
+                "agent's next episode by itself."
+            )
+        self.autoreset_mode = AutoresetMode(mode)
+        self.metadata = {"autoreset_mode": self.autoreset_mode, "render_modes": []}
         self._agents = Lockstep(env, **options)
         self._behavior = self._agents.only_behavior()
         self._spaces = self._agents.spaces[self._behavior]
@@ -26,6 +39,8 @@ class UnityVectorEnv(VectorEnv[Any, Any, Any]):
         self.single_action_space = self._spaces.action
         self.observation_space = batch_space(self._spaces.observation, self.num_envs)
         self.action_space = batch_space(self._spaces.action, self.num_envs)
+        self._resetting = np.zeros(self.num_envs, bool)  # the slots whose next step is a reset
+        self._first_rewards = np.zeros(self.num_envs)  # of the decision that such a step took
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
@@ -33,9 +48,12 @@ class UnityVectorEnv(VectorEnv[Any, Any, Any]):
         refuse_options(options)
         super().reset(seed=seed)
         self._agents.reset(seed)
+        self._resetting[:], self._first_rewards[:] = False, 0
         return self._observe()
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        if self.autoreset_mode == AutoresetMode.NEXT_STEP:
+            return self._step_with_later_resets(actions)
         seats = self._agents.seats
         self._agents.send({self._behavior: (actions, seats)})
         self._agents.wait()
@@ -58,9 +76,35 @@ class UnityVectorEnv(VectorEnv[Any, Any, Any]):
         if hasattr(self, "_agents"):  # Gymnasium also closes one that failed to start
             self._agents.close()
 
+    def _step_with_later_resets(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        """The step after an ending ignores that slot's action, and starts its next episode.
+
+        A player cannot hold one agent while others go on. That agent then takes its first decision
+        idly, and what it earns is added to its next step, so that returns stay the game's own.
+        """
+        seats, resetting = self._agents.seats, self._resetting
+        acting = [None if resets else seat for seat, resets in zip(seats, resetting, strict=True)]
+        self._agents.send({self._behavior: (actions, acting)})
+        self._agents.wait()
+        # A seat whose player was held still has its ending, and so has one whose idle decision
+        # was its whole episode. Neither reward belongs to the episode that starts now.
+        has_final = np.array([seat.final is not None for seat in seats])
+        earned = np.array([seat.reward for seat in seats])
+        rewards = np.where(resetting, 0.0, earned + self._first_rewards)
+        self._first_rewards = np.where(resetting & ~has_final, earned, 0.0)
+        ended = has_final & ~resetting
+        truncated = ended & [seat.truncated for seat in seats]
+        self._resetting = ended
+        observations, infos = self._observe()
+        return observations, rewards, ended & ~truncated, truncated, infos
+
     def _observe(self) -> tuple[Any, dict[str, Any]]:
-        observations = self._spaces.observe([seat.observations for seat in self._agents.seats])
-        allowed = self._agents.allowed().astype(np.int8)
+        seen = [
+            seat.outcome if has_ended else (seat.observations, seat.forbidden)
+            for seat, has_ended in zip(self._agents.seats, self._resetting, strict=True)
+        ]
+        observations = self._spaces.observe([sensors for sensors, _ in seen])
+        allowed = np.stack([~forbidden for _, forbidden in seen]).astype(np.int8)
         masks = {"action_mask": allowed, "_action_mask": np.ones(len(allowed), bool)}
         return observations, masks if allowed.size else {}
 
@@ -97,9 +141,9 @@ class UnityEnv(gymnasium.Env[Any, Any]):
         self._agents.send({self._behavior: (batch_of([action]), [seat])})
         self._agents.wait()
         self._has_just_ended = seat.final is not None
-        observation = self._spaces.observe_one(seat.final or seat.observations)
+        seen, forbidden = seat.outcome
         terminated = self._has_just_ended and not seat.truncated
-        info = self._spaces.mask_info(seat.forbidden)
+        observation, info = self._spaces.observe_one(seen), self._spaces.mask_info(forbidden)
         return observation, seat.reward, terminated, seat.truncated, info
 
     def action_masks(self) -> np.ndarray:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from unity_rl.adapters.checking import to_actions, to_samplers
+from unity_rl.adapters.masking import MaskEnforcer
 from unity_rl.adapters.opening import Pools, adapter_settings
 from unity_rl.adapters.seats import Seat, Table, not_in_lockstep
 from unity_rl.adapters.spaces import Spaces
@@ -43,6 +44,7 @@ class Lockstep:
         self._channels = Switchboard(side_channels)
         self._behaviors = None if behavior is None else [behavior]
         self._rests = rests
+        self._masks = MaskEnforcer()
         self._samplers: dict[str, Sampler] = {}
         self._stepping: list[Table] = []
         self._launch()
@@ -80,16 +82,20 @@ class Lockstep:
         if [seat.behavior for seat in self.seats] != self._behavior_of_seats:
             raise not_in_lockstep("after a reset there are other agents than before")
 
-    def send(self, actions: Mapping[str, tuple[Any, Sequence[Seat]]]) -> None:
-        """For each behaviour, a batch of actions and the seats that they are for."""
+    def send(self, actions: Mapping[str, tuple[Any, Sequence[Seat | None]]]) -> None:
+        """For each behaviour, a batch of actions and the seats that they are for, or None.
+
+        A seat with no action acts idly, and a player with none at all is not stepped.
+        """
         chosen = {
             name: (
                 to_actions(batch, len(seats), self.specs[name], name),
-                {seat: row for row, seat in enumerate(seats)},
+                {seat: row for row, seat in enumerate(seats) if seat},
             )
             for name, (batch, seats) in actions.items()
         }
-        self._stepping = [t for t in self._tables if not all(seat.rests for seat in t.seats)]
+        acting = {seat for _, rows in chosen.values() for seat in rows}
+        self._stepping = [table for table in self._tables if not acting.isdisjoint(table.seats)]
         with self._pools.in_use():
             for table in self._stepping:
                 table.step(chosen)
@@ -100,9 +106,9 @@ class Lockstep:
             while self._stepping:
                 if time.monotonic() > deadline:
                     raise not_in_lockstep("some have left, or not decided within timeout_wait")
-                restarts = self._restarts()
+                relaunches = self._relaunches()
                 self._stepping = [table for table in self._stepping if not table.listen()]
-                if self._restarts() > restarts:  # that time went on a failed player
+                if self._relaunches() > relaunches:  # that time was not the agents'
                     deadline = time.monotonic() + self._settings.timeout_wait
 
     def allowed(self) -> np.ndarray:
@@ -118,8 +124,8 @@ class Lockstep:
     def close(self) -> None:
         self._pools.close()
 
-    def _restarts(self) -> int:
-        return sum(table.pool.restarts for table in self._tables)
+    def _relaunches(self) -> int:
+        return sum(table.relaunches for table in self._tables)
 
     def _launch(self) -> None:
         """Each player has a pool of its own, so that one can go on while another is held."""
@@ -130,7 +136,7 @@ class Lockstep:
                 for worker in range(self._settings.worker_count):
                     pool = self._pools.open(alone, channels=self._channels, first_worker=worker)
                     pool.set_parameters(self._samplers)
-                    self._tables.append(Table(pool, self._behaviors, self._rests))
+                    self._tables.append(Table(pool, self._behaviors, self._rests, self._masks))
                 self._begin()
         except BaseException:
             self.close()

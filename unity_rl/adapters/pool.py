@@ -4,7 +4,10 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
+import numpy as np
+
 from unity_rl.adapters.checking import to_actions, to_samplers
+from unity_rl.adapters.masking import MaskEnforcer
 from unity_rl.adapters.opening import Pools, adapter_settings
 from unity_rl.bridge.channels import Switchboard
 from unity_rl.errors import InputError
@@ -27,7 +30,8 @@ class Pool:
         settings = adapter_settings(env, overrides, num_envs=num_envs, env_args=env_args, seed=seed)
         self._pools = Pools()
         self._pool = self._pools.open(settings, channels=Switchboard(side_channels))
-        self._asked: dict[str, int] | None = None
+        self._masks = MaskEnforcer()
+        self._asked: dict[str, np.ndarray] | None = None  # the masks of the deciding agents
         self.reset()
 
     def __enter__(self) -> Self:
@@ -52,22 +56,23 @@ class Pool:
             raise InputError("Answer each recv with a send, even if no agent was deciding.")
         with self._pools.in_use():
             batches = self._pool.recv()
-        self._asked = {name: steps.decision_count for name, steps in batches.items()}
+        self._asked = {name: steps.forbidden[~steps.ended] for name, steps in batches.items()}
         return batches
 
     def send(self, actions: Mapping[str, Any]) -> None:
         """By behaviour, one action for each entry that was not an ending, in order."""
         if self._asked is None:
             raise InputError("There is nothing to answer. Call recv before each send.")
-        deciding = {name for name, count in self._asked.items() if count}
+        deciding = {name for name, masks in self._asked.items() if len(masks)}
         if not (isinstance(actions, Mapping) and deciding <= actions.keys() <= self.specs.keys()):
             raise InputError(
                 f"Give send a dictionary of actions, with the keys {sorted(deciding)}."
             )
-        checked = {
-            name: to_actions(actions[name], self._asked[name], self.specs[name], name)
-            for name in deciding
-        }
+        checked = {}
+        for name in deciding:
+            forbidden, spec = self._asked[name], self.specs[name]
+            checked[name] = to_actions(actions[name], len(forbidden), spec, name)
+            self._masks.enforce(checked[name], forbidden, spec, name)
         with self._pools.in_use():
             self._pool.send(checked)
         self._asked = None

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from unity_rl.adapters.masking import MaskEnforcer
 from unity_rl.errors import InputError
 from unity_rl.experience.idle import IdlePolicy
 from unity_rl.pools.base import EnvPool
@@ -25,14 +26,26 @@ class Seat:
     # Of the last step:
     reward: float = 0.0  # its own and its group's
     final: list[np.ndarray] | None = None  # the last observations, if its episode ended
+    final_forbidden: np.ndarray | None = None  # and the mask that goes with them
     truncated: bool = False
+
+    @property
+    def outcome(self) -> tuple[list[np.ndarray], np.ndarray]:
+        """The observations and mask that its last action led to, not those of a new episode."""
+        if self.final is None or self.final_forbidden is None:
+            return self.observations, self.forbidden
+        return self.final, self.final_forbidden
 
 
 class Table:
-    def __init__(self, pool: EnvPool, behaviors: Collection[str] | None, rests: bool) -> None:
+    def __init__(
+        self, pool: EnvPool, behaviors: Collection[str] | None, rests: bool, masks: MaskEnforcer
+    ) -> None:
         """Other behaviours act idly. If it ``rests``, a seat plays one episode for each reset."""
         self.pool = pool
         self.seats: list[Seat] = []
+        self.relaunches = 0  # after a failure, or for graphics
+        self._masks = masks
         self._behaviors = behaviors
         self._rests = rests
         self._is_beginning = True
@@ -54,8 +67,9 @@ class Table:
         """Take one message. Returns whether the step is over; if not, the player goes on."""
         batches = self.pool.recv()
         if self.pool.take_lost_workers():
+            self.relaunches += 1
             for seat in self.seats:
-                self._end(seat, seat.observations, truncated=True)
+                self._end(seat, seat.observations, seat.forbidden, truncated=True)
         self._asked = {name: self._read(name, steps) for name, steps in batches.items()}
         deciding = {seat for _, seats in self._asked.values() for seat in seats if seat}
         awaited = [seat for seat in self.seats if not seat.rests]
@@ -86,7 +100,9 @@ class Table:
                 seat.reward += rewards[row]
             if ended[row]:
                 if seat:
-                    self._end(seat, seen, bool(steps.truncated[row]))
+                    has_mask = steps.has_final_mask is not None and steps.has_final_mask[row]
+                    mask = steps.forbidden[row] if has_mask else seat.forbidden
+                    self._end(seat, seen, mask, bool(steps.truncated[row]))
                     asking = [None if each is seat else each for each in asking]
                 continue
             seat = seat or self._seat_newcomer(name, key, seat_of, deciding)
@@ -107,9 +123,12 @@ class Table:
             f"another agent of '{name}' has joined those that were there at first"
         )
 
-    def _end(self, seat: Seat, observations: list[np.ndarray], truncated: bool) -> None:
+    def _end(
+        self, seat: Seat, observations: list[np.ndarray], forbidden: np.ndarray, truncated: bool
+    ) -> None:
         if seat.is_open and seat.final is None:
             seat.final, seat.truncated, seat.rests = observations, truncated, self._rests
+            seat.final_forbidden = forbidden
         seat.is_open = False
 
     def _answer(self, chosen: Mapping[str, tuple[Actions, Mapping[Seat, int]]]) -> None:
@@ -121,6 +140,7 @@ class Table:
                 pairs = [(at, rows[seat]) for at, seat in enumerate(seats) if seat and seat in rows]
                 places, sources = np.array(pairs, int).reshape(-1, 2).T
                 answers[name][places] = actions[sources]
+                self._masks.enforce(answers[name], forbidden, self.pool.specs[name], name)
         self.pool.send(answers)
 
 

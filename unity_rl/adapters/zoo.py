@@ -85,6 +85,7 @@ class UnityParallelEnv(ParallelEnv):
     def _observe(self, seats: dict[str, Seat]) -> tuple[dict[str, Any], dict[str, Any]]:
         observations, infos = {}, {}
         for name, seat in seats.items():
-            observations[name] = self._spaces[name].observe_one(seat.final or seat.observations)
-            infos[name] = self._spaces[name].mask_info(seat.forbidden)
+            seen, forbidden = seat.outcome
+            observations[name] = self._spaces[name].observe_one(seen)
+            infos[name] = self._spaces[name].mask_info(forbidden)
         return observations, infos
