@@ -35,6 +35,7 @@ def table(content, columns=(), spec=None):
         '"","left","right"\n"1",0.5,-1\n"2",0.25,0.001\n',
         "left; fast,right\n0.5,-1\n0.25,0.001\n",
         "0,5 -1\n0,25 0,001\n",
+        "```csv\n\uff10\uff0e\uff15,-1\n0.25,0.001\n```\n",
         "5.0e-01 -1.0e+00\n2.5e-01  1.0e-03\n",
     ],
 )
@@ -108,6 +109,7 @@ def test_fewer_columns_than_actions_keep_their_places():
         ("0,0\n0,0\n0", [], "row 3, column 1 .* holds no number"),
         ("a,b\n#DIV/0!,0\n0,0", [], "row 2, column 0 .* holds no number"),
         ("a,b\n0,\n0,", ["a", "b"], "row 2, column 1 .* holds no number"),
+        ("a,b\nNaN,#N/A\n0,0", [], "row 2, column 0 .* holds no number"),
         ("0,0,0", [], "3 of its 3 columns.* 2 actions.*table_columns"),
         ("a,b\n0,0", ["a", "c"], "no column 'c'.*a, b"),
         ("a,b", [], "holds no actions"),

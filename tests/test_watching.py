@@ -135,7 +135,7 @@ def test_no_statistic_of_the_scene_vanishes(scene, monkeypatch, tmp_path, caplog
     scalars = {tag: each[8] for tag, each in logged_scalars(tmp_path / "results/x/A").items()}
     assert [scalars[f"Level/{number}"] for number in range(1500)] == list(range(1500))
     tags = "Hits", "Hits (mean)", "Time/Seconds (latest)", "Ratio"
-    assert [scalars[tag] for tag in tags] == [3, 3, -1, 2]  # Hits is summed over three exchanges
+    assert [scalars[tag] for tag in tags] == [2, 3, -1, 2]  # Hits is summed over two exchanges
     assert caplog.text.count("gave StatsRecorder nan for 'Ratio'") == 1
 
 

@@ -28,6 +28,9 @@ def find_executable(build: str, platform: str = sys.platform) -> Path:
     system = {"win32": "Windows", "darwin": "macOS"}.get(platform, "Linux")
     try:
         programs = _programs(given, system)
+        for name, path in built_files(programs[0]).items() if len(programs) == 1 else ():
+            if not name.startswith(("Plug", "StreamingAssets")):  # a game may never open those
+                refuse_placeholder(path)
     except OSError as error:
         raise InputError(f"Cannot look for a build at {given}: {error.strerror}.") from error
     if not programs:
@@ -36,9 +39,6 @@ def find_executable(build: str, platform: str = sys.platform) -> Path:
         names = ", ".join(str(program) for program in programs)
         raise InputError(f"{given} holds several programs: {names}. Give --env the one to run.")
     program = programs[0]
-    for name, path in built_files(program).items():
-        if not name.startswith(("Plug", "StreamingAssets")):  # a game may never open those
-            refuse_placeholder(path)
     if system != "Windows" and not os.access(program, os.X_OK):
         raise InputError(f"{program} is not executable. Run: chmod +x {shlex.quote(str(program))}")
     if system == "macOS":

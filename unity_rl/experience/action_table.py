@@ -3,6 +3,7 @@
 import csv
 import math
 import re
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -19,7 +20,8 @@ MAX_TABLE_BYTES = 64 * 1024**2
 _DELIMITERS = ",;\t| "  # the first wins a tie
 _SAMPLE_ROWS = 200
 _INDEX_NAMES = ("", "Unnamed: 0")  # what pandas and R call their column of row numbers
-_COMMENT = re.compile(r"\s*(sep=|#(?![A-Z/0]+[!?]|N/A|#))")  # not a spreadsheet's #DIV/0!
+_COMMENT = re.compile(r"\s*(sep=|```|#(?![A-Z/0]+[!?]|N/A|#))")  # not a spreadsheet's #DIV/0!
+_MISSING = re.compile(r"(?i)\s*(nan?|n/a|null|none|#.+)\s*")
 
 
 @dataclass(frozen=True)
@@ -164,7 +166,12 @@ def _table(path: Path, numbered: dict[int, list[str]]) -> ActionTable:
     for target, row in zip(cells, rows, strict=True):
         target[: len(row)] = [_number(cell) for cell in row]
     # Rows with no number, above the first that has one, are titles and then the header.
-    first = int(np.append(np.isnan(cells).all(axis=1), False).argmin())
+    starts = (
+        index
+        for index, row in enumerate(rows)
+        if not np.isnan(cells[index]).all() or all(map(_MISSING.fullmatch, row))
+    )
+    first = next(starts, len(rows))
     if first < len(rows) and _is_numbered_header(rows[first], rows[first + 1 : _SAMPLE_ROWS]):
         first += 1
     names, cells = [cell.strip() for cell in rows[first - 1]] if first else [], cells[first:]
@@ -187,6 +194,6 @@ def _is_numbered_header(row: list[str], below: list[list[str]]) -> bool:
 def _number(cell: str) -> float:
     """A comma that is left within a cell is a decimal mark: no action reaches a thousand."""
     try:
-        return float(cell.replace(",", ".").replace("−", "-"))
+        return float(unicodedata.normalize("NFKC", cell).replace(",", ".").replace("−", "-"))
     except ValueError:
         return np.nan

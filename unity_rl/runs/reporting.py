@@ -105,7 +105,7 @@ class Reporter:
             learning |= _losses_of_mlagents(learning)
         self.has_written = True
         scalars |= {**learning, **more, SECONDS_TAG: seconds}
-        self._move_statistics(scalars, histograms)
+        self._log_scene(scalars, histograms)
         self._log.write(step, scalars, histograms)
         for tag, value in learning.items():
             if not math.isfinite(value):
@@ -127,10 +127,8 @@ class Reporter:
             parts.append(f"ELO: {self._ladder.elo:.3f}")
         return ". ".join(parts) + "."
 
-    def _move_statistics(
-        self, scalars: dict[str, float], histograms: dict[str, np.ndarray]
-    ) -> None:
-        """One whose name is ours, or is also aggregated in another way, gets a longer tag."""
+    def _log_scene(self, scalars: dict[str, float], histograms: dict[str, np.ndarray]) -> None:
+        """Add its statistics to a point. One whose name is already in use gets a longer tag."""
         ours = {*scalars, RETURN_TAG, LENGTH_TAG}
         for (name, aggregation), values in self._scene.items():
             is_first = self._aggregations.setdefault(name, aggregation) == aggregation
