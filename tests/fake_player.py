@@ -75,6 +75,7 @@ def parse_arguments():
     add("--worker", type=int, help="the only worker that fails")
     add("--launches", type=int, default=10**9, help="how many of a worker's launches fail")
     add("--only-headless", action="store_true", help="it does not fail with graphics")
+    add("--chatter", type=int, default=0, help="the bytes that it logs at each step")
     add("--statistics", action="store_true", help="report the step, in every aggregation")
     return parser.parse_args()
 
@@ -93,9 +94,13 @@ def grey_png(corner):
 class FakePlayer:
     def __init__(self, options):
         self.options = options
-        self.worker = int(options.logFile.stem.rpartition("-")[2])
-        self.log = options.logFile.open("w", buffering=1, encoding="utf-8")
-        self.notes = options.logFile.with_suffix(".jsonl").open("w", buffering=1)
+        path = options.logFile
+        if str(path) in ("-", "/dev/stdout"):
+            path = Path(os.environ["UNITY_RL_PLAYER_LOG"])
+        self.worker = int(path.stem.rpartition("-")[2])
+        target = 1 if str(options.logFile) == "-" else options.logFile
+        self.log = open(target, "w", buffering=1, encoding="utf-8")  # noqa: PTH123, SIM115
+        self.notes = path.with_suffix(".jsonl").open("w", buffering=1)
         self.old_protocol = options.protocol < "1.3"
         self.origin = 0  # the step of the last reset
         self.targets = {}
@@ -103,7 +108,7 @@ class FakePlayer:
         self.masks = {}
         self.ids = list(range(options.agents))
         self.echoes = b""
-        with options.logFile.with_suffix(".launches").open("a") as launches:
+        with path.with_suffix(".launches").open("a") as launches:
             mode = "headless" if options.nographics else "graphics"
             print(mode, os.environ.get("DISPLAY"), file=launches)
         if len(Path(launches.name).read_text().splitlines()) > options.launches:
@@ -170,6 +175,7 @@ class FakePlayer:
         self.note(num_areas=initialization.num_areas)
         self.hear(opening, -1)
         for step in range(10**9):
+            self.log.write("Debug.Log\n" * (options.chatter // 10))
             self.maybe_die(step)
             time.sleep(options.sleep * (3 if options.slow_worker == self.worker else 1))
             time.sleep(0.1 if options.slow_while and options.slow_while.exists() else 0)

@@ -1,14 +1,19 @@
 """Builds that crash or freeze without graphics play all the same, and broken ones still fail."""
 
 import contextlib
+import json
 import shutil
+import socket
+import struct
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 
 import unity_rl
 from unity_rl.adapters import UnityVectorEnv
+from unity_rl.bridge.display import VirtualDisplay
 from unity_rl.pools.findings import Findings
 from unity_rl.pools.graphics import Graphics
 from unity_rl.pools.opening import open_pool
@@ -76,6 +81,42 @@ def test_a_crash_whenever_a_camera_agent_appears(quota, restarts, build):
     pool = play(build, f"--camera-at 3 {CRASHES} --at 3", exchanges=15, max_restarts=quota)
     assert (pool.restarts, list(pool.specs)) == (restarts, ["Fake", "Seeing"])
     assert launches() == [HEADLESS] * restarts + [GRAPHICS]
+
+
+def test_those_crashes_leave_the_restarts_for_others(build):
+    settings = EnvSettings(env=str(build), env_args=f"--camera-at 3 {CRASHES} --at 3".split())
+    pool = open_pool(settings.model_copy(update={"max_restarts": 1}), Path())
+
+    def play_until(restarts):
+        while pool.restarts < restarts or "Seeing" not in pool.specs:
+            batches = pool.recv().items()
+            pool.send({n: Actions.zeros(s.decision_count, pool.specs[n]) for n, s in batches})
+        notes = map(json.loads, Path("Player-0.jsonl").read_text().splitlines())
+        psutil.Process(next(notes)["pid"]).kill()
+
+    with contextlib.closing(pool):
+        pool.reset()
+        play_until(1)
+        play_until(2)
+        with pytest.raises(unity_rl.RunError, match="restarted 1 times"):
+            play_until(3)
+
+
+@pytest.mark.skipif(sys.platform != "linux" or not shutil.which("Xvfb"), reason="needs Xvfb")
+def test_the_virtual_display_lets_in_only_those_with_its_cookie():
+    def is_let_in(method=b"", cookie=b""):
+        with socket.socket(socket.AF_UNIX) as client:
+            client.connect(f"/tmp/.X11-unix/X{display.name[1:]}")
+            greeting = struct.pack("<cxHHHHxx", b"l", 11, 0, len(method), len(cookie))
+            client.sendall(greeting + method + bytes(-len(method) % 4) + cookie)
+            return client.recv(1) == b"\1"
+
+    with contextlib.closing(VirtualDisplay()) as display:
+        authority = Path(display.variables["XAUTHORITY"])
+        assert not authority.parent.stat().st_mode & 0o077
+        assert not is_let_in()
+        assert is_let_in(b"MIT-MAGIC-COOKIE-1", authority.read_bytes()[-16:])
+    assert not authority.parent.exists()
 
 
 @pytest.mark.parametrize(

@@ -259,13 +259,14 @@ def test_without_a_display_it_runs_under_xvfb(asked, train_fake, run, monkeypatc
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems always have a display")
-def test_with_neither_it_goes_on_with_a_warning(train_fake, run, monkeypatch, caplog):
+@pytest.mark.parametrize("engine", [{}, {"graphics": True}, {"monitor": True}])
+def test_with_neither_a_camera_scene_is_refused(engine, train_fake, run, monkeypatch):
     for name in ("DISPLAY", "WAYLAND_DISPLAY"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr(shutil, "which", lambda name: None)
-    assert train_fake("--camera", max_steps=80)["status"] == "finished"
-    assert launches(run) == ["headless None"]
-    assert "'Camera' run WITHOUT GRAPHICS" in caplog.text
+    with pytest.raises(InputError, match=r"'Camera'.*blank.*Install xvfb.*--no-graphics"):
+        train_fake("--camera", {"engine": engine}, max_steps=80)
+    assert not list(run.glob("*/*.pt"))
 
 
 def test_no_graphics_warns_early_with_the_sensor_and_the_flag(cli, build, run):

@@ -9,6 +9,7 @@ from support import logged_scalars, parameters_told
 import unity_rl
 from unity_rl import InputError, RunError
 from unity_rl.adapters import Pool
+from unity_rl.bridge.channels import Switchboard, split_frames
 from unity_rl.runs.curriculum import Curriculum
 from unity_rl.settings.loading import load_settings
 
@@ -165,7 +166,7 @@ def test_a_users_channel_talks_with_every_player_and_with_a_relaunched_one(train
     options = "--echo --sleep 0.002 --fail exit --at 20 --launches 1 --worker 1"
     overrides = {"algorithm.steps_per_update": 1000}
     train_fake(options, overrides, num_envs=2, max_steps=3000, side_channels=[channel])
-    assert sorted(channel.heard) == ["and again"] * 2 + ["hello"] * 3
+    assert sorted(channel.heard) == ["and again"] * 3 + ["hello"] * 3
 
 
 def test_float_properties_raw_bytes_and_statistics(build):
@@ -183,7 +184,23 @@ def test_float_properties_raw_bytes_and_statistics(build):
         assert pool.take_lost_workers() == [0]
         assert ("Sum", 2.0, "sum") in pool.take_statistics()
     assert heard == [("speed", 0.5), ("speed", 1.5), ("speed", 1.5)]
-    assert raw.get_and_clear_received_messages() == [b"\0\xff", b"\1\xff"]
+    assert raw.get_and_clear_received_messages() == [b"\0\xff", b"\1\xff"] * 2
+
+
+@pytest.mark.parametrize(("size", "count", "kept"), [(4, 1200, 1000), (6 * 1024**2, 4, 2)])
+def test_a_busy_channel_is_repeated_in_part_and_crowds_out_no_other(size, count, kept, caplog):
+    busy, quiet = (RawBytesChannel(uuid.UUID(int=number)) for number in (1, 2))
+    channels = Switchboard([busy, quiet])
+    first = channels.connect()
+    later = [number.to_bytes(size) for number in range(count)]
+    for channel, message in [(busy, b"setup"), (quiet, b"level"), *((busy, m) for m in later)]:
+        channel.send_raw_data(message)
+        channels.take(first)
+    assert not caplog.text
+    for _ in range(2):
+        repeated = [payload for _, payload in split_frames(channels.take(channels.connect()))]
+        assert repeated == [b"setup", b"level", *later[-kept:]]
+    assert caplog.text.count(f"the last {kept} messages") == 1
 
 
 def test_a_failing_channel_costs_no_training(train_fake, run):

@@ -52,9 +52,9 @@ def test_each_player_gets_its_own_port_seed_and_log(train_fake, run):
     assert [each["seed"] for each in facts] == [40, 41, 42]
     assert len({each["port"] for each in facts}) == 3
     for worker, each in enumerate(facts):
-        log = str(run / "run_logs" / f"Player-{worker}.log")
+        assert f"seed {40 + worker}" in (run / "run_logs" / f"Player-{worker}.log").read_text()
         expected = ["--mlagents-port", str(each["port"]), "--port", str(each["port"])]
-        expected += ["-logFile", log, "--agents", "3"]
+        expected += ["-logFile", "/dev/stdout", "--agents", "3"]
         assert each["arguments"] == ["-nographics", "-batchmode", *expected]
         engine = messages.engine_side_channel(EngineSettings(time_scale=7))
         assert each["side_channel"] == engine.hex()
@@ -80,6 +80,12 @@ def test_an_unknown_protocol_is_refused_and_its_player_killed(train_fake, run):
     with pytest.raises(unity_rl.InputError, match=r"protocol '2\.0\.0'"):
         train_fake("--protocol 2.0.0 --ignore-close 0")
     assert_nothing_is_left(run, 1)
+
+
+@pytest.mark.parametrize("options", ["--branches 3 0", "--branches 0 --protocol 1.0.0"])
+def test_a_branch_without_actions_is_refused(options, train_fake):
+    with pytest.raises(unity_rl.InputError, match=r"'Fake' has .* sizes \[.*0\].*Behavior Param"):
+        train_fake(options)
 
 
 def test_one_policy_call_serves_all_workers_and_each_agent_gets_its_own_action(build, tmp_path):

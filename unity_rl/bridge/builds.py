@@ -1,5 +1,6 @@
 """Finding the program and the data of a Unity build, on each platform."""
 
+import contextlib
 import os
 import re
 import shlex
@@ -19,6 +20,7 @@ _BUILT_DATA = re.compile(
     r"|data\.unity3d|boot\.config"
 )
 _LIBRARIES = ("GameAssembly", "UnityPlayer")  # an IL2CPP game's code, and the engine
+_ENGINE_VERSION = re.compile(rb"(?<![\d.])(\d{1,4})\.\d+\.\d+[abfp]\d")  # such as 2022.3.4f1
 
 
 def find_executable(build: str, platform: str = sys.platform) -> Path:
@@ -54,7 +56,7 @@ def built_files(program: Path) -> dict[str, Path]:
         data, libraries = contents / "Resources" / "Data", contents / "Frameworks"
         parts = [contents / "PlugIns"]
     else:
-        data, libraries, parts = program.with_name(f"{program.stem}_Data"), program.parent, []
+        data, libraries, parts = data_folder(program), program.parent, []
     if not data.is_dir():
         return {"program": program}  # such as a script that starts the game
     parts += [path for path in data.iterdir() if _BUILT_DATA.fullmatch(path.name)]
@@ -65,6 +67,22 @@ def built_files(program: Path) -> dict[str, Path]:
         for path in _files(part, *part.rglob("[!.]*"))
         if path.suffix != ".log"
     }
+
+
+def engine_version(program: Path) -> int | None:
+    """The first number of the Unity release that built it, such as 2022 or 6000, if it says."""
+    in_bundle = program.parent.parent / "Resources" / "Data"
+    data = in_bundle if program.parent.name == "MacOS" else data_folder(program)
+    for name in ("globalgamemanagers", "data.unity3d", "mainData"):
+        with contextlib.suppress(OSError), (data / name).open("rb") as file:
+            if match := _ENGINE_VERSION.search(file.read(128)):
+                return int(match[1])
+    return None
+
+
+def data_folder(program: Path) -> Path:
+    """Of a build for Windows or Linux."""
+    return program.with_name(f"{program.stem}_Data")
 
 
 def absolute_path(path: str) -> Path:

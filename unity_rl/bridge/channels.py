@@ -1,9 +1,11 @@
 """A user's side channels, connected to any number of players."""
 
+import itertools
 import logging
 import struct
 import uuid
 import weakref
+from collections import Counter, defaultdict, deque
 from collections.abc import Hashable, Iterable, Iterator
 
 from mlagents_envs.side_channel import IncomingMessage, SideChannel
@@ -15,6 +17,9 @@ from unity_rl.errors import InputError, RunError
 STATISTICS_CHANNEL = uuid.UUID("a1d8f7b7-cec8-50f9-b78b-d3e165a78520").bytes_le
 _FRAME_HEADER = struct.Struct("<16sI")
 _MOST_WARNINGS = 10
+# Of each channel's messages since the first reset, how much is kept for players yet to start.
+_MOST_KEPT_MESSAGES = 1000
+_MOST_KEPT_BYTES = 16 * 1024**2
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +34,7 @@ class Outbox:
 class Switchboard:
     """A queued message goes to every player, and a channel hears them all.
 
-    A player that starts late or again gets the messages from before the first reset, and the
+    A player that starts late or again gets the earlier messages in their order, but only the
     latest value of each property and parameter.
     """
 
@@ -49,13 +54,24 @@ class Switchboard:
         self._keyed = {key for key, each in self._channels.items() if isinstance(each, kinds)}
         self._outboxes: weakref.WeakSet[Outbox] = weakref.WeakSet()
         self._standing: dict[Hashable, bytes] = {}
-        self.is_opening = True  # until anything is sent
+        self._numbers = itertools.count()  # the keys there of messages that set no named value
+        self._recent: dict[bytes, deque[int]] = defaultdict(deque)  # by channel
+        self._recent_bytes: Counter[bytes] = Counter()
+        self._has_dropped: dict[bytes, bool] = {}  # by channel: whether that has been warned of
+        self.is_opening = True  # until anything is sent. Messages until then are kept for good.
         self._unknown = {STATISTICS_CHANNEL}
 
     def __bool__(self) -> bool:
         return bool(self._channels)
 
     def connect(self) -> Outbox:
+        for key in [key for key, has_warned in self._has_dropped.items() if not has_warned]:
+            self._has_dropped[key] = True
+            logger.warning(
+                "Side channel %s has sent too much to repeat it all. A player that starts now gets "
+                "what was queued before the first reset, and the last %d messages.",
+                *(uuid.UUID(bytes_le=key), len(self._recent[key])),
+            )
         outbox = Outbox(self._standing.values())
         self._outboxes.add(outbox)
         return outbox
@@ -90,8 +106,17 @@ class Switchboard:
             outbox.frames.append(frame)
         if key in self._keyed:
             self._standing[key, IncomingMessage(payload).read_string()] = frame
-        elif self.is_opening:
-            self._standing[len(self._standing)] = frame
+            return
+        number = next(self._numbers)
+        self._standing[number] = frame
+        if self.is_opening:
+            return
+        recent, sizes = self._recent[key], self._recent_bytes
+        recent.append(number)
+        sizes[key] += len(frame)
+        while len(recent) > (_MOST_KEPT_MESSAGES if sizes[key] <= _MOST_KEPT_BYTES else 1):
+            sizes[key] -= len(self._standing.pop(recent.popleft()))
+            self._has_dropped.setdefault(key, False)
 
 
 class Relay(Switchboard):

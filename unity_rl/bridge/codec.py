@@ -10,7 +10,7 @@ from google.protobuf.message import DecodeError
 
 from unity_rl.bridge import messages
 from unity_rl.bridge.actions import ActionEncoder
-from unity_rl.bridge.entries import MalformedEntryError, decode_entries, read_spec
+from unity_rl.bridge.entries import MalformedEntryError, check_actions, decode_entries, read_spec
 from unity_rl.bridge.gather import EntryGatherer, UnusualLayoutError
 from unity_rl.bridge.images import arrange_floats, choose_order
 from unity_rl.errors import RunError
@@ -109,6 +109,7 @@ class Codec:
         if name not in self._parameters:
             raise MalformedEntryError("it sent agents without announcing their actions")
         spec = read_spec(self._parameters[name], first_entry, self._package_version)
+        check_actions(behavior_name(name), spec)
         number = self._first_stream + len(self._streams)
         self._streams[name] = _Stream(number, spec, first_entry, self._image_order)
         return self._streams[name]

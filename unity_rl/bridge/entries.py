@@ -8,6 +8,7 @@ from mlagents_envs.communicator_objects.agent_info_pb2 import AgentInfoProto
 from mlagents_envs.communicator_objects.space_type_pb2 import continuous
 
 from unity_rl.bridge.images import BadImageError, decode_pngs, image_shape
+from unity_rl.errors import InputError
 from unity_rl.steps import Sensor, Spec, Steps
 
 _ROWS_OF_VARYING_COUNT = [4, 1]  # dimension properties
@@ -43,6 +44,17 @@ def read_spec(parameters: Any, first_entry: bytes, package_version: str) -> Spec
         else:
             branches = sizes
     return Spec(tuple(sensors), continuous_actions, branches, package_version)
+
+
+def check_actions(name: str, spec: Spec) -> None:
+    """Unity's Inspector accepts sizes that no policy can choose from."""
+    if spec.continuous_actions < 0 or min(spec.discrete_branches, default=1) < 1:
+        raise InputError(
+            f"Behaviour '{name}' has {spec.continuous_actions} continuous actions and discrete "
+            f"branches of the sizes {list(spec.discrete_branches)}. In its Behavior Parameters, "
+            "give every branch a size of 1 or more, or lower Discrete Branches to remove those "
+            "that it does not use. Then rebuild."
+        )
 
 
 def decode_entries(entries: Sequence[bytes], spec: Spec) -> Steps:

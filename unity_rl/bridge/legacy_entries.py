@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from unity_rl.bridge.entries import MalformedEntryError
+from unity_rl.bridge.entries import MalformedEntryError, check_actions
 from unity_rl.bridge.images import BadImageError, decode_picture
 from unity_rl.steps import Sensor, Spec, Steps, agent_keys
 
@@ -28,6 +28,7 @@ class BrainReader:
             raise MalformedEntryError(f"it announced the action sizes {list(sizes)}")
         actions = (sum(sizes), ()) if brain.is_continuous else (0, sizes)
         self.spec = Spec(tuple(sensors), *actions)
+        check_actions(brain.name, self.spec)
         self._worker, self._stream = worker, stream
         self._previous: dict[int, tuple[Steps, int]] = {}  # each id's last entry
 

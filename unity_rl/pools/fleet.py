@@ -11,6 +11,7 @@ from queue import Empty, SimpleQueue
 
 from unity_rl.bridge.dialects import Briefing
 from unity_rl.bridge.guardian import Guardian
+from unity_rl.bridge.logs import make_log_folder
 from unity_rl.bridge.player import Player
 from unity_rl.bridge.process import Launch, PlayerProcess
 from unity_rl.bridge.server import refuse_forked_child
@@ -62,6 +63,8 @@ class Fleet:
         self._guardian: Guardian | None = None
         self._inbox: SimpleQueue[tuple[Player, bytes]] = SimpleQueue()
         self._failures: dict[int, list[float]] = {index: [] for index in self._workers}  # times
+        self._headless_crashes: set[float] = set()  # among those
+        self._excused: set[float] = set()  # those that do not count toward max_restarts
         self._calls: Calls = {}
         self._last_look = time.monotonic()
         self.players: list[Player] = []
@@ -72,9 +75,9 @@ class Fleet:
             port = self.players[0].server.port
             logger.info("Listening on port %d. Press Play in the Unity Editor.", port)
             return
-        self._log_folder.mkdir(parents=True, exist_ok=True)
+        make_log_folder(self._log_folder)
         self._guardian = self._guardian or Guardian()
-        self._graphics.start(self._workers, self._guardian)
+        self._graphics.start(self._workers)
         for player in self.players:
             self._start(player)
 
@@ -110,7 +113,10 @@ class Fleet:
         """Whether the players were replaced, so that their last calls are void."""
         if not self._graphics.turn_on_for_images(image_sensors, self._workers):
             return False
-        if all(player.process and player.process.has_graphics for player in self.players):
+        have_graphics = [bool(each.process and each.process.has_graphics) for each in self.players]
+        if any(have_graphics):  # given on trial, and now a camera explains the crashes
+            self._excused |= self._headless_crashes
+        if all(have_graphics):
             return False
         self._relaunch_all()
         return True
@@ -194,9 +200,12 @@ class Fleet:
         elif not self._has_started(player):
             raise error
         else:
-            count = count_restart(self._settings, failures, error)
+            counted = [each for each in failures if each not in self._excused]
+            count = count_restart(self._settings, counted, error)
 
         failures.append(time.monotonic())
+        if process and is_silent and not process.has_graphics:
+            self._headless_crashes.add(failures[-1])
         self.lost_workers.append(player.index)
         player.server.dismiss()
         if process:
@@ -243,7 +252,7 @@ class Fleet:
         log = self._log_folder / f"Player-{player.index}.log"
         graphics = self._graphics.is_on(player.index)
         launch = Launch(
-            self._program, self._settings.env_args, graphics, self._graphics.display_name
+            self._program, self._settings.env_args, graphics, self._graphics.display_variables
         )
         player.process = PlayerProcess(launch, player.server.port, log, self._guardian)
 

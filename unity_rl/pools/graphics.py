@@ -8,7 +8,7 @@ import logging
 from collections.abc import Sequence
 
 from unity_rl.bridge.display import VirtualDisplay, has_display
-from unity_rl.bridge.guardian import Guardian
+from unity_rl.errors import InputError
 from unity_rl.pools.findings import Findings
 from unity_rl.pools.quota import reached_limit
 from unity_rl.settings.run import EnvSettings
@@ -36,16 +36,14 @@ class Graphics:
         self._has_images = False
         self._on_trial: set[int] = set()  # players that have graphics since they kept failing
         self._not_helped: set[int] = set()
-        self._guardian: Guardian | None = None
         self._display: VirtualDisplay | None = None
 
     @property
-    def display_name(self) -> str | None:
-        """An X display to use in place of the user's."""
-        return self._display.name if self._display else None
+    def display_variables(self) -> dict[str, str]:
+        """Those that give a player an X display in place of the user's."""
+        return self._display.variables if self._display else {}
 
-    def start(self, workers: range, guardian: Guardian) -> None:
-        self._guardian = guardian
+    def start(self, workers: range) -> None:
         self._for_all |= self._findings.needs_graphics
         if any(map(self.is_on, workers)) and not self._find_display():
             self._findings.log_once(logging.WARNING, f"Graphics are asked for, but {_NO_DISPLAY}.")
@@ -63,9 +61,18 @@ class Graphics:
         """Take note of the image sensors so far. Returns whether all players now get graphics."""
         if self._reason:  # the build has played with them
             self._findings.needs_graphics = True
-        if not (sensors and self._is_build) or self._has_images or self._for_all:
+        if not (sensors and self._is_build):
             return False
-        self._has_images, names = True, ", ".join(map(repr, sensors))
+        names = ", ".join(map(repr, sensors))
+        if self._needs_pictures and not (self._forbidden_by or self._find_display()):
+            raise InputError(
+                f"The scene has the image sensors {names}, and cameras would send only blank "
+                f"frames: {_NO_DISPLAY}, such as with 'sudo apt install xvfb'. If they are all "
+                "grid sensors, which need no graphics, add --no-graphics (engine.graphics: false)."
+            )
+        if self._has_images or self._for_all:
+            return False
+        self._has_images = True
         if not self._needs_pictures:
             return False
         if self._has_monitor:
@@ -73,9 +80,7 @@ class Graphics:
                 message = "With engine.monitor, cameras see nothing but in player 0."
                 self._findings.log_once(logging.WARNING, message)
         elif self._forbidden_by:
-            self._warn_of_blank_frames(names, f"{self._forbidden_by} is set. Remove it")
-        elif not self._find_display():
-            self._warn_of_blank_frames(names, _NO_DISPLAY)
+            self._warn_of_blank_frames(names)
         else:
             self._findings.needs_graphics = self._for_all = True
             self._reason = (
@@ -142,15 +147,14 @@ class Graphics:
 
     def _find_display(self) -> bool:
         if self._display is None and not has_display():
-            assert self._guardian
-            self._display = VirtualDisplay(self._guardian)
+            self._display = VirtualDisplay()
         return self._display is None or self._display.name is not None
 
-    def _warn_of_blank_frames(self, names: str, cause: str) -> None:
+    def _warn_of_blank_frames(self, names: str) -> None:
         rule = "!" * 70
         self._findings.log_once(
             logging.WARNING,
             f"\n{rule}\nThe image sensors {names} run WITHOUT GRAPHICS. Cameras then send blank "
             "frames, and nothing can be learned from them; grid sensors are fine.\n"
-            f"The cause: {cause}, unless they are all grid sensors.\n{rule}",
+            f"Remove {self._forbidden_by}, unless they are all grid sensors.\n{rule}",
         )
