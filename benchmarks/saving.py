@@ -17,7 +17,7 @@ from unity_rl.experience.tracker import Tracker
 from unity_rl.runs.learner import Learner
 from unity_rl.settings.loading import load_settings
 from unity_rl.steps import Actions, Sensor, Spec, Steps
-from unity_rl.storage.folder import replacing
+from unity_rl.storage.folder import RunFolder, replacing
 
 # The sensor, the steps that replay holds, and the steps a second at which they come.
 ROWS = [
@@ -38,7 +38,7 @@ def measure_saving(sensor: Sensor, size: int, rate: int, folder: Path) -> tuple[
     spec, random = Spec((sensor,), 4), np.random.default_rng(0)
     settings = load_settings("sac", {"algorithm.replay_size": size})
     algorithm = Sac(Context(spec, torch.device("cpu"), size, 0, 0, 0), settings.algorithm)
-    learner, tracker = Learner("A", algorithm, settings, folder), Tracker(spec)
+    learner, tracker = Learner("A", algorithm, settings, RunFolder(folder)), Tracker(spec)
     zeros, no = np.zeros(AGENTS, np.float32), np.zeros(AGENTS, bool)
     longest = 0.0
     for _ in range(size // AGENTS):

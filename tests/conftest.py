@@ -18,6 +18,13 @@ FAKE_PLAYER = Path(__file__).with_name("fake_player.py")
 torch.set_num_threads(1)
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _keep_private_records_apart(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("UNITY_RL_PRIVATE_DIR", str(tmp_path_factory.mktemp("private")))
+        yield
+
+
 @pytest.fixture(autouse=True)
 def _work_in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -1,6 +1,5 @@
 """A new release may change keys, presets and translations. Only the user's edits change a run."""
 
-import json
 import logging
 import shutil
 from pathlib import Path
@@ -13,13 +12,14 @@ import unity_rl
 from unity_rl import InputError
 from unity_rl.settings import loading
 from unity_rl.settings.explaining import setting_paths
-from unity_rl.settings.loading import dotted, load_settings, presets, read_config, to_yaml
+from unity_rl.settings.loading import dotted, load_settings, presets, read_config
 from unity_rl.settings.migration import CHANGES, Added, Removed, Renamed, migrate
 from unity_rl.settings.mlagents import behaviors
 from unity_rl.settings.resuming import describe_changes, record_of, resumed_settings
 from unity_rl.settings.run import FORMAT_VERSION, RunSettings
 from unity_rl.storage.checkpoints import load_checkpoint
 from unity_rl.storage.folder import CONFIGURATION, GIVEN_CONFIG
+from unity_rl.storage.run_settings import read_record, read_run_config, settings_files
 
 STORED = Path(__file__).with_name("stored") / "format_4"
 CONFIGURATIONS = sorted(STORED.glob(f"*/{CONFIGURATION}"))
@@ -51,8 +51,8 @@ def write(text, name="mine.yaml"):
 
 def store(settings, record):
     (RUN / GIVEN_CONFIG).parent.mkdir(parents=True, exist_ok=True)
-    (RUN / CONFIGURATION).write_text(to_yaml(settings.to_dict()))
-    (RUN / GIVEN_CONFIG).write_text(record)
+    for name, text in settings_files(settings, record).items():
+        (RUN / name).write_text(text)
 
 
 def start(config, flags={}):  # noqa: B006
@@ -63,9 +63,8 @@ def start(config, flags={}):  # noqa: B006
 def resume(config, flags={}):  # noqa: B006
     """The settings that change, with their new values. Behaviours inherit the run's."""
     old = load_settings(loading.read_stored_config(RUN / CONFIGURATION))
-    new, record = resumed_settings(
-        RUN / CONFIGURATION, RUN / GIVEN_CONFIG, read_config(config), flags
-    )
+    earlier = read_run_config(RUN)
+    new, record = resumed_settings(earlier, read_record(RUN), read_config(config), flags)
     store(new, record)
     values = dotted(new.to_dict().items())
     return {key: values.get(key) for key in describe_changes(old, new)}
@@ -190,7 +189,8 @@ def test_a_retuned_preset_is_no_edit(record, monkeypatch, caplog):
     assert resume("ddpg", {"algorithm.tau": 0.5}) == {"algorithm.tau": 0.5}
     with pytest.raises(InputError, match="trained with ddpg, so it cannot resume with ppo"):
         resume("ppo")
-    assert resume(retuned)["algorithm.hidden_sizes"] == [7]  # as a file, it is the user's
+    # As a file it is the user's, unless its value may be one that a flag replaced.
+    assert resume(retuned).get("algorithm.hidden_sizes") == (None if record == "lost" else [7])
 
 
 def test_a_preset_resumes_with_the_algorithm_that_a_flag_gave_it(monkeypatch):
@@ -209,10 +209,7 @@ def test_edits_made_before_a_resume_by_preset_still_apply_after_it():
 
 def test_a_changed_translation_is_no_edit_and_real_edits_apply(monkeypatch):
     start(write(THEIRS), {"engine.width": 5, "float_image_order": "chw"})
-    assert (
-        json.loads((RUN / GIVEN_CONFIG).read_text())["config"]
-        == read_config("mine.yaml").document.data
-    )
+    assert read_record(RUN)["config"] == read_config("mine.yaml").document.data
 
     ppo = behaviors._ppo
     monkeypatch.setattr(behaviors, "_ATTENTION_SIZE", 32)

@@ -36,6 +36,7 @@ from unity_rl.runs.learner import Learner
 from unity_rl.settings.loading import load_settings
 from unity_rl.storage import saving
 from unity_rl.storage.checkpoints import load_checkpoint, serialize
+from unity_rl.storage.folder import RunFolder
 from unity_rl.storage.ranking import ranked
 from unity_rl.storage.replay_files import ReplayFiles
 
@@ -94,9 +95,8 @@ def test_a_save_and_load_gives_identical_next_updates(name, env, more, tmp_path)
 
     def make_learner(seed, folder, resumed=None):
         context = Context(pool().specs["A"], torch.device("cpu"), 1000, seed, seed, seed)
-        return Learner(
-            "A", ALGORITHMS[name](context, settings.algorithm), settings, folder, resumed
-        )
+        algorithm = ALGORITHMS[name](context, settings.algorithm)
+        return Learner("A", algorithm, settings, RunFolder(folder, bool(resumed)), resumed)
 
     def play(learner, exchanges, first_number=0):
         collector = Collector(pool(), lambda *_: learner.algorithm.controller())
@@ -182,7 +182,7 @@ def test_an_edit_to_the_config_applies_and_an_earlier_flag_stays(tmp_path):
     summary = unity_rl.train(config, resume=True)
     settings = unity_rl.check(stored)
     assert summary["behaviors"]["Pendulum-v1"]["steps"] == 80
-    assert (settings["log_interval"], settings["keep_checkpoints"]) == (50, 3)
+    assert (settings["log_interval"], settings["keep_checkpoints"]) == (50, 9)
     assert (settings["algorithm"]["tau"], settings["algorithm"]["gamma"]) == (0.25, 0.9)
 
 
@@ -305,12 +305,15 @@ def test_after_a_full_disk_the_previous_checkpoint_resumes(run, monkeypatch):
     fsync = os.fsync
 
     def full(descriptor):
-        if os.fstat(descriptor).st_size > 3000:
+        if os.fstat(descriptor).st_size > 6000:
             raise OSError(errno.ENOSPC, "No space left on device")
         fsync(descriptor)
 
     with monkeypatch.context() as patch, pytest.raises(RunError, match=r"No space.*--resume"):
         patch.setattr(os, "fsync", full)
+        patch.setattr(saving, "RETRY_SECONDS", 0.05)
+        patch.setattr(saving, "GIVE_UP_SECONDS", 0.1)
+        patch.setattr("unity_rl.runs.learner._RETRY_PAUSES", (0,))
         unity_rl.train("sac", resume=True, max_steps=10**6)
     assert (latest(run).steps, list(run.rglob("*.partial"))) == (100, [])
     assert unity_rl.train("sac", resume=True, max_steps=200)["status"] == "finished"
@@ -360,6 +363,7 @@ def test_a_run_starts_from_another_runs_weights(run, observed):
 def test_a_run_that_was_killed_before_any_checkpoint_starts_again(run, caplog):
     train_pendulum()
     (run / "Pendulum-v1" / "checkpoint-100.pt").unlink()
+    (run / "Pendulum-v1.onnx").unlink()
     unity_rl.train("sac", resume=True, max_steps=60)
     assert "holds no checkpoint" in caplog.text
     assert logged_scalars(run / "Pendulum-v1")["Policy/Replay Size"] == {60: 58}
@@ -430,13 +434,13 @@ def test_resuming_a_finished_run_saves_nothing_and_warns_of_idle_settings(run, c
 
 def test_replay_gives_way_to_a_checkpoint_on_a_full_disk(run, monkeypatch):
     train_pendulum()
-    write = saving._write
+    write = RunFolder.write_checkpoint
 
-    def full_until_rows_go(path, contents):
+    def full_until_rows_go(folder, path, contents):
         if len(list(run.glob("*/replay/*"))) > 1:
             raise OSError(errno.ENOSPC, "No space left on device")
-        write(path, contents)
+        write(folder, path, contents)
 
-    monkeypatch.setattr(saving, "_write", full_until_rows_go)
+    monkeypatch.setattr(RunFolder, "write_checkpoint", full_until_rows_go)
     assert unity_rl.train("sac", resume=True, max_steps=200)["status"] == "finished"
     assert latest(run).steps == 200

@@ -43,7 +43,8 @@ def test_the_general_preset_learns_an_unseen_build_from_the_command_line(cli, bu
 
 def test_the_run_folder_and_tensorboard(train_fake, run):
     summary = train_fake("--reward 0.5", {"log_interval": 100, "algorithm.steps_per_update": 4})
-    assert summary == read_summary(run)
+    assert (summary["run"], summary["models"]) == (str(run), {"Fake": str(run / "Fake.onnx")})
+    assert read_summary(run) == summary | {"run": "sac", "models": {"Fake": "Fake.onnx"}}
     expected = {"steps": 200, "updates": (196 - 40) // 4, "episodes": 20, "mean_return": 5}
     assert summary["behaviors"]["Fake"].pop("shipped")["step"] == 200
     assert summary["behaviors"] == {"Fake": expected}

@@ -232,7 +232,8 @@ def test_a_released_run_resumes_whole(name, greedy, started, caplog):
 @pytest.mark.parametrize("name", ["ddpg", "td3_tiles"])
 def test_a_released_run_is_played_plotted_and_lends_its_weights(name, started):
     run, (behavior,) = unpack(name), summary_of(name)
-    assert unity_rl.evaluate(run, episodes=1)["behaviors"][behavior]["episodes"] == 1
+    for env in {"td3_tiles": ["gym:stored.tiles:Tiles-v0", None]}.get(name, [None]):  # asked once
+        assert unity_rl.evaluate(run, env=env, episodes=1)["behaviors"][behavior]["episodes"] == 1
     assert Path(unity_rl.plot(run)["plot"]).is_file()
     unity_rl.train(run / "configuration.yaml", run_id="new", initialize_from=run, max_steps=4)
     (path,) = run.glob(f"*/checkpoint-{summary_of(name)[behavior]['steps']}_*")

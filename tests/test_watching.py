@@ -26,6 +26,7 @@ from unity_rl.runs.timing import describe_time
 from unity_rl.settings.loading import load_settings
 from unity_rl.settings.run import EngineSettings
 from unity_rl.storage.events import EventLog, read_events, read_scalars
+from unity_rl.storage.folder import RunFolder
 from unity_rl.watching import audience, curves, plotting
 from unity_rl.watching.outputs import Frame, Video
 from unity_rl.watching.views import sensor_picture
@@ -142,7 +143,7 @@ def test_no_statistic_of_the_scene_vanishes(scene, monkeypatch, tmp_path, caplog
 def test_event_files_are_those_that_tensorboardx_writes(tmp_path):
     from tensorboardX.record_writer import RecordWriter
 
-    EventLog(tmp_path, 0).write(5, {"A b": 1.5})
+    EventLog(RunFolder(tmp_path), tmp_path, 0).write(5, {"A b": 1.5})
     (path,) = tmp_path.iterdir()
     writer = RecordWriter(str(tmp_path / "theirs"))
     for event in read_events(path):

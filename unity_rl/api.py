@@ -21,17 +21,18 @@ from unity_rl.settings.loading import (
     dotted,
     load_settings,
     read_config,
-    read_stored_config,
     warn_of_unused,
 )
 from unity_rl.settings.mlagents.translating import Switches
 from unity_rl.settings.parameters import misspelt_parameters
+from unity_rl.settings.private import remember_launch, without_references
 from unity_rl.settings.registering import register, registered_with_options
 from unity_rl.settings.resuming import folder_to_resume, record_of, resumed_settings
 from unity_rl.settings.run import RaySettings, RunSettings
 from unity_rl.settings.visits import env_settings, evaluation_settings, take_epsilon
 from unity_rl.shipping.packages import check_package_version
-from unity_rl.storage.folder import CONFIGURATION, GIVEN_CONFIG, existing_run
+from unity_rl.storage.folder import CONFIGURATION, existing_run, is_run
+from unity_rl.storage.run_settings import read_record, read_run_config
 from unity_rl.storage.shipped import ActionChoice
 
 PathLike = str | os.PathLike[str]
@@ -59,7 +60,7 @@ def train(
     side_channels: Sequence[Any] = (),
     progress: bool = True,
 ) -> dict[str, Any]:
-    """Train, and return what is written to ``summary.json``; its ``run`` is the run's folder.
+    """Train, and return the run's summary; its ``run`` is the run's folder.
 
     ``config`` is a preset's name, a YAML file or a mapping, in our format or in that of
     mlagents-learn. ``overrides`` changes any setting by its dotted key, as ``--set`` does. The
@@ -85,16 +86,25 @@ def train(
     in_file = given.switches or Switches()
     resume = resume or (in_file.resume and not force and not changes.get("initialize_from"))
     force, inference = force or (in_file.force and not resume), inference or in_file.inference
+    earlier = None
     if resume:
         folder = folder_to_resume(given, changes, CONFIGURATION)
-        stored = folder / CONFIGURATION, folder / GIVEN_CONFIG
-        settings, record = resumed_settings(*stored, given, changes)
+        if not is_run(folder):
+            raise InputError(
+                f"There is no run to resume in {folder}. Check --run-id and --results-dir, or "
+                "leave out --resume to start one."
+            )
+        stored = read_run_config(folder, lambda: load_settings(given).to_dict())
+        settings, record = resumed_settings(stored, read_record(folder), given, changes)
+        earlier = load_settings(stored)
     else:
         settings, record = load_settings(given, changes), record_of(given, changes)
         settings = settings.model_copy(update={"run_id": settings.run_id or given.default_run_id})
+    unneeded = ["initialize_from"] * resume + ["path", "table"] * inference
+    if (own := without_references(settings.to_dict(), unneeded)) != settings.to_dict():
+        settings = load_settings(own)
     _check_registered(settings)
-    earlier = read_stored_config(stored[0]) if resume else given
-    known = earlier.document.data.get("environment_parameters")
+    known = (stored if resume else given).document.data.get("environment_parameters")
     for name, meant in misspelt_parameters(known or (), dotted(changes.items())).items():
         logger.warning("'%s' is a new parameter. Did you mean '%s'?", name, meant)
     if not inference:
@@ -103,7 +113,7 @@ def train(
     if ray is None and settings.ray != RaySettings():
         logger.warning("The settings under 'ray' have no effect without --ray.")
     occasion = Occasion(resume, force, inference, limit, Switchboard(side_channels), progress, ray)
-    return run_training(settings, record, occasion)
+    return run_training(settings, record, earlier, occasion)
 
 
 def evaluate(
@@ -138,9 +148,9 @@ def evaluate(
         raise InputError(f"episodes must be a whole number of 1 or more, not {episodes!r}.")
     wishes = Wishes(render, _path(video), _path(frames))
     wishes.refuse_the_impossible()
-    subject = find_subject(user_path(run), _text(checkpoint))
     named = _given(env=env, env_args=env_args, seed=seed, timeout_wait=timeout_wait)
     changes = dotted((overrides or {}).items()) | named
+    subject = find_subject(user_path(run), _text(checkpoint), changes)
     epsilon = take_epsilon(changes)
     settings = evaluation_settings(
         subject.trained, changes, episodes, render, bool(video or frames)
@@ -161,7 +171,10 @@ def evaluate(
             is_watched=bool(render or video or frames),
             inherits_limit="max_episode_steps" not in changes,
         )
-        return run_evaluation(match, settings, wishes, Switchboard(side_channels))
+        result = run_evaluation(match, settings, wishes, Switchboard(side_channels))
+    if remember_launch(subject.as_stored, settings, changes):
+        logger.info("This is now remembered as the run's game, so later commands need no --env.")
+    return result
 
 
 def export(

@@ -1,5 +1,7 @@
 """Expected failures. Each message names its cause and what to do about it."""
 
+from errno import ENOMEM
+
 
 class UnityRLError(Exception):
     """The base of every expected failure."""
@@ -46,3 +48,10 @@ class StoppedError(UnityRLError):
 
 class PausedError(StoppedError):
     """The Editor has left Play mode, and its pool is ready for it to come back."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Torch reports it as a ``RuntimeError``, in words that depend on the system and the device."""
+    words = "can't allocate memory", "not enough memory", "out of memory", "bad_alloc"
+    is_from_torch = isinstance(error, RuntimeError) and any(each in str(error) for each in words)
+    return is_from_torch or isinstance(error, MemoryError) or getattr(error, "errno", 0) == ENOMEM

@@ -13,8 +13,7 @@ from unity_rl import api
 from unity_rl.cli.their_flags import their_overrides
 from unity_rl.runs.scores import IN_TRAINING
 from unity_rl.settings.loading import dotted, parse_assignment, to_yaml
-
-_DEFAULTS_OF_MLAGENTS: dict[str, Any] = {"default_settings": {}}
+from unity_rl.settings.resuming import NO_CONFIG
 
 
 def train(arguments: Namespace) -> str:
@@ -23,7 +22,7 @@ def train(arguments: Namespace) -> str:
     if arguments.seed == "-1":  # how mlagents-learn asks for a random one
         arguments.seed = options["overrides"]["seed"] = None
     summary = api.train(
-        arguments.config or _DEFAULTS_OF_MLAGENTS,
+        arguments.config or NO_CONFIG,
         num_envs=arguments.num_envs,
         max_steps=arguments.max_steps,
         seed=arguments.seed,

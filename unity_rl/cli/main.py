@@ -39,15 +39,17 @@ def run() -> NoReturn:
     gc.set_threshold(100_000)
     status = main()
     gc.freeze()  # or the interpreter sweeps them all once more as it exits
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        try:
+            stream.flush()
+        except OSError:  # the reader has gone, and Python's own last flush would exit with 120
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
     sys.exit(status)
 
 
 def _print(text: str) -> None:
-    try:
+    with contextlib.suppress(OSError):  # the reader has gone
         print(printable(text), flush=True)
-    except OSError:
-        # The reader has gone. Python would report that again when it flushes at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 class _Formatter(logging.Formatter):

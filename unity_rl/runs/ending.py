@@ -7,11 +7,11 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
-from unity_rl.errors import InputError
+from unity_rl.errors import InputError, RunError
 from unity_rl.pools.base import EnvPool, Workers
 from unity_rl.pools.opening import open_pool
 from unity_rl.runs.curriculum import Curriculum
-from unity_rl.runs.exporting import is_model_of, ship
+from unity_rl.runs.exporting import is_model_of, set_model_aside, ship
 from unity_rl.runs.final_evaluation import LEAST_SECONDS, SHARE_OF_THE_RUN, Contest, FinalEvaluation
 from unity_rl.runs.learner import Learner
 from unity_rl.runs.occasion import Occasion
@@ -53,15 +53,13 @@ class Exporter:
     def export(
         self, learners: Mapping[Path, Learner], curriculum: Curriculum, may_play: bool
     ) -> None:
-        """``learners`` are by folder. Checkpoints are safe by now, so a failure need not fail the
-        run."""
+        """``learners`` are by folder. Raises ``RunError`` if one of them is left with no model."""
         self.models, self.summaries = {}, {}
         chosen, standing, contests = {}, {}, {}
         try:
             latest = load_latest(self._run, learners)
         except InputError as error:
-            logger.warning("Nothing was exported. %s", error)
-            return
+            raise RunError(f"Nothing was exported. {error}") from error
         for path, checkpoint in latest.items():
             learner = learners[path.parent]
             name, checkpoint = learner.name, dataclasses.replace(checkpoint, spec=learner.spec)
@@ -77,13 +75,18 @@ class Exporter:
                 contests[name] = Contest(last, self._episode_limit(learner), len(teams) > 1)
         if may_play and contests and (evaluation := self._final_evaluation(curriculum)):
             chosen = evaluation.choose(chosen, contests)
+        failures = []
         for name, selection in chosen.items():
             try:
                 self._ship(name, selection, standing.get(name), curriculum)
-            except InputError as error:  # it says what to do
-                logger.warning("'%s' was not exported. %s", name, error)
             except Exception as error:
-                logger.warning('%s To try again: unity-rl export "%s"', error, self._run)
+                failures.append(f"'{name}' is saved, but it was not exported. {error}")
+                if not isinstance(error, InputError):  # which says what to do
+                    failures.append(f'To try again: unity-rl export "{self._run}"')
+                if model_path(selection.path.parent).is_file():
+                    failures.append(_retire_model(model_path(selection.path.parent)))
+        if failures:
+            raise RunError("\n".join(failures))
 
     def _ship(
         self, name: str, selection: Selection, earlier: Selection | None, curriculum: Curriculum
@@ -142,6 +145,14 @@ class Exporter:
             return None
         launch = open_own_pool if can_launch else None
         return FinalEvaluation(seconds, launch, training_pool, self._check_stop)
+
+
+def _retire_model(model: Path) -> str:
+    """It must not be taken for the result of this training."""
+    try:
+        return f"The model of an earlier export is now named {set_model_aside(model).name}."
+    except OSError:
+        return f"{model} is still the model of an earlier export."
 
 
 def _choice_stands(

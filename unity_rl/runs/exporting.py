@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import json
 import logging
 from pathlib import Path
@@ -9,10 +10,11 @@ from typing import Any
 
 from unity_rl.errors import InputError, RunError
 from unity_rl.runs.selection import Selection, select_checkpoints
-from unity_rl.settings.loading import load_settings, read_stored_config
+from unity_rl.settings.loading import load_settings
 from unity_rl.shipping.packages import unknown_package_note
 from unity_rl.steps import Spec
-from unity_rl.storage.folder import CONFIGURATION, is_folder_of, model_path, replacing, safe_name
+from unity_rl.storage.folder import is_folder_of, model_path, safe_name, write_bytes
+from unity_rl.storage.run_settings import read_run_config
 from unity_rl.storage.shipped import ActionChoice, Shipped, write_shipped
 
 logger = logging.getLogger(__name__)
@@ -101,8 +103,9 @@ def export_policy(selection: Selection, run: Path, path: Path) -> str:
             metadata=_metadata(selection, run),
         )
         path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path) as file:
-            file.write(model.SerializeToString())
+        if path == model_path(selection.path.absolute().parent):
+            _keep_if_irreplaceable(path, selection)
+        write_bytes(path, model.SerializeToString())
     except InputError:
         raise
     except Exception as error:
@@ -113,6 +116,31 @@ def export_policy(selection: Selection, run: Path, path: Path) -> str:
         "Exported step %s, with %s actions, to %s", f"{checkpoint.steps:,}", selection.actions, path
     )
     return str(path)
+
+
+def set_model_aside(model: Path) -> Path:
+    """Under a name such as mlagents-learn gives to earlier models."""
+    stem = f"{model.stem}-{_step_of_model(model) or 'earlier'}"
+    names = (f"{stem}{f'-{n}' if n > 1 else ''}.onnx" for n in itertools.count(1))
+    return model.replace(next(path for path in map(model.with_name, names) if not path.exists()))
+
+
+def _keep_if_irreplaceable(model: Path, selection: Selection) -> None:
+    """As when the latest checkpoints were deleted or damaged."""
+    if (step := _step_of_model(model) or 0) > selection.last_step:
+        logger.warning(
+            "%s is of step %s, which no checkpoint has reached, so it is kept as %s.",
+            *(model.name, f"{step:,}", set_model_aside(model).name),
+        )
+
+
+def _step_of_model(path: Path) -> int | None:
+    with contextlib.suppress(Exception):  # it may be missing, or hold anything
+        import onnx
+
+        entries = onnx.load_from_string(path.read_bytes()).metadata_props
+        return next(int(entry.value) for entry in entries if entry.key == "step")
+    return None
 
 
 def _metadata(selection: Selection, run: Path) -> dict[str, str]:
@@ -136,7 +164,7 @@ def _with_bounds(spec: Spec, run: Path) -> Spec:
     """Format 4 did not store a Gymnasium task's range of actions, so the task is asked."""
     if spec.action_bounds or spec.package_version:
         return spec
-    settings = load_settings(read_stored_config(run / CONFIGURATION))
+    settings = load_settings(read_run_config(run))
     if settings.kind != "gym":
         return spec
     if str(settings.env).count(":") == 1:  # exporting must not import a module that a file names

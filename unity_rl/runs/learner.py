@@ -19,9 +19,13 @@ from unity_rl.runs.reporting import Reporter
 from unity_rl.runs.scores import TARGET_EPISODES, Score, Scores
 from unity_rl.settings.run import NOISE_FREE_WORKER, RunSettings
 from unity_rl.storage.checkpoints import Checkpoint
+from unity_rl.storage.events import EventLog
+from unity_rl.storage.folder import INFERENCE, RunFolder
 from unity_rl.storage.ranking import checkpoint_name
 from unity_rl.storage.replay_files import ReplayFiles
 from unity_rl.storage.saving import Saver
+
+_RETRY_PAUSES = (0, 0.5, 2.5)  # seconds before each try at the last save
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +38,7 @@ class Learner:
         name: str,
         algorithm: Algorithm,
         settings: RunSettings,
-        folder: Path,
+        run: RunFolder,
         resumed: Checkpoint | None = None,
         curriculum: Curriculum | None = None,
         game: str | None = None,
@@ -53,14 +57,20 @@ class Learner:
         self._settings = settings
         self._curriculum = curriculum or Curriculum({})
         self._game = game
+        self._run = run
+        folder = run.behavior(name)
+        if run.resumed and not self.learns:  # apart from training's curves
+            folder /= INFERENCE
+            folder.mkdir(exist_ok=True)
         self._evaluated_at: int | None = None
         self._started = self._saved_at = time.monotonic()
         if resumed:
             self._restore(resumed, folder)
         self._steps_before = self.steps  # the last exchange
+        self._saved_steps, self._was_interim = self.steps, False
         replay = algorithm.replay if isinstance(algorithm, OffPolicyAlgorithm) else None
         saves_replay = self.own.save_replay and self.learns
-        self.saver = Saver(folder, self.own.keep_checkpoints, replay if saves_replay else None)
+        self.saver = Saver(run, folder, self.own.keep_checkpoints, replay if saves_replay else None)
         algorithm.study_recordings()  # the saver must see it as new, and the ladder as done
         self.ladder = None
         if self.own.self_play:
@@ -70,13 +80,19 @@ class Learner:
                 self.ladder.load_state_dict(resumed.self_play)
 
         first_step = self.steps + 1 if resumed else 0
+        self._events = EventLog(run, folder, first_step)
         self.reporter = Reporter(
-            name, algorithm, folder, first_step, settings, self._curriculum, self.ladder
+            name, algorithm, self._events, first_step, settings, self._curriculum, self.ladder
         )
 
     @property
     def finished(self) -> bool:
         return self.progress >= 1 or self.has_levelled_off
+
+    @property
+    def has_learned(self) -> bool:
+        cloning = self.algorithm.cloning
+        return bool(self.algorithm.updates or (cloning and cloning.has_run))
 
     @property
     def progress(self) -> float:
@@ -188,16 +204,36 @@ class Learner:
         self._log()
         if not self.learns:
             return
-        settings = self._settings
         self.saver.keep_up()
         if self._has_passed(self.own.evaluation.interval):
             self.evaluation_due = True  # which ends with a save
-        elif self._has_passed(self.own.checkpoint_interval):
-            self.save()
-        elif self.steps > self._steps_before and (
-            self.finished or time.monotonic() - self._saved_at >= settings.checkpoint_seconds
+        elif self._has_passed(self.own.checkpoint_interval) or (
+            self.finished and self.steps > self._steps_before
         ):
+            self.save()
+
+    def save_if_overdue(self) -> None:
+        """Call after every exchange, since a behaviour can fall silent with steps unsaved."""
+        if not self.learns or self.evaluation_due:
+            return
+        is_time = time.monotonic() - self._saved_at >= self._settings.checkpoint_seconds
+        if self.saver.must_save_again():
+            self.save(self._was_interim)
+        elif is_time and self.steps > self._saved_steps:
             self.save(is_interim=not self.finished)
+
+    def save_last(self) -> None:
+        """Return once all that it has learned is on the disk."""
+        self.saver.wait()
+        for pause in _RETRY_PAUSES:
+            if self.last_saved and self.saver.is_on_disk(self.last_saved):
+                break
+            time.sleep(pause)
+            self.save()
+            self.saver.wait()
+        if not self.saver.is_on_disk(self.last_saved):
+            raise self.saver.rescue()
+        logger.info("Saved %s", self.last_saved)
 
     def record_evaluation(self, score: Score | None, scalars: Mapping[str, float] = {}) -> None:
         """There is no score if no episode finished."""
@@ -209,7 +245,7 @@ class Learner:
         self.save()
 
     def save(self, is_interim: bool = False) -> Path:
-        """The file is there once ``saver.wait`` has returned."""
+        """The file is written on a thread, for which ``saver.wait`` waits."""
         if not self._settings.mlagents_logs:  # whose points are all a whole interval apart
             self.reporter.write(self.steps, self._seconds)
         algorithm, self._saved_at = self.algorithm, time.monotonic()
@@ -226,6 +262,7 @@ class Learner:
             curriculum=self._curriculum.state_dict(),
             self_play=self.ladder.state_dict() if self.ladder else {},
             game=self._game,
+            settings_files=dict(self._run.settings_files),
             **self.scores.checkpoint_fields(),
         )
         if self.ladder:
@@ -235,6 +272,8 @@ class Learner:
         else:
             name = checkpoint_name(self.steps, self.mean_return, "return")
         self.last_saved = self.saver.save(checkpoint, name, is_interim)
+        self._saved_steps, self._was_interim = self.steps, is_interim
+        self._events.flush()
         return self.last_saved
 
     def close(self) -> None:
@@ -243,6 +282,7 @@ class Learner:
         if not self.reporter.has_written and self.steps < self.own.log_interval:
             with contextlib.suppress(DivergedError):  # it is too late to stop for that
                 self.reporter.write(self.steps, self._seconds)
+        self._events.close()
 
     def summary(self) -> dict[str, Any]:
         elo = self.ladder.elo if self.ladder else None

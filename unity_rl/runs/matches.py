@@ -5,7 +5,7 @@ import functools
 import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from unity_rl.errors import InputError
 from unity_rl.paths import user_path
@@ -14,8 +14,10 @@ from unity_rl.runs.evaluation import Match, Opponent
 from unity_rl.runs.policies import PolicyLoader, reached_lessons
 from unity_rl.settings.loading import load_settings, read_stored_config
 from unity_rl.settings.parameters import Parameter
+from unity_rl.settings.private import LAUNCH_KEYS, trusted_launch
 from unity_rl.settings.run import EnvSettings, RunSettings
 from unity_rl.storage.folder import CONFIGURATION, existing_run
+from unity_rl.storage.run_settings import read_run_config
 from unity_rl.storage.shipped import ActionChoice
 
 logger = logging.getLogger(__name__)
@@ -26,21 +28,25 @@ class Subject(NamedTuple):
     model: Path | None  # if an ONNX file is meant
     checkpoint: str | None
     trained: RunSettings | None  # the settings of its run, if they are known
+    as_stored: Mapping[str, Any]  # and as its folder has them
 
 
-def find_subject(run: Path, checkpoint: str | None) -> Subject:
-    if is_model(run):
-        if checkpoint not in (None, "latest"):
-            raise InputError(f"--checkpoint chooses within a run folder, and {run} is a model.")
-        try:
-            trained = load_settings(read_stored_config(run.parent / CONFIGURATION))
-        except InputError:  # it stands alone, or in a folder of mlagents-learn's
-            trained = None
-        return Subject(run.parent, run, None, trained)
-    trained = load_settings(read_stored_config(existing_run(run) / CONFIGURATION))
-    if checkpoint and is_model(model := user_path(checkpoint)):
-        return Subject(run, model if model.exists() else run / model, None, trained)
-    return Subject(run, None, checkpoint, trained)
+def find_subject(run: Path, checkpoint: str | None, overrides: Mapping[str, Any]) -> Subject:
+    folder, model = (run.parent, run) if is_model(run) else (existing_run(run), None)
+    if model and checkpoint not in (None, "latest"):
+        raise InputError(f"--checkpoint chooses within a run folder, and {run} is a model.")
+    try:
+        config = read_stored_config(folder / CONFIGURATION) if model else read_run_config(folder)
+        trained = load_settings(config)
+    except InputError:
+        if not model:
+            raise
+        return Subject(folder, model, None, None, {})  # alone, or in a folder of mlagents-learn's
+    chosen = {key: overrides[key] for key in LAUNCH_KEYS if key in overrides}
+    trained = trained.model_copy(update=trusted_launch(config.as_stored, chosen))
+    if checkpoint and is_model(named := user_path(checkpoint)):
+        model = named if named.exists() else run / named
+    return Subject(folder, model, None if model else checkpoint, trained, config.as_stored)
 
 
 def is_model(path: Path) -> bool:

@@ -12,7 +12,7 @@ from unity_rl.settings.loading import dotted, load_settings, read_stored_config
 from unity_rl.settings.run import RunSettings
 from unity_rl.steps import Spec
 from unity_rl.storage.checkpoints import Checkpoint, load_checkpoint
-from unity_rl.storage.folder import CONFIGURATION, RunFolder, safe_name
+from unity_rl.storage.folder import CONFIGURATION, RunFolder, model_path, safe_name
 from unity_rl.storage.ranking import set_aside_later_than
 
 # Weights mean something else, or have another shape, when any of these differs.
@@ -50,17 +50,22 @@ class Origins:
             _refuse_other_networks(checkpoint, settings.for_behavior(name).algorithm, path)
             self.stored[name], self._paths[name] = checkpoint, path
             folder.adopt(name, path.parent)
-        if folder.resumed and not self.stored:
-            logger.warning("%s holds no checkpoint, so the run starts again.", folder.path)
 
         self._sources: dict[str, dict[Path, Checkpoint]] = {}
         for each in () if self.stored else settings.every_behavior:
             if each.initialize_from:
                 self._source(each.initialize_from)
 
+    @property
+    def source_paths(self) -> list[Path]:
+        """Of the checkpoints that ``initialize_from`` names."""
+        return [path for found in self._sources.values() for path in found]
+
     def resumed(self, name: str, spec: Spec) -> tuple[Checkpoint, Spec] | None:
         """With the scene's spec as those weights read it."""
         if (checkpoint := self.stored.get(name)) is None:
+            if self._folder.resumed:
+                logger.warning("The run holds no checkpoint of '%s', so it starts at step 0.", name)
             return None
         return checkpoint, self._matched(name, spec, checkpoint, self._paths[name])
 
@@ -88,6 +93,15 @@ class Origins:
                     f"'{name}', with {scene[name]}. Resume in the same scene, or start a new run "
                     "from its weights with --initialize-from."
                 )
+
+    def refuse_lone_model(self, name: str) -> None:
+        model = model_path(self._folder.behavior_path(name))
+        if self._folder.resumed and name not in self.stored and model.exists():
+            raise InputError(
+                f"'{name}' has a model, {model}, and no checkpoint to resume from. Starting again "
+                "would replace that model with an untrained one. Put its checkpoints back, move "
+                "the model away, or choose another --run-id. 'unity-rl eval' can play it."
+            )
 
     def initial(self, name: str, spec: Spec) -> tuple[Checkpoint, Spec] | None:
         """The namesake in the run that ``initialize_from`` names, or its only behaviour."""

@@ -6,7 +6,6 @@ import statistics
 import textwrap
 from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 
 import numpy as np
 
@@ -16,6 +15,7 @@ from unity_rl.experience.transitions import Episode, Transitions, group_returns
 from unity_rl.runs.curriculum import Curriculum
 from unity_rl.runs.ladder import Ladder
 from unity_rl.settings.loading import to_yaml
+from unity_rl.settings.private import conceal
 from unity_rl.settings.run import RunSettings
 from unity_rl.steps import Statistic
 from unity_rl.storage.events import LENGTH_TAG, RETURN_TAG, SECONDS_TAG, EventLog
@@ -32,7 +32,7 @@ class Reporter:
         self,
         name: str,
         algorithm: Algorithm,
-        folder: Path,
+        log: EventLog,
         first_step: int,
         settings: RunSettings,
         curriculum: Curriculum,
@@ -46,8 +46,8 @@ class Reporter:
         self._reward_scale = own.reward_scale
         self._name = name
         self._algorithm = algorithm
-        self._log = EventLog(folder, first_step)
-        lines = to_yaml(own.model_dump(mode="json"))
+        self._log = log
+        lines = to_yaml(conceal(own.model_dump(mode="json")))
         self._log.write_text(first_step, "Hyperparameters", textwrap.indent(lines, "    "))
         self._samples: dict[str, list[float]] = defaultdict(list)
         self._scene: dict[tuple[str, str], list[float]] = defaultdict(list)

@@ -1,8 +1,7 @@
 """Setting up a learner for each behaviour as it appears."""
 
 import logging
-from collections.abc import Callable, Collection
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -29,7 +28,7 @@ from unity_rl.settings.scene import refuse_misspelt_behavior, unused_in_scene
 from unity_rl.shipping.packages import unsupported
 from unity_rl.steps import Spec
 from unity_rl.storage.checkpoints import Checkpoint, copied_folders
-from unity_rl.storage.folder import INFERENCE, RunFolder
+from unity_rl.storage.folder import RunFolder
 
 logger = logging.getLogger(__name__)
 
@@ -41,7 +40,7 @@ class Roster:
         pool: Workers,
         folder: RunFolder,
         device: torch.device,
-        begin: Callable[[Collection[Path]], None],
+        settings_files: Mapping[str, str],
         occasion: Occasion,
         recordings: Recordings,
         game: str | None,
@@ -55,7 +54,7 @@ class Roster:
         self._pool = pool
         self._folder = folder
         self._device = device
-        self._begin = begin
+        self._settings_files = settings_files
         self._origins: Origins | None = None
         self._most_threads = hardware.thread_limit()
 
@@ -64,7 +63,7 @@ class Roster:
         self._origins = Origins(self._settings, self._folder)
         self.curriculum.load(each.curriculum for each in self._origins.stored.values())
         if not self._folder.holds_earlier_run:
-            self._begin(())
+            self._folder.begin(self._settings_files)
         return list(self._origins.stored.values())
 
     def add(self, name: str, spec: Spec) -> Learner:
@@ -78,6 +77,8 @@ class Roster:
                     each, known, settings.per_behavior, self.curriculum.watched
                 )
         origins.refuse_stranger(name, self._pool.specs)
+        for each in self._pool.specs.keys() - self.learners.keys():
+            origins.refuse_lone_model(each)
         source, spec = origins.resumed(name, spec) or origins.initial(name, spec) or (None, spec)
         resumed = origins.stored.get(name)
         initial = None if resumed else source
@@ -91,13 +92,14 @@ class Roster:
 
         only_visits = self._occasion.inference and self._folder.resumed
         if self._folder.holds_earlier_run and not only_visits:  # and only once a run can go ahead
-            self._begin(() if self._folder.resumed else copied_folders(self._folder.path))
+            spared = () if self._folder.resumed else copied_folders(self._folder.path)
+            self._folder.begin(self._settings_files, spared, origins.source_paths)
         if self._occasion.inference and resumed:
             source = origins.shipped(name)
         path = origins.commit(name) if resumed else None
         if self._occasion.inference:
             return self._add_performer(name, algorithm, source)
-        folder = self._folder.behavior(name)
+        folder = self._folder
         learner = Learner(name, algorithm, settings, folder, resumed, self.curriculum, self._game)
         if reason := unsupported(spec, algorithm.policy.memory is not None):
             logger.warning("'%s' will train, but it cannot be exported as it is. %s", name, reason)
@@ -130,8 +132,7 @@ class Roster:
         for name in self.awaited:
             logger.warning("'%s' did not appear this time, so it was not trained further.", name)
         for name, learner in self.learners.items():
-            cloning = learner.algorithm.cloning
-            if learner.learns and not (learner.algorithm.updates or (cloning and cloning.has_run)):
+            if learner.learns and not learner.has_learned:
                 logger.warning("'%s' got no update, so it is untrained. Raise max_steps.", name)
 
     def warn_of_absentees(self) -> None:
@@ -162,11 +163,7 @@ class Roster:
             algorithm.load_weights(source.algorithm)
         else:
             logger.warning("'%s' plays untrained. Add --resume or --initialize-from.", name)
-        folder = self._folder.behavior(name)
-        if self._folder.resumed:  # apart from training's curves
-            folder /= INFERENCE
-            folder.mkdir(exist_ok=True)
-        performer = Performer(name, algorithm, self._settings, folder, None, self.curriculum)
+        performer = Performer(name, algorithm, self._settings, self._folder, None, self.curriculum)
         performer.max_steps = self._occasion.inference_steps
         self.learners[name] = performer
         return performer

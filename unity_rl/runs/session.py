@@ -1,7 +1,7 @@
 """A training run from start to end: its folder, its pool and its summary."""
 
 import contextlib
-import functools
+import errno
 import json
 import logging
 import os
@@ -13,7 +13,7 @@ from typing import Any
 from unity_rl import __version__
 from unity_rl.bridge.builds import absolute_path
 from unity_rl.cluster.opening import open_crew
-from unity_rl.errors import InputError, RunError, StoppedError
+from unity_rl.errors import InputError, RunError, StoppedError, is_out_of_memory
 from unity_rl.experience.recordings import Recordings
 from unity_rl.pools.base import Workers
 from unity_rl.pools.opening import open_pool
@@ -21,32 +21,42 @@ from unity_rl.runs.materials import read_materials
 from unity_rl.runs.occasion import Occasion
 from unity_rl.runs.stopping import deferred_signals
 from unity_rl.runs.timing import describe_time
-from unity_rl.settings.loading import load_settings, read_stored_config, to_yaml
-from unity_rl.settings.resuming import describe_changes
+from unity_rl.settings.loading import load_settings
+from unity_rl.settings.private import is_concealed
+from unity_rl.settings.resuming import Record, describe_changes
 from unity_rl.settings.run import RunSettings
-from unity_rl.storage.folder import CHECKPOINT_PATTERN, CONFIGURATION, SUMMARY, RunFolder
+from unity_rl.storage.folder import SUMMARY, RunFolder, holds_checkpoints
 from unity_rl.storage.ranking import by_their_name, latest_step
+from unity_rl.storage.run_settings import settings_files
 
-SUMMARY_FORMAT_VERSION = 1
+SUMMARY_FORMAT_VERSION = 2
 _SEEDS_PER_STEP = 4099  # more than there can be workers
+_OF_WRITING = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
+_OUT_OF_MEMORY = (
+    "The trainer ran out of memory. Close other programs, or lower num_envs, algorithm.batch_size "
+    "and algorithm.rollout_size or algorithm.replay_size. Then go on from the last checkpoint with "
+    "--resume."
+)
 
 logger = logging.getLogger(__name__)
 
 
-def run_training(settings: RunSettings, config_record: str, occasion: Occasion) -> dict[str, Any]:
+def run_training(
+    settings: RunSettings, record: Record, earlier: RunSettings | None, occasion: Occasion
+) -> dict[str, Any]:
+    """``earlier`` are the settings that a resumed run had."""
     started, resume = time.monotonic(), occasion.resume
     settings = _pin_down(settings)
     # Of several behaviours that a config lists, the scene may lack the one whose file is missing.
     may_be_missing = len(settings.per_behavior) > 1
     recordings = Recordings() if occasion.inference else read_materials(settings, may_be_missing)
     folder = RunFolder(Path(settings.results_dir, str(settings.run_id)), resume)
-    if occasion.inference and not resume and any(folder.path.glob(f"*/{CHECKPOINT_PATTERN}")):
+    if occasion.inference and not resume and holds_checkpoints(folder.path):
         raise InputError(
             f"{folder.path} holds a trained run, which inference never overwrites. Add --resume "
             "to play it, or choose another --run-id."
         )
-    earlier = load_settings(read_stored_config(folder.path / CONFIGURATION)) if resume else settings
-    if changes := describe_changes(earlier, settings):
+    if changes := describe_changes(earlier or settings, settings):
         logger.info("Resuming with changes: %s.", "; ".join(changes.values()))
         is_given = any(each.initialize_from for each in settings.every_behavior)
         if is_given and any(key.endswith("initialize_from") for key in changes):
@@ -78,11 +88,11 @@ def run_training(settings: RunSettings, config_record: str, occasion: Occasion) 
             try:
                 pool.start()
             except OSError as error:
-                raise RunError(f"Cannot write the players' logs: {error}.") from error
+                raise RunError(folder.explain(error)) from error
         from unity_rl.runs.training import Trainer
 
-        begin = functools.partial(folder.begin, to_yaml(settings.to_dict()), config_record)
-        trainer = Trainer(playing, pool, folder, begin, check_stop, occasion, recordings)
+        files = settings_files(settings, record)
+        trainer = Trainer(playing, pool, folder, files, check_stop, occasion, recordings)
 
         def summarize(status: str) -> dict[str, Any]:
             return {
@@ -106,21 +116,29 @@ def run_training(settings: RunSettings, config_record: str, occasion: Occasion) 
         except (StoppedError, KeyboardInterrupt) as stop:
             logger.info("%s", str(stop) or "Interrupted.")
             status = "stopped"
-        except OSError as error:
-            raise RunError(
-                f"{error}. Check the free space in {folder.path}. A behaviour's replay folder "
-                "can be deleted."
-            ) from error
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise RunError(_OUT_OF_MEMORY) from error
+            if isinstance(error, OSError):
+                is_ours = error.errno in _OF_WRITING or str(folder.path) in str(error.filename)
+                raise RunError(folder.explain(error) if is_ours else f"{error}.") from error
+            raise
         finally:
             summary = summarize(status)
             try:
-                if not folder.holds_earlier_run:
-                    folder.write_text(SUMMARY, json.dumps(summary, indent=2) + "\n")
+                if not (folder.holds_earlier_run or folder.is_replacing):
+                    folder.check_in_place()
+                    folder.write_text(SUMMARY, json.dumps(_without_paths(summary), indent=2) + "\n")
             except OSError as error:
-                logger.warning("Cannot write %s: %s.", folder.path / SUMMARY, error.strerror)
+                logger.warning("%s", folder.explain(error, folder.path / SUMMARY))
     if trainer.stopwatch.seconds["policy"]:  # there was more than the first exchange
         logger.info("%s", describe_time(trainer.stopwatch.seconds, settings, bool(occasion.ray)))
     return summary
+
+
+def _without_paths(summary: dict[str, Any]) -> dict[str, Any]:
+    models = {name: Path(model).name for name, model in summary["models"].items()}
+    return summary | {"run": Path(summary["run"]).name, "models": models}
 
 
 def _pin_down(settings: RunSettings) -> RunSettings:
@@ -133,7 +151,7 @@ def _pin_down(settings: RunSettings) -> RunSettings:
     for name, behavior in [("", data), *data["per_behavior"].items()]:
         for section in behavior.get("algorithm", {}).items():
             _pin_files(*section)
-        if source := behavior.get("initialize_from"):
+        if (source := behavior.get("initialize_from")) and not is_concealed(source):
             by_id = absolute_path(settings.results_dir) / source
             is_id = Path(source).name == source and os.path.isdir(by_id)  # noqa: PTH112
             path = by_id if is_id else absolute_path(source)

@@ -2,11 +2,18 @@
 
 import contextlib
 import logging
-from collections.abc import Callable, Collection
-from pathlib import Path
+import traceback
+from collections.abc import Callable, Mapping
 from typing import Any, cast
 
-from unity_rl.errors import DivergedError, InputError, PausedError
+from unity_rl.errors import (
+    DivergedError,
+    InputError,
+    PausedError,
+    RunError,
+    StoppedError,
+    is_out_of_memory,
+)
 from unity_rl.experience.collector import Collector, Controller, Source
 from unity_rl.experience.recordings import Recordings
 from unity_rl.experience.sides import Sides, behavior_of
@@ -35,12 +42,11 @@ class Trainer:
         settings: RunSettings,
         pool: Workers,
         folder: RunFolder,
-        begin: Callable[[Collection[Path]], None],
+        settings_files: Mapping[str, str],
         check_stop: Callable[[], None],
         occasion: Occasion,
         recordings: Recordings,
     ) -> None:
-        """``begin`` takes the folder over from an earlier run. It is put off as long as can be."""
         self.stopwatch = Stopwatch()
         self.game = game_fingerprint(settings)
         self.unmet: list[str] = []  # a sentence on each goal that the run fell short of
@@ -50,7 +56,7 @@ class Trainer:
         self._check_stop = check_stop
         self._device = hardware.choose_device(settings.device)
         self._roster = Roster(
-            settings, pool, folder, self._device, begin, occasion, recordings, self.game
+            settings, pool, folder, self._device, settings_files, occasion, recordings, self.game
         )
         self._learners = self._roster.learners
         self._curriculum = self._roster.curriculum
@@ -83,7 +89,7 @@ class Trainer:
             contextlib.ExitStack() as self._at_exit,  # runs last to first, whatever fails
             Progress(self._learners, self._occasion.show_progress) as progress,
         ):
-            self._at_exit.callback(self._export)
+            self._at_exit.push(self._export_at_exit)
             self._at_exit.callback(self._evaluator.close)
             self._at_exit.callback(self._roster.warn_of_absentees)
             self._prepare()
@@ -97,8 +103,8 @@ class Trainer:
                     break
                 except PausedError as pause:
                     self._pause(pause)
-        self._roster.warn_of_idle_settings()
-        self._report_unmet_goals(present)
+            self._roster.warn_of_idle_settings()
+            self._report_unmet_goals(present)
         return "solved" if all(learner.solved for learner in present) else "finished"
 
     def _prepare(self) -> None:
@@ -143,6 +149,8 @@ class Trainer:
             with stopwatch.timing("saving"):
                 for name in collected:
                     learners[name].log_and_save()
+                for learner in learners.values():
+                    learner.save_if_overdue()
             if self._league and self._league.change_team_if_due():
                 self._reset()
             for name, learner in learners.items():
@@ -207,8 +215,11 @@ class Trainer:
         logger.info("%s", pause)
         self._collector.forget_episodes()
         for learner in self._learners.values():
-            _save_now(learner)
-        self._export()
+            self._save(learner)
+        try:
+            self._export()
+        except RunError as failure:
+            logger.warning("%s", failure)
         for learner in self._learners.values():
             learner.awaits_outcomes = False
             if not learner.finished:  # the scene may be edited before the next Play
@@ -227,27 +238,36 @@ class Trainer:
 
         @self._at_exit.push
         def save_last(_: object, error: BaseException | None, __: object) -> None:
+            if error and is_out_of_memory(error):  # its frames hold what filled the memory
+                traceback.clear_frames(error.__traceback__)
             has_diverged = isinstance(error, DivergedError) and error.behavior == name
             was_refused = isinstance(error, InputError) and not learner.steps
             if not (has_diverged or was_refused):
-                _save_now(learner)
+                self._save(learner)
 
         return learner
 
+    def _save(self, learner: Learner) -> None:
+        """A run that is cut short before it has learned a thing does not replace an earlier one."""
+        has_learned = any(each.has_learned for each in self._learners.values())
+        if learner.learns and (has_learned or self._has_finished or not self._folder.is_replacing):
+            learner.save_last()
+
+    def _export_at_exit(self, _: object, error: BaseException | None, __: object) -> None:
+        try:
+            self._export()
+        except RunError as failure:
+            if error is None or isinstance(error, StoppedError | KeyboardInterrupt):
+                raise
+            logger.warning("%s", failure)  # the first failure is the one to report
+
     def _export(self) -> None:
+        if self._folder.is_replacing:
+            logger.info("This run has saved nothing, so the earlier one in its folder stays.")
+            return
         folders = {
-            self._folder.behavior(name): each
+            self._folder.behavior_path(name): each
             for name, each in self._learners.items()
             if each.learns
         }
         self.exporter.export(folders, self._curriculum, may_play=self._has_finished)
-
-
-def _save_now(learner: Learner) -> None:
-    if not learner.learns:
-        return
-    learner.saver.wait()
-    if not (learner.last_saved and learner.last_saved.exists()):
-        learner.save()
-        learner.saver.wait()
-    logger.info("Saved %s", learner.last_saved)

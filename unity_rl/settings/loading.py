@@ -4,7 +4,7 @@ import logging
 import os
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from importlib import resources
 from pathlib import Path
 from typing import Any, TypeVar
@@ -18,6 +18,7 @@ from unity_rl.settings.explaining import explain, nearest
 from unity_rl.settings.migration import migrate, stated_version
 from unity_rl.settings.mlagents.translating import Switches, TheirFile, is_theirs
 from unity_rl.settings.overrides import apply_overrides
+from unity_rl.settings.private import reveal
 from unity_rl.settings.run import FORMAT_VERSION, EnvSettings, RunSettings
 from unity_rl.settings.yaml_text import Document, KeyPath, parse_yaml, read_yaml
 
@@ -36,6 +37,7 @@ class Given:
     path: Path | None = None
     theirs: TheirFile | None = None  # if it was written for mlagents-learn
     is_preset: bool = False  # given by its name
+    as_stored: Mapping[str, Any] = field(default_factory=dict)  # with its private references
 
     @property
     def switches(self) -> Switches | None:
@@ -76,16 +78,19 @@ def read_config(config: Config) -> Given:
     return replace(_as_given(str(path), read_yaml(path), path), is_preset=True)
 
 
-def read_stored_config(path: Path) -> Given:
-    """A run folder's own. One that mlagents-learn made must not be mistaken for ours."""
-    document = read_yaml(path)
+def read_stored_config(path: Path, text: str | None = None) -> Given:
+    """A run folder's own, or the ``text`` of a copy. One of mlagents-learn's is refused.
+
+    Its ``env`` and ``env_args`` must go through ``trusted_launch`` before they are used.
+    """
+    document = read_yaml(path) if text is None else parse_yaml(text, str(path))
     if isinstance(document.data, dict) and is_theirs(document.data):
         raise InputError(
             f"{path.parent} was made by mlagents-learn, whose checkpoints unity-rl cannot load. "
             "Train under another --run-id. 'unity-rl eval' can play the .onnx files there."
         )
     given = _as_given(str(path), document, path)
-    return replace(given, document=replace(document, data=migrate(document.data)))
+    return replace(given, document=replace(document, data=migrate(given.document.data)))
 
 
 def dotted(overrides: Iterable[tuple[str, Any]]) -> dict[str, Any]:
@@ -169,10 +174,11 @@ def _as_given(source: str, document: Document, path: Path | None) -> Given:
             f"{source} holds no settings. Write them as 'key: value' lines; "
             "'unity-rl check sac' prints a complete example."
         )
+    as_stored, document = document.data, replace(document, data=reveal(document.data))
     if is_theirs(document.data):
         return Given(source, document, path, TheirFile(document, source))
     document.refuse_repeats(source)
     # Checked ahead of the keys, because a newer format is likely to have unknown ones.
     if (version := stated_version(document.data) or 0) > FORMAT_VERSION:
         raise newer_format(source, version)
-    return Given(source, document, path)
+    return Given(source, document, path, as_stored=as_stored)

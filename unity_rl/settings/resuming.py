@@ -7,6 +7,7 @@ those is a change by the user, so none reaches a run that has begun.
 import contextlib
 import json
 import logging
+import os
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -20,14 +21,14 @@ from unity_rl.settings.loading import (
     dotted,
     load_settings,
     newer_format,
-    read_stored_config,
     validate,
 )
 from unity_rl.settings.migration import migrate
 from unity_rl.settings.mlagents.behaviors import NOT_FROM_THE_FILE
 from unity_rl.settings.mlagents.translating import TheirFile, is_theirs
+from unity_rl.settings.private import LAUNCH_KEYS, is_concealed, reveal, trusted_launch
 from unity_rl.settings.run import OFF_BY_DEFAULT, BehaviorSettings, RunSettings
-from unity_rl.settings.yaml_text import Document, read_yaml
+from unity_rl.settings.yaml_text import Document
 
 # Of the record. Format 1 held the translation of a file of mlagents-learn's, and no flags.
 FORMAT_VERSION = 2
@@ -35,19 +36,34 @@ FORMAT_VERSION = 2
 _PLACE = ("run_id", "results_dir")
 # A file of mlagents-learn's gives these anew at each resume. They are not translated, and a run
 # stores paths in full, which no longer hold once its project has moved.
-_GIVEN_ANEW = (*_PLACE, "env", "initialize_from", "path", "table", "environment_parameters")
+_GIVEN_ANEW = (*_PLACE, *LAUNCH_KEYS, "initialize_from", "path", "table", "environment_parameters")
 # Such a file cannot say how a policy reads its sensors, so these outlast the flag that set them.
 _SENSOR_SETTINGS = ("float_image_order", "gym_image_layout", "renamed_sensors")
+# The config of a command that names none.
+NO_CONFIG: Mapping[str, Any] = {"default_settings": {}}
+
+Record = dict[str, Any]  # given_config.json
+_NO_RECORD: Record = {"format_version": FORMAT_VERSION, "config": None, "flags": {}}
 
 logger = logging.getLogger(__name__)
 
 
-def record_of(given: Given, overrides: Mapping[str, Any]) -> str:
+def record_of(given: Given, overrides: Mapping[str, Any]) -> Record:
     """The config as it was written, and the flags. The next resume finds the user's edits by it."""
     flags = dotted(overrides.items())
-    return _to_json(
-        {"format_version": FORMAT_VERSION, "config": given.document.data, "flags": flags}
-    )
+    record = {"format_version": FORMAT_VERSION, "config": given.document.data, "flags": flags}
+    return json.loads(json.dumps(record, default=str))
+
+
+def parse_record(text: str | bytes, source: str) -> Record | None:
+    """None if it is damaged."""
+    with contextlib.suppress(ValueError, KeyError, TypeError):
+        record = json.loads(text)
+        if record["format_version"] > FORMAT_VERSION:
+            raise newer_format(source, record["format_version"], FORMAT_VERSION)
+        config, flags = dict(record["config"]), dict(record.get("flags", {}))
+        return reveal({"format_version": FORMAT_VERSION, "config": config, "flags": flags})
+    return None
 
 
 def folder_to_resume(given: Given, overrides: Mapping[str, Any], configuration: str) -> Path:
@@ -61,41 +77,86 @@ def folder_to_resume(given: Given, overrides: Mapping[str, Any], configuration: 
             place = {"results_dir": own.parent, "run_id": own.name}
         flags = {key: overrides[key] for key in _PLACE if key in overrides}
         settings = load_settings({}, place | flags)
-    folder = Path(settings.results_dir, settings.run_id or given.default_run_id)
-    if not (user_path(folder) / configuration).is_file():
-        raise InputError(
-            f"There is no run to resume in {folder}. Check --run-id and --results-dir, or leave "
-            "out --resume to start one."
-        )
-    return user_path(folder)
+    results = "results" if is_concealed(settings.results_dir) else settings.results_dir
+    return user_path(Path(results, settings.run_id or given.default_run_id))
 
 
 def resumed_settings(
-    configuration: Path, record_path: Path, given: Given, overrides: Mapping[str, Any]
-) -> tuple[RunSettings, str]:
+    earlier: Given, record: Record | None, given: Given, overrides: Mapping[str, Any]
+) -> tuple[RunSettings, Record]:
     """The settings, and the record to keep. Earlier flags hold until something replaces them.
 
     With a file of mlagents-learn's they do not, as with that tool.
     """
-    earlier = read_stored_config(configuration)
-    old, record = load_settings(earlier), _read_record(record_path)
-    new_record = record_of(given, overrides)
-    if given.theirs:
-        return _with_their_edits(old, record, given, overrides), new_record
+    old, new_record = load_settings(earlier), record_of(given, overrides)
+    if given.theirs and (given.path or given.document.data != NO_CONFIG):
+        settings = _with_their_edits(old, record, given, overrides)
+    else:
+        settings, new_record = _with_our_edits(earlier, record, given, overrides)
+        chosen = {
+            key: getattr(settings, key)
+            for key in LAUNCH_KEYS
+            if key in overrides or _is_from(given, key, settings, old)
+        }
+        settings = settings.model_copy(update=trusted_launch(earlier.as_stored, chosen))
+    stated = dotted(given.document.data.items()) | dotted(overrides.items())
+    if not any(key.endswith("keep_checkpoints") for key in stated):
+        settings = _keeping_checkpoints(settings, old)
+    return settings, new_record
 
-    written = json.loads(new_record)["config"]
-    is_own_configuration = written == read_yaml(configuration).data
-    before = {} if is_theirs(record["config"]) else _comparable(record["config"])
-    now = _comparable(written, warn=not is_own_configuration)
-    edited = earlier.document.data
-    if not is_own_configuration:
-        edited = _with_edits(edited, before, now)
+
+def _is_from(given: Given, key: str, settings: RunSettings, old: RunSettings) -> bool:
+    """Whether the config that the user named gives this value, and not the run folder alone."""
+    value, named = getattr(settings, key), given.document.data.get(key)
+    if is_concealed(value):
+        return False
+    if value != getattr(old, key):
+        return True
+    if key == "env_args":
+        return bool(named) and list(map(str, named)) == list(value)
+    return _is_same_path(value, named)
+
+
+def _is_same_path(stored: Any, named: Any) -> bool:
+    """A run stores its paths in full."""
+    is_path = isinstance(named, str | os.PathLike)
+    return is_path and stored in (named, os.path.abspath(user_path(named)))  # noqa: PTH100
+
+
+def _keeping_checkpoints(settings: RunSettings, old: RunSettings) -> RunSettings:
+    """A default must not delete what the run was told to keep. 0 keeps all."""
+
+    def most(own: BehaviorSettings, before: BehaviorSettings) -> dict[str, int]:
+        counts = own.keep_checkpoints, before.keep_checkpoints
+        return {"keep_checkpoints": min(counts) and max(counts)}
+
+    behaviors = {
+        name: each.model_copy(update=most(each, old.for_behavior(name)))
+        for name, each in settings.per_behavior.items()
+    }
+    shared = most(settings, old)
+    for name in old.per_behavior.keys() - behaviors.keys():
+        shared = most(settings.model_copy(update=shared), old.per_behavior[name])
+    return settings.model_copy(update={**shared, "per_behavior": behaviors})
+
+
+def _with_our_edits(
+    earlier: Given, record: Record | None, given: Given, overrides: Mapping[str, Any]
+) -> tuple[RunSettings, Record]:
+    assert earlier.path
+    old, run, new_record = load_settings(earlier), earlier.path.parent, record_of(given, overrides)
+    is_own_configuration = given.as_stored == earlier.as_stored
+    adds_nothing = is_own_configuration or given.theirs is not None
+    recorded = record["config"] if record else {}
+    before = {} if is_theirs(recorded) else _comparable(recorded)
+    now = before if adds_nothing else _comparable(new_record["config"], warn=True)
+    edited = _with_edits(earlier.document.data, before, now)
 
     name = (dotted(edited.items()) | dotted(overrides.items())).get("algorithm.name", "sac")
     wanted, trained = algorithm_name({"name": name}), old.algorithm.name
     if trained not in (wanted, name):
         raise InputError(
-            f"The run in {configuration.parent} was trained with {trained}, so it cannot resume "
+            f"The run in {run} was trained with {trained}, so it cannot resume "
             f"with {wanted}. Give its own config, or choose another --run-id."
         )
     if given.is_preset and now != before:
@@ -104,10 +165,32 @@ def resumed_settings(
             "settings: use --set to change one.",
             given.default_run_id,
         )
-    if given.is_preset or is_own_configuration:
-        edited, new_record = earlier.document.data, _to_json(record)
-    place = {"results_dir": configuration.parent.parent, "run_id": configuration.parent.name}
-    return validate(RunSettings, Document(edited, {}), {**overrides, **place}), new_record
+    place = {"results_dir": run.parent, "run_id": run.name}
+
+    def settings_of(data: dict[str, Any]) -> RunSettings:
+        return validate(RunSettings, Document(data, {}), {**overrides, **place})
+
+    if given.is_preset or adds_nothing:
+        return settings_of(earlier.document.data), record or _NO_RECORD
+    if record:
+        return settings_of(edited), new_record
+    # Nothing tells an edit of the config from a flag that once replaced its value.
+    kept, stated = settings_of(earlier.document.data), dotted(now.items())
+    values = dotted(kept.to_dict().items())
+    supplied = {key: stated[key] for key in values if key in stated and is_concealed(values[key])}
+    differences = [
+        key
+        for key in describe_changes(kept, settings_of(edited))
+        if key not in supplied and not _is_same_path(values.get(key), stated.get(key))
+    ]
+    if differences:
+        logger.warning(
+            "The run has lost its record of earlier flags, so it keeps its own value of %s, where "
+            "%s has another. Use --set to change one.",
+            *(", ".join(sorted(differences)), given.source),
+        )
+    overrides = {**supplied, **overrides}
+    return settings_of(earlier.document.data), new_record
 
 
 def describe_changes(old: RunSettings, new: RunSettings) -> dict[str, str]:
@@ -118,21 +201,6 @@ def describe_changes(old: RunSettings, new: RunSettings) -> dict[str, str]:
         for key in before | after
         if before.get(key) != after.get(key) and key not in (*_PLACE, "per_behavior")
     }
-
-
-def _to_json(record: dict[str, Any]) -> str:
-    return json.dumps(record, default=str, indent=2) + "\n"
-
-
-def _read_record(path: Path) -> dict[str, Any]:
-    """If it is lost or damaged, everything that the config now says counts as an edit."""
-    config, flags = {}, {}
-    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-        record = json.loads(path.read_bytes())
-        if record["format_version"] > FORMAT_VERSION:
-            raise newer_format(str(path), record["format_version"], FORMAT_VERSION)
-        config, flags = dict(record["config"]), dict(record.get("flags", {}))
-    return {"format_version": FORMAT_VERSION, "config": config, "flags": flags}
 
 
 def _comparable(config: dict[str, Any], warn: bool = False) -> dict[str, Any]:
@@ -158,7 +226,7 @@ def _with_edits(stored: Any, before: dict[str, Any], now: dict[str, Any]) -> dic
 
 
 def _with_their_edits(
-    old: RunSettings, record: dict[str, Any], given: Given, overrides: Mapping[str, Any]
+    old: RunSettings, record: Record | None, given: Given, overrides: Mapping[str, Any]
 ) -> RunSettings:
     """Translate the recorded file and the given one alike. Where they agree, nothing was edited."""
     now, before = load_settings(given, overrides), _translate_again(record)
@@ -183,9 +251,9 @@ def _with_their_edits(
     return validate(RunSettings, Document(data, {}), {})
 
 
-def _translate_again(record: dict[str, Any]) -> RunSettings | None:
+def _translate_again(record: Record | None) -> RunSettings | None:
     """What the recorded file and flags mean today, if the record holds such a file."""
-    if is_theirs(record["config"]):
+    if record and is_theirs(record["config"]):
         document = Document(record["config"], {})
         with contextlib.suppress(InputError):
             file = TheirFile(document, "", quiet=True)

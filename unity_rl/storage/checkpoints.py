@@ -17,6 +17,7 @@ from unity_rl.errors import DamagedError, DivergedError, InputError
 from unity_rl.networks.policy import Policy
 from unity_rl.settings.algorithms import AlgorithmSettings, LearningSettings
 from unity_rl.settings.migration import migrate_algorithm
+from unity_rl.settings.private import conceal
 from unity_rl.settings.run import FORMAT_VERSION as SETTINGS_VERSION
 from unity_rl.steps import Spec
 from unity_rl.storage.folder import is_folder_of
@@ -47,9 +48,10 @@ class Checkpoint:
     curriculum: dict[str, Any] = field(default_factory=dict)
     group_returns: list[float] = field(default_factory=list)
     self_play: dict[str, Any] = field(default_factory=dict)
-    # Format 4 has neither of these.
+    # Format 4 has none of these.
     scoring: dict[str, Any] = field(default_factory=dict)  # see runs.scores
     game: str | None = None  # its fingerprint
+    settings_files: dict[str, str] = field(default_factory=dict)  # a copy of the run's
 
     def policy(self) -> Policy:
         with torch.random.fork_rng(devices=[]):
@@ -66,7 +68,7 @@ def serialize(checkpoint: Checkpoint) -> memoryview:
         "format_version": FORMAT_VERSION,
         "settings_version": SETTINGS_VERSION,
         "spec": checkpoint.spec.to_dict(),
-        "settings": checkpoint.settings.model_dump(mode="json"),
+        "settings": conceal(checkpoint.settings.model_dump(mode="json")),
     }
     buffer = io.BytesIO()
     torch.save(contents, buffer)

@@ -20,7 +20,7 @@ from tensorboardX.proto.summary_pb2 import Summary
 from tensorboardX.record_writer import masked_crc32c
 from tensorboardX.summary import make_histogram, text
 
-from unity_rl.storage.folder import EVENTS_PREFIX
+from unity_rl.storage.folder import EVENTS_PREFIX, PARTIAL, RunFolder
 
 RETURN_TAG = "Environment/Cumulative Reward"
 LENGTH_TAG = "Environment/Episode Length"
@@ -28,6 +28,7 @@ EVALUATION_TAG = "Evaluation/Mean Return"
 SECONDS_TAG = "Time/Seconds"
 
 _HISTOGRAM_BINS = 30
+_MOST_UNWRITTEN_BYTES = 64 * 2**20
 # A record is its length, that length's checksum, an event, and the event's checksum.
 _LENGTH, _CHECKSUM = struct.Struct("<Q"), struct.Struct("<I")
 
@@ -41,12 +42,20 @@ class Point(NamedTuple):
 
 
 class EventLog:
-    def __init__(self, folder: Path, first_step: int) -> None:
+    def __init__(self, run: RunFolder, folder: Path, first_step: int) -> None:
         """Points from ``first_step`` on in earlier files, which a killed run left, are voided."""
         seconds, nanoseconds = divmod(time.time_ns(), 10**9)
-        self._path: Path | None = folder / f"{EVENTS_PREFIX}{seconds}.{nanoseconds:09d}"
-        self._append(file_version="brain.Event:2")
-        self._append(step=first_step, session_log=SessionLog(status=SessionLog.START))
+        self._run = run
+        # While the name ends so, TensorBoard shows it and the earlier run's plot does not.
+        suffix = PARTIAL if run.is_replacing else ""
+        self._path = folder / f"{EVENTS_PREFIX}{seconds}.{nanoseconds:09d}{suffix}"
+        self._header = _record(file_version="brain.Event:2") + _record(
+            step=first_step, session_log=SessionLog(status=SessionLog.START)
+        )
+        self._size = 0  # of the whole records in the file
+        self._unwritten = bytearray()
+        self._is_failing = False
+        self.flush()
 
     def write(
         self, step: int, scalars: Mapping[str, float], histograms: Mapping[str, np.ndarray] = {}
@@ -61,25 +70,49 @@ class EventLog:
     def write_text(self, step: int, tag: str, markdown: str) -> None:
         self._append(step=step, summary=text(tag, markdown))
 
-    def _append(self, **fields: Any) -> None:
-        if self._path is None:
-            return
-        event = Event(wall_time=time.time(), **fields).SerializeToString()
-        parts = _LENGTH.pack(len(event)), event
+    def flush(self) -> None:
+        """What cannot be written now waits for the next call."""
         try:
+            self._run.check_in_place()
             with self._path.open("ab") as file:
-                file.write(b"".join(part + _CHECKSUM.pack(masked_crc32c(part)) for part in parts))
+                if file.tell() != self._size:  # it was deleted, or a write was cut short
+                    self._size = file.truncate(self._size if file.tell() > self._size else 0)
+                size = file.write((b"" if self._size else self._header) + self._unwritten)
+            self._size += size
+            self._unwritten.clear()
+            if self._path.suffix == PARTIAL and not self._run.is_replacing:
+                self._path = self._path.replace(self._path.with_suffix(""))
+            self._is_failing = False
         except OSError as error:
-            logger.warning(
-                "Cannot write %s: %s. TensorBoard stops here.", self._path, error.strerror
-            )
-            self._path = None
+            if not (self._is_failing or isinstance(error, FileNotFoundError)):
+                problem = self._run.explain(error, self._path)
+                logger.warning("TensorBoard's points wait in memory. %s", problem)
+            self._is_failing = True
+
+    def close(self) -> None:
+        if not self._run.is_replacing:
+            return self.flush()
+        with contextlib.suppress(OSError):  # the earlier run stays, and these points are not its
+            self._path.unlink()
+            self._path.parent.rmdir()
+
+    def _append(self, **fields: Any) -> None:
+        if len(self._unwritten) < _MOST_UNWRITTEN_BYTES:
+            self._unwritten += _record(**fields)
+        self.flush()
+
+
+def _record(**fields: Any) -> bytes:
+    event = Event(wall_time=time.time(), **fields).SerializeToString()
+    parts = _LENGTH.pack(len(event)), event
+    return b"".join(part + _CHECKSUM.pack(masked_crc32c(part)) for part in parts)
 
 
 def read_scalars(folder: Path) -> dict[str, list[Point]]:
     """By tag, in order of step, over all the launches of a run."""
     scalars: dict[str, list[Point]] = defaultdict(list)
-    for path in sorted(folder.glob(f"{EVENTS_PREFIX}*")):
+    paths = sorted(folder.glob(f"{EVENTS_PREFIX}*"))
+    for path in [path for path in paths if path.suffix != PARTIAL] or paths:
         for event in read_events(path):
             if event.session_log.status == SessionLog.START:
                 for points in scalars.values():

@@ -1,12 +1,17 @@
 """The layout of a run's folder, and writing to it safely."""
 
 import contextlib
+import errno
 import hashlib
 import json
+import logging
 import os
 import re
+import shutil
+import tempfile
+import threading
 import unicodedata
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
@@ -22,30 +27,29 @@ LOGS = "run_logs"
 EVALUATION_LOGS = f"{LOGS}/evaluation"
 GIVEN_CONFIG = f"{LOGS}/given_config.json"
 CHECKPOINT_PATTERN = "checkpoint-*.pt"
+CHECKPOINT_NAME = re.compile(
+    r"checkpoint-(?P<step>\d+)(_(?P<kind>return|eval|elo)(?P<score>-?\d+(\.\d+)?(e[+-]\d+)?))?\.pt"
+)
 EVENTS_PREFIX = "events.out.tfevents."
-REPLAY_PATTERN = "replay/rows-*.npz"
+REPLAY = "replay"
+REPLAY_PATTERN = f"{REPLAY}/rows-*.npz"
 SHIPPED = "shipped.json"
 INFERENCE = "inference"
 DAMAGED = ".damaged"
+PARTIAL = ".partial"
+_INITIAL = "initial.pt"
 _LOCK = ".lock"
-_PARTIAL = ".partial"
 
-_LOG_FILES = tuple(
-    f"{folder}/Player-*.{kind}" for folder in (EVALUATION_LOGS, LOGS) for kind in ("log", "out")
+# What a run writes, by its path in the run. Any other name is the user's.
+_LOG_FILE = rf"({LOGS}|{EVALUATION_LOGS})/Player-\d+(-failed)?\.(log|out)"
+_RESULT_FILE = (
+    rf"[^/]+/({CHECKPOINT_NAME.pattern}({DAMAGED})?|{SHIPPED}|{REPLAY}/rows-\d+-\d+\.npz"
+    rf"|({INFERENCE}/)?{EVENTS_PREFIX}\d+\.\d{{9}})"
 )
-_BEHAVIOR_FILES = (
-    f"*/{REPLAY_PATTERN}",
-    f"*/{CHECKPOINT_PATTERN}",
-    f"*/{CHECKPOINT_PATTERN}{DAMAGED}",
-    f"*/{SHIPPED}",
-    f"*/{INFERENCE}/{EVENTS_PREFIX}*",
-    f"*/{EVENTS_PREFIX}*",
-)
-_UNFINISHED_FILES = tuple(
-    name + _PARTIAL
-    for name in (f"*/{REPLAY_PATTERN}", f"*/{CHECKPOINT_PATTERN}", f"*/{SHIPPED}", "*.onnx")
-)
+_UNFINISHED_FILE = rf"({_RESULT_FILE}|[^/]+\.onnx)({PARTIAL})+"
 _WINDOWS_DEVICES = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\..*)?", re.IGNORECASE)
+
+logger = logging.getLogger(__name__)
 
 
 class RunFolder:
@@ -53,89 +57,263 @@ class RunFolder:
         self.path = user_path(path).absolute()
         self.resumed = resumed
         self.logs = self.path / LOGS
-        self.holds_earlier_run = False
+        self.holds_earlier_run = False  # which stays as it is, until ``begin``
+        self.settings_files: Mapping[str, str] = {}  # their text, by path in the run
         self._behavior_folders: dict[str, Path] = {}
+        self._replaced: list[Path] = []  # an earlier run's files, which go at the first save
+        self._sources: Collection[Path] = ()
+        self._locks = contextlib.ExitStack()
+        self._lock_file: os.stat_result | None = None
+        self._mutex = threading.Lock()  # each behaviour saves on a thread of its own
+
+    @property
+    def is_replacing(self) -> bool:
+        """Whether this run has begun, and an earlier one is here until it has saved."""
+        return bool(self._replaced)
 
     @contextlib.contextmanager
     def claim(self, force: bool) -> Iterator[None]:
-        """Hold the folder for one trainer. An earlier run's results stay until ``begin``."""
-        with contextlib.ExitStack() as stack:
+        """Hold the folder for one trainer."""
+        with self._locks:
             try:
-                self.path.mkdir(parents=True, exist_ok=True)
-                stack.enter_context(filelock.FileLock(self.path / _LOCK, timeout=0))
+                self._lock()
                 self.holds_earlier_run = self.resumed or self._holds_something()
                 if self.holds_earlier_run and not (force or self.resumed):
                     raise InputError(
                         f"The run folder {self.path} already exists. Add --resume to carry on, "
                         "choose another --run-id, or add --force to overwrite that run."
                     )
+                self._check_writable(self.path, self.logs, self.path / EVALUATION_LOGS)
                 if not self.resumed:
-                    self._remove(_LOG_FILES)
+                    self._remove(_LOG_FILE)
             except filelock.Timeout as error:
                 raise InputError(
                     f"Another trainer is writing to {self.path}. Choose another --run-id."
                 ) from error
             except OSError as error:
-                raise InputError(
-                    f"Cannot write to {self.path}: {error.strerror}. Choose another --results-dir."
-                ) from error
+                raise InputError(self.explain(error)) from error
             yield
 
-    def begin(self, configuration: str, given_config: str, spared: Collection[Path] = ()) -> None:
-        """Write this run's settings. Unless it is resumed, an earlier run's results go."""
-        self._remove((SUMMARY, *_UNFINISHED_FILES))
-        if not self.resumed:
-            for checkpoint in list(self.path.glob(f"*/{CHECKPOINT_PATTERN}")):
-                if checkpoint.parent not in spared:
-                    model_path(checkpoint.parent).unlink(missing_ok=True)
-            self._remove(_BEHAVIOR_FILES, spared)
+    def begin(
+        self,
+        settings_files: Mapping[str, str],
+        spared: Collection[Path] = (),
+        sources: Collection[Path] = (),
+    ) -> None:
+        """Make the folder this run's. ``spared`` are the user's folders, and ``sources`` the
+        checkpoints that the run starts from."""
+        self.settings_files = settings_files
+        earlier = [] if self.resumed else self._find(_RESULT_FILE, spared)
+        trained = {path.parent for path in earlier if ".pt" in path.suffixes}
+        names = (SUMMARY,) if self.resumed else (SUMMARY, *settings_files)
+        others = [*map(model_path, trained), *(self.path / name for name in names)]
+        earlier += filter(os.path.lexists, others)
+        real_sources = set(map(os.path.realpath, sources))
+        self._sources = [path for path in earlier if os.path.realpath(path) in real_sources]
+        self._remove(_UNFINISHED_FILE)
+        try:
+            with self._set_aside(earlier, is_trial=bool(trained)):
+                pass
+        except OSError as error:
+            raise InputError(
+                f"Cannot remove {error.filename}: {error.strerror}. The earlier run is untouched. "
+                "Close any program that has that file open, or choose another --run-id."
+            ) from error
         self.holds_earlier_run = False
-        self.write_text(CONFIGURATION, configuration)
-        self.logs.mkdir(exist_ok=True)
-        self.write_text(GIVEN_CONFIG, given_config)
+        if trained:
+            self._replaced = earlier
+        else:
+            self._write_settings()
 
     def adopt(self, name: str, folder: Path) -> None:
         """Keep a resumed behaviour in the folder that it has."""
         self._behavior_folders[name] = folder
 
+    def behavior_path(self, name: str) -> Path:
+        taken = [path.name for path in self._behavior_folders.values()]
+        return self._behavior_folders.get(name) or self.path / safe_name(name, taken)
+
     def behavior(self, name: str) -> Path:
-        if name not in self._behavior_folders:
-            taken = [path.name for path in self._behavior_folders.values()]
-            self._behavior_folders[name] = self.path / safe_name(name, taken)
-            self._behavior_folders[name].mkdir(exist_ok=True)
-        return self._behavior_folders[name]
+        """Its folder, ready to be written to."""
+        folder = self._behavior_folders[name] = self.behavior_path(name)
+        try:
+            self._check_writable(folder, folder / REPLAY, folder / INFERENCE)
+            folder.mkdir(exist_ok=True)
+        except OSError as error:
+            raise InputError(self.explain(error)) from error
+        return folder
+
+    def check_in_place(self) -> None:
+        """Raises ``OSError`` if the folder was moved or deleted, even if another has its name."""
+        if self._lock_file and not os.path.samestat(self._lock_file, (self.path / _LOCK).stat()):
+            raise FileNotFoundError(errno.ENOENT, "The run's folder is gone", str(self.path))
+
+    def restore(self, folder: Path) -> bool:
+        """Make again what was moved or deleted. Returns whether that behaviour's folder was."""
+        with self._mutex:
+            try:
+                self.check_in_place()
+            except OSError:
+                self._claim_again()
+            if not (self.is_replacing or (self.path / CONFIGURATION).exists()):
+                self._write_settings()
+            is_missing = not folder.is_dir()
+            folder.mkdir(exist_ok=True)
+            return is_missing
+
+    def write_checkpoint(self, path: Path, contents: memoryview) -> None:
+        """The first one takes the place of an earlier run, all at once or not at all."""
+        with self._mutex:
+            if not self.is_replacing:
+                return write_bytes(path, contents)
+            write_bytes(written := path.with_name(path.name + PARTIAL), contents)
+            with self._set_aside(list(filter(os.path.lexists, self._replaced))) as moved:
+                written.replace(path)
+                self._replaced = []
+                for source in self._sources:  # another behaviour may be long in saving, or absent
+                    if source in moved and source.parent != path.parent:
+                        moved.pop(source).replace(source.with_name(_INITIAL))
+            self._write_settings()
 
     def write_text(self, name: str, text: str) -> None:
-        with replacing(self.path / name) as file:
-            file.write(text.encode("utf-8", errors="backslashreplace"))
+        write_bytes(self.path / name, text.encode("utf-8", errors="backslashreplace"))
+
+    def explain(self, error: OSError, path: Path | None = None) -> str:
+        """A failed write, with advice that follows from its cause."""
+        advice = {
+            errno.EACCES: "Make that folder writable, or choose another --results-dir.",
+            errno.EPERM: "Make that folder writable, or choose another --results-dir.",
+            errno.EROFS: "Choose a --results-dir on a disk that can be written to.",
+            errno.EFBIG: "Raise the limit on the size of files, or choose another --results-dir.",
+        }.get(error.errno or 0, "Check that folder, or choose another --results-dir.")
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            advice = self._advise_on_space()
+        place = path or error.filename or self.path
+        return f"Cannot write to {place}: {error.strerror or error}. {advice}"
+
+    def _advise_on_space(self) -> str:
+        kinds = {
+            "replay, which you can delete and turn off with save_replay: false": REPLAY_PATTERN,
+            "checkpoints, of which keep_checkpoints sets the number": CHECKPOINT_PATTERN,
+            "TensorBoard's files, which a larger log_interval keeps smaller": f"{EVENTS_PREFIX}*",
+            f"the players' logs in {LOGS}, which you can delete": "Player-*",
+        }
+        with contextlib.suppress(OSError):
+            size, kind = max(
+                (sum(file.stat().st_size for file in self.path.rglob(pattern)), kind)
+                for kind, pattern in kinds.items()
+            )
+            if size > min(2**30, shutil.disk_usage(self.path).total / 20):
+                return f"Free some space. This run has {size / 1e6:,.0f} MB of {kind}."
+        return "Free some space. This run takes little of it, so look at what else is on that disk."
+
+    def _lock(self) -> None:
+        self.path.mkdir(parents=True, exist_ok=True)
+        self._refuse_link(self.path / _LOCK)
+        self._locks.enter_context(filelock.FileLock(self.path / _LOCK, 0, thread_local=False))
+        self._lock_file = (self.path / _LOCK).stat()
+
+    def _claim_again(self) -> None:
+        taken = OSError(errno.EEXIST, "Another run has taken this run's folder", str(self.path))
+        with contextlib.suppress(FileNotFoundError):
+            found = (self.path / CONFIGURATION).read_text("utf-8", "replace")
+            if found != self.settings_files.get(CONFIGURATION):
+                raise taken
+        try:
+            self._lock()
+        except filelock.Timeout as error:
+            raise taken from error
+        logger.warning("%s was moved or deleted, so the run saves there afresh.", self.path)
+
+    def _write_settings(self) -> None:
+        self.logs.mkdir(exist_ok=True)
+        for name, text in self.settings_files.items():
+            self.write_text(name, text)
+
+    def _check_writable(self, *folders: Path) -> None:
+        for folder in folders:
+            self._refuse_link(folder)
+            try:
+                tempfile.TemporaryFile(dir=folder).close()
+            except FileNotFoundError:  # it is made when it is needed
+                continue
+            except OSError as error:
+                raise OSError(error.errno, error.strerror, str(folder)) from error
+
+    def _refuse_link(self, path: Path) -> None:
+        if self._leads_out(path):
+            raise InputError(
+                f"{path} is a link to {os.path.realpath(path)}, and a run writes nothing outside "
+                "its folder. Remove the link. To use another disk, give --results-dir."
+            )
+
+    def _leads_out(self, path: Path) -> bool:
+        return not Path(os.path.realpath(path)).is_relative_to(os.path.realpath(self.path))
 
     def _holds_something(self) -> bool:
         """A run that ended before it had anything to save does not block another attempt."""
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
             summary = json.loads((self.path / SUMMARY).read_bytes())
             if summary["status"] in ("failed", "stopped") and not summary["behaviors"]:
-                return any(self.path.glob(f"*/{CHECKPOINT_PATTERN}"))
+                return holds_checkpoints(self.path) or any(self.path.glob("*.onnx"))
         return any(entry.name not in (_LOCK, LOGS) for entry in self.path.iterdir())
 
-    def _remove(self, patterns: tuple[str, ...], spared: Collection[Path] = ()) -> None:
-        for pattern in patterns:
-            for file in list(self.path.glob(pattern)):
-                inner = [self.path / each for each in file.relative_to(self.path).parents[:-1]]
-                if file.is_file() and not any(
-                    folder.is_symlink() or folder in spared for folder in inner
-                ):
-                    file.unlink()
-                    with contextlib.suppress(OSError):  # they stay while they hold other files
-                        for folder in inner:
-                            folder.rmdir()
+    def _find(self, pattern: str, spared: Collection[Path] = ()) -> list[Path]:
+        return [
+            file
+            for depth in ("*", "*/*", "*/*/*")
+            for file in self.path.glob(depth)
+            if re.fullmatch(pattern, file.relative_to(self.path).as_posix())
+            and not (file.is_dir() or self._leads_out(file.parent))
+            and not any(folder in spared for folder in file.parents)
+        ]
+
+    def _remove(self, pattern: str) -> None:
+        for file in self._find(pattern):
+            with contextlib.suppress(OSError):  # nothing depends on their being gone
+                file.unlink()
+
+    @contextlib.contextmanager
+    def _set_aside(self, files: list[Path], is_trial: bool = False) -> Iterator[dict[Path, Path]]:
+        """Remove all these files or none. They come back if the body fails, or after a trial."""
+        moved: dict[Path, Path] = {}
+        aside = Path(tempfile.mkdtemp(prefix=".replaced-", dir=self.path))
+        is_done = False
+        try:
+            for file in files:
+                place = aside / file.relative_to(self.path)
+                place.parent.mkdir(parents=True, exist_ok=True)
+                moved[file] = file.replace(place)
+            yield moved
+            is_done = not is_trial
+        finally:
+            for file, place in () if is_done else moved.items():
+                place.replace(file)
+            shutil.rmtree(aside, ignore_errors=True)
+        emptied = {
+            folder for file in files for folder in file.parents if self.path in folder.parents
+        }
+        for folder in sorted(emptied - {self.logs, *self._behavior_folders.values()}, reverse=True):
+            with contextlib.suppress(OSError):  # it stays while it holds other files
+                folder.rmdir()
+
+
+def holds_checkpoints(run: Path) -> bool:
+    return any(run.glob(f"*/{CHECKPOINT_PATTERN}"))
+
+
+def is_run(folder: Path) -> bool:
+    if not os.path.isdir(folder):  # noqa: PTH112 (never raises)
+        return False
+    return (folder / CONFIGURATION).is_file() or holds_checkpoints(folder)
 
 
 def existing_run(run: str | os.PathLike[str]) -> Path:
     folder = user_path(run)
     refuse_wrong_file(folder, "a run's folder")
-    if not os.path.isfile(folder / CONFIGURATION):  # noqa: PTH113 (never raises)
+    if not is_run(folder):
         raise InputError(
-            f"{folder} is not a run folder: it has no {CONFIGURATION}. "
+            f"{folder} is not a run folder: it has neither {CONFIGURATION} nor checkpoints. "
             "Give the folder that training made, such as results/reacher."
         )
     return folder
@@ -149,7 +327,7 @@ def safe_name(behavior: str, taken: Collection[str] = ()) -> str:
         safe != behavior
         or not safe
         or folded in {*map(str.casefold, taken), CONFIGURATION, SUMMARY, LOGS}
-        or folded.endswith((".onnx", _PARTIAL))
+        or folded.endswith((".onnx", PARTIAL))
         or _WINDOWS_DEVICES.fullmatch(safe)
     ):
         return f"{safe.replace('.', '_')}_{hashlib.sha256(behavior.encode()).hexdigest()[:8]}"
@@ -167,12 +345,18 @@ def model_path(behavior_folder: Path) -> Path:
     return behavior_folder.with_name(f"{behavior_folder.name}.onnx")
 
 
+def write_bytes(path: Path, contents: bytes | memoryview) -> None:
+    with replacing(path) as file:
+        file.write(contents)
+
+
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[IO[Any]]:
     """Write a file so that it is either whole or untouched, whenever the process dies."""
-    partial = path.with_name(path.name + _PARTIAL)
+    partial = path.with_name(path.name + PARTIAL)
     try:
-        with partial.open("wb") as file:
+        partial.unlink(missing_ok=True)  # a downloaded run may hold a link by this name
+        with partial.open("xb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())

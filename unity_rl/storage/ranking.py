@@ -7,11 +7,7 @@ import re
 from collections.abc import Collection
 from pathlib import Path
 
-from unity_rl.storage.folder import CHECKPOINT_PATTERN, DAMAGED
-
-_NAME = re.compile(
-    r"checkpoint-(?P<step>\d+)(_(?P<kind>return|eval|elo)(?P<score>-?\d+(\.\d+)?(e[+-]\d+)?))?\.pt"
-)
+from unity_rl.storage.folder import CHECKPOINT_NAME, CHECKPOINT_PATTERN, DAMAGED
 
 
 def checkpoint_name(steps: int, score: float | None, kind: str) -> str:
@@ -25,13 +21,15 @@ def step_of(path: Path) -> int:
 
 
 def evaluation_score(path: Path) -> float | None:
-    parts = _NAME.fullmatch(path.name)  # a user's copy may have any name
+    parts = CHECKPOINT_NAME.fullmatch(path.name)  # a user's copy may have any name
     return float(parts["score"]) if parts and parts["kind"] == "eval" else None
 
 
 def ranked(folder: Path) -> list[Path]:
     """From oldest to latest."""
-    paths = [path for path in folder.glob(CHECKPOINT_PATTERN) if _NAME.fullmatch(path.name)]
+    paths = [
+        path for path in folder.glob(CHECKPOINT_PATTERN) if CHECKPOINT_NAME.fullmatch(path.name)
+    ]
     return sorted(paths, key=lambda path: (step_of(path), _parts(path)["kind"] == "eval", path))
 
 
@@ -55,7 +53,7 @@ def by_their_name(path: Path) -> Path:
 
 
 def latest_step(run: Path) -> int:
-    names = (_NAME.fullmatch(path.name) for path in run.glob(f"*/{CHECKPOINT_PATTERN}"))
+    names = (CHECKPOINT_NAME.fullmatch(path.name) for path in run.glob(f"*/{CHECKPOINT_PATTERN}"))
     return max((int(match["step"]) for match in names if match), default=0)
 
 
@@ -82,6 +80,6 @@ def set_aside_later_than(sound: Path) -> None:
 
 
 def _parts(path: Path) -> re.Match[str]:
-    match = _NAME.fullmatch(path.name)
+    match = CHECKPOINT_NAME.fullmatch(path.name)
     assert match, path
     return match

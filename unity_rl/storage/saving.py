@@ -1,6 +1,10 @@
 """Writing one behaviour's checkpoints and replay, on a thread, while training goes on."""
 
+import contextlib
+import errno
 import logging
+import tempfile
+import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -10,63 +14,115 @@ import numpy as np
 
 from unity_rl.errors import RunError
 from unity_rl.experience.replay import Replay
+from unity_rl.settings.private import private_folder
 from unity_rl.storage.checkpoints import Checkpoint, serialize
-from unity_rl.storage.folder import replacing
+from unity_rl.storage.folder import RunFolder, write_bytes
 from unity_rl.storage.ranking import highest_scoring, prune_checkpoints, ranked, step_of
 from unity_rl.storage.replay_files import ReplayFiles
 from unity_rl.storage.shipped import read_shipped
 
 # Replay is written as it grows, so that no checkpoint has more than this left to copy.
 PART_BYTES = 16 * 1024**2
+RETRY_SECONDS = 5.0  # also how often the latest checkpoint is looked for
+GIVE_UP_SECONDS = 60.0
 
 logger = logging.getLogger(__name__)
 
 
 class Saver:
-    def __init__(self, folder: Path, keep: int, replay: Replay | None) -> None:
+    """The thread changes its members only between ``_submit`` and ``wait``."""
+
+    def __init__(self, run: RunFolder, folder: Path, keep: int, replay: Replay | None) -> None:
         """``replay`` is None if none is to be saved. What it already holds came from the folder."""
+        self._run = run
         self._folder = folder
         self._keep = keep
         self._interim: set[Path] = set()
         self._comparable_since = 0
-        self._first_new_step = 1 + max(map(step_of, ranked(folder)), default=-1)
-        shipped = read_shipped(folder)  # by an earlier launch; it stays until another beats it
+        resumed = ranked(folder) if run.resumed else []
+        self._first_new_step = 1 + max(map(step_of, resumed), default=-1)
+        self._latest = resumed[-1] if resumed else None
+        shipped = read_shipped(folder) if resumed else None  # it stays until another beats it
         self._shipped = shipped.path_in(folder) if shipped else None
         self._replay = replay
         self._files = ReplayFiles(folder)
         # The rows of the last checkpoint, and of the one before, which is kept whole as a fallback.
         self._saved = self._saved_before = replay.held if replay else range(0)
-        self._next_row = self._saved.stop
-        self._has_warned = False
+        self._next_row = self._saved.stop  # the first that is not on the disk
+        self._rows_wait = False  # for the next checkpoint, after a part could not be written
+        self._has_warned_of_rows = False
+        self._unwritten: tuple[Path, memoryview, OSError] | None = None
+        self._failing_since = self._checked_at = time.monotonic()
         self._thread = ThreadPoolExecutor(1, "unity-rl-saver")
         self._jobs: list[Future[None]] = []
-        if replay:  # a run that was killed leaves rows from after its last checkpoint
+        if replay and run.resumed:  # a killed run leaves rows from after its last checkpoint
             self._files.keep_only(range(self._next_row))
 
     def keep_up(self) -> None:
-        """Call after each exchange. Raises if a checkpoint could not be written."""
+        """Call after each exchange."""
         if self._jobs and self._jobs[-1].done():
             self.wait()
         replay = self._replay
         if replay and (replay.held.stop - self._next_row) * replay.row_bytes >= PART_BYTES:
-            self.wait()  # bounds the memory that a slow disk can tie up
             self._save_new_rows()
 
+    def must_save_again(self) -> bool:
+        """Whether the latest checkpoint failed, or has gone. Raises if that has lasted too long."""
+        now = time.monotonic()
+        if now - self._checked_at < RETRY_SECONDS or not all(job.done() for job in self._jobs):
+            return False
+        self._checked_at = now
+        if self._unwritten and now - self._failing_since >= GIVE_UP_SECONDS:
+            path, _, error = self._unwritten
+            raise RunError(f"{self._run.explain(error, path)} Then go on with --resume.")
+        return not self.is_on_disk(self._latest)
+
+    def is_on_disk(self, checkpoint: Path | None) -> bool:
+        try:
+            self._run.check_in_place()
+            return not self._unwritten and (checkpoint is None or checkpoint.exists())
+        except OSError:
+            return False
+
     def save(self, checkpoint: Checkpoint, name: str, is_interim: bool = False) -> Path:
-        """The file is there once ``wait`` has returned."""
-        contents = serialize(checkpoint)
+        """Once ``wait`` has returned, ``is_on_disk`` says whether it was written."""
+        contents, path = serialize(checkpoint), self._folder / name
         self.wait()
         self._comparable_since = checkpoint.scoring.get("since", 0)
         if is_interim:
-            self._interim.add(self._folder / name)
+            self._interim.add(path)
+        try:
+            if self._run.restore(self._folder):
+                self._next_row = 0
+        except OSError as error:
+            self._note_failure(path, contents, error)
+            return path
+        is_first, self._rows_wait = self._run.is_replacing, False
         self._save_new_rows()
         held = self._replay.held if self._replay else range(0)
-        if held != self._saved:
-            self._saved_before, self._saved = self._saved, held
-        self._submit(
-            self._write_checkpoint, self._folder / name, contents, self._saved_before, held
-        )
-        return self._folder / name
+        self._submit(self._write_checkpoint, path, contents, held)
+        if is_first:  # the earlier run's replay has the same names, so it had to go before this
+            self.wait()
+            self._save_new_rows()
+        return path
+
+    def rescue(self) -> RunError:
+        """Write the checkpoint that failed somewhere else, and return the error that says so."""
+        if not self._unwritten:
+            return RunError(f"Another program removes the checkpoints in {self._folder}. Stop it.")
+        path, contents, error = self._unwritten
+        problem = self._run.explain(error, path)
+        for place in (private_folder(), None):
+            with contextlib.suppress(OSError):
+                results = Path(tempfile.mkdtemp(prefix="unity-rl-rescued-", dir=_made(place)))
+                copy = results / path.relative_to(self._run.path.parent)
+                _made(copy.parent)
+                write_bytes(copy, contents)
+                return RunError(
+                    f"{problem} The checkpoint was written to {copy} instead. Move it to "
+                    f"{self._folder}, and go on with --resume."
+                )
+        return RunError(f"{problem} Earlier checkpoints are kept, so --resume goes on from those.")
 
     def wait(self) -> None:
         while self._jobs:
@@ -79,46 +135,61 @@ class Saver:
         self._jobs.append(self._thread.submit(job, *arguments))
 
     def _save_new_rows(self) -> None:
-        if self._replay is None:
-            return
-        held = self._replay.held
-        if rows := range(max(self._next_row, held.start), held.stop):
-            self._submit(self._write_rows, rows, self._replay.copy_rows(rows))
-        self._next_row = held.stop
+        replay = self._replay
+        while replay and not self._run.is_replacing and self._next_row < replay.held.stop:
+            self.wait()  # bounds the memory that a slow disk can tie up
+            if self._rows_wait:
+                return
+            most = 1 + 2 * PART_BYTES // replay.row_bytes
+            rows = range(max(self._next_row, replay.held.start), replay.held.stop)[:most]
+            self._next_row = rows.stop
+            self._submit(self._write_rows, rows, replay.copy_rows(rows))
 
     def _write_rows(self, rows: range, arrays: Mapping[str, np.ndarray]) -> None:
         try:
+            self._run.check_in_place()
             self._files.write(rows, arrays)
         except OSError as error:  # the weights matter more, and may still fit
-            if not self._has_warned:
-                logger.warning(
-                    "Cannot save replay in %s: %s. Free some space, or set save_replay to false.",
-                    *(self._folder, error.strerror),
-                )
-            self._has_warned = True
+            self._next_row, self._rows_wait = rows.start, True
+            if not (self._has_warned_of_rows or isinstance(error, FileNotFoundError)):
+                self._has_warned_of_rows = True
+                problem = self._run.explain(error, self._folder)
+                logger.warning("Replay is not saved until the next checkpoint. %s", problem)
 
-    def _write_checkpoint(
-        self, path: Path, contents: memoryview, earlier_rows: range, rows: range
-    ) -> None:
+    def _write_checkpoint(self, path: Path, contents: memoryview, rows: range) -> None:
         try:
             try:
-                _write(path, contents)
-            except OSError:  # make room: no checkpoint on the disk needs the newest rows
-                self._files.keep_only(range(earlier_rows.stop))
-                _write(path, contents)
+                self._run.write_checkpoint(path, contents)
+            except OSError as error:
+                if error.errno not in (errno.ENOSPC, errno.EDQUOT) or self._run.is_replacing:
+                    raise
+                # No checkpoint on the disk needs the newest rows, so they make room.
+                self._files.keep_only(range(self._saved.stop))
+                self._next_row, self._rows_wait = min(self._next_row, self._saved.stop), True
+                self._run.write_checkpoint(path, contents)
         except OSError as error:
-            raise RunError(
-                f"Cannot write {path}: {error.strerror}. Earlier checkpoints are kept. Free some "
-                "space, or delete the replay folder and set save_replay to false. Then --resume."
-            ) from error
+            return self._note_failure(path, contents, error)
+        if self._unwritten:
+            logger.info("Checkpoints are being written again.")
+        self._latest, self._unwritten = path, None
+        if rows != self._saved:
+            self._saved_before, self._saved = self._saved, rows
         spared = [self._shipped] if self._shipped else []
         # A game can change between two launches in ways that its fingerprint does not show.
         for since in {self._comparable_since, max(self._comparable_since, self._first_new_step)}:
             spared += highest_scoring(self._folder, since)
         prune_checkpoints(self._folder, self._keep, self._interim, spared)
-        self._files.keep_only(range(earlier_rows.start, rows.stop))
+        self._files.keep_only(range(self._saved_before.start, rows.stop))
+
+    def _note_failure(self, path: Path, contents: memoryview, error: OSError) -> None:
+        self._checked_at = time.monotonic()
+        if not self._unwritten:
+            self._failing_since = self._checked_at
+            logger.warning("%s The save will be tried again.", self._run.explain(error, path))
+        self._unwritten = path, contents, error
 
 
-def _write(path: Path, contents: memoryview) -> None:
-    with replacing(path) as file:
-        file.write(contents)
+def _made(folder: Path | None) -> Path | None:
+    if folder:
+        folder.mkdir(parents=True, exist_ok=True)
+    return folder

@@ -1,0 +1,88 @@
+"""A run's settings on disk. Each checkpoint holds a copy, in case the files are lost."""
+
+import contextlib
+import json
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from unity_rl.errors import InputError
+from unity_rl.settings.loading import Given, read_stored_config, to_yaml
+from unity_rl.settings.private import conceal, remember_launch
+from unity_rl.settings.resuming import Record, parse_record
+from unity_rl.settings.run import RunSettings
+from unity_rl.settings.yaml_text import MAX_FILE_BYTES, parse_yaml
+from unity_rl.storage.folder import CONFIGURATION, GIVEN_CONFIG
+from unity_rl.storage.ranking import ranked
+
+if TYPE_CHECKING:
+    from unity_rl.storage.checkpoints import Checkpoint
+
+logger = logging.getLogger(__name__)
+
+
+def settings_files(settings: RunSettings, record: Record) -> dict[str, str]:
+    """Their text, by path in the run. What they leave out goes to the user's private record."""
+    configuration = to_yaml(conceal(settings.to_dict(), settings.env))
+    remember_launch(parse_yaml(configuration, CONFIGURATION).data, settings, ["env"])
+    given = json.dumps(conceal(record, settings.env), indent=2) + "\n"
+    return {CONFIGURATION: configuration, GIVEN_CONFIG: given}
+
+
+def read_run_config(run: Path, defaults: Callable[[], dict[str, Any]] = dict) -> Given:
+    """``defaults`` stand in for what neither the file nor a checkpoint has."""
+    path, text = run / CONFIGURATION, ""
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        text = file.read(MAX_FILE_BYTES).decode(errors="ignore").rstrip("\0")
+    # That is the last key, so a file that has it was not cut short.
+    if "\nper_behavior:" in text or not (latest := _latest_checkpoints(run)):
+        return read_stored_config(path)
+    copy = _copy_in(latest, CONFIGURATION)
+    if text.strip() and not (copy or "").startswith(text):
+        return read_stored_config(path)
+    logger.warning(
+        "%s is missing or cut short, so %s from the latest checkpoint.",
+        *(path, "the run's settings come" if copy else "the algorithm's settings come"),
+    )
+    return read_stored_config(path, copy or to_yaml(_rebuilt(latest, defaults())))
+
+
+def read_record(run: Path) -> Record | None:
+    path = run / GIVEN_CONFIG
+    with contextlib.suppress(OSError):
+        if record := parse_record(path.read_bytes(), str(path)):
+            return record
+    return parse_record(_copy_in(_latest_checkpoints(run), GIVEN_CONFIG) or "", str(path))
+
+
+def _latest_checkpoints(run: Path) -> dict[Path, "Checkpoint"]:
+    if not (folders := list(filter(ranked, sorted(run.glob("*/"))))):
+        return {}
+    from unity_rl.storage.checkpoints import load_checkpoints  # this loads torch
+
+    try:
+        return load_checkpoints(folders)
+    except InputError:  # whatever needs the weights reports that
+        return {}
+
+
+def _copy_in(latest: dict[Path, "Checkpoint"], name: str) -> str | None:
+    paths = sorted(latest, key=lambda path: path.stat().st_mtime, reverse=True)
+    return next(filter(None, (latest[path].settings_files.get(name) for path in paths)), None)
+
+
+def _rebuilt(latest: dict[Path, "Checkpoint"], config: dict[str, Any]) -> dict[str, Any]:
+    """Checkpoints of format 4 hold only the ``algorithm`` section."""
+    # Images are read as that release read them, unless the config says how.
+    config = {key: value for key, value in config.items() if value != "auto"}
+    config = {"float_image_order": "hwc"} | config | {"format_version": 1}
+    listed = config.setdefault("per_behavior", {})
+    config["keep_checkpoints"] = max(3, *(len(ranked(path.parent)) for path in latest))
+    for number, checkpoint in enumerate(latest.values()):
+        is_own = number or checkpoint.behavior in listed
+        section = listed.setdefault(checkpoint.behavior, {}) if is_own else config
+        section["algorithm"] = checkpoint.settings.model_dump(mode="json")
+        if checkpoint.self_play and not (section.get("self_play") or config.get("self_play")):
+            section["self_play"] = {}
+    return config
