@@ -35,6 +35,7 @@ class ScriptedPool:
     def __init__(self, scene, settings):
         self.specs, self.teams, self.parameters = {}, {}, {}
         self.scene, self.seed = scene, settings.seed
+        self.env, self.env_args = settings.env, settings.env_args
         self.random = np.random.default_rng(settings.seed)
         self.reset()
 

@@ -1,6 +1,7 @@
 """A new release may change keys, presets and translations. Only the user's edits change a run."""
 
 import logging
+import re
 import shutil
 from pathlib import Path
 
@@ -231,7 +232,7 @@ def test_a_changed_translation_is_no_edit_and_real_edits_apply(monkeypatch):
 def test_their_file_finds_its_recording_in_a_project_that_has_moved():
     start(write(THEIRS))
     stored = RUN / CONFIGURATION
-    stored.write_text(stored.read_text().replace("a.demo", "/before/a.demo"))
+    stored.write_text(re.sub(r"private:\w+:a.demo", "/before/a.demo", stored.read_text()))
     assert resume("mine.yaml") == {"per_behavior.A.algorithm.gail.path": "a.demo"}
 
 
