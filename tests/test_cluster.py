@@ -1,12 +1,15 @@
 """Training through a real Ray, which runs in network namespaces of its own."""
 
+import contextlib
 import importlib.util
 import json
+import os
 import re
 import signal
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 from nodes import ADDRESS, HEAD, SECOND, Node, can_isolate, link, make_head
 from support import UNITY_RL, logged_scalars, read_summary, wait_until
@@ -116,7 +119,7 @@ def test_a_camera_build_that_crashes_headless_gets_graphics(head, build, monkeyp
     player = "--camera --only-headless --fail exit --grid chw --package-version 4.0.1"
     output = head.run(*command(ADDRESS, build, player, **config))
     assert (read_summary(RUN)["status"], read_summary(RUN)["restarts"]) == ("finished", 0)
-    assert "'Grid' are SCRAMBLED" in output
+    assert output.count("'Grid' are SCRAMBLED") == 1
 
 
 def test_self_play_with_memory_and_groups_with_a_signal(head):
@@ -158,6 +161,7 @@ def test_a_lost_actor_is_replaced_and_a_stop_ends_frozen_players_promptly(head, 
     assert (trainer.returncode, read_summary(RUN)["restarts"]) == (0, 1), output
     assert "SIGTERM received" not in output  # which Ray would print, with a stack dump
     wait_until(lambda: not head.processes("fake_player") + head.processes("sleep(600)"), 10)
+    wait_until(lambda: not list(head.temporary.glob("unity-rl-*")), 10)
 
 
 @pytest.mark.parametrize(
@@ -175,17 +179,75 @@ def test_what_cannot_work_is_refused_before_there_is_a_run(
     assert not RUN.exists()
 
 
-def test_a_local_ray_listens_on_loopback_only_and_leaves_nothing(build):
+def test_a_local_ray_keeps_to_this_machine_and_leaves_nothing(build, monkeypatch):
+    monkeypatch.setenv("RAY_ADDRESS", "ray://127.0.0.1:10001")
+    # Ray knows 'uv run' by the command line of an ancestor.
+    Path("uv").symlink_to(sys.executable)
+    Path("run").write_text("import subprocess, sys; sys.exit(subprocess.call(sys.argv[1:]))")
     with make_head() as machine:
-        trainer = machine.start(*command("local", build, num_envs=3, algorithm=SMALL))
+        words = command("local", build, num_envs=3, algorithm=SMALL)
+        trainer = machine.start("./uv", "run", *words)
         wait_until(lambda: latest("Time/Seconds"), 120)
         listening = machine.run("ss", "--listening", "--tcp", "--numeric", "--no-header")
         hosts = {line.split()[3].rpartition(":")[0] for line in listening.splitlines()}
         assert hosts <= {"127.0.0.1", "[::1]", "[::ffff:127.0.0.1]"}
-        trainer.children()[0].send_signal(signal.SIGTERM)
+        assert not list(machine.temporary.rglob("_ray_pkg_*"))  # an uploaded working folder
+        assert not machine.processes("dashboard/dashboard.py")  # it asks which cloud this is
+        trainer.children()[0].children()[0].send_signal(signal.SIGTERM)
         output = trainer.communicate(timeout=60)[0]
         assert (trainer.returncode, read_summary(RUN)["status"]) == (0, "stopped"), output
         wait_until(lambda: not machine.processes("raylet") + machine.processes("fake_player"), 10)
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("victim", ["raylet/raylet", "gcs/gcs_server", "unity_rl.cluster.driver"])
+def test_when_ray_dies_the_run_saves_and_says_so(victim, build, monkeypatch):
+    monkeypatch.setenv("RAY_gcs_rpc_server_reconnect_timeout_s", "10")
+    with make_head() as machine:
+        trainer = machine.start(*command("local", build, algorithm=SMALL))
+        wait_until(lambda: latest("Time/Seconds"), 120)
+        for process in machine.processes(victim):
+            process.kill()
+        output = trainer.communicate(timeout=150)[0]
+        assert (trainer.returncode, read_summary(RUN)["status"]) == (1, "failed"), output
+        assert "The connection to Ray is lost" in output
+        assert "Traceback" not in output
+        steps = read_summary(RUN)["behaviors"]["Fake"]["steps"]
+        assert list(RUN.glob(f"Fake/checkpoint-{steps}[._]*pt"))
+        wait_until(lambda: not machine.processes("fake_player"), 30)
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("reach", ["group", "everything", "killed"])
+def test_a_signal_to_many_processes_saves_and_a_kill_leaves_nothing(reach, build):
+    with make_head() as machine:
+        trainer = machine.start("setsid", "--wait", *command("local", build, algorithm=SMALL))
+        wait_until(lambda: latest("Time/Seconds"), 120)
+        (own,) = (each for each in trainer.children(True) if each.cmdline()[:3] == UNITY_RL)
+        others = own.children(recursive=True) * (reach == "everything")
+        os.killpg(own.pid, signal.SIGKILL if reach == "killed" else signal.SIGTERM)
+        for process in others:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.terminate()
+        output = trainer.communicate(timeout=90)[0]
+        if reach != "killed":
+            assert (trainer.returncode, read_summary(RUN)["status"]) == (0, "stopped"), output
+            assert list(RUN.glob("Fake/checkpoint-*.pt"))
+        wait_until(lambda: not machine.processes("raylet") + machine.processes("fake_player"), 30)
+
+
+@pytest.mark.extended
+def test_a_program_that_has_started_ray_keeps_it(build):
+    code = f"""
+import ray, unity_rl
+ray.init("local", num_cpus=1, include_dashboard=False)
+unity_rl.train("sac", env={str(build)!r}, max_steps=100, ray="auto", run_id="x",
+               overrides={{"final_evaluation_seconds": 0}})
+assert ray.get(ray.put(1)) == 1
+"""
+    with make_head() as machine:
+        machine.run(sys.executable, "-c", code)
+    assert (RUN / "run_logs/Player-0.log").read_text().startswith("seed")
 
 
 # Last, since the cluster goes on counting its second node for some seconds.

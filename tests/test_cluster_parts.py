@@ -12,6 +12,7 @@ import unity_rl
 from unity_rl import InputError
 from unity_rl.algorithms.base import Context
 from unity_rl.algorithms.registry import ALGORITHMS
+from unity_rl.cluster.build_files import files_to_ship
 from unity_rl.cluster.logs import LogPiece, LogReader, write_pieces
 from unity_rl.cluster.numbering import Numbering
 from unity_rl.cluster.placing import place
@@ -92,6 +93,7 @@ def test_a_replica_follows_the_weights_and_the_noise_with_random_numbers_of_its_
 def test_logs_follow_their_files_and_stay_in_their_folder(tmp_path):
     node, run = tmp_path / "node", tmp_path / "run"
     node.mkdir(), run.mkdir()
+    (run / "Player-3.log").symlink_to(tmp_path / "Player-3.log")
     reader = LogReader(node)
     for content in ("one", "one two", "anew", "and longer this time"):
         (node / "Player-3.log").write_text(content)
@@ -105,6 +107,28 @@ def test_without_ray_the_error_says_how_to_get_it(monkeypatch):
     monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
     with pytest.raises(InputError, match=r"pip install 'unity-rl\[ray\]'"):
         unity_rl.train("reacher", ray="local")
+
+
+@pytest.mark.parametrize(("flag", "source"), [("auto", "RAY_ADDRESS"), ("ray://host:1", "--ray")])
+def test_ray_client_is_refused_by_name(flag, source, monkeypatch):
+    pytest.importorskip("ray")
+    monkeypatch.setenv("RAY_ADDRESS", "ray://127.0.0.1:1")
+    with pytest.raises(InputError, match=f"{source} is 'ray://.*HOST:PORT"):
+        unity_rl.train("reacher", ray=flag)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it lays out a Linux build")
+@pytest.mark.parametrize("program", ["Game.x86_64", "start.sh"])
+def test_only_the_build_is_shipped(program, tmp_path, caplog):
+    caplog.set_level("INFO", "unity_rl")
+    built = {"Game.x86_64", "Game_Data/StreamingAssets/a.json", "UnityPlayer.so", "libdecor-0.so.0"}
+    beside = {".env", "notes/taxes.pdf", "Game_BackUpThisFolder/a.cpp", "Game_Data/results/a.pt"}
+    for name in {*built, *beside, "start.sh"}:
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch(0o755)
+    files, name = files_to_ship(program, tmp_path / "Game_Data" / "results")
+    assert (name, files) == (program, {each: tmp_path / each for each in built | {program}})
+    assert ".env, Game_BackUpThisFolder, notes" in caplog.text
 
 
 def test_the_editor_is_refused():

@@ -2,28 +2,27 @@
 
 import contextlib
 import logging
-import shutil
+import pickle
 import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import cloudpickle
 from ray.util import get_node_ip_address
 
 from unity_rl import __version__
-from unity_rl.bridge.channels import Relay
+from unity_rl.bridge.guardian import Guardian
 from unity_rl.cluster.logs import LogReader
-from unity_rl.cluster.mail import Orders, Report
+from unity_rl.cluster.mail import Assignment, Orders, Report
 from unity_rl.cluster.parcels import Parcel
 from unity_rl.errors import InputError, UnityRLError
 from unity_rl.experience.collector import Collector, Controller, Experience
 from unity_rl.experience.sides import Sides, behavior_of
 from unity_rl.pools.base import EnvPool
 from unity_rl.pools.opening import open_pool, player_program
-from unity_rl.settings.run import RunSettings
 from unity_rl.steps import Steps
 
 if TYPE_CHECKING:
@@ -33,16 +32,6 @@ if TYPE_CHECKING:
 LONGEST_CALL_SECONDS = 2.0
 
 
-@dataclass(frozen=True)
-class Assignment:
-    settings: RunSettings  # with this actor's num_envs and seed
-    first_worker: int
-    parcel: Parcel | None
-    relay: Relay
-    log_folder: str  # at the learner
-    version: str = __version__
-
-
 class _OutOfTime(Exception):
     """The players are silent, and the call is due to end."""
 
@@ -50,16 +39,20 @@ class _OutOfTime(Exception):
 class _Notebook(logging.Handler):
     def __init__(self) -> None:
         super().__init__()
-        self.messages: list[tuple[int, str]] = []
+        self.messages: list[tuple[int, str, str]] = []
 
     def emit(self, record: logging.LogRecord) -> None:
-        self.messages.append((record.levelno, record.getMessage()))
+        self.messages.append((record.levelno, record.getMessage(), getattr(record, "topic", "")))
 
 
 class Actor:
-    def __init__(self, assignment: Assignment) -> None:
-        self._assignment = assignment
+    """Its messages to and from the learner are pickled, so the driver need not read them."""
+
+    def __init__(self, assignment: bytes, parcel: Parcel | None) -> None:
+        self._assignment: Assignment = pickle.loads(assignment)
+        self._parcel = parcel
         self._folder = Path(tempfile.mkdtemp(prefix="unity-rl-"))
+        self._guardian = Guardian(self._folder)
         self._logs = LogReader(self._folder)
         self._notebook = _Notebook()
         logger = logging.getLogger("unity_rl")
@@ -71,7 +64,17 @@ class Actor:
         self._resets = self._restarts = 0
         self._deadline = 0.0
 
-    def work(self, orders: Orders, weights: "Mapping[str, Weights]") -> Report:
+    def work(self, orders: bytes, weights: bytes) -> bytes:
+        return cloudpickle.dumps(self._work(pickle.loads(orders), weights))
+
+    def close(self) -> bytes:
+        if self._pool:
+            self._pool.close()
+        report = self._with_news(Report(), is_last=True)
+        self._guardian.close()
+        return cloudpickle.dumps(report)
+
+    def _work(self, orders: Orders, weights: bytes) -> Report:
         """It stops early at a behaviour that it has no controller for, and reports its spec."""
         report = Report()
         parts: dict[str, list[Experience]] = defaultdict(list)
@@ -80,7 +83,7 @@ class Actor:
             pool = self._pool or self._open(orders)
             self._deadline = time.monotonic() + LONGEST_CALL_SECONDS
             with contextlib.suppress(_OutOfTime):
-                self._follow(pool, orders, weights)
+                self._follow(pool, orders, pickle.loads(weights))
                 self._collect(pool, orders.exchanges, report, parts)
             report.specs, report.statistics = pool.specs, pool.take_statistics()
             report.teams, report.is_playing = pool.teams, bool(pool.specs)
@@ -90,19 +93,14 @@ class Actor:
         report.experience = {name: Experience.concatenate(each) for name, each in parts.items()}
         return self._with_news(report)
 
-    def close(self) -> Report:
-        if self._pool:
-            self._pool.close()
-        report = self._with_news(Report(), is_last=True)
-        shutil.rmtree(self._folder, ignore_errors=True)
-        return report
-
     def _with_news(self, report: Report, is_last: bool = False) -> Report:
         restarts = self._pool.restarts if self._pool else 0
         report.restarts, self._restarts = restarts - self._restarts, restarts
         report.logs, report.frames = self._logs.read(is_last), self._assignment.relay.take_heard()
         messages, self._notebook.messages = self._notebook.messages, []
-        report.messages = [(level, self._as_the_learner_sees_it(text)) for level, text in messages]
+        report.messages = [
+            (level, self._as_the_learner_sees_it(text), topic) for level, text, topic in messages
+        ]
         return report
 
     def _as_the_learner_sees_it(self, message: str) -> str:
@@ -119,8 +117,8 @@ class Actor:
                 f"The node {get_node_ip_address()} has unity-rl {__version__}, and the trainer "
                 f"has {assignment.version}. Install the same release on every node."
             )
-        if assignment.parcel:
-            settings = settings.model_copy(update={"env": str(assignment.parcel.unpack())})
+        if self._parcel:
+            settings = settings.model_copy(update={"env": str(self._parcel.unpack())})
         try:
             player_program(settings)
         except InputError as error:

@@ -11,17 +11,13 @@ import time
 import weakref
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, Protocol
-
-import ray
-from ray.exceptions import RayError
+from typing import NamedTuple, Protocol
 
 from unity_rl.algorithms.base import Algorithm
 from unity_rl.cluster.crew import Crew, Member
 from unity_rl.cluster.mail import Report
 from unity_rl.cluster.numbering import Numbering
 from unity_rl.cluster.replicas import replicate, weights_of
-from unity_rl.errors import RunError
 from unity_rl.experience.collector import Controller, Experience
 from unity_rl.experience.sides import Sides, behavior_of, opponents_of
 from unity_rl.settings.run import RunSettings
@@ -64,7 +60,7 @@ class ClusterCollector:
         self._sides = sides
         self._controllers: dict[str, Controller] = {}
         self._counts: Counter[str] = Counter()  # of transitions
-        self._weights: Any = None  # in the object store, unless they are out of date
+        self._has_published = False  # the weights as they are now
         # Of each actor, the behaviours that it has controllers for.
         self._known: weakref.WeakKeyDictionary[Member, dict[str, Numbering]]
         self._known = weakref.WeakKeyDictionary()
@@ -87,18 +83,13 @@ class ClusterCollector:
 
     def collect(self) -> dict[str, Experience]:
         started, waited = time.perf_counter(), self._crew.waited_seconds
-        self._weights, self._publishing_seconds = None, 0.0
+        self._has_published, self._publishing_seconds = False, 0.0
         parts: dict[str, list[Experience]] = defaultdict(list)
-        try:
-            while not parts:
-                if self._on_policy() or not self._controllers:
-                    self._play_round(parts)
-                else:
-                    self._take_one_batch(parts)
-        except RayError as error:
-            raise RunError(
-                f"Ray failed: {error}\nCheck 'ray status', then add --resume."
-            ) from error
+        while not parts:
+            if self._on_policy() or not self._controllers:
+                self._play_round(parts)
+            else:
+                self._take_one_batch(parts)
         collected = {name: Experience.concatenate(each) for name, each in parts.items()}
         waited, publishing = self._crew.waited_seconds - waited, self._publishing_seconds
         bridge = time.perf_counter() - started - waited - publishing
@@ -122,7 +113,7 @@ class ClusterCollector:
     def _refill(self) -> None:
         """Not while a batch is overdue, or the others would leave its weights ever older."""
         settings = self._settings.ray
-        notes = (note for each in self._crew.members if each.is_playing for _, note in each.calls)
+        notes = (note for each in self._crew.members if each.is_playing for note in each.calls)
         is_overdue = any(
             self._students[name].algorithm.updates - updates > settings.max_staleness
             for note in notes
@@ -170,12 +161,13 @@ class ClusterCollector:
                 seed = [self._settings.seed or 0, member.workers.start, number, steps]
                 share = len(member.workers) / self._settings.worker_count
                 known[name], replicas[name] = Numbering(), replicate(controller, seed, share)
-        if self._weights is None:
-            self._weights = ray.put({n: weights_of(each) for n, each in self._controllers.items()})
+        if not self._has_published:
+            self._crew.publish({n: weights_of(each) for n, each in self._controllers.items()})
+            self._has_published = True
         updates = {name: each.algorithm.updates for name, each in self._students.items()}
         note = _Note(updates, self._crew.parameter_changes)
         team = self._sides.learning_team if self._sides else None
-        self._crew.order(member, exchanges, replicas, self._weights, note, team)
+        self._crew.order(member, exchanges, replicas, note, team)
         self._publishing_seconds += time.perf_counter() - started
 
     def _read(

@@ -1,7 +1,9 @@
 """The actors through their lives: placing, hearing from, replacing and closing them."""
 
 import contextlib
+import itertools
 import logging
+import pickle
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
@@ -9,31 +11,26 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import ray
-from ray._private.state import available_resources_per_node
-from ray.exceptions import RayError, RayTaskError
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+import cloudpickle
 
 from unity_rl.bridge.channels import Outbox, Switchboard
+from unity_rl.bridge.logs import make_log_folder
 from unity_rl.cluster import logs
-from unity_rl.cluster.actor import Actor, Assignment
-from unity_rl.cluster.mail import Orders, Report
-from unity_rl.cluster.parcels import pack
+from unity_rl.cluster.build_files import files_to_ship
+from unity_rl.cluster.connecting import CLOSING_SECONDS, Connection
+from unity_rl.cluster.mail import Assignment, Orders, Report
 from unity_rl.cluster.placing import place
-from unity_rl.errors import InputError, PlayerError, RunError
+from unity_rl.errors import InputError, PlayerError, RunError, UnityRLError
 from unity_rl.experience.collector import Controller
+from unity_rl.pools.findings import shared_findings
 from unity_rl.pools.quota import count_restart
 from unity_rl.settings.parameters import Sampler
 from unity_rl.settings.run import RunSettings
 from unity_rl.steps import Spec, Statistic
 
-_POLL_SECONDS = 0.1
-_CLOSING_SECONDS = 15.0
 _STARTING_SECONDS = 60.0  # for Python and torch
 _SHIPPING_SECONDS_PER_PART = 30.0
 _SEEDS_PER_ACTOR = 1_000_033  # apart from the seeds of its players' relaunches
-# Ray would kill an actor's guardian, and not the game beneath a launcher script.
-_SPARE_CHILDREN = {"env_vars": {"RAY_kill_child_processes_on_worker_exit": "false"}}
 
 logger = logging.getLogger(__name__)
 
@@ -44,9 +41,9 @@ class Member:
 
     workers: range
     failures: list[float]  # the times at which its forerunners were lost
-    handle: Any
+    number: int  # by which the driver knows it
     outbox: Outbox
-    calls: deque[tuple[Any, Any]] = field(default_factory=deque)  # each with the caller's note
+    calls: deque[Any] = field(default_factory=deque)  # the caller's note on each
     has_answered: bool = False
     is_playing: bool = False
     silent_seconds: float = 0.0
@@ -60,6 +57,7 @@ class Member:
 class Crew:
     def __init__(
         self,
+        connection: Connection,
         settings: RunSettings,
         log_folder: Path,
         check_stop: Callable[[], None],
@@ -71,6 +69,8 @@ class Crew:
         self.statistics: list[Statistic] = []
         self.restarts = self.resets = self.parameter_changes = 0
         self.waited_seconds = 0.0
+        self._connection = connection
+        self._numbers = itertools.count()
         self._settings = settings
         self._log_folder = log_folder
         self._check_stop = check_stop
@@ -78,22 +78,23 @@ class Crew:
         self._samplers: Mapping[str, Sampler] = {}
         self._said: set[str] = set()
         self._seconds_without_players = 0.0
-        free = {node: each.get("CPU", 0) for node, each in available_resources_per_node().items()}
-        self._placements = place(settings.worker_count, free, settings.ray)
-        here = ray.get_runtime_context().get_node_id()
+        self._placements = place(settings.worker_count, connection.free_cpus, settings.ray)
+        here = connection.own_node
         self.process_count = sum(len(workers) for node, workers in self._placements if node == here)
-        self._parcel = None
         self._patience = settings.timeout_wait + _STARTING_SECONDS
+        self._shipping_seconds = 0.0
         if settings.ray.ship_build and settings.kind == "build":
-            self._parcel = pack(str(settings.env), Path(settings.results_dir).absolute())
+            results = Path(settings.results_dir).absolute()
+            connection.send("ship", *files_to_ship(str(settings.env), results))
+            self._shipping_seconds = _SHIPPING_SECONDS_PER_PART * connection.wait_for_reply()
 
     def start(self) -> None:
         if self._placements:
-            self._log_folder.mkdir(parents=True, exist_ok=True)
+            make_log_folder(self._log_folder)
             nodes = len({each.node for each in self._placements})
             logger.info("Ray: %d actors on %d nodes.", len(self._placements), nodes)
         for node, workers in self._placements:
-            self.members.append(self._hire(workers, [], NodeAffinitySchedulingStrategy(node, True)))
+            self.members.append(self._hire(workers, [], node))
         self._placements = []
 
     def set_parameters(self, samplers: Mapping[str, Sampler]) -> bool:
@@ -101,42 +102,44 @@ class Crew:
         self.parameter_changes += 1
         return False  # an actor with legacy players resets them itself
 
+    def publish(self, weights: Any) -> None:
+        """For the orders that follow. They go into Ray's object store."""
+        self._connection.send("publish", cloudpickle.dumps(weights))
+
     def order(
         self,
         member: Member,
         exchanges: int,
         controllers: Mapping[str, Controller],
-        weights: Any,
         note: Any,
         learning_team: int | None,
     ) -> None:
-        """``weights`` is a reference into the object store. ``note`` comes back with the report."""
+        """``note`` comes back with the report."""
         frames = self._channels.take(member.outbox)
         orders = Orders(exchanges, controllers, self._samplers, self.resets, frames, learning_team)
-        member.calls.append((member.handle.work.remote(orders, weights), note))
+        self._connection.send("work", member.number, cloudpickle.dumps(orders))
+        member.calls.append(note)
 
     def hear(self) -> tuple[Member, Report, Any] | None:
-        """The next report, in turn; or None after a moment's wait, or the loss of an actor."""
-        busy = {member.calls[0][0]: member for member in self.members if member.calls}
+        """The next report; or None after a moment's wait, or the loss of an actor."""
         started = time.monotonic()
-        done, _ = ray.wait(list(busy), timeout=_POLL_SECONDS)
-        if not done:
+        answer = self._connection.receive()
+        member = next((e for e in self.members if answer and e.number == answer.actor), None)
+        if member is None:  # or it has been replaced since
             self._count_wait(time.monotonic() - started)
             self._check_stop()
             return None
-        member = busy[done[0]]
-        reference, note = member.calls.popleft()
-        self.members.append(self.members.pop(self.members.index(member)))
-        try:
-            report = ray.get(reference, timeout=self._patience)
-        except RayError as error:
-            self._replace(member, error)
+        note = member.calls.popleft()
+        if answer.report is None:
+            self._check_stop()  # the signal may have ended the actor too
+            self._replace(member, answer.error, answer.cause)
             return None
         member.has_answered, member.silent_seconds = True, 0.0
         self._count_wait(time.monotonic() - started)
+        report: Report = pickle.loads(answer.report)
         self._take_news(report)
         if report.error and member.failures and not member.is_playing:
-            self._replace(member, report.error)  # the build has run, so blame the node
+            self._replace(member, str(report.error))  # the build has run, so blame the node
             return None
         if report.error:
             raise report.error
@@ -148,43 +151,39 @@ class Crew:
         return member, report, note
 
     def close(self) -> None:
-        members, self.members = self.members, []
-        with contextlib.suppress(RayError):
-            for report in _results(
-                [each.handle.close.remote() for each in members if each.has_room]
-            ):
-                self._take_news(report)
-            for member in members:  # the guardian of one that did not close ends its players
-                ray.kill(member.handle)
-            if self._parcel and members:
-                _on_every_node(self._parcel.discard)
+        """Closing the connection then kills the actors, whether or not they have answered."""
+        members, self.members = [each for each in self.members if each.has_room], []
+        awaited = {each.number: len(each.calls) + 1 for each in members}
+        for member in members:
+            self._connection.send("close", member.number)
+        deadline = time.monotonic() + CLOSING_SECONDS
+        with contextlib.suppress(UnityRLError):  # the cluster may be gone
+            while any(awaited.values()) and time.monotonic() < deadline:
+                if (answer := self._connection.receive()) and answer.actor in awaited:
+                    awaited[answer.actor] -= 1
+                    if answer.report:
+                        self._take_news(pickle.loads(answer.report))
 
-    def _hire(self, workers: range, failures: list[float], strategy: Any) -> Member:
+    def _hire(self, workers: range, failures: list[float], node: str | None) -> Member:
         settings = self._settings
         seed = ((settings.seed or 0) + _SEEDS_PER_ACTOR * len(failures)) % 2**31
         own = settings.model_copy(update={"num_envs": len(workers), "seed": seed})
         cpus = len(workers) * settings.ray.cpus_per_player
-        options = {
-            "num_cpus": cpus,
-            "scheduling_strategy": strategy,
-            "runtime_env": _SPARE_CHILDREN,
-        }
-        relay, log_folder = self._channels.relay(), str(self._log_folder)
-        assignment = Assignment(own, workers.start, self._parcel, relay, log_folder)
-        handle = ray.remote(**options)(Actor).remote(assignment)
-        return Member(workers, failures, handle, self._channels.connect())
+        assignment = Assignment(own, workers.start, self._channels.relay(), str(self._log_folder))
+        member = Member(workers, failures, next(self._numbers), self._channels.connect())
+        self._connection.send("create", member.number, node, cpus, cloudpickle.dumps(assignment))
+        return member
 
     def _count_wait(self, seconds: float) -> None:
         """Only the learner's waiting counts. A replacement may wait for room without limit."""
         self.waited_seconds += seconds
         seconds = min(seconds, 1.0)  # a laptop's sleep is not the cluster's silence
-        shipping = _SHIPPING_SECONDS_PER_PART * len(self._parcel.parts) if self._parcel else 0
+        shipping = self._shipping_seconds
         for member in list(self.members):
             if member.calls and member.has_room:
                 member.silent_seconds += seconds
             if member.silent_seconds > self._patience + shipping * (not member.has_answered):
-                silence = RunError(f"it was silent for {member.silent_seconds:.0f} s")
-                self._replace(member, silence)
+                self._replace(member, f"it was silent for {member.silent_seconds:.0f} s")
         any_is_left = any(member.has_room for member in self.members)
         self._seconds_without_players = (
             0 if any_is_left else self._seconds_without_players + seconds
@@ -195,33 +194,35 @@ class Crew:
                 "the nodes back, then add --resume."
             )
 
-    def _replace(self, member: Member, error: Exception) -> None:
-        ray.kill(member.handle)
-        lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [repr(error)]
-        cause = lines[-1] if isinstance(error, RayTaskError) else lines[0]
+    def _replace(self, member: Member, error: str, cause: str = "") -> None:
+        self._connection.send("kill", member.number)
+        self.members.remove(member)
+        cause = cause or error.partition("\n")[0]
         who = f"The actor of players {member.workers[0]} to {member.workers[-1]}"
         if not (member.has_answered or member.failures):
             raise RunError(
                 f"{who} did not start: {error}\nCheck that every node has this release of "
                 "unity-rl, and free CPUs."
-            ) from error
+            )
         loss = PlayerError(f"{who} was lost: {cause.rstrip('.')}.")
         count = count_restart(self._settings, member.failures, loss)
         logger.warning("%s It is replaced once there is room (%s).", loss, count)
         if member.is_playing:  # else Ray may have put it on the node that had just died
             logs.set_aside(self._log_folder, member.workers)
             self.restarts += len(member.workers)
-        successor = self._hire(member.workers, [*member.failures, time.monotonic()], "SPREAD")
-        self.members[self.members.index(member)] = successor
+        successor = self._hire(member.workers, [*member.failures, time.monotonic()], None)
+        self.members.append(successor)
 
     def _take_news(self, report: Report) -> None:
         logs.write_pieces(self._log_folder, report.logs)
         self.restarts += report.restarts
         self.statistics += report.statistics
-        for level, message in report.messages:
-            if message not in self._said:  # every actor finds the same cameras
+        for level, message, topic in report.messages:
+            if topic:  # every actor finds the same cameras, and so does evaluation
+                shared_findings(self._channels).log_once(level, message, topic)
+            elif message not in self._said:
                 logger.log(level, "%s", message)
-        self._said = {message for _, message in report.messages} or self._said
+        self._said = {message for _, message, _ in report.messages} or self._said
 
     def _add_specs(self, specs: Mapping[str, Spec], member: Member) -> None:
         for name, spec in specs.items():
@@ -230,20 +231,3 @@ class Crew:
                     f"Behaviour '{name}' has {known}, but in player {member.workers[0]} it has "
                     f"{spec}. Put the same build on every node."
                 )
-
-
-def _on_every_node(function: Callable[[], None]) -> None:
-    task = ray.remote(num_cpus=0)(lambda: function())
-    nodes = [node["NodeID"] for node in ray.nodes() if node["Alive"]]
-    places = (NodeAffinitySchedulingStrategy(node, soft=False) for node in nodes)
-    _results([task.options(scheduling_strategy=each).remote() for each in places])
-
-
-def _results(references: list[Any]) -> list[Any]:
-    """Of those calls that succeed in time."""
-    done, _ = ray.wait(references, num_returns=len(references), timeout=_CLOSING_SECONDS)
-    results = []
-    for reference in done:
-        with contextlib.suppress(RayError):
-            results.append(ray.get(reference, timeout=_CLOSING_SECONDS))
-    return results

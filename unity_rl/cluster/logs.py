@@ -6,6 +6,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
+from unity_rl.bridge.logs import create_log
+
 _NAME = re.compile(r"Player-\d+(-failed)?\.(log|out)")
 _MOST_BYTES = 1024**2  # of one file, in one report
 _COMPARED_BYTES = 4096
@@ -43,9 +45,13 @@ class LogReader:
 def write_pieces(folder: Path, pieces: Iterable[LogPiece]) -> None:
     for name, offset, content in pieces:
         if _NAME.fullmatch(name):
-            with contextlib.suppress(OSError), (folder / name).open("ab") as file:
-                file.truncate(offset)
-                file.write(content)
+            path = folder / name
+            with contextlib.suppress(OSError):
+                is_new = not offset or path.is_symlink()
+                with create_log(path) if is_new else path.open("ab") as file:
+                    file.truncate(offset)
+                    file.seek(offset)
+                    file.write(content)
 
 
 def set_aside(folder: Path, workers: range) -> None:

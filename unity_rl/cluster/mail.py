@@ -2,12 +2,25 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
+from unity_rl import __version__
+from unity_rl.bridge.channels import Relay
 from unity_rl.cluster.logs import LogPiece
 from unity_rl.errors import UnityRLError
 from unity_rl.experience.collector import Controller, Experience
 from unity_rl.settings.parameters import Sampler
+from unity_rl.settings.run import RunSettings
 from unity_rl.steps import Spec, Statistic
+
+
+@dataclass(frozen=True)
+class Assignment:
+    settings: RunSettings  # with this actor's num_envs and seed
+    first_worker: int
+    relay: Relay
+    log_folder: str  # at the learner
+    version: str = __version__
 
 
 @dataclass(frozen=True)
@@ -31,5 +44,15 @@ class Report:
     frames: bytes = b""
     restarts: int = 0  # since the last report
     logs: list[LogPiece] = field(default_factory=list)
-    messages: list[tuple[int, str]] = field(default_factory=list)  # with their logging levels
+    # Each has a logging level, a text, and a topic if it is to be said once in a run.
+    messages: list[tuple[int, str, str]] = field(default_factory=list)
     error: UnityRLError | None = None
+
+
+class Answer(NamedTuple):
+    """How a call to an actor ended."""
+
+    actor: int
+    report: bytes | None  # pickled
+    error: str = ""  # Ray's, if there is no report
+    cause: str = ""  # its most telling line

@@ -1,4 +1,4 @@
-"""From ``--ray`` to a crew of actors. Ray is imported only once it is known to be there."""
+"""From ``--ray`` to a crew of actors."""
 
 import contextlib
 import math
@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from unity_rl.bridge.channels import Switchboard
-from unity_rl.cluster.connecting import LOCAL, connected
+from unity_rl.cluster.connecting import LOCAL, Connection
 from unity_rl.errors import InputError
 from unity_rl.pools.base import Workers
 from unity_rl.pools.opening import player_program
@@ -26,8 +26,10 @@ def open_crew(
     if settings.env is None or settings.kind != "build" or address == LOCAL:
         player_program(settings)  # otherwise the build need only be on the nodes
     # One machine takes any number of players, as it does without Ray.
-    with connected(address, math.ceil(settings.worker_count * settings.ray.cpus_per_player)):
+    cpus = math.ceil(settings.worker_count * settings.ray.cpus_per_player)
+    with contextlib.closing(Connection(address, cpus, check_stop)) as connection:
         from unity_rl.cluster.crew import Crew
 
-        with contextlib.closing(Crew(settings, log_folder, check_stop, channels)) as crew:
+        crew = Crew(connection, settings, log_folder, check_stop, channels)
+        with contextlib.closing(crew):
             yield crew

@@ -1,6 +1,5 @@
 """Shipping a build through Ray's object store, and unpacking it once on each node."""
 
-import os
 import secrets
 import shutil
 import tarfile
@@ -12,10 +11,8 @@ import filelock
 import ray
 from ray.exceptions import RayError
 
-from unity_rl.bridge.builds import find_executable
 from unity_rl.errors import InputError, RunError
 
-MOST_BYTES = 8 * 1024**3
 _PART_BYTES = 32 * 1024**2
 
 
@@ -56,29 +53,15 @@ class Parcel(NamedTuple):
                 archive.extractall(folder)
 
 
-def pack(build: str, results: Path) -> Parcel:
-    """The folder that holds the program, or its bundle, but for any results in there."""
-    program = find_executable(build)
-    folder = next((each for each in program.parents if each.suffix == ".app"), program.parent)
+def pack(files: dict[str, Path], program: str) -> Parcel:
+    """``files`` are by their names on a node, and ``program`` is one of those names."""
     try:
-        files, size = [], 0
-        for place, folders, names in os.walk(folder, followlinks=True):
-            folders[:] = [name for name in folders if Path(place, name) != results]
-            found = [path for path in (Path(place, name) for name in names) if path.is_file()]
-            files += found
-            size += sum(path.stat().st_size for path in found)
-            if size > MOST_BYTES:
-                raise InputError(
-                    f"{folder} holds over {MOST_BYTES // 1024**3} GiB, too much to ship. Give the "
-                    "build a folder of its own, or put it at one path on every node."
-                )
         with tempfile.TemporaryFile() as file:
             with tarfile.open(fileobj=file, mode="w", dereference=True) as archive:
-                for path in files:
-                    archive.add(path, path.relative_to(folder.parent).as_posix())
+                for name, path in files.items():
+                    archive.add(path, name)
             file.seek(0)
             parts = list(map(ray.put, iter(lambda: file.read(_PART_BYTES), b"")))
     except (OSError, RayError) as error:
-        raise InputError(f"Cannot pack the build in {folder}: {error}.") from error
-    inside = program.relative_to(folder.parent).as_posix()
-    return Parcel(f"unity-rl-build-{secrets.token_hex(8)}", inside, parts)
+        raise InputError(f"Cannot pack the build {files[program]}: {error}.") from error
+    return Parcel(f"unity-rl-build-{secrets.token_hex(8)}", program, parts)

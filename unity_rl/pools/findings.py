@@ -18,7 +18,7 @@ class Findings:
         """Messages on one ``topic`` count as the same."""
         if (topic or message) not in self._logged:
             self._logged.add(topic or message)
-            logger.log(level, "%s", message)
+            logger.log(level, "%s", message, extra={"topic": topic or message})
 
 
 _by_run: weakref.WeakKeyDictionary[Switchboard, Findings] = weakref.WeakKeyDictionary()

@@ -1,0 +1,65 @@
+"""Which files ``ray.ship_build`` sends: a build's own, and not whatever lies beside it."""
+
+import logging
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from unity_rl.bridge.builds import data_folder, find_executable
+from unity_rl.errors import InputError
+
+MOST_BYTES = 8 * 1024**3
+# What Unity puts beside a program and its data: libraries, the Mono runtime and a crash reporter.
+_ENGINE_FILES = re.compile(
+    r".+\.(dll|dylib|so(\.\d+)*)|Mono(BleedingEdge)?|D3D12|UnityCrashHandler\d*\.exe"
+)
+_MOST_NAMED = 5
+
+logger = logging.getLogger(__name__)
+
+
+def files_to_ship(build: str, results: Path) -> tuple[dict[str, Path], str]:
+    """The files by their names on a node, and the program's name among those."""
+    program = find_executable(build)
+    bundle = next((each for each in program.parents if each.suffix == ".app"), None)
+    folder = (bundle or program).parent
+    files, size = {}, 0
+    try:
+        for part in [bundle] if bundle else _parts(program):
+            for path in _files_under(part, results):
+                files[path.relative_to(folder).as_posix()] = path
+                size += path.stat().st_size
+                if size > MOST_BYTES:
+                    raise InputError(
+                        f"The build in {folder} holds over {MOST_BYTES // 1024**3} GiB, too much "
+                        "to ship. Put it at one path on every node."
+                    )
+    except OSError as error:
+        raise InputError(f"Cannot pack the build in {folder}: {error}.") from error
+    return files, program.relative_to(folder).as_posix()
+
+
+def _parts(program: Path) -> list[Path]:
+    beside = sorted(program.parent.iterdir())
+    games = [program]
+    if not data_folder(program).is_dir():  # it is a script that starts a game beside it
+        programs = (each for each in beside if each.suffix in ("", ".x86_64", ".x86", ".exe"))
+        games = [each for each in programs if each.is_file() and data_folder(each).is_dir()]
+    engine = [each for each in beside if games and _ENGINE_FILES.fullmatch(each.name)]
+    parts = list(dict.fromkeys([program, *games, *map(data_folder, games), *engine]))
+    if others := [each.name for each in beside if each not in parts]:
+        logger.info(
+            "ray.ship_build leaves out what lies beside the build: %s%s. If the game reads any of "
+            "that, move it into the build's StreamingAssets folder.",
+            *(", ".join(others[:_MOST_NAMED]), " and more" * (len(others) > _MOST_NAMED)),
+        )
+    return parts
+
+
+def _files_under(part: Path, results: Path) -> Iterator[Path]:
+    if part.is_file():
+        yield part
+    for place, folders, names in os.walk(part, followlinks=True):
+        folders[:] = [name for name in folders if Path(place, name) != results]
+        yield from filter(Path.is_file, (Path(place, name) for name in names))
