@@ -165,6 +165,14 @@ def test_next_step_resets_keep_the_returns_of_agents_that_share_a_player(make):
     assert returns == [[3, 3, 3], [5, 5], [1] * 5]
 
 
+def test_max_episode_steps_truncates_a_longer_episode(make):
+    env = make(UnityVectorEnv, "--agents 2 --lengths 3 7", overrides={"max_episode_steps": 3})
+    env.reset()
+    terminated, truncated = np.stack([env.step(np.zeros((2, 2)))[2:4] for _ in range(10)], axis=2)
+    assert [list(np.flatnonzero(each) + 1) for each in terminated] == [[3, 6, 9], [7]]
+    assert [list(np.flatnonzero(each) + 1) for each in truncated] == [[], [3, 6, 10]]
+
+
 def test_resets_cannot_be_left_to_the_caller():
     with pytest.raises(InputError, match="not 'Disabled'"):
         UnityVectorEnv("standin:3dball", autoreset_mode=AutoresetMode.DISABLED)

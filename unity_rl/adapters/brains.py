@@ -11,7 +11,7 @@ import numpy as np
 
 from unity_rl.adapters.checking import to_actions, to_samplers
 from unity_rl.adapters.masking import MaskEnforcer
-from unity_rl.adapters.opening import Pools, adapter_settings
+from unity_rl.adapters.opening import Pools, adapter_settings, warn_of_time_limit
 from unity_rl.bridge.channels import Switchboard
 from unity_rl.errors import InputError
 from unity_rl.experience.idle import IdlePolicy
@@ -84,6 +84,7 @@ class UnityEnvironment:
         overrides = {"base_port": base_port and base_port + worker_id}
         overrides |= options.pop("overrides", {})
         settings = adapter_settings(file_name or "editor", overrides, seed=seed, **options)
+        warn_of_time_limit(settings)
         if settings.kind == "gym" or settings.worker_count > 1:
             raise InputError("UnityEnvironment takes one Unity player. Use UnityVectorEnv.")
         if settings.kind == "build":

@@ -131,12 +131,15 @@ class Lockstep:
         """Each player has a pool of its own, so that one can go on while another is held."""
         self._pools, self._tables = Pools(), []
         alone = self._settings.model_copy(update={"num_envs": 1})
+        limit = alone.max_episode_steps
         try:
             with self._pools.in_use():
                 for worker in range(self._settings.worker_count):
                     pool = self._pools.open(alone, channels=self._channels, first_worker=worker)
                     pool.set_parameters(self._samplers)
-                    self._tables.append(Table(pool, self._behaviors, self._rests, self._masks))
+                    self._tables.append(
+                        Table(pool, self._behaviors, self._rests, self._masks, limit)
+                    )
                 self._begin()
         except BaseException:
             self.close()

@@ -20,11 +20,15 @@ def adapter_settings(env: Any, overrides: Any, **named: Any) -> EnvSettings:
     given = {name: value for name, value in named.items() if value is not None}
     base = {"num_envs": 1, "seed": secrets.randbelow(1_000_000)}
     settings = env_settings(base, {**(overrides or {}), "env": env, **given})
-    if settings.max_episode_steps and settings.kind != "gym":
-        logger.warning("'max_episode_steps' has no effect here: use your library's time limit.")
     if any(each.curriculum for each in settings.environment_parameters.values()):
         logger.warning("A curriculum stays in its first lesson here. Call set_parameters.")
     return settings
+
+
+def warn_of_time_limit(settings: EnvSettings) -> None:
+    """For the adapters that pass on Unity's entries as they come."""
+    if settings.max_episode_steps and settings.kind != "gym":
+        logger.warning("'max_episode_steps' has no effect here: set the agent's Max Step in Unity.")
 
 
 class Pools:

@@ -8,7 +8,7 @@ import numpy as np
 
 from unity_rl.adapters.checking import to_actions, to_samplers
 from unity_rl.adapters.masking import MaskEnforcer
-from unity_rl.adapters.opening import Pools, adapter_settings
+from unity_rl.adapters.opening import Pools, adapter_settings, warn_of_time_limit
 from unity_rl.bridge.channels import Switchboard
 from unity_rl.errors import InputError
 from unity_rl.steps import Spec, Statistic, Steps
@@ -28,6 +28,7 @@ class Pool:
         side_channels: Sequence[Any] = (),
     ) -> None:
         settings = adapter_settings(env, overrides, num_envs=num_envs, env_args=env_args, seed=seed)
+        warn_of_time_limit(settings)
         self._pools = Pools()
         self._pool = self._pools.open(settings, channels=Switchboard(side_channels))
         self._masks = MaskEnforcer()

@@ -23,6 +23,7 @@ class Seat:
     forbidden: np.ndarray = field(default_factory=lambda: np.zeros(0, bool))
     is_open: bool = False  # an episode is under way
     rests: bool = False  # until the next reset it acts idly, and is not waited for
+    length: int = 0  # of that episode, in decisions
     # Of the last step:
     reward: float = 0.0  # its own and its group's
     final: list[np.ndarray] | None = None  # the last observations, if its episode ended
@@ -39,13 +40,19 @@ class Seat:
 
 class Table:
     def __init__(
-        self, pool: EnvPool, behaviors: Collection[str] | None, rests: bool, masks: MaskEnforcer
+        self,
+        pool: EnvPool,
+        behaviors: Collection[str] | None,
+        rests: bool,
+        masks: MaskEnforcer,
+        max_episode_steps: int | None,
     ) -> None:
         """Other behaviours act idly. If it ``rests``, a seat plays one episode for each reset."""
         self.pool = pool
         self.seats: list[Seat] = []
         self.relaunches = 0  # after a failure, or for graphics
         self._masks = masks
+        self._max_episode_steps = max_episode_steps
         self._behaviors = behaviors
         self._rests = rests
         self._is_beginning = True
@@ -107,6 +114,10 @@ class Table:
                 continue
             seat = seat or self._seat_newcomer(name, key, seat_of, deciding)
             seat.observations, seat.forbidden = seen, steps.forbidden[row]
+            seat.length = seat.length + 1 if seat.is_open else 0
+            if seat.length == self._max_episode_steps:  # it goes on from here, in a new episode
+                self._end(seat, seen, seat.forbidden, truncated=True)
+                seat.length = 0
             seat.is_open = not seat.rests
             asking.append(seat)
         return forbidden, asking
