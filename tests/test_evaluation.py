@@ -53,10 +53,8 @@ def test_a_misspelt_parameter_is_caught(in_lesson_1, caplog):
     assert (result["behaviors"]["A"]["mean_return"], result["lessons"]) == (7, {})
     unity_rl.evaluate(RUN, overrides={"environment_parameters.wind": 7})
     assert "never set the parameter 'wind'" in caplog.text
-    unity_rl.train(
-        RUN / "configuration.yaml", resume=True, overrides={"environment_parameters.lvel": 1}
-    )
-    assert "'lvel' is a new parameter. Did you mean 'level'?" in caplog.text
+    with pytest.raises(InputError, match=r"no parameter 'lvel'\. Did you mean 'level'"):
+        unity_rl.train("ppo", run_id="x", resume=True, overrides={"environment_parameters.lvel": 1})
 
 
 def test_whole_episodes_are_scored_whatever_cut_them_in_training(scene, final_evaluation):

@@ -13,7 +13,7 @@ from unity_rl import InputError
 from unity_rl.runs import hardware, roster
 from unity_rl.runs.learner import Learner
 from unity_rl.settings.loading import load_settings, parse_assignment
-from unity_rl.settings.parameters import misspelt_parameters
+from unity_rl.steps import Sensor, Spec
 
 OWN = {"max_steps": 500, "evaluation": {"interval": 50, "episodes": 2}, "self_play": {"window": 3}}
 MIXED = {
@@ -118,8 +118,44 @@ def test_a_misplaced_key_is_not_taken_for_part_of_a_name(flag, meant):
 
 
 def test_a_misspelt_parameter_is_found_by_its_whole_name():
-    typed = {"environment_parameters.wall.hieght": 1}
-    assert misspelt_parameters(["wall.height"], typed) == {"wall.hieght": "wall.height"}
+    file, new = (
+        {"environment_parameters": {"wall.height": 1}},
+        "environment_parameters.wall.weight=2",
+    )
+    with pytest.raises(InputError, match=r"'wall\.weight'\. Did you mean 'wall\.height'"):
+        with_flags(file, new)
+    both = with_flags(file, new, "environment_parameters.wall.height=1").to_dict()
+    assert both["environment_parameters"] == {"wall.height": 1, "wall.weight": 2}
+
+
+def test_a_fault_that_behaviours_inherit_is_reported_once():
+    with pytest.raises(InputError) as raised:
+        with_flags(MIXED, "algorithm.gamma=2", "per_behavior.Same.max_steps=0")
+    keys = [line.split("'")[1] for line in str(raised.value).splitlines()]
+    assert keys == ["algorithm.gamma", "per_behavior.Same.max_steps"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "key"),
+    [
+        (["env_args=[--level, 3, --max-steps=5]"], "--max-steps"),
+        (["initialize_from=old", "algorithm.warmup.table=a.csv"], "algorithm.warmup.table"),
+        (
+            ["deterministic=true", "algorithm.name=td3", "algorithm.noise.sigma=1"],
+            "algorithm.noise",
+        ),
+        (["max_restarts=null", "restart_period=5"], "restart_period"),
+    ],
+)
+def test_a_setting_that_another_cancels_is_pointed_out(flags, key):
+    assert list(with_flags({"env": "Game"}, *flags).unused()) == [key]
+
+
+def test_a_sensor_may_take_the_name_that_another_had():
+    old, new = (Spec(tuple(Sensor(name, (1,)) for name in names), 1, ()) for names in ("BC", "AB"))
+    renamed = {"B": "A", "C": "B"}
+    assert new.sensor_order(old, renamed) == (0, 1)
+    assert new.sensor_order(new, renamed) == (0, 1)  # the run keeps the setting after a resume
 
 
 @pytest.mark.parametrize("typed", ["agent", "AGENT", "Agnet", "Agents"])
@@ -143,11 +179,12 @@ def test_a_flag_with_the_wrong_letter_case_stops_a_run_whose_config_has_the_righ
         )
 
 
-def test_two_behaviours_with_like_names_train_once_both_are_listed(scene):
+def test_two_behaviours_with_like_names_train_once_both_are_listed(scene, caplog):
     scene["Agent1"] = scene.pop("A")
     listed = {"Agent1": {}, "Agent2": {}}
     file = config(per_behavior=listed, environment_parameters=curriculum(0, 1, behavior="Agent2"))
     assert unity_rl.train(file, max_steps=40)["behaviors"]["Agent1"]["steps"] == 40
+    assert caplog.text.count("lists 'Agent2', which has not appeared. Is 'Agent1' meant?") == 1
 
 
 def test_like_names_are_no_slip_if_the_scene_has_both(scene):

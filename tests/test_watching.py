@@ -6,6 +6,7 @@ import random
 import re
 import shutil
 import struct
+import warnings
 
 import av
 import gymnasium
@@ -219,6 +220,15 @@ def test_a_render_fps_of_any_type_of_number_and_no_other(cli, run, monkeypatch):
         monkeypatch.setitem(metadata, "render_fps", rate)
         found, _, errors = cli("eval", run, *options)
         assert (found, "The render_fps in" in errors) == (status, bool(status))
+
+
+def test_a_render_of_floats_is_not_black(run, monkeypatch):
+    train_pendulum()
+    pendulum = type(gymnasium.make("Pendulum-v1").unwrapped)
+    monkeypatch.setattr(pendulum, "render", lambda _: np.full((4, 4, 3), 0.2))
+    with warnings.catch_warnings(action="ignore"):  # Gymnasium's checker remarks on the type
+        unity_rl.evaluate(run, episodes=1, frames="out", overrides={"max_episode_steps": 2})
+    assert Image.open("out/episode-001/step-00000.png").getpixel((0, 0)) == (51, 51, 51)
 
 
 def test_a_camera_sensor_is_filmed_and_a_blind_build_says_so(train_fake, run, tmp_path):

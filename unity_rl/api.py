@@ -24,7 +24,6 @@ from unity_rl.settings.loading import (
     warn_of_unused,
 )
 from unity_rl.settings.mlagents.translating import Switches
-from unity_rl.settings.parameters import misspelt_parameters
 from unity_rl.settings.private import remember_launch, without_references
 from unity_rl.settings.registering import register, registered_with_options
 from unity_rl.settings.resuming import folder_to_resume, record_of, resumed_settings
@@ -104,9 +103,6 @@ def train(
     if (own := without_references(settings.to_dict(), unneeded)) != settings.to_dict():
         settings = load_settings(own)
     _check_registered(settings)
-    known = (stored if resume else given).document.data.get("environment_parameters")
-    for name, meant in misspelt_parameters(known or (), dotted(changes.items())).items():
-        logger.warning("'%s' is a new parameter. Did you mean '%s'?", name, meant)
     if not inference:
         warn_of_unused(settings)
     limit = settings.max_steps if "max_steps" in changes else None

@@ -66,9 +66,12 @@ class Spec:
         if shapes != old_shapes or replace(self, sensors=()) != replace(trained, sensors=()):
             return None
         names, free = {each.name for each in self.sensors}, dict(enumerate(self.sensors))
+        old_names = {each.name for each in trained.sensors}
+        is_pending = names != old_names >= renamed.keys()  # a run keeps those that it has applied
         order: dict[int, int] = {}
         for index, old in enumerate(trained.sensors):
-            name = old.name if old.name in names else renamed.get(old.name)
+            keeps_name = old.name in names and not (is_pending and old.name in renamed)
+            name = old.name if keeps_name else renamed.get(old.name)
             for place, new in free.items():
                 if name and (new.name, new.shape) == (name, old.shape):
                     order[index] = place

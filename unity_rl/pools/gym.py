@@ -160,6 +160,8 @@ class GymPool:
                 f"Cannot draw '{self._name}': {error!r}. It needs the render mode rgb_array, and "
                 "whatever library that uses."
             ) from error
+        if pixels.dtype.kind == "f" and pixels.max() <= 1:  # as matplotlib takes them
+            pixels = (pixels * 255).round()
         return pixels[:, :, :3].astype(np.uint8)
 
     def close(self) -> None:

@@ -56,7 +56,7 @@ def nearest(word: str, choices: Iterable[str]) -> str:
 def explain(error: ValidationError, model: type[BaseModel], where: Callable[[KeyPath], str]) -> str:
     """One line per problem. ``where`` names the origin of a key, such as a file and line."""
     lines = []
-    for problem in error.errors()[:MOST_PROBLEMS]:
+    for problem in _without_inherited(error.errors())[:MOST_PROBLEMS]:
         parts = list(map(str, problem["loc"]))
         if problem["loc"] and isinstance(problem["loc"][-1], int):  # a value in a list
             parts.pop()
@@ -69,6 +69,20 @@ def explain(error: ValidationError, model: type[BaseModel], where: Callable[[Key
         else:
             lines.append(where(path) + describe_value(problem, ".".join(path)))
     return "\n".join(lines)
+
+
+def _without_inherited(problems: list[ErrorDetails]) -> list[ErrorDetails]:
+    """Every behaviour repeats a fault in the run's own settings."""
+
+    def fault(problem: ErrorDetails) -> tuple[Any, ...]:
+        return problem["loc"][-1:], problem["msg"]
+
+    shared = {fault(each) for each in problems if each["loc"][:1] != ("per_behavior",)}
+    return [
+        each
+        for each in problems
+        if each["loc"][:1] != ("per_behavior",) or fault(each) not in shared
+    ]
 
 
 def _describe_unknown(path: KeyPath, model: type[BaseModel], algorithm: str | None) -> str:

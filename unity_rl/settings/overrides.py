@@ -8,7 +8,7 @@ from typing import Any
 from unity_rl.errors import InputError
 from unity_rl.settings.algorithms import SETTINGS_OF, algorithm_name
 from unity_rl.settings.explaining import setting_paths
-from unity_rl.settings.parameters import SamplerParameters, split_parameter_key
+from unity_rl.settings.parameters import Parameter, SamplerParameters
 from unity_rl.settings.run import OFF_BY_DEFAULT, BehaviorSettings, RunSettings
 from unity_rl.settings.yaml_text import KeyPath, assign, section_at
 
@@ -20,11 +20,9 @@ def key_path(key: str) -> KeyPath:
     section, _, rest = key.partition(".")
     if rest and section == "renamed_sensors":
         return section, rest
-    if rest and section == "environment_parameters":
-        return section, *split_parameter_key(rest)
-    if rest and section == "per_behavior":
+    if rest and section in ("environment_parameters", "per_behavior"):
         parts = rest.split(".")
-        end = _end_of_behavior_name(parts)
+        end = (_end_of_behavior if section == "per_behavior" else _end_of_parameter)(parts)
         return section, ".".join(parts[:end]), *parts[end:]
     return tuple(key.split("."))
 
@@ -32,6 +30,8 @@ def key_path(key: str) -> KeyPath:
 def apply_overrides(data: dict[str, Any], overrides: Mapping[str, Any]) -> None:
     """Each beats the config for every behaviour, unless another override names that behaviour."""
     values = {_path_in(data, key): value for key, value in overrides.items()}
+    given = [path[1] for path in values if path[0] == "environment_parameters" and path[1:]]
+    _refuse_misspelt_parameters(given, section_at(data, ["environment_parameters"]))
     for path, value in values.items():
         assign(data, path, value)
     for name, own in section_at(data, ["per_behavior"]).items():
@@ -72,26 +72,34 @@ def _must_assign(data: dict[str, Any], name: str, path: KeyPath) -> bool:
 
 def _path_in(data: dict[str, Any], key: str) -> KeyPath:
     path = key_path(key)
-    if path[0] == "environment_parameters" and len(path) == 2:
-        _refuse_misplaced_key(path[1], section_at(data, path[:1]))
     for end in range(1, len(path) - 1):  # a key that the config has, such as an algorithm's option
         if (rest := ".".join(path[end:])) in section_at(data, path[:end]):
             return (*path[:end], rest)
     return path
 
 
-def _refuse_misplaced_key(name: str, parameters: Collection[str]) -> None:
-    """Or ``mass.min_value`` would be a new parameter, which no scene reads."""
-    parameter, _, key = name.rpartition(".")
-    if name not in parameters and parameter in parameters and key in SamplerParameters.model_fields:
-        raise InputError(
-            f"unknown setting 'environment_parameters.{name}'. Did you mean "
-            f"'environment_parameters.{parameter}.sampler_parameters.{key}'? If '{name}' is a "
-            "parameter of its own, list it in the config."
-        )
+def _refuse_misspelt_parameters(given: Collection[str], known: Collection[str]) -> None:
+    """A scene ignores a parameter that it does not read, so nothing else would catch the slip."""
+    others = {str(name).casefold(): name for name in known if name not in given}
+    for name in (each for each in given if each not in known):
+        close = difflib.get_close_matches(name.casefold(), others, 1, 0.7)
+        meant = others[close[0]] if close else None
+        parameter, _, key = name.rpartition(".")
+        if parameter in others.values() and key in SamplerParameters.model_fields:
+            meant = f"{parameter}.sampler_parameters.{key}"
+        if meant:
+            raise InputError(
+                f"The config has no parameter '{name}'. Did you mean '{meant}'? If the scene "
+                "really reads both, set both, or list the new one in the config."
+            )
 
 
-def _end_of_behavior_name(parts: list[str]) -> int:
+def _end_of_parameter(parts: list[str]) -> int:
+    ends = (end for end in range(1, len(parts)) if parts[end] in Parameter.model_fields)
+    return next(ends, len(parts))
+
+
+def _end_of_behavior(parts: list[str]) -> int:
     """At a behaviour's first setting, or else at what looks like a misspelt or misplaced one."""
     for end in range(1, len(parts)):
         if parts[end] in BehaviorSettings.model_fields:

@@ -1,7 +1,6 @@
 """Environment parameters: constants, samplers and curricula, written as ML-Agents writes them."""
 
-import difflib
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_serializer, model_validator
@@ -119,26 +118,4 @@ def samplers_at(
     return {
         name: each.lessons[min(lessons.get(name, 0), len(each.lessons) - 1)].value
         for name, each in parameters.items()
-    }
-
-
-def split_parameter_key(key: str) -> tuple[str, ...]:
-    """A parameter's name, which may hold dots, and then the keys under it."""
-    parts = key.split(".")
-    ends = (end for end in range(1, len(parts)) if parts[end] in Parameter.model_fields)
-    end = next(ends, len(parts))
-    return ".".join(parts[:end]), *parts[end:]
-
-
-def misspelt_parameters(known: Collection[str], overrides: Mapping[str, Any]) -> dict[str, str]:
-    """Each new name that is close to a known one, with that one. A scene ignores a parameter that
-    it does not read, so nothing else would catch the slip."""
-    prefix = "environment_parameters."
-    keys = (key.removeprefix(prefix) for key in overrides if key.startswith(prefix))
-    given = {split_parameter_key(key)[0] for key in keys}
-    others = {name.casefold(): name for name in known if name not in given}
-    return {
-        name: others[close]
-        for name in sorted(given - set(known))
-        for close in difflib.get_close_matches(name.casefold(), others, 1, 0.7)
     }

@@ -23,6 +23,11 @@ FORMAT_VERSION = 2  # see migration.py
 GYM_COPIES = 20
 NOISE_FREE_WORKER = 0
 RESTART_SETTINGS = ("max_restarts", "restart_period", "max_lifetime_restarts")
+# Those that a game is unlikely to have too.
+_OUR_FLAGS = (
+    *("--resume", "--force", "--run-id", "--results-dir", "--initialize-from", "--inference"),
+    *("--num-envs", "--max-steps", "--no-graphics", "--set", "--render", "--video"),
+)
 
 EnvKind = Literal["build", "editor", "gym", "standin"]
 _Int32 = Annotated[Count, Field(lt=2**31)]
@@ -121,6 +126,12 @@ class EnvSettings(Section):
             | self.idle(gym, no_player, "lockstep", "environment_parameters", "num_areas")
             | self.idle(gym, no_player, *RESTART_SETTINGS)
             | self.idle(editor, not_launched, "env_args", *RESTART_SETTINGS)
+            | self.idle(self.max_restarts is None, "max_restarts is null", "restart_period")
+            | {
+                flag: "it follows --env-args, so it goes to the game. Put it before --env-args"
+                for flag in _OUR_FLAGS
+                if any(each.partition("=")[0] == flag for each in self.env_args)
+            }
             | self.idle(
                 not gym, "Unity stacks observations in the sensor's Inspector", "frame_stack"
             )
@@ -192,6 +203,12 @@ class BehaviorSettings(Section):
             warmup = algorithm.warmup
             if self.max_steps <= warmup.steps and warmup.steps_per_update is None:
                 unused["algorithm"] = "max_steps ends the run during warm-up, before any update"
+            copied = bool(self.initialize_from), "the policy from initialize_from acts in warm-up"
+            keys = warmup.idle(*copied, "table", "gaussian_sigma", "ou_sigma")
+            unused |= {f"algorithm.warmup.{key}": reason for key, reason in keys.items()}
+            noises = type(algorithm).model_fields.keys() & {"noise", "exploration"}
+            keys = algorithm.idle(self.deterministic, "deterministic is true", *noises)
+            unused |= {f"algorithm.{key}": reason for key, reason in keys.items()}
         cloning = getattr(algorithm, "cloning", None)
         if cloning and cloning.initial_updates:
             unused.pop("algorithm", None)  # those come first

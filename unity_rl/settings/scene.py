@@ -1,6 +1,7 @@
 """Settings that turn out to have no effect once a scene's behaviours are known."""
 
 import difflib
+import logging
 from collections.abc import Collection
 
 from unity_rl.errors import InputError
@@ -12,6 +13,8 @@ _IF_THERE_ARE_TWO = (
     " If these are two behaviours, list both under per_behavior (or under behaviors, in a file "
     "for mlagents-learn)."
 )
+
+logger = logging.getLogger(__name__)
 
 
 def refuse_misspelt_behavior(
@@ -32,6 +35,10 @@ def refuse_misspelt_behavior(
                 raise InputError(
                     f"{subject} '{typed}', but the scene's behaviour is '{name}'. Write the name "
                     f"as the scene does, letter case included.{advice}"
+                )
+            if likeness >= _LIKENESS_OF_A_SLIP:
+                logger.warning(
+                    "%s '%s', which has not appeared. Is '%s' meant?", subject, typed, name
                 )
 
 

@@ -6,7 +6,6 @@ from typing import Any
 
 from unity_rl.errors import InputError
 from unity_rl.settings.loading import load_settings, validate, warn_of_unused
-from unity_rl.settings.parameters import misspelt_parameters
 from unity_rl.settings.run import (
     GYM_COPIES,
     RESTART_SETTINGS,
@@ -74,19 +73,14 @@ def evaluation_settings(
         base["engine"] |= WINDOW
 
     settings = env_settings(base, overrides)
-    _check_parameters(trained, settings, overrides)
+    _check_parameters(trained, settings)
     if render and kind == "build" and not settings.engine.graphics:
         raise InputError("--render needs graphics. Leave out --no-graphics.")
     return settings
 
 
-def _check_parameters(trained: RunSettings, now: EnvSettings, overrides: Mapping[str, Any]) -> None:
+def _check_parameters(trained: RunSettings, now: EnvSettings) -> None:
     known = trained.environment_parameters
-    for name, meant in misspelt_parameters(known, overrides).items():
-        raise InputError(
-            f"The run has no parameter '{name}'. Did you mean '{meant}'? If the scene really "
-            "reads both, set both."
-        )
     for name in now.environment_parameters.keys() - known.keys() if known else ():
         logger.warning(
             "The run never set the parameter '%s'. It set %s. A scene ignores a name that it "
