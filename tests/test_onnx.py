@@ -303,7 +303,7 @@ def test_a_failed_export_keeps_the_checkpoint_and_can_be_retried(cli, run, monke
 def test_files_that_are_no_policy_are_refused(cli, run, tmp_path):
     train_pendulum()
     model = onnx.load(run / "Pendulum-v1.onnx")
-    (tmp_path / "text.onnx").write_text("version https://git-lfs.github.com/spec/v1")
+    (tmp_path / "text.onnx").write_text("some words of mine")
     (tmp_path / "empty.onnx").touch()
     weights = next(each for each in model.graph.initializer if len(each.dims) == 2)
     weights.CopyFrom(

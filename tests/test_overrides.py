@@ -62,10 +62,14 @@ def test_a_behaviour_keeps_its_own_source_of_weights():
     assert [each.initialize_from for each in behaviors.values()] == ["a.pt", None, "old"]
 
 
-def test_max_steps_beats_per_behavior_in_a_new_run_and_a_resumed_one(scene):
+def test_max_steps_beats_per_behavior_in_a_new_run_and_a_resumed_one(scene, caplog):
+    caplog.set_level("INFO")
     file = config(per_behavior={"A": {"max_steps": 400}})
     assert unity_rl.train(file, max_steps=40)["behaviors"]["A"]["steps"] == 40
+    own = {"per_behavior.A.max_steps": 60}
+    assert unity_rl.train(file, overrides=own, resume=True)["behaviors"]["A"]["steps"] == 60
     assert unity_rl.train(file, max_steps=80, resume=True)["behaviors"]["A"]["steps"] == 80
+    assert "per_behavior.A.max_steps from 60 to 80" in caplog.text
 
 
 def test_any_name_can_be_overridden_whatever_dots_it_has():

@@ -195,10 +195,10 @@ def _with_our_edits(
 
 def describe_changes(old: RunSettings, new: RunSettings) -> dict[str, str]:
     """In words, by key."""
-    before, after = (dotted(each.to_dict().items()) for each in (old, new))
+    before, after = (dotted(each.model_dump(mode="json").items()) for each in (old, new))
     return {
         key: f"{key} from {before.get(key)} to {after.get(key)}"
-        for key in before | after
+        for key in dotted(old.to_dict().items()) | dotted(new.to_dict().items())  # none inherited
         if before.get(key) != after.get(key) and key not in (*_PLACE, "per_behavior")
     }
 
