@@ -203,7 +203,7 @@ class RunFolder:
                 (sum(file.stat().st_size for file in self.path.rglob(pattern)), kind)
                 for kind, pattern in kinds.items()
             )
-            if size > min(2**30, shutil.disk_usage(self.path).total / 20):
+            if size > min(2**30, shutil.disk_usage(self.path).total / 4):
                 return f"Free some space. This run has {size / 1e6:,.0f} MB of {kind}."
         return "Free some space. This run takes little of it, so look at what else is on that disk."
 
