@@ -274,6 +274,16 @@ def test_a_run_of_the_first_format_reads_its_game_as_it_began_to(register, caplo
     assert unity_rl.train("ppo", resume=True, max_steps=80)["behaviors"]["Game-v0"]["steps"] == 80
 
 
+def test_weights_that_read_a_board_divided_by_255_are_not_given_its_plain_values(register):
+    board = spaces.Box(0, 6, (8, 8, 2), np.uint8)
+    env = register(lambda: Game(observation_space=board, observe=board.sample))
+    legacy = {"gym_image_layout": "legacy"}
+    train(env, legacy, max_steps=4)
+    with pytest.raises(InputError, match=r"divided by 255.*gym_image_layout=legacy"):
+        train(env, run_id="new", initialize_from="ppo", max_steps=4)
+    assert train(env, legacy, run_id="new", initialize_from="ppo", max_steps=4)["models"]
+
+
 class Careless(Game):
     """It draws from everything, from the moment that it is made, and ignores its seed."""
 

@@ -119,7 +119,11 @@ class Origins:
         path = matches[0]
         _refuse_other_networks(found[path], own.algorithm, path)
         spec = self._matched(name, spec, found[path], path)
-        _warn_of_image_order(found[path], spec, self._settings.float_image_order, path)
+        trained = _settings_of(found[path], path)
+        if self._settings.kind == "gym" and self._settings.gym_image_layout != "legacy":
+            _refuse_other_units(found[path], trained, spec, path)
+        if trained:
+            _warn_of_image_order(found[path], trained, spec, self._settings.float_image_order, path)
         logger.info("'%s' starts from the weights in %s.", name, path)
         return found[path], spec
 
@@ -178,13 +182,34 @@ def _refuse_other_networks(checkpoint: Checkpoint, settings: LearningSettings, p
             )
 
 
-def _warn_of_image_order(checkpoint: Checkpoint, spec: Spec, setting: str, path: Path) -> None:
+def _settings_of(checkpoint: Checkpoint, path: Path) -> RunSettings | None:
+    """Those of its run. None for one of format 4 that stands alone."""
+    configuration = path.parent.parent / CONFIGURATION
+    try:
+        copy = checkpoint.settings_files.get(CONFIGURATION)
+        return load_settings(read_stored_config(configuration, copy))
+    except InputError:
+        return None
+
+
+def _refuse_other_units(
+    checkpoint: Checkpoint, trained: RunSettings | None, spec: Spec, path: Path
+) -> None:
+    """A board of small numbers has the same shape under either reading."""
+    is_legacy = trained is None or trained.gym_image_layout == "legacy"
+    for old, new in zip(checkpoint.spec.sensors, spec.sensors, strict=True):
+        if is_legacy and (old.dtype, new.dtype) == ("uint8", "float32"):
+            raise InputError(
+                f"The weights in {path} expect '{new.name}' divided by 255, and a new run keeps "
+                "its values. Add --set gym_image_layout=legacy, or train afresh."
+            )
+
+
+def _warn_of_image_order(
+    checkpoint: Checkpoint, trained: RunSettings, spec: Spec, setting: str, path: Path
+) -> None:
     """A new run reads images rightly, which weights that saw them scrambled do not expect."""
     if not any(map(order_matters, spec.sensors)):
-        return
-    try:
-        trained = load_settings(read_stored_config(path.parent.parent / CONFIGURATION))
-    except InputError:  # the checkpoint stands alone
         return
     then = trained.float_image_order, checkpoint.spec.package_version or spec.package_version
     was_right, is_right = (
