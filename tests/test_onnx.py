@@ -292,7 +292,7 @@ def test_a_failed_export_keeps_the_checkpoint_and_can_be_retried(cli, run, monke
         status, _, errors = cli(
             "train", "sac", "--env", "gym:Pendulum-v1", "--max-steps", 500, *TINY_FLAGS
         )
-        assert (status, read_summary(run)["models"]) == (0, {})
+        assert (status, read_summary(run)["models"]) == (1, {})
         assert f'unity-rl export "{run}"' in errors
         status, _, errors = cli("export", run)
         assert (status, "Traceback" in errors, list(run.glob("*.onnx*"))) == (1, False, [])

@@ -12,6 +12,7 @@ import unity_rl
 from unity_rl import InputError
 from unity_rl.runs import hardware, roster
 from unity_rl.runs.learner import Learner
+from unity_rl.settings.explaining import is_slip
 from unity_rl.settings.loading import load_settings, parse_assignment
 from unity_rl.steps import Sensor, Spec
 
@@ -184,11 +185,11 @@ def test_a_flag_with_the_wrong_letter_case_stops_a_run_whose_config_has_the_righ
 
 
 def test_two_behaviours_with_like_names_train_once_both_are_listed(scene, caplog):
-    scene["Agent1"] = scene.pop("A")
-    listed = {"Agent1": {}, "Agent2": {}}
-    file = config(per_behavior=listed, environment_parameters=curriculum(0, 1, behavior="Agent2"))
-    assert unity_rl.train(file, max_steps=40)["behaviors"]["Agent1"]["steps"] == 40
-    assert caplog.text.count("lists 'Agent2', which has not appeared. Is 'Agent1' meant?") == 1
+    scene["Archer"] = scene.pop("A")
+    listed = {"Archer": {}, "Archers": {}}
+    file = config(per_behavior=listed, environment_parameters=curriculum(0, 1, behavior="Archers"))
+    assert unity_rl.train(file, max_steps=40)["behaviors"]["Archer"]["steps"] == 40
+    assert caplog.text.count("lists 'Archers', which has not appeared. Is 'Archer' meant?") == 1
 
 
 def test_like_names_are_no_slip_if_the_scene_has_both(scene):
@@ -249,3 +250,17 @@ def test_torch_keeps_to_the_threads_asked_for(variables, programs, setting, used
     with hardware.torch_configured(programs, 0, torch.device("cpu")):
         unity_rl.train(file, max_steps=2)
     assert seen == {used}
+
+
+@pytest.mark.parametrize(
+    ("slips", "name", "others"),
+    [
+        ("goalsize Goal-Size gaol_size goal_sizee goal_sise", "goal_size", "goal_speed goal_size2"),
+        ("ofset_x", "offset_x", "offset_y offset"),
+        ("enemy1 Enemi1", "Enemy1", "Enemy2 Enemy10 Enemy"),
+        ("TaemA", "TeamA", "TeamB"),
+        ("a", "A", "B AB"),
+    ],
+)
+def test_a_slip_is_told_from_a_name_of_its_own(slips, name, others):
+    assert [each for each in f"{slips} {others}".split() if is_slip(each, name)] == slips.split()

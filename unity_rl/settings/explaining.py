@@ -1,6 +1,7 @@
 """Turning a failed validation into a message that says where, what and how to fix it."""
 
 import difflib
+import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal, get_args, get_origin
 
@@ -129,3 +130,17 @@ def describe_value(problem: ErrorDetails, key: str) -> str:
 
 def _likeness(word: str, choice: str) -> float:
     return difflib.SequenceMatcher(None, word[:100].lower(), choice.lower()).ratio()
+
+
+def is_slip(typed: str, name: str) -> bool:
+    """Whether it differs by letter case, separators, or one letter wrong, left out or moved.
+
+    ``Enemy1`` and ``Enemy2``, or ``offset_x`` and ``offset_y``, are names of their own.
+    """
+    first, second = (re.sub(r"[\W_]", "", each).casefold() for each in (typed, name))
+    labels = (re.findall(r"\d+|(?:(?<![A-Z])[A-Z]|(?<=[\W_])\w)$", each) for each in (typed, name))
+    matched = sum(
+        size for *_, size in difflib.SequenceMatcher(None, first, second).get_matching_blocks()
+    )
+    is_close = len(first) + len(second) - 2 * matched <= 2 <= matched
+    return first == second or (is_close and next(labels) == next(labels))

@@ -7,7 +7,7 @@ from typing import Any
 
 from unity_rl.errors import InputError
 from unity_rl.settings.algorithms import SETTINGS_OF, algorithm_name
-from unity_rl.settings.explaining import setting_paths
+from unity_rl.settings.explaining import is_slip, setting_paths
 from unity_rl.settings.parameters import Parameter, SamplerParameters
 from unity_rl.settings.run import OFF_BY_DEFAULT, BehaviorSettings, RunSettings
 from unity_rl.settings.yaml_text import KeyPath, assign, section_at
@@ -82,8 +82,10 @@ def _refuse_misspelt_parameters(given: Collection[str], known: Collection[str]) 
     """A scene ignores a parameter that it does not read, so nothing else would catch the slip."""
     others = {str(name).casefold(): name for name in known if name not in given}
     for name in (each for each in given if each not in known):
-        close = difflib.get_close_matches(name.casefold(), others, 1, 0.7)
-        meant = others[close[0]] if close else None
+        close = [
+            others[each] for each in difflib.get_close_matches(name.casefold(), others, 3, 0.7)
+        ]
+        meant = next((each for each in close if is_slip(name, each)), None)
         parameter, _, key = name.rpartition(".")
         if parameter in others.values() and key in SamplerParameters.model_fields:
             meant = f"{parameter}.sampler_parameters.{key}"
@@ -92,6 +94,8 @@ def _refuse_misspelt_parameters(given: Collection[str], known: Collection[str]) 
                 f"The config has no parameter '{name}'. Did you mean '{meant}'? If the scene "
                 "really reads both, set both, or list the new one in the config."
             )
+        if close:
+            logger.warning("'%s' is a new parameter. Did you mean '%s'?", name, close[0])
 
 
 def _end_of_parameter(parts: list[str]) -> int:

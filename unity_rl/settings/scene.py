@@ -1,14 +1,13 @@
 """Settings that turn out to have no effect once a scene's behaviours are known."""
 
-import difflib
 import logging
 from collections.abc import Collection
 
 from unity_rl.errors import InputError
 from unity_rl.settings.algorithms import LearningSettings, OffPolicySettings
+from unity_rl.settings.explaining import is_slip
 from unity_rl.steps import Spec
 
-_LIKENESS_OF_A_SLIP = 0.75  # such as two letters swapped in a name of four
 _IF_THERE_ARE_TWO = (
     " If these are two behaviours, list both under per_behavior (or under behaviors, in a file "
     "for mlagents-learn)."
@@ -27,16 +26,15 @@ def refuse_misspelt_behavior(
     """
     for subject, names in (("The config lists", listed), ("A curriculum waits for", watched)):
         for typed in (each for each in names if each not in known):
-            plain = typed.partition("?team=")[0].casefold()
-            likeness = difflib.SequenceMatcher(None, plain, name.casefold()).ratio()
-            are_both_listed = typed in listed and name in listed
-            if likeness == 1 or (likeness >= _LIKENESS_OF_A_SLIP and not are_both_listed):
-                advice = "" if likeness == 1 else _IF_THERE_ARE_TWO
+            plain = typed.partition("?team=")[0]
+            is_same, is_close = plain.casefold() == name.casefold(), is_slip(plain, name)
+            if is_same or (is_close and not (typed in listed and name in listed)):
+                advice = "" if is_same else _IF_THERE_ARE_TWO
                 raise InputError(
                     f"{subject} '{typed}', but the scene's behaviour is '{name}'. Write the name "
                     f"as the scene does, letter case included.{advice}"
                 )
-            if likeness >= _LIKENESS_OF_A_SLIP:
+            if is_close:
                 logger.warning(
                     "%s '%s', which has not appeared. Is '%s' meant?", subject, typed, name
                 )
