@@ -1,4 +1,4 @@
-"""Players' log files, which keep their start and their end and never grow past a limit."""
+"""Players' log files, which keep their start and their end and stay within a limit."""
 
 import contextlib
 import logging

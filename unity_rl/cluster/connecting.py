@@ -67,11 +67,7 @@ class Connection:
         try:
             message = self._pipe.receive(timeout)
         except EOFError:
-            message = RunError(
-                "The connection to Ray is lost: the cluster's head, or Ray on this machine, has "
-                "stopped or cannot be reached. Check 'ray status' and the free memory, then add "
-                f"--resume.{self._last_output()}"
-            )
+            message = self._loss()
         if isinstance(message, UnityRLError):
             self._check_stop()  # a job scheduler signals all processes at once, Ray's too
             raise message
@@ -97,10 +93,16 @@ class Connection:
         self._process.wait()
         self._output.close()
 
-    def _last_output(self) -> str:
+    def _loss(self) -> RunError:
+        if self._is_connected:
+            return RunError(
+                "The connection to Ray is lost: the cluster's head, or Ray on this machine, has "
+                "stopped or cannot be reached. Check 'ray status' and the free memory, then add "
+                "--resume."
+            )
         self._output.seek(max(0, self._output.seek(0, os.SEEK_END) - _SHOWN_BYTES))
-        lines = self._output.read().decode(errors="replace").strip().splitlines()
-        return f"\nRay's last output was: {lines[-1]}" if lines else ""
+        output = self._output.read().decode(errors="replace").strip()
+        return RunError(f"Ray ended while it was starting. Its last output was:\n{output}")
 
 
 def cannot_join(address: str, cause: str) -> RunError:
