@@ -59,7 +59,7 @@ class Probe(gymnasium.Env):
 def make_algorithm(name, spec, seed=0, device="cpu", max_steps=10_000, logs=False, **settings):
     model = SETTINGS_OF[name]
     quick = {key: value for key, value in QUICK.items() if key in model.model_fields}
-    context = Context(spec, torch.device(device), max_steps, seed, seed + 1, seed + 2, 0, logs)
+    context = Context(spec, torch.device(device), max_steps, seed, seed + 1, seed + 2, None, logs)
     return ALGORITHMS[name](context, model(**quick | settings))
 
 
@@ -100,7 +100,7 @@ def value(algorithm, state):
     actions = best_actions(algorithm, state)
     name = algorithm.settings.name
     if name == "ppo":
-        estimates = torch.tensor(algorithm._values([observations[0].numpy()]))
+        estimates = torch.tensor(algorithm._values([observations[0].numpy()], np.arange(1)))
     elif name == "cacla":
         estimates = algorithm.value(features)
     elif name == "dqn":

@@ -123,7 +123,7 @@ def test_attention_and_goals_are_on_tape_too(name):
 def test_an_update_compiles_as_one_graph_that_agrees(name, env, settings):
     algorithm = trained(name, env, settings, exchanges=54)
     if algorithm.on_policy:
-        batch = algorithm.prepare(algorithm._rollout[-1])
+        batch = algorithm.prepare(algorithm.rollout.transitions())
     else:
         batch = algorithm.to_batch(algorithm.replay.sample(64, 2, 0.9))
     learn = functools.partial(algorithm.learn, batch)

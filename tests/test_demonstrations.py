@@ -104,7 +104,7 @@ def replayed(observations, spec, *settings):
     for message in (parameters, pair, pair):
         serialize_length_prefixed(message, file)
     Path("a.demo").write_bytes(file.getvalue())
-    steps = Recordings(*settings).transitions(RecordingSettings(path="a.demo"), spec)
+    steps = Recordings(*settings).load(RecordingSettings(path="a.demo"), spec)[np.arange(1)]
     return [each[0].tolist() for each in steps.observations]
 
 

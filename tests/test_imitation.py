@@ -30,7 +30,8 @@ COUNTING = vector_spec(1, 0, (3,))
 
 def transitions_of(path, spec=None, **settings):
     spec = spec or read_demonstration(Path(path)).spec
-    return Recordings().transitions(RecordingSettings(path=str(path), **settings), spec)
+    recording = Recordings().load(RecordingSettings(path=str(path), **settings), spec)
+    return recording[np.arange(len(recording))]
 
 
 def real(name, **settings):

@@ -180,7 +180,7 @@ def test_a_saved_rollout_is_not_mixed_with_the_groups_of_the_resumed_run():
     original.observe(rollout)
     resumed.load_experience(original.experience_state(), read_rows=None)
     resumed.observe(rollout)
-    found = find_teammates(Transitions.concatenate(resumed._rollout))
+    found = find_teammates(resumed.rollout.transitions())
     assert found.rows.tolist() == [[row, row ^ 1] for row in range(8)]
 
 

@@ -139,7 +139,7 @@ def test_one_seed_gives_the_same_weights_and_another_does_not(name):
 
 def next_batch(algorithm):
     if algorithm.on_policy:
-        rollout = algorithm._rollout[-1]
+        rollout = algorithm.rollout.transitions()
         return algorithm.prepare(rollout)
     return algorithm.to_batch(algorithm.replay.sample(64, 1, 0.9))
 
@@ -153,7 +153,7 @@ def test_a_checkpoint_gives_an_identical_next_update(name, settings, tmp_path):
     batch = next_batch(original)
     state, spec = original.state_dict(), original.context.spec
     checkpoint = Checkpoint("Probe", spec, original.settings, 200, 0, [], state)
-    (tmp_path / "saved.pt").write_bytes(serialize(checkpoint))
+    (tmp_path / "saved.pt").write_bytes(b"".join(serialize(checkpoint)))
     loaded = load_checkpoint(tmp_path / "saved.pt")
     assert loaded.settings == original.settings
     restored = type(original)(original.context, loaded.settings)

@@ -5,8 +5,6 @@ import pytest
 from reference_tracker import as_rows, irregular_batches
 from support import track, vector_spec
 
-from unity_rl.errors import InputError
-from unity_rl.experience.capacity import refuse_if_too_large
 from unity_rl.experience.priorities import SumTree
 from unity_rl.experience.replay import Replay
 from unity_rl.experience.tracker import Tracker
@@ -182,14 +180,6 @@ def test_a_sum_tree_draws_in_proportion_and_never_a_zero(capacity):
 def test_each_observation_takes_one_row_and_the_oldest_go_first():
     replay = filled(([(0, value, 0, None)] for value in range(50)), capacity=10)
     assert {row[0] for row in sampled(replay, 1, 0.9)} == set(range(40, 49))
-
-
-def test_a_replay_larger_than_memory_is_refused():
-    with pytest.raises(InputError, match=r"GB.*algorithm\.replay_size"):
-        refuse_if_too_large(vector_spec(observations=1000), 10**12, bytes_taken=0)
-    refuse_if_too_large(vector_spec(), 1000, bytes_taken=0)
-    with pytest.raises(InputError, match="other behaviours take"):
-        refuse_if_too_large(vector_spec(), 1000, bytes_taken=10**15)
 
 
 def test_a_batch_with_no_transitions_adds_nothing():

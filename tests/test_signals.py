@@ -87,10 +87,9 @@ def test_gail_by_hand():
     gail = signals.signals["gail"]
     gail.discriminator = torch.nn.Linear(1, 1)
     set_linear(gail.discriminator, [2.0], [0.0])
-    gail._expert = moves([1])
     given = moves([0, math.log(3) / 2])  # D is 0.5 and 0.75
     assert signals.pay(given)[0] == approx([0.5 * math.log(2), 0.5 * math.log(4)])
-    loss, metrics = gail.loss(given)
+    loss, metrics = gail.loss(given._replace(expert=moves([1, 1])))
     cross_entropy = (math.log(2) + math.log(4)) / 2 + math.log(1 + math.exp(-2))
     assert metrics["Losses/GAIL Loss"].item() == approx(cross_entropy)
     assert loss.item() == approx(cross_entropy + 2**2)
@@ -100,7 +99,7 @@ def test_gail_by_hand():
 def test_vails_bottleneck_tightens_only_past_its_limit(mean, beta):
     gail = make_signals(gail={"hidden_sizes": [1], "use_vail": True}).signals["gail"]
     give_only(gail.discriminator.head, [mean, 0])
-    _, metrics = gail.loss(moves([0, 1]))
+    _, metrics = gail.loss(gail.with_examples(moves([0, 1])))
     assert metrics["Losses/GAIL KL Loss"].item() == approx(mean**2 / 2)
     assert gail.beta.item() == approx(beta)
 

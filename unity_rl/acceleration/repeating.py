@@ -20,6 +20,7 @@ Result = TypeVar("Result")
 # Recording costs as much as some dozens of calls, so a shape must first show that it recurs.
 CALLS_BEFORE_RECORDING = 8
 _MOST_PROGRAMS = 32
+_MOST_RECORDED_BYTES = 2**27  # each tape keeps memory of its own, and lists come in many lengths
 _MOST_COUNTED_SHAPES = 1000
 
 logger = logging.getLogger(__name__)
@@ -42,6 +43,7 @@ class Repeater:
         self.compiles = False
         self._programs: dict[Hashable, tuple[list[Tensor], Program]] = {}
         self._calls: Counter[Hashable] = Counter()
+        self._recorded_bytes = 0
 
     def start_compiling(self) -> None:
         self.compiles = True
@@ -63,7 +65,8 @@ class Repeater:
         self._calls[signature] += 1
         # Compiled results differ in their last bits, so they start at a point that never varies.
         is_due = self.compiles or self._calls[signature] > CALLS_BEFORE_RECORDING
-        if not is_due or len(self._programs) >= _MOST_PROGRAMS:
+        is_full = self._recorded_bytes > _MOST_RECORDED_BYTES and not self.compiles
+        if not is_due or is_full or len(self._programs) >= _MOST_PROGRAMS:
             return map_tensors(Tensor.detach, function(inputs))
         own = map_tensors(Tensor.clone, inputs)
         result, program = self._prepare(functools.partial(function, own), tensors[0].device)
@@ -93,8 +96,9 @@ class Repeater:
             if self.tapes and device.type == "cuda":
                 del recording  # with its autograd graph
                 program = CudaGraph(program.play if program else call, device)
-            elif self.tapes:
-                program = program or Tape(recording)
+            elif self.tapes and program is None:
+                program = Tape(recording)
+                self._recorded_bytes += program.nbytes
         except Exception as error:  # these rest on parts of torch that may change
             logger.warning(
                 "Going on without a tape, since recording failed: %s", _first_line(error)

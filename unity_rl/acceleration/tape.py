@@ -25,6 +25,8 @@ _SHAPE_ONLY = {"ones_like", "zeros_like", "full_like", "empty_like"}
 class Tape:
     def __init__(self, recording: Recording) -> None:
         operations, self._result = _share_memory(_needed(recording), recording)
+        made = (each.untyped_storage() for step in operations for each in tensors_in(step.result))
+        self.nbytes = sum({each.data_ptr(): each.nbytes() for each in made}.values())
         with rehearsal(tensors_in(list(map(_written, operations)))), torch.inference_mode():
             self._steps = list(map(_play_and_bind, operations))
 

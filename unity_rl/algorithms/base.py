@@ -17,8 +17,10 @@ from torch import Tensor, nn
 from unity_rl.acceleration.repeating import Inputs, Repeater, Result
 from unity_rl.algorithms.bookkeeping import Averages, UpdateSchedule
 from unity_rl.algorithms.cloning import Cloning
+from unity_rl.algorithms.memory_needs import network_needs, with_filled_slots
 from unity_rl.algorithms.reward_history import RewardHistory
 from unity_rl.algorithms.rewards import RewardScaler
+from unity_rl.experience.capacity import MemoryBudget, Need
 from unity_rl.experience.collector import Controller
 from unity_rl.experience.recordings import Recordings
 from unity_rl.experience.transitions import Transitions
@@ -33,6 +35,7 @@ ENTROPY_TAG = "Policy/Entropy"
 CRITIC_LOSS_TAGS = tuple(f"Losses/{each} Loss" for each in ("Value", "Baseline", "Q1", "Q2"))
 _OPTIONAL = ("signals", "cloning")
 BATCHES_OF_MANY_STEPS = 16  # normalisers take a rollout or a recording in so many parts
+RECORDED_STEPS_AT_ONCE = 256
 _MOST_WARNINGS = 5
 
 # From row numbers of replay, to the saved parts that hold them, each with its first number.
@@ -49,7 +52,7 @@ class Context:
     replay_seed: int
     warmup_seed: int
     noise_seed: int
-    replay_bytes_taken: int = 0  # by the scene's other behaviours
+    budget: MemoryBudget | None = None  # which the scene's behaviours share
     mlagents_logs: bool = False  # whether metrics are in the units that mlagents-learn reports
     tape: bool = False
     bf16: bool = False  # for the hidden layers of critics
@@ -77,15 +80,17 @@ class Algorithm(ABC):
         self.updates = 0
         self._last_reported = 0, 0  # transitions and episodes, when signals' rewards last were
         self._is_loaded = False
-        self.replay_bytes = 0  # once it is full
+        self._learning_settings = settings
+        self._has_seen_steps = False
         self._is_on_cpu = context.device.type == "cpu"
         self._has_schedule = settings.learning_rate_schedule != "constant"
         self._loaded_rewards: dict[str, Any] = {}  # the scaler's state, as it was loaded
         self._warnings = 0
         self._recordings = {
-            name: context.recordings.transitions(each, context.spec)
+            name: context.recordings.load(each, context.spec)
             for name, each in settings.recordings.items()
         }
+        self.claim_memory()
         self.signals = self.cloning = None
         if settings.signals:
             self.signals = RewardSignals(
@@ -108,6 +113,25 @@ class Algorithm(ABC):
     def controller(self) -> Controller:
         """How to act while training."""
 
+    def claim_memory(self, first: Transitions | None = None) -> None:
+        """Refuses a run that cannot fit. Only its ``first`` steps show how full its lists are, and
+        how large its groups."""
+        context, policy, settings = self.context, self.policy, self._learning_settings
+        if context.budget:
+            seen = first.observations if first else ()
+            spec = with_filled_slots(context.spec, policy.encoder.lists, seen)
+            spec, passes = spec.with_memory(policy.memory_size), self.passes_per_row(first)
+            needs = network_needs(policy, spec, settings, passes, context.tape)
+            context.budget.claim(context.behavior, needs + self.storage_needs(spec, settings))
+
+    def passes_per_row(self, first: Transitions | None) -> int:
+        """Through a network of about the policy's size, in one update."""
+        return 2
+
+    def storage_needs(self, spec: Spec, settings: Any) -> list[Need]:
+        """It is first called before a subclass is set up."""
+        return []
+
     def study_recordings(self) -> None:
         """Call before the first step, once any checkpoint is loaded."""
         if self._is_loaded:  # both of these would change how the loaded policy plays
@@ -115,11 +139,11 @@ class Algorithm(ABC):
                 logger.info("Skipping cloning.initial_updates, to keep the weights that it loaded.")
             return
         for recorded in {id(each): each for each in self._recordings.values()}.values():
-            rows = np.random.default_rng(0).permutation(
-                len(recorded)
-            )  # a goal may last one episode
-            for part in np.array_split(rows, BATCHES_OF_MANY_STEPS):
-                self.update_normalizers([sensor[part] for sensor in recorded.observations])
+            # Shuffled, since a goal may last one episode.
+            rows = np.random.default_rng(0).permutation(len(recorded))
+            parts = max(BATCHES_OF_MANY_STEPS, len(rows) // RECORDED_STEPS_AT_ONCE)
+            for part in np.array_split(rows, parts):
+                self.update_normalizers(recorded.observations(part, self.policy.encoder.images))
         if self.cloning:
             self.clone(self.cloning.settings.initial_updates)
 
@@ -129,7 +153,12 @@ class Algorithm(ABC):
 
     def observe(self, transitions: Transitions) -> None:
         endings = int(np.count_nonzero(transitions.terminated | transitions.truncated))
+        if self.context.budget:
+            self.context.budget.check_container()
         if len(transitions):
+            if not self._has_seen_steps:
+                self._has_seen_steps = True
+                self.claim_memory(transitions)
             self._check_rewards(self.rewards_of(transitions), endings)
         self.store(transitions)
         self.transitions += len(transitions)
@@ -179,7 +208,7 @@ class Algorithm(ABC):
         if self._compile_from is not None and self.updates >= self._compile_from:
             self._compile_from = None
             self.repeater.start_compiling()
-        return self.repeater(learn, batch, key)
+        return self.policy.encoder.repeat(self.repeater, learn, batch, key)
 
     @abstractmethod
     def state_values(self, observations: list[Tensor], forbidden: Tensor) -> Tensor | None:
@@ -266,7 +295,10 @@ class Algorithm(ABC):
 
     @abstractmethod
     def experience_state(self) -> dict[str, Any]:
-        """What a checkpoint holds of the experience that is still to be learned from."""
+        """What a checkpoint holds of the experience that is still to be learned from.
+
+        Nothing large is copied, and training does not change what is returned.
+        """
 
     @abstractmethod
     def load_experience(self, state: dict[str, Any] | None, read_rows: RowReader) -> int:

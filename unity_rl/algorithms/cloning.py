@@ -1,22 +1,22 @@
 """Behavioural cloning: training a policy to give a recording's actions, beside its algorithm."""
 
 import itertools
-import operator
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from unity_rl.acceleration.recording import map_tensors
 from unity_rl.acceleration.repeating import Repeater
 from unity_rl.algorithms.minibatches import Dealer
-from unity_rl.experience.chains import successor_rows
+from unity_rl.experience.chains import run_starts, successor_rows
+from unity_rl.experience.recordings import Recording
 from unity_rl.experience.transitions import Transitions
 from unity_rl.experience.windows import Windows
 from unity_rl.networks.optimizers import Optimizer
 from unity_rl.networks.policy import Policy
 from unity_rl.settings.algorithms import LearningSettings
-from unity_rl.settings.parts import CloningSettings
+from unity_rl.settings.parts import CloningSettings, MemorySettings
 
 
 class Examples(NamedTuple):
@@ -27,11 +27,38 @@ class Examples(NamedTuple):
     windows: Windows[Tensor] | None = None
 
 
+class RecordedStates:
+    """What the LSTM last made of the past, so that a run that starts mid-episode has one.
+
+    A state is larger than most steps, so one is kept only for each run's first row.
+    """
+
+    def __init__(self, steps: Transitions, memory: MemorySettings) -> None:
+        self._successors = successor_rows(steps)
+        is_first = run_starts(self._successors, memory.sequence_length) == np.arange(len(steps))
+        self._firsts = np.flatnonzero(is_first)  # a recorded episode's rows are consecutive
+        self._states = np.zeros((len(self._firsts), memory.size), np.float32)
+        self._cut_at, self._state_at_cut = -1, self._states[0]  # where the last batch ended
+
+    def before(self, rows: np.ndarray) -> np.ndarray:
+        """Right for the rows at which a batch begins or takes up a run. No other is read."""
+        states = self._states[self._firsts.searchsorted(rows, side="right") - 1]
+        states[rows == self._cut_at] = self._state_at_cut
+        return states
+
+    def keep(self, rows: np.ndarray, states_after: np.ndarray) -> None:
+        following = self._successors[rows]
+        runs = self._firsts.searchsorted(following, side="right") - 1
+        is_first = self._firsts[runs] == following
+        self._states[runs[is_first]] = states_after[is_first]
+        self._cut_at, self._state_at_cut = following[-1], states_after[-1].copy()
+
+
 class Cloning:
     def __init__(
         self,
         policy: Policy,
-        recorded: Transitions,
+        recorded: Recording,
         settings: CloningSettings,
         algorithm: LearningSettings,
         tape: bool,
@@ -43,15 +70,12 @@ class Cloning:
         parameters = (each for each in policy.parameters() if each is not policy.log_deviations)
         self._optimizer = Optimizer(parameters, algorithm, self._learning_rate)
 
-        device, recorded = policy.temperature.device, recorded.with_blank_memory(policy.memory_size)
-        arrays = recorded.forbidden, recorded.continuous_actions, recorded.discrete_actions
-        self._examples = Examples(
-            [torch.from_numpy(array).to(device) for array in recorded.observations],
-            *(torch.from_numpy(array).to(device) for array in arrays),  # type: ignore[arg-type]
-        )
-        self._successors = torch.from_numpy(successor_rows(recorded)).to(device)
+        self._recorded, self._device = recorded, policy.temperature.device
         size = min(settings.batch_size or algorithm.batch_size, len(recorded))
-        dealer = Dealer(recorded, size, algorithm.remembers, device)
+        dealer = Dealer(recorded.steps, size, algorithm.remembers, self._device)
+        self._states = None
+        if algorithm.remembers:
+            self._states = RecordedStates(recorded.steps, algorithm.remembers)
         self._batches = itertools.chain.from_iterable(dealer.epoch() for _ in itertools.count())
         samples = min(settings.samples_per_epoch or len(recorded), len(recorded))
         self.updates_per_round = settings.epochs and settings.epochs * max(samples // size, 1)
@@ -64,15 +88,14 @@ class Cloning:
             return {}
         self.has_run = True
         self._optimizer.set_learning_rate(left * self._learning_rate)
-        total = torch.zeros((), device=self._successors.device)
-        for rows, windows in itertools.islice(self._batches, updates):
-            batch = map_tensors(operator.itemgetter(rows), self._examples)
-            loss, states = self.repeater(self._learn, batch._replace(windows=windows))
+        total = torch.zeros((), device=self._device)
+        for dealt, windows in itertools.islice(self._batches, updates):
+            rows = dealt.cpu().numpy()
+            batch = self._examples(rows)._replace(windows=windows)
+            loss, states = self._policy.encoder.repeat(self.repeater, self._learn, batch)
             total += loss.detach()
-            if states is not None:  # a run that starts mid-episode then has a past to start from
-                following = self._successors[rows]
-                linked = following >= 0
-                self._examples.observations[-1][following[linked]] = states.detach()[linked]
+            if self._states and states is not None:
+                self._states.keep(rows, states.detach().cpu().numpy())
         return {"Losses/Pretraining Loss": total / updates}
 
     def loss(self, features: Tensor, batch: Examples) -> Tensor:
@@ -92,6 +115,19 @@ class Cloning:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state:  # or the run had no cloning until now
             self._optimizer.load_state_dict(state)
+
+    def _examples(self, rows: np.ndarray) -> Examples:
+        def tensor(array: np.ndarray) -> Tensor:
+            return torch.from_numpy(array).to(self._device)
+
+        recorded = self._recorded
+        states = [self._states.before(rows)] if self._states else []
+        return Examples(
+            list(map(tensor, recorded.observations(rows) + states)),
+            tensor(recorded.forbidden(rows)),
+            tensor(recorded.steps.continuous_actions[rows]),
+            tensor(recorded.steps.discrete_actions[rows]),
+        )
 
     def _learn(self, batch: Examples) -> tuple[Tensor, Tensor | None]:
         features, states = self._policy.perceive(batch.observations, batch.windows)

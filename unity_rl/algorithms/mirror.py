@@ -17,9 +17,9 @@ class ObservationMirror:
         self._replay = replay
         self._device = device
         self._next_row = 0
+        self._arrays = _arrays(replay)
         self._sensors = [
-            torch.empty_like(torch.from_numpy(sensor), device=device)
-            for sensor in replay.observations
+            torch.empty_like(torch.from_numpy(sensor), device=device) for sensor in self._arrays
         ]
 
     def take(self, rows: np.ndarray) -> list[Tensor]:
@@ -34,14 +34,19 @@ class ObservationMirror:
             start = self._next_row % capacity
             most = max(1, _BYTES_AT_ONCE // self._replay.row_bytes)
             count = min(held.stop - self._next_row, capacity - start, most)
-            for mirrored, sensor in zip(self._sensors, self._replay.observations, strict=True):
+            for mirrored, sensor in zip(self._sensors, self._arrays, strict=True):
                 mirrored[start : start + count] = torch.from_numpy(sensor[start : start + count])
             self._next_row += count
 
 
 def mirror_if_it_fits(replay: Replay, device: torch.device) -> ObservationMirror | None:
-    if device.type != "cuda":
+    arrays = _arrays(replay)
+    if device.type != "cuda" or len(arrays) < len(replay.observations):  # lists have no fixed size
         return None
-    size = sum(sensor.nbytes for sensor in replay.observations)
+    size = sum(sensor.nbytes for sensor in arrays)
     fits = size <= _MOST_OF_FREE_MEMORY * torch.cuda.mem_get_info(device)[0]
     return ObservationMirror(replay, device) if fits else None
+
+
+def _arrays(replay: Replay) -> list[np.ndarray]:
+    return [sensor for sensor in replay.observations if isinstance(sensor, np.ndarray)]

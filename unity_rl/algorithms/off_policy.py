@@ -11,11 +11,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from unity_rl.algorithms.base import BATCHES_OF_MANY_STEPS, Algorithm, Context, RowReader
+from unity_rl.algorithms.base import (
+    BATCHES_OF_MANY_STEPS,
+    RECORDED_STEPS_AT_ONCE,
+    Algorithm,
+    Context,
+    RowReader,
+)
 from unity_rl.algorithms.bookkeeping import UpdateSchedule
 from unity_rl.algorithms.minibatches import window_tensors
 from unity_rl.algorithms.mirror import mirror_if_it_fits
-from unity_rl.experience.capacity import default_capacity, refuse_if_too_large
+from unity_rl.experience.capacity import Need, default_capacity, row_bytes
 from unity_rl.experience.replay import Replay, Sample
 from unity_rl.experience.transitions import Transitions
 from unity_rl.experience.warmup import Warmup
@@ -23,6 +29,7 @@ from unity_rl.experience.windows import Windows
 from unity_rl.networks.optimizers import Target
 from unity_rl.settings.algorithms import OffPolicySettings
 from unity_rl.signals.base import Moves
+from unity_rl.steps import Spec
 
 logger = logging.getLogger(__name__)
 
@@ -46,17 +53,23 @@ class OffPolicyAlgorithm(Algorithm):
     def __init__(
         self, context: Context, settings: OffPolicySettings, per_branch: bool = False
     ) -> None:
+        self._capacity = settings.replay_size
         super().__init__(context, settings)
         self._settings = settings
         self._per_branch = per_branch
         stored = context.spec.with_memory(self.policy.memory_size)
-        capacity = settings.replay_size or max(default_capacity(stored), 2 * settings.batch_size)
+        if self._capacity is None:
+            budget, name = context.budget, context.behavior
+            usual = budget.default_replay_size(name, stored) if budget else default_capacity(stored)
+            self._capacity = max(usual, 2 * settings.batch_size)
+            self.claim_memory()
         exponent = (
             settings.prioritized_replay.alpha if settings.prioritized_replay.enabled else None
         )
-        refuse_if_too_large(stored, capacity, context.replay_bytes_taken)
-        self.replay = Replay(stored, capacity, context.replay_seed, exponent, per_branch)
-        self.replay_bytes = capacity * self.replay.row_bytes
+        lists = self.policy.encoder.lists
+        self.replay = Replay(
+            stored, self._capacity, context.replay_seed, exponent, per_branch, lists
+        )
         self.mirror = mirror_if_it_fits(self.replay, context.device)
         self._refill = 0  # the transitions that a resumed run needs before it updates
         self._first_new_row = 0  # those before it were loaded
@@ -76,6 +89,10 @@ class OffPolicyAlgorithm(Algorithm):
         """Whatever makes the next ``learn`` run other operations than the last."""
         return None
 
+    def storage_needs(self, spec: Spec, settings: OffPolicySettings) -> list[Need]:
+        size = self._capacity
+        return [Need("the replay", size * row_bytes(spec), "replay_size", size)] if size else []
+
     def update_targets(self) -> None:
         for part in vars(self).values():
             if isinstance(part, Target):
@@ -85,10 +102,12 @@ class OffPolicyAlgorithm(Algorithm):
         super().study_recordings()
         recorded = self._recordings.get("replay_recording")
         if recorded is not None and not self.replay.transition_count:
-            rewards = self.rewards_of(recorded)
+            rewards = self.rewards_of(recorded.steps)
             for part in np.array_split(rewards, min(BATCHES_OF_MANY_STEPS, len(rewards))):
                 self.reward_scaler.update_limit(part)
-            self._add(recorded.with_blank_memory(self.policy.memory_size))
+            rows, step = np.arange(len(recorded)), RECORDED_STEPS_AT_ONCE
+            for part in np.split(rows, rows[step::step]):
+                self._add(recorded[part].with_blank_memory(self.policy.memory_size))
 
     def rewards_of(self, transitions: Transitions) -> np.ndarray:
         return transitions.branch_rewards if self._per_branch else transitions.rewards

@@ -1,8 +1,10 @@
 """Feeding an algorithm whole rollouts. As in ``base``, no learning rule lives here."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
+import logging
 import math
 import operator
 from abc import abstractmethod
@@ -13,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from unity_rl.acceleration.recording import map_tensors
+from unity_rl.acceleration.recording import map_tensors, tensors_in
 from unity_rl.algorithms.base import (
     BATCHES_OF_MANY_STEPS,
     ENTROPY_TAG,
@@ -23,16 +25,21 @@ from unity_rl.algorithms.base import (
     RowReader,
 )
 from unity_rl.algorithms.minibatches import Dealer
+from unity_rl.experience.capacity import Need, row_bytes
+from unity_rl.experience.rollout import SPARE_SHARE, RolloutBuffer
 from unity_rl.experience.transitions import Membership, Transitions
 from unity_rl.experience.windows import Windows
+from unity_rl.limits import tightest_limit
 from unity_rl.networks.optimizers import scheduled
 from unity_rl.networks.policy import Policy, make_clipped_policy
 from unity_rl.settings.algorithms import OnPolicySettings
 from unity_rl.signals.base import Moves
 from unity_rl.steps import Spec
 
-VALUES_AT_ONCE = 1024  # bounds the memory that images take as floats
+_STEP_BYTES = 100  # of links, values and advantages, during an update
 _MLAGENTS_ACTION_SCALE = 3  # mlagents-learn draws an action so many times larger, and then divides
+
+logger = logging.getLogger(__name__)
 
 
 class Minibatch(NamedTuple):
@@ -57,8 +64,8 @@ class OnPolicyAlgorithm(Algorithm):
     def __init__(self, context: Context, settings: OnPolicySettings) -> None:
         super().__init__(context, settings)
         self._settings = settings
-        self._rollout: list[Transitions] = []
-        self._rollout_size = 0
+        self.rollout = RolloutBuffer(settings.rollout_size, self.policy.encoder.lists)
+        self.rows_at_once = self.policy.encoder.rows_at_once(settings.batch_size)
         self.separate_ratios = settings.action_ratios == "separate"
         # Tensors, so that a recorded update follows their schedules.
         self.clip = torch.tensor(settings.clip, device=context.device)
@@ -72,27 +79,30 @@ class OnPolicyAlgorithm(Algorithm):
     def learn(self, batch: Minibatch, actor: bool = True, critic: bool = True) -> dict[str, Tensor]:
         """One gradient step, by the rules of ``Repeater``. Returns metrics."""
 
+    def storage_needs(self, spec: Spec, settings: OnPolicySettings) -> list[Need]:
+        # A step holds the observations before and after it.
+        step, size = 2 * row_bytes(spec) * (1 + SPARE_SHARE) + _STEP_BYTES, settings.rollout_size
+        return [Need("the rollout", int(size * step), "rollout_size", size)]
+
     def select(self, whole: Minibatch, rows: Tensor) -> Minibatch:
         return map_tensors(lambda tensor: tensor.index_select(0, rows), whole)
 
     def store(self, transitions: Transitions) -> None:
-        self._rollout.append(transitions)
-        self._rollout_size += len(transitions)
+        self.rollout.add(transitions)
         if self._is_untrained:  # later the normaliser holds still, so that each ratio starts at 1
             self.update_normalizers(transitions.observations)
 
     @property
     def steps_until_update(self) -> int:
-        return self._settings.rollout_size - self._rollout_size
+        return self._settings.rollout_size - len(self.rollout)
 
     def update(self) -> None:
         settings = self._settings
-        if self._rollout_size < settings.rollout_size:
+        if len(self.rollout) < settings.rollout_size:
             return
         updates_before, has_observed = self.updates, self._is_untrained
-        rollout = Transitions.concatenate(self._rollout)
-        ends = self._exchange_ends()
-        self._rollout, self._rollout_size = [], 0
+        rollout, ends = self.rollout.transitions(), self.rollout.exchange_ends
+        self.rollout.clear()
         self._follow_own_schedules()
         self.count_rewards(rollout)
         whole = self.prepare(self._with_signals(self.reward_scaler.shape(rollout)))
@@ -148,13 +158,13 @@ class OnPolicyAlgorithm(Algorithm):
         return metrics | {tag: value.item() for tag, value in schedules.items()}
 
     def experience_state(self) -> dict[str, Any]:
-        if not self._rollout_size:
+        if not len(self.rollout):
             return {}
-        return {"exchange_ends": self._exchange_ends()} | {
-            name: list(map(torch.tensor, value))
+        return {"exchange_ends": self.rollout.exchange_ends.tolist()} | {
+            name: list(map(torch.from_numpy, value))
             if isinstance(value, tuple)
-            else torch.tensor(value)
-            for name, value in Transitions.concatenate(self._rollout).to_dict().items()
+            else torch.from_numpy(value)
+            for name, value in self.rollout.transitions().to_dict().items()
         }
 
     def load_experience(self, state: dict[str, Any] | None, read_rows: RowReader) -> int:
@@ -174,13 +184,17 @@ class OnPolicyAlgorithm(Algorithm):
             membership = Membership(*rollout.membership)
             membership.decided[:] -= membership.heard.max()
             membership.heard[:] -= membership.heard.max()
-        ends = itertools.pairwise([0, *state["exchange_ends"]])
-        self._rollout = [rollout[start:stop] for start, stop in ends]
-        self._rollout_size = len(rollout)
+        if sum(each.nbytes for each in tensors_in(state)) < tightest_limit().free:
+            with contextlib.suppress(MemoryError):
+                self.rollout.restore(rollout, state["exchange_ends"])
+                return 0
+        self.rollout.clear()
+        logger.warning(
+            "The %s steps that '%s' had collected for its next update do not fit in memory, so "
+            "it collects new ones. Its weights are kept.",
+            *(f"{len(rollout):,}", self.context.behavior),
+        )
         return 0
-
-    def _exchange_ends(self) -> list[int]:
-        return list(itertools.accumulate(map(len, self._rollout)))
 
     @property
     def _is_untrained(self) -> bool:
@@ -192,9 +206,9 @@ class OnPolicyAlgorithm(Algorithm):
 
         Where older weights acted, the difference is shared out, so that the sum is still theirs.
         """
-        parts = []
-        for start in range(0, len(whole.advantages), VALUES_AT_ONCE):
-            part = map_tensors(operator.itemgetter(slice(start, start + VALUES_AT_ONCE)), whole)
+        parts, step = [], self.rows_at_once
+        for start in range(0, len(whole.advantages), step):
+            part = map_tensors(operator.itemgetter(slice(start, start + step)), whole)
             outputs = self.policy(self.policy.perceive(part.observations)[0])
             actions = part.forbidden, part.continuous_actions, part.discrete_actions
             parts.append(self.policy.log_probabilities_by_action(outputs, *actions))

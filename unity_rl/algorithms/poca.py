@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from unity_rl.algorithms.base import VALUE_TAG, Context
-from unity_rl.algorithms.on_policy import VALUES_AT_ONCE, Minibatch, OnPolicyAlgorithm
+from unity_rl.algorithms.on_policy import Minibatch, OnPolicyAlgorithm
 from unity_rl.algorithms.ppo import actor_loss
 from unity_rl.experience.chains import cut_chains, discounted_sums, successor_rows
 from unity_rl.experience.collector import Controller
@@ -50,6 +50,10 @@ class Poca(OnPolicyAlgorithm):
 
     def controller(self) -> Controller:
         return Controller(self.policy, explore=True, notes_groups=True)
+
+    def passes_per_row(self, first: Transitions | None) -> int:
+        """The critic reads each member of a row's group."""
+        return 1 + (find_teammates(first).rows.shape[1] if first else 1)
 
     def count_rewards(self, rollout: Transitions) -> None:
         members, rewards, heirs = find_teammates(rollout)
@@ -131,6 +135,6 @@ class Poca(OnPolicyAlgorithm):
         """[2, rows of ``members``], the values and the baselines."""
         seen = list(map(self.tensor, observations))
         actions = self.tensor(rollout.continuous_actions), self.tensor(rollout.discrete_actions)
-        parts = self.tensor(members).split(max(VALUES_AT_ONCE // members.shape[1], 1))
+        parts = self.tensor(members).split(max(self.rows_at_once // members.shape[1], 1))
         estimates = [torch.stack(self.judge(self._gather(seen, *actions, each))) for each in parts]
         return torch.cat(estimates, dim=1).cpu().numpy()

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from unity_rl.algorithms.base import ENTROPY_TAG, VALUE_TAG, Context
-from unity_rl.algorithms.on_policy import VALUES_AT_ONCE, Minibatch, OnPolicyAlgorithm
+from unity_rl.algorithms.on_policy import Minibatch, OnPolicyAlgorithm
 from unity_rl.experience.chains import cut_chains, discounted_sums, successor_rows
 from unity_rl.experience.collector import Controller
 from unity_rl.experience.transitions import Transitions
@@ -44,9 +44,9 @@ class Ppo(OnPolicyAlgorithm):
         # Past a cut, or the rollout's end, the critic stands in for the rest of the episode.
         successors = cut_chains(successor_rows(rollout), self.settings.horizon)
         last = np.flatnonzero(successors < 0)
-        values = self._values(rollout.observations)
+        values = self._values(rollout.observations, np.arange(len(rollout)))
         next_values = values[successors]
-        next_values[last] = self._values([sensor[last] for sensor in rollout.next_observations])
+        next_values[last] = self._values(rollout.next_observations, last)
         gamma = self.settings.gamma
         # δ = r + γ V(s') − V(s). Only a true ending has no future: a time limit bootstraps.
         rewards = rollout.rewards * self.reward_scaler.scale
@@ -88,12 +88,13 @@ class Ppo(OnPolicyAlgorithm):
         return [critic if isinstance(critic, nn.Linear) else critic[1].get_submodule("head")]
 
     @torch.no_grad()
-    def _values(self, observations: Sequence[np.ndarray]) -> np.ndarray:
-        parts = []
-        for start in range(0, len(observations[0]), VALUES_AT_ONCE):
-            inputs = [self.tensor(each[start : start + VALUES_AT_ONCE]) for each in observations]
-            parts.append(self.state_values(inputs))
-        return torch.cat(parts).cpu().numpy()
+    def _values(self, observations: Sequence[np.ndarray], rows: np.ndarray) -> np.ndarray:
+        values = np.empty(len(rows), np.float32)
+        for start in range(0, len(rows), self.rows_at_once):
+            part = slice(start, start + self.rows_at_once)
+            inputs = [self.tensor(sensor[rows[part]]) for sensor in observations]
+            values[part] = self.state_values(inputs).cpu().numpy()
+        return values
 
 
 def actor_loss(

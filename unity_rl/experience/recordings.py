@@ -1,9 +1,11 @@
 """From ``.demo`` files and folders to transitions that fit a behaviour."""
 
 import dataclasses
+import functools
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,15 +24,68 @@ _CLEARLY_ROUGHER = 1.5
 logger = logging.getLogger(__name__)
 
 
+# From the numbers of a file's records, to what one sensor saw there, or to their masks.
+Reader = Callable[[np.ndarray], np.ndarray]
+
+
+class _File(NamedTuple):
+    steps: Transitions  # without observations and masks
+    records: np.ndarray  # where each of those begins
+    readers: list[Reader]  # for each of the behaviour's sensors, and then for the masks
+
+
+class Recording:
+    """The transitions of a file or a folder. Observations stay as their files hold them, and only
+    those of the rows that are asked for are decoded."""
+
+    def __init__(self, files: Sequence[_File]) -> None:
+        self.steps = Transitions.concatenate([file.steps for file in files])
+        self._files = [(file.records, file.readers) for file in files]
+        self._starts = np.cumsum([0, *(len(file.records) for file in files)])
+        self._sensors = range(len(files[0].readers) - 1)
+
+    def __len__(self) -> int:
+        return len(self.steps)
+
+    def __getitem__(self, rows: np.ndarray) -> Transitions:
+        steps = self.steps[rows]
+        return dataclasses.replace(
+            steps,
+            observations=tuple(self.observations(rows)),
+            forbidden=self.forbidden(rows),
+            next_observations=tuple(self._read(i, rows, later=1) for i in self._sensors),
+            # An ending has no mask, so in a target the last one holds.
+            next_forbidden=self._read(-1, rows, later=~(steps.terminated | steps.truncated)),
+        )
+
+    def observations(self, rows: np.ndarray, without: Collection[int] = ()) -> list[np.ndarray]:
+        """The sensors in ``without`` get no rows."""
+        return [self._read(i, rows[:0] if i in without else rows) for i in self._sensors]
+
+    def forbidden(self, rows: np.ndarray) -> np.ndarray:
+        return self._read(-1, rows)
+
+    def _read(self, reader: int, rows: np.ndarray, later: int | np.ndarray = 0) -> np.ndarray:
+        files, parts = self._starts.searchsorted(rows, side="right") - 1, []
+        later = np.broadcast_to(later, len(rows))
+        for file in np.unique(files).tolist() or [0]:
+            records, readers = self._files[file]
+            own = files == file
+            parts.append(readers[reader](records[rows[own] - self._starts[file]] + later[own]))
+        if len(parts) == 1:
+            return parts[0]
+        return np.concatenate(parts)[files.argsort(kind="stable").argsort()]
+
+
 class Recordings:
-    """Parts of a run that use the same recording share one copy of its transitions."""
+    """Parts of a run that use the same recording share one copy of it."""
 
     def __init__(self, image_order: str = "auto", renamed: Mapping[str, str] = {}) -> None:
         """These are the settings ``float_image_order`` and ``renamed_sensors``."""
         self._image_order = image_order
         self._renamed = renamed
         self._files: dict[Path, Demonstration] = {}
-        self._transitions: dict[tuple[str, str, Spec], Transitions] = {}
+        self._loaded: dict[tuple[str, str, Spec], Recording] = {}
 
     def read(self, name: str) -> dict[Path, Demonstration]:
         paths = find_recordings(user_path(name))
@@ -39,40 +94,55 @@ class Recordings:
                 self._files[path] = read_demonstration(path)
         return {path: self._files[path] for path in paths}
 
-    def transitions(self, settings: RecordingSettings, spec: Spec) -> Transitions:
+    def load(self, settings: RecordingSettings, spec: Spec) -> Recording:
         key = settings.path, settings.action_record, spec
-        if key not in self._transitions:
-            parts, number = [], _FIRST_NUMBER
+        if key not in self._loaded:
+            files, number = [], _FIRST_NUMBER
             image_order = choose_order(self._image_order, spec.package_version)
             for path, recording in self.read(settings.path).items():
-                recording = _with_images_in_order(path, recording, image_order)
-                recording = _with_sensors_in_order(path, recording, spec, self._renamed)
-                parts.append(_to_transitions(path, recording, spec, settings.action_record, number))
-                number += len(parts[-1])  # replay counts on there being no gap
-            if not sum(map(len, parts)):
+                _warn_if_scrambled(path, recording, image_order)
+                order = _sensor_order(path, recording, spec, self._renamed)
+                sensors: list[Reader] = [
+                    functools.partial(_read_sensor, recording, index, sensor, image_order)
+                    for index, sensor in zip(order, spec.sensors, strict=True)
+                ]
+                steps, records, masks = _to_transitions(
+                    path, recording, spec, settings.action_record, number
+                )
+                files.append(_File(steps, records, [*sensors, masks.__getitem__]))
+                number += len(steps)  # replay counts on there being no gap
+            if number == _FIRST_NUMBER:
                 raise InputError(f"{settings.path} holds no step to learn from. Record for longer.")
-            self._transitions[key] = Transitions.concatenate(parts)
-            self._files.clear()  # a recording of a camera is large
-        return self._transitions[key]
+            self._loaded[key] = Recording(files)
+        return self._loaded[key]
 
 
-def _with_images_in_order(path: Path, recording: Demonstration, order: str) -> Demonstration:
+def _read_sensor(
+    recording: Demonstration, index: int, sensor: Sensor, image_order: str, rows: np.ndarray
+) -> np.ndarray:
     """A recording is taken to come from the same package as the scene."""
-    observations = list(recording.steps.observations)
+    values = recording.observations(index, rows)
+    if index in recording.unordered_images:
+        values = arrange_floats(values, sensor.shape, image_order)
+    return _stored_like(values, sensor)
+
+
+def _warn_if_scrambled(path: Path, recording: Demonstration, order: str) -> None:
     for index in recording.unordered_images:
-        written, sensor = observations[index], recording.spec.sensors[index]
-        observations[index] = arrange_floats(written, sensor.shape, order)
-        some = slice(None, None, 1 + len(written) // _COMPARED_IMAGES)
-        other = arrange_floats(written[some], sensor.shape, "hwc" if order == "chw" else "chw")
+        written, sensor = recording.steps.observations[index], recording.spec.sensors[index]
+        some = written[:: 1 + len(written) // _COMPARED_IMAGES]
+        own, other = (
+            sum(_roughness(arrange_floats(image, sensor.shape, each)) for image in some)
+            for each in (order, "hwc" if order == "chw" else "chw")
+        )
         # Only a hint: a true image of fine stripes is also rougher than its scrambled self.
-        if _roughness(observations[index][some]) > _CLEARLY_ROUGHER * _roughness(other):
+        if own > _CLEARLY_ROUGHER * other:
             logger.warning(
                 "The uncompressed images '%s' in %s look scrambled when read in this scene's "
                 "order, %s. ML-Agents changed that order after package 4.0.0. If the file was "
                 "recorded with another package than the scene's, record it again.",
                 *(sensor.name, path, order),
             )
-    return _with_observations(recording, observations)
 
 
 def _roughness(images: np.ndarray) -> float:
@@ -80,9 +150,10 @@ def _roughness(images: np.ndarray) -> float:
     return float(sum(np.abs(np.diff(images, axis=axis)).sum() for axis in (2, 3)))
 
 
-def _with_sensors_in_order(
+def _sensor_order(
     path: Path, recording: Demonstration, spec: Spec, renamed: Mapping[str, str]
-) -> Demonstration:
+) -> list[int]:
+    """Where each of the behaviour's sensors is among the recorded ones."""
     try:
         places = spec.sensor_order(recording.spec, renamed)
     except InputError:
@@ -95,25 +166,19 @@ def _with_sensors_in_order(
         if str(recording.spec) != str(spec):
             raise InputError(f"{doubt}, so {fix}") from None
         logger.warning("%s, so they are paired in that order. If that is wrong, %s", doubt, fix)
-        return recording
+        return list(range(len(spec.sensors)))
     if places is None:
         raise InputError(
             f"{path} was recorded with {recording.spec}, but the behaviour in this scene has "
             f"{spec}. Record it again in this scene, or give another file."
         )
-    return _with_observations(
-        recording, [recording.steps.observations[i] for i in np.argsort(places)]
-    )
-
-
-def _with_observations(recording: Demonstration, observations: list[np.ndarray]) -> Demonstration:
-    steps = dataclasses.replace(recording.steps, observations=tuple(observations))
-    return dataclasses.replace(recording, steps=steps)
+    return np.argsort(places).tolist()
 
 
 def _to_transitions(
     path: Path, recording: Demonstration, spec: Spec, action_record: str, first_number: int
-) -> Transitions:
+) -> tuple[Transitions, np.ndarray, np.ndarray]:
+    """Without observations and masks; the record at which each begins; and each record's mask."""
     steps = recording.steps
     if action_record == "auto":
         action_record = recording.action_record
@@ -135,27 +200,27 @@ def _to_transitions(
 
     numbers = first_number + np.arange(len(rows))
     follows = (np.diff(rows, prepend=-2) == 1) & ~steps.ended[rows]
-    observations = list(map(_stored_like, steps.observations, spec.sensors))
     discrete, rewards = actions.discrete[rows], (steps.rewards + steps.group_rewards)[rows + 1]
-    # Masks do not bind a heuristic. An ending has none, so in a target the last one holds.
-    masks = steps.forbidden & ~steps.ended[:, None]
-    masks[rows[:, None], discrete + np.array(spec.branch_starts, np.int64)] = False
-    return Transitions(
+    if (masks := steps.forbidden).any():  # they bind neither a heuristic nor an ending
+        masks = masks & ~steps.ended[:, None]
+        masks[rows[:, None], discrete + np.array(spec.branch_starts, np.int64)] = False
+    transitions = Transitions(
         numbers=numbers,
         previous=np.where(follows, numbers - 1, -1),
         workers=np.zeros(len(rows), np.int64),
-        observations=tuple(sensor[rows] for sensor in observations),
-        forbidden=masks[rows],
+        observations=(),
+        forbidden=np.zeros((len(rows), 0), bool),
         continuous_actions=actions.continuous[rows].clip(-1, 1),
         discrete_actions=discrete,
         log_probabilities=np.zeros(len(rows), np.float32),
         rewards=rewards,
         branch_rewards=rewards[:, None].repeat(discrete.shape[1], axis=1),
-        next_observations=tuple(sensor[rows + 1] for sensor in observations),
-        next_forbidden=masks[rows + ~steps.ended[rows + 1]],
+        next_observations=(),
+        next_forbidden=np.zeros((len(rows), 0), bool),
         terminated=(steps.ended & ~steps.truncated)[rows + 1],
         truncated=steps.truncated[rows + 1],
     )
+    return transitions, rows, masks
 
 
 def _stored_like(values: np.ndarray, sensor: Sensor) -> np.ndarray:

@@ -1,12 +1,13 @@
 """Replay in preallocated arrays, with n-step returns and optional priorities."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from unity_rl.experience.capacity import row_bytes
+from unity_rl.experience.entities import RaggedLists
 from unity_rl.experience.priorities import SumTree
 from unity_rl.experience.transitions import Transitions
 from unity_rl.steps import Spec
@@ -49,7 +50,9 @@ class Replay:
         seed: int,
         priority_exponent: float | None = None,
         per_branch: bool = False,
+        lists: Collection[int] = (),
     ) -> None:
+        """``lists`` are the sensors of which only the filled slots are kept."""
         self.transition_count = 0
         self.row_bytes = row_bytes(spec)
         self._capacity = capacity
@@ -61,7 +64,12 @@ class Replay:
         self.random = np.random.default_rng(seed)
         # The system commits these pages only as they are written.
         branches = len(spec.discrete_branches)
-        self.observations = [np.zeros((capacity, *s.shape), s.dtype) for s in spec.sensors]
+        self.observations = [
+            RaggedLists(capacity, sensor.shape[1])
+            if index in lists
+            else np.zeros((capacity, *sensor.shape), sensor.dtype)
+            for index, sensor in enumerate(spec.sensors)
+        ]
         self._forbidden = np.zeros((capacity, sum(spec.discrete_branches)), bool)
         self._continuous_actions = np.zeros((capacity, spec.continuous_actions), np.float32)
         self._discrete_actions = np.zeros((capacity, branches), np.int64)
@@ -186,7 +194,7 @@ class Replay:
         sources = self._predecessors[rows]
         linked = self._successors[sources] == rows
         return (
-            {name: array[rows] for name, array in self._of_observations().items()}
+            {name: array.take(rows, axis=0) for name, array in self._of_observations().items()}
             | {name: array[sources] for name, array in self._of_actions().items()}
             | {"rows_back": (rows - sources) % self._capacity * linked}
         )
@@ -232,7 +240,7 @@ class Replay:
         self._rows_filled = int(np.count_nonzero(present))
         return len(self.held) - self._rows_filled
 
-    def _of_observations(self) -> dict[str, np.ndarray]:
+    def _of_observations(self) -> dict[str, np.ndarray | RaggedLists]:
         sensors = {f"sensor_{index}": array for index, array in enumerate(self.observations)}
         return sensors | {"forbidden": self._forbidden, "terminal": self._terminal}
 

@@ -76,6 +76,6 @@ class Warmup:
 def _read_table(name: str, spec: Spec, recordings: Recordings) -> ActionTable:
     if not names_recordings(name):
         return read_action_table(name)
-    steps = recordings.transitions(RecordingSettings(path=name), spec)
+    steps = recordings.load(RecordingSettings(path=name), spec).steps
     cells = np.hstack([steps.continuous_actions, steps.discrete_actions])
     return ActionTable(Path(name), [], cells, range(len(cells)))

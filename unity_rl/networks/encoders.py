@@ -2,14 +2,17 @@
 
 import copy
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from unity_rl.acceleration.recording import map_tensors
+from unity_rl.acceleration.repeating import Inputs, Repeater, Result
 from unity_rl.errors import InputError
-from unity_rl.networks.attention import EntityEncoder
+from unity_rl.networks.attention import EntityEncoder, are_long, trim_slots
 from unity_rl.networks.goals import HyperLayer
 from unity_rl.networks.normalizers import ObservationNormalizer
 from unity_rl.networks.outliers import Outlier
@@ -25,6 +28,7 @@ _STACKS = {"nature": _NATURE, "match3": _MATCH3, "fully_connected": ([], 128), "
 _RESNET_CHANNELS = (16, 32, 32)  # Espeholt et al., 2018
 _SMALLEST_SIDES = {"nature": 36, "resnet": 15, "match3": 5}
 _SMALLEST_SIDE_FOR_STRIDES = 32
+_ROWS_AT_ONCE = 1024
 _LARGEST_PIXEL = 1e9  # the last layer's norm bounds what a stray value does, unless it overflows
 
 
@@ -87,6 +91,7 @@ class Encoder(nn.Module):
         self.images = [index for index, sensor in enumerate(sensors) if sensor.is_image]
         self.lists = [i for i, each in enumerate(sensors) if attends and each.role == "entities"]
         self.vectors = [i for i in range(len(sensors)) if i not in self.images + self.lists]
+        self._slots = [sensors[index].shape[0] for index in self.lists]
         sizes = [sensors[index].size for index in self.vectors]
         self.normalizer = ObservationNormalizer(sum(sizes), normalize)
         encoders = [ImageEncoder(sensors[index], settings.visual_encoder) for index in self.images]
@@ -140,10 +145,44 @@ class Encoder(nn.Module):
             outliers |= {i: each for i, each in zip(self.lists, of_lists, strict=True) if each}
         return outliers
 
+    def repeat(
+        self,
+        repeater: Repeater,
+        function: Callable[[Inputs], Result],
+        batch: Inputs,
+        key: Hashable = None,
+    ) -> Result:
+        """Call a function that reads the batch with this encoder or a twin of it.
+
+        A recording has fixed shapes, so the empty slots of lists are left out beforehand.
+        """
+        if not self.lists:
+            return repeater(function, batch, key)
+        found = _observations_in(batch)
+        trimmed: dict[int, Tensor] = {}
+        for index, slots in zip(self.lists, self._slots, strict=True):
+            lists = [observations[index] for observations in found]
+            trimmed |= zip(map(id, lists), trim_slots(lists, slots), strict=True)
+        batch = map_tensors(lambda tensor: trimmed.get(id(tensor), tensor), batch)
+        if are_long([trimmed[id(found[0][index])] for index in self.lists]):
+            return map_tensors(Tensor.detach, function(batch))
+        return repeater(function, batch, key)
+
+    def rows_at_once(self, batch_size: int) -> int:
+        """For a pass without gradients, which must not need more memory than an update does."""
+        return min(batch_size, _ROWS_AT_ONCE) if self.images or self.lists else _ROWS_AT_ONCE
+
     def twin(self) -> "Encoder":
         """A copy with weights of its own, which shares this one's normalisers."""
         shared = (each for each in self.modules() if isinstance(each, ObservationNormalizer))
         return copy.deepcopy(self, {id(each): each for each in shared})
+
+
+def _observations_in(batch: Any) -> list[list[Tensor]]:
+    """A batch is a list that starts with its observations, or a tuple that holds such lists."""
+    if isinstance(batch, tuple):
+        return [each for field in batch for each in _observations_in(field)]
+    return [batch] if isinstance(batch, list) and batch else []
 
 
 def _joined(parts: list[Tensor]) -> Tensor:

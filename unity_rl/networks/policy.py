@@ -89,7 +89,8 @@ class Policy(nn.Module):
         inputs = [torch.from_numpy(array) for array in (*observations, forbidden)]
         if self.temperature.is_cuda:
             inputs = [tensor.to(self.temperature.device) for tensor in inputs]
-        results = self.repeater(functools.partial(self._decide, explore), inputs, key=explore)
+        decide = functools.partial(self._decide, explore)
+        results = self.encoder.repeat(self.repeater, decide, inputs, key=explore)
         arrays: list[Any] = [
             None if each is None else each.cpu().numpy().copy() for each in results
         ]

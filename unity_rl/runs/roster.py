@@ -11,6 +11,7 @@ from unity_rl.algorithms.base import Algorithm, Context
 from unity_rl.algorithms.off_policy import OffPolicyAlgorithm
 from unity_rl.algorithms.registry import choose_algorithm
 from unity_rl.errors import InputError
+from unity_rl.experience.capacity import MemoryBudget
 from unity_rl.experience.recordings import Recordings
 from unity_rl.pools.base import Workers
 from unity_rl.runs import hardware
@@ -48,6 +49,7 @@ class Roster:
         self.learners: dict[str, Learner] = {}
         self.curriculum = Curriculum(settings.environment_parameters)
         self._game = game
+        self._budget = MemoryBudget(settings.per_behavior, settings.mlagents_logs)
         self._occasion = occasion
         self._recordings = recordings
         self._settings = settings
@@ -181,14 +183,13 @@ class Roster:
         algorithm_type = choose_algorithm(own.algorithm.name, name, spec)
         seeds = np.random.SeedSequence([settings.seed or 0, len(self.learners)]).generate_state(3)
         replay_seed, warmup_seed, noise_seed = seeds.tolist()
-        taken = sum(learner.algorithm.replay_bytes for learner in self.learners.values())
         tape = choose_tape(settings, name, spec, self._device)
         context = Context(
             *(spec, self._device, own.max_steps),
             replay_seed=replay_seed,
             warmup_seed=warmup_seed,
             noise_seed=noise_seed,
-            replay_bytes_taken=taken,
+            budget=None if self._occasion.inference else self._budget,
             mlagents_logs=settings.mlagents_logs,
             tape=tape,
             compile_from=choose_compile_point(settings, name, tape, self._device, steps_done),
@@ -228,5 +229,5 @@ def _for_playing(settings: LearningSettings) -> LearningSettings:
     """Without the parts that only learning uses, so that their files need not be there."""
     off: dict[str, Any] = dict.fromkeys([*settings.signals, *settings.recordings])
     if isinstance(settings, OffPolicySettings):
-        off["warmup"] = WarmupSettings()
+        off |= {"warmup": WarmupSettings(), "replay_size": 2 * settings.batch_size}
     return settings.model_copy(update=off)

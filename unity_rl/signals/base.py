@@ -1,7 +1,7 @@
 """What a reward signal is given, and what it must give."""
 
 from abc import ABC, abstractmethod
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,7 @@ class Moves(NamedTuple):
     continuous_actions: Tensor
     discrete_actions: Tensor
     next_observations: list[Tensor]
+    expert: Any = None  # as many recorded moves, for GAIL to learn from
 
     @classmethod
     def of(cls, transitions: Transitions, device: torch.device) -> "Moves":
@@ -42,9 +43,13 @@ def flat_actions(continuous: Tensor, discrete: Tensor, branches: Branches) -> Te
 
 
 class Signal(nn.Module, ABC):
-    """Both methods are recorded and played back, so they keep to the rules of ``Repeater``."""
+    """Rewards and loss are recorded and played back, so they keep to the rules of ``Repeater``."""
 
     is_novelty: ClassVar[bool]  # its rewards are errors, whose scale means nothing
+
+    def with_examples(self, moves: Moves) -> Moves:
+        """With whatever else ``loss`` needs. This call is not recorded."""
+        return moves
 
     @abstractmethod
     def rewards(self, moves: Moves) -> Tensor:

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from unity_rl.acceleration.recording import map_tensors
+from unity_rl.experience.recordings import Recording
 from unity_rl.networks.branches import Branches
 from unity_rl.networks.encoders import Encoder
 from unity_rl.networks.layers import Mlp
@@ -24,7 +26,9 @@ class Gail(Signal):
     is_novelty = False
     beta: Tensor
 
-    def __init__(self, spec: Spec, encoder: Encoder, settings: GailSettings, expert: Moves) -> None:
+    def __init__(
+        self, spec: Spec, encoder: Encoder, settings: GailSettings, expert: Recording
+    ) -> None:
         super().__init__()
         self._settings = settings
         self._expert = expert
@@ -37,15 +41,24 @@ class Gail(Signal):
         self.code_reader = nn.Linear(size, 1) if settings.use_vail else None
         self.register_buffer("beta", torch.zeros(()))
 
+    def with_examples(self, moves: Moves) -> Moves:
+        rows = torch.randint(len(self._expert), (len(moves.discrete_actions),)).numpy()
+        steps = self._expert.steps
+        expert = Moves(
+            list(map(torch.from_numpy, self._expert.observations(rows))),
+            torch.from_numpy(steps.continuous_actions[rows]),
+            torch.from_numpy(steps.discrete_actions[rows]),
+            next_observations=[],
+        )
+        return moves._replace(expert=map_tensors(lambda each: each.to(self.beta.device), expert))
+
     def rewards(self, moves: Moves) -> Tensor:
         """−log(1 − D)"""
         return functional.softplus(self._logits(self.discriminator(self._inputs(moves))))
 
     def loss(self, moves: Moves) -> tuple[Tensor, dict[str, Tensor]]:
         """−E_expert[log D] − E_π[log(1 − D)]"""
-        count, device = len(moves.discrete_actions), self.beta.device
-        rows = torch.randint(len(self._expert.discrete_actions), (count,), device=device)
-        inputs = self._inputs(moves), self._inputs(self._expert.rows(rows))
+        inputs = self._inputs(moves), self._inputs(moves.expert)
         outputs = self.discriminator(torch.cat(inputs))
         own, expert = self._logits(outputs, noisy=True).chunk(2)
         cross_entropy = (functional.softplus(own) + functional.softplus(-expert)).mean()

@@ -1,6 +1,5 @@
 """A behaviour's reward signals together: training them, and summing what they pay."""
 
-import dataclasses
 import logging
 import math
 from typing import Any
@@ -21,7 +20,6 @@ from unity_rl.signals.gail import Gail
 from unity_rl.signals.rnd import Rnd
 from unity_rl.steps import Spec
 
-_ROWS_AT_ONCE = 1024  # bounds the memory that images take as floats
 _ROWS_REMEMBERED = 2048
 _MOST_DEVIATIONS = 5.0
 _STRUCTURE = {"hidden_sizes", "use_actions", "use_vail"}
@@ -61,6 +59,8 @@ class RewardSignals:
             for name, own in self._settings.items()
         }
         self.repeater = Repeater(tape)
+        self._encoder = policy.encoder
+        self._rows_at_once = policy.encoder.rows_at_once(settings.batch_size)
         self._optimizers = {
             name: Optimizer(
                 (each for each in signal.parameters() if each.requires_grad),
@@ -76,9 +76,14 @@ class RewardSignals:
         total, metrics = np.zeros(len(moves.discrete_actions), np.float32), {}
         for name, signal in self.signals.items():
             evaluate, parts = torch.no_grad()(signal.rewards), []
-            for start in range(0, len(total), _ROWS_AT_ONCE):
-                part = moves.rows(slice(start, start + _ROWS_AT_ONCE))
-                parts.append(self.repeater(evaluate, part, key=name).cpu().numpy().copy())
+            for start in range(0, len(total), self._rows_at_once):
+                part = moves.rows(slice(start, start + self._rows_at_once))
+                parts.append(
+                    self._encoder.repeat(self.repeater, evaluate, part, key=name)
+                    .cpu()
+                    .numpy()
+                    .copy()
+                )
             rewards = np.concatenate(parts)
             if signal.is_novelty:
                 rewards = self._standardizers[name](rewards)
@@ -88,7 +93,9 @@ class RewardSignals:
         return total, metrics
 
     def learn(self, moves: Moves) -> dict[str, Tensor]:
-        return self.repeater(self._learn, moves)
+        for signal in self.signals.values():
+            moves = signal.with_examples(moves)
+        return self._encoder.repeat(self.repeater, self._learn, moves)
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -131,6 +138,5 @@ def _make_signal(
 ) -> Signal:
     encoder = policy.encoder.twin()
     if isinstance(settings, GailSettings):
-        expert = dataclasses.replace(recordings.transitions(settings, spec), next_observations=())
-        return Gail(spec, encoder, settings, Moves.of(expert, policy.temperature.device))
+        return Gail(spec, encoder, settings, recordings.load(settings, spec))
     return Rnd(encoder, settings) if name == "rnd" else Curiosity(spec, encoder, settings)

@@ -1,9 +1,7 @@
 """What a checkpoint holds, and reading it. It is tensors and plain data, so that runs no code."""
 
 import contextlib
-import io
 import logging
-import zipfile
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,14 +10,16 @@ from typing import Any
 import torch
 from pydantic import TypeAdapter, ValidationError
 
+from unity_rl.acceleration.recording import tensors_in
 from unity_rl.algorithms.registry import algorithm_type
-from unity_rl.errors import DamagedError, DivergedError, InputError
+from unity_rl.errors import DamagedError, DivergedError, InputError, RunError, is_out_of_memory
 from unity_rl.networks.policy import Policy
 from unity_rl.settings.algorithms import AlgorithmSettings, LearningSettings
 from unity_rl.settings.migration import migrate_algorithm
 from unity_rl.settings.private import conceal
 from unity_rl.settings.run import FORMAT_VERSION as SETTINGS_VERSION
 from unity_rl.steps import Spec
+from unity_rl.storage.archives import Parts, archive_parts, read_archive
 from unity_rl.storage.folder import is_folder_of
 from unity_rl.storage.migration import migrate_checkpoint
 from unity_rl.storage.ranking import ranked
@@ -60,7 +60,7 @@ class Checkpoint:
         return policy
 
 
-def serialize(checkpoint: Checkpoint) -> memoryview:
+def serialize(checkpoint: Checkpoint) -> Parts:
     """Into memory: training can then go on, and torch reports a full disk as an internal error."""
     if not _is_finite(checkpoint.algorithm):
         raise DivergedError(checkpoint.behavior, "its weights are not finite")
@@ -70,22 +70,18 @@ def serialize(checkpoint: Checkpoint) -> memoryview:
         "spec": checkpoint.spec.to_dict(),
         "settings": conceal(checkpoint.settings.model_dump(mode="json")),
     }
-    buffer = io.BytesIO()
-    torch.save(contents, buffer)
-    return buffer.getbuffer()
+    return archive_parts(contents, unchanging=tensors_in(checkpoint.experience))
 
 
 def load_checkpoint(path: Path) -> Checkpoint:
     refuse_wrong_file(path, "a checkpoint")
     try:
-        file = io.BytesIO(path.read_bytes())
+        file = path.open("rb")
     except OSError as error:
         raise InputError(f"Cannot read the checkpoint {path}: {error.strerror}.") from error
     try:
-        if zipfile.ZipFile(file).testzip():  # torch does not check the checksums that it writes
-            raise zipfile.BadZipFile("a checksum is wrong")
-        file.seek(0)
-        contents = torch.load(file, map_location="cpu", weights_only=True)
+        with file:
+            contents = read_archive(path, file, seldom_read="experience")
         version = contents.pop("format_version")
         if is_known := _FIRST_RELEASED_VERSION <= version <= FORMAT_VERSION:
             contents = migrate_checkpoint(contents, version)
@@ -100,6 +96,8 @@ def load_checkpoint(path: Path) -> Checkpoint:
             "that wrote it, or a later one."
         ) from error
     except Exception as error:  # a damaged archive can raise nearly anything
+        if is_out_of_memory(error):
+            raise RunError(f"There is too little memory to read {path}. Free some.") from error
         raise DamagedError(f"{path} is damaged, or is not a unity-rl checkpoint.") from error
     if not is_known:
         advice = "Upgrade unity-rl" if version > FORMAT_VERSION else "Train afresh"

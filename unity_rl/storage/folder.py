@@ -161,7 +161,7 @@ class RunFolder:
             folder.mkdir(exist_ok=True)
             return is_missing
 
-    def write_checkpoint(self, path: Path, contents: memoryview) -> None:
+    def write_checkpoint(self, path: Path, contents: list[bytes | memoryview]) -> None:
         """The first one takes the place of an earlier run, all at once or not at all."""
         with self._mutex:
             if not self.is_replacing:
@@ -345,9 +345,9 @@ def model_path(behavior_folder: Path) -> Path:
     return behavior_folder.with_name(f"{behavior_folder.name}.onnx")
 
 
-def write_bytes(path: Path, contents: bytes | memoryview) -> None:
+def write_bytes(path: Path, contents: bytes | list[bytes | memoryview]) -> None:
     with replacing(path) as file:
-        file.write(contents)
+        file.writelines([contents] if isinstance(contents, bytes) else contents)
 
 
 @contextlib.contextmanager

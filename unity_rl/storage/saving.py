@@ -15,6 +15,7 @@ import numpy as np
 from unity_rl.errors import RunError
 from unity_rl.experience.replay import Replay
 from unity_rl.settings.private import private_folder
+from unity_rl.storage.archives import Parts
 from unity_rl.storage.checkpoints import Checkpoint, serialize
 from unity_rl.storage.folder import RunFolder, write_bytes
 from unity_rl.storage.ranking import highest_scoring, prune_checkpoints, ranked, step_of
@@ -51,7 +52,7 @@ class Saver:
         self._next_row = self._saved.stop  # the first that is not on the disk
         self._rows_wait = False  # for the next checkpoint, after a part could not be written
         self._has_warned_of_rows = False
-        self._unwritten: tuple[Path, memoryview, OSError] | None = None
+        self._unwritten: tuple[Path, Parts, OSError] | None = None
         self._failing_since = self._checked_at = time.monotonic()
         self._thread = ThreadPoolExecutor(1, "unity-rl-saver")
         self._jobs: list[Future[None]] = []
@@ -156,7 +157,7 @@ class Saver:
                 problem = self._run.explain(error, self._folder)
                 logger.warning("Replay is not saved until the next checkpoint. %s", problem)
 
-    def _write_checkpoint(self, path: Path, contents: memoryview, rows: range) -> None:
+    def _write_checkpoint(self, path: Path, contents: Parts, rows: range) -> None:
         try:
             try:
                 self._run.write_checkpoint(path, contents)
@@ -181,7 +182,7 @@ class Saver:
         prune_checkpoints(self._folder, self._keep, self._interim, spared)
         self._files.keep_only(range(self._saved_before.start, rows.stop))
 
-    def _note_failure(self, path: Path, contents: memoryview, error: OSError) -> None:
+    def _note_failure(self, path: Path, contents: Parts, error: OSError) -> None:
         self._checked_at = time.monotonic()
         if not self._unwritten:
             self._failing_since = self._checked_at
