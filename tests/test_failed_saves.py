@@ -2,9 +2,9 @@
 
 import errno
 import os
+import re
 import shutil
 import subprocess
-import tempfile
 from pathlib import Path
 
 import pytest
@@ -22,6 +22,7 @@ from support import (
 
 import unity_rl
 from unity_rl import InputError, RunError
+from unity_rl.runs.final_evaluation import FinalEvaluation
 from unity_rl.runs.learner import Learner
 from unity_rl.storage import saving
 from unity_rl.storage.checkpoints import load_checkpoint
@@ -125,6 +126,8 @@ def test_force_spares_the_users_copies(run):
     names = ["checkpoint-best-KEEP.pt", "checkpoint-100 (copy).pt", "replay/rows-keep.npz"]
     mine = [folder / name for name in (*names, f"{events.name}.bak")]
     mine += [run / "run_logs" / "Player-0-crash.log", run / "Pendulum-v1-good.onnx"]
+    (run / "curves").mkdir()
+    mine.append(run / "curves" / events.name)
     for path in mine:
         shutil.copy(folder / "checkpoint-100.pt", path)
     train_pendulum(force=True, max_steps=60)
@@ -132,7 +135,7 @@ def test_force_spares_the_users_copies(run):
     assert steps_in(folder) == [60]
 
 
-def test_starting_from_the_run_that_is_replaced_keeps_an_absent_behaviours_weights(scene):
+def test_starting_from_the_run_that_is_replaced_keeps_an_absent_behaviours_weights(scene, caplog):
     scene["B"] = Behavior()
     unity_rl.train(config(max_steps=40))
     weights = ranked(X / "B")[-1].read_bytes()
@@ -140,6 +143,10 @@ def test_starting_from_the_run_that_is_replaced_keeps_an_absent_behaviours_weigh
     unity_rl.train(config(max_steps=20), force=True, initialize_from="x")
     assert [(path.name, path.read_bytes()) for path in X.glob("B/*")] == [("initial.pt", weights)]
     assert not (X / "A" / "initial.pt").exists()
+    scene["B"] = Behavior()
+    with caplog.at_level("INFO", "unity_rl"):
+        unity_rl.train(config(max_steps=20), resume=True)
+    assert f"'B' starts from the weights in {X.absolute() / 'B' / 'initial.pt'}" in caplog.text
 
 
 @pytest.mark.parametrize("other", ["ppo", "other.yaml", None])
@@ -274,14 +281,14 @@ def test_tensorboard_catches_up_after_a_full_disk(tmp_path, monkeypatch, caplog)
 def test_a_read_only_folder_is_found_before_training(part, run, monkeypatch, observed):
     train_pendulum()
     observed.clear()
-    make = tempfile.TemporaryFile
+    touch = Path.touch
 
-    def refusing(dir):
-        if dir == run / part:
+    def refusing(path, *arguments, **options):
+        if path.parent == run / part:
             raise PermissionError(errno.EACCES, "Permission denied")
-        return make(dir=dir)
+        touch(path, *arguments, **options)
 
-    monkeypatch.setattr(tempfile, "TemporaryFile", refusing)
+    monkeypatch.setattr(Path, "touch", refusing)
     with pytest.raises(InputError, match=r"Permission denied\. Make that folder writable"):
         unity_rl.train("sac", resume=True, max_steps=200)
     assert not observed
@@ -314,15 +321,19 @@ def test_a_behaviour_that_finishes_or_falls_silent_is_saved_while_others_go_on(s
 
 
 @pytest.mark.parametrize("name", ["configuration.yaml", "run_logs/given_config.json"])
-@pytest.mark.parametrize("size", [None, 0, 200])
+@pytest.mark.parametrize("size", [None, 0, 200, -25])
 def test_lost_settings_come_back_from_a_checkpoint(name, size, scene):
     mine = config(max_steps=20, log_interval=7, algorithm=STILL | {"gamma": 0.5})
+    mine["per_behavior"] = {"A": {"keep_checkpoints": 12345}}
     unity_rl.train(mine, overrides={"algorithm.gamma": 0.25})
     expected = unity_rl.check(X / "configuration.yaml") | {"max_steps": 40}
-    (X / name).unlink() if size is None else os.truncate(X / name, size)
+    (X / name).unlink() if size is None else os.truncate(X / name, size % (X / name).stat().st_size)
     assert unity_rl.export(X)["models"]
-    assert unity_rl.evaluate(X, episodes=1)["complete"]
-    unity_rl.train(mine | {"max_steps": 40}, resume=True)
+    assert unity_rl.evaluate(X / "A.onnx", episodes=1)["complete"]
+    if size == 200 and name == "configuration.yaml":
+        unity_rl.train(X / name, resume=True, max_steps=40, results_dir="results")
+    else:
+        unity_rl.train(mine | {"max_steps": 40}, resume=True)
     assert unity_rl.check(X / "configuration.yaml") == expected
 
 
@@ -344,6 +355,79 @@ def test_a_released_run_that_lost_its_record_keeps_its_flags(caplog):
     unity_rl.train({"algorithm": {"name": "ddpg", "gamma": 0.5}}, run_id="x", resume=True)
     assert unity_rl.check(X / "configuration.yaml")["algorithm"]["gamma"] == gamma != 0.5
     assert "keeps its own value of algorithm.gamma" in caplog.text
+
+
+def test_a_folder_that_goes_during_the_final_evaluation_is_made_again(
+    scene, final_evaluation, monkeypatch
+):
+    choose = FinalEvaluation.choose
+
+    def choose_and_delete(*arguments):
+        chosen = choose(*arguments)
+        shutil.rmtree(X)
+        return chosen
+
+    monkeypatch.setattr(FinalEvaluation, "choose", choose_and_delete)
+    assert unity_rl.train(config(max_steps=40))["status"] == "finished"
+    assert (steps_in(X / "A"), (X / "A.onnx").is_file()) == ([40], True)
+
+
+def test_a_forced_run_that_cannot_save_resumes_apart_from_the_earlier_one(run, monkeypatch):
+    train_pendulum(max_steps=200)
+    with monkeypatch.context() as patch, pytest.raises(RunError) as failure:
+        patch.setattr(RunFolder, "write_checkpoint", raising(FULL))
+        train_pendulum(force=True)
+    results = re.search(r'--resume --results-dir "(.+)"', str(failure.value))[1]
+    summary = unity_rl.train("sac", resume=True, results_dir=results)
+    assert (summary["behaviors"]["Pendulum-v1"]["steps"], steps_in(run / "Pendulum-v1")) == (
+        100,
+        [200],
+    )
+
+
+def test_force_keeps_a_run_of_mlagents_learn_until_it_has_learned(scene, at_step):
+    (X / "A").mkdir(parents=True)
+    for name in (
+        "A/checkpoint.pt",
+        "A.onnx",
+        "configuration.yaml",
+        "A/events.out.tfevents.1.pc.2.0",
+    ):
+        (X / name).write_text("theirs")
+    before, at_step[8] = contents(X), raising(KeyboardInterrupt())
+    unity_rl.train(config(max_steps=40), force=True)
+    assert contents(X) == before
+    unity_rl.train(config(max_steps=40), force=True)
+    assert (len(list(X.glob("A/events*"))), (X / "A" / "checkpoint.pt").exists()) == (1, True)
+
+
+def test_a_replacement_that_was_killed_midway_is_pointed_out(run):
+    train_pendulum()
+    shutil.move(run.rename("aside"), run / "replaced-files-1")
+    with pytest.raises(InputError, match="move what is in replaced-files-1 up"):
+        unity_rl.train("sac", resume=True)
+
+
+def test_a_resume_that_trains_nothing_leaves_the_users_model(scene):
+    unity_rl.train(config(max_steps=40))
+    model = Path(unity_rl.export(X, deterministic=True)["models"]["A"])
+    exported = model.read_bytes()
+    unity_rl.train(config(max_steps=40), resume=True, env="standin:maze")
+    assert model.read_bytes() == exported
+    (X / "A" / "shipped.json").unlink()
+    unity_rl.train(config(max_steps=40), resume=True)
+    assert model.read_bytes() == exported
+    unity_rl.train(config(max_steps=60), resume=True)
+    assert model.read_bytes() != exported
+
+
+def test_a_second_save_of_one_step_replaces_the_first(run, monkeypatch):
+    names = iter(["checkpoint-100_elo9.pt", "checkpoint-100_elo1.pt"])
+    monkeypatch.setattr("unity_rl.runs.learner.checkpoint_name", lambda *_: next(names))
+    save_last = Learner.save_last
+    monkeypatch.setattr(Learner, "save_last", lambda self: (self.save(), save_last(self)))
+    train_pendulum()
+    assert [path.name for path in ranked(run / "Pendulum-v1")] == ["checkpoint-100_elo1.pt"]
 
 
 def test_a_closed_pipe_does_not_change_the_exit_status(run):

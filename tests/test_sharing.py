@@ -17,7 +17,9 @@ import unity_rl
 from unity_rl import InputError
 from unity_rl.envs import maze
 from unity_rl.envs.recorder import record
+from unity_rl.pools.fingerprint import game_fingerprint
 from unity_rl.settings.private import conceal, is_concealed, private_folder, reveal
+from unity_rl.settings.run import EnvSettings
 
 X = Path("results/x")
 SECRET = ["--api-key", "hunter2"]
@@ -91,6 +93,7 @@ def test_what_a_run_folder_names_is_never_launched(command, env, launched):
 
 @pytest.mark.parametrize("command", ["eval", "resume"])
 def test_the_owner_of_an_older_run_is_asked_once(command, launched, log_in):
+    Path("Game").touch()
     build = str(Path("Game").absolute())
     edit(X, env=build, env_args=SECRET)
     log_in()
@@ -101,6 +104,30 @@ def test_the_owner_of_an_older_run_is_asked_once(command, launched, log_in):
     COMMANDS["eval"](env="Other")  # which is only for that once
     COMMANDS["eval"]()
     assert launched() == [(build, SECRET)]
+
+
+def test_an_answer_is_remembered_anew_once_its_build_has_moved(launched, log_in):
+    log_in()
+    for name in ("First", "Second"):
+        Path(name).touch()
+        COMMANDS["eval"](env=name)
+        COMMANDS["eval"]()
+        assert launched() == [(str(Path(name).absolute()), [])]
+        Path(name).unlink()
+
+
+def test_a_network_path_in_a_run_is_not_opened(launched):
+    edit(X, algorithm=STILL | {"gail": {"path": r"\\their-host\share\a.demo"}})
+    with pytest.raises(InputError, match=r"'a\.demo'.*--set algorithm\.gail\.path"):
+        COMMANDS["resume"]()
+
+
+def test_the_digest_of_a_game_cannot_be_used_to_guess_its_arguments(build, log_in):
+    settings = EnvSettings(env=str(build), env_args=("--pin", "4711"))
+    own = game_fingerprint(settings)
+    assert game_fingerprint(settings) == own
+    log_in()
+    assert game_fingerprint(settings) != own
 
 
 def test_a_config_that_the_user_names_is_their_own_choice(launched, log_in):

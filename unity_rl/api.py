@@ -24,14 +24,14 @@ from unity_rl.settings.loading import (
     warn_of_unused,
 )
 from unity_rl.settings.mlagents.translating import Switches
-from unity_rl.settings.private import remember_launch, without_references
+from unity_rl.settings.private import LAUNCH_KEYS, remember_launch, without_references
 from unity_rl.settings.registering import register, registered_with_options
-from unity_rl.settings.resuming import folder_to_resume, record_of, resumed_settings
+from unity_rl.settings.resuming import NO_CONFIG, folder_to_resume, record_of, resumed_settings
 from unity_rl.settings.run import RaySettings, RunSettings
 from unity_rl.settings.visits import env_settings, evaluation_settings, take_epsilon
 from unity_rl.shipping.packages import check_package_version
 from unity_rl.storage.folder import CONFIGURATION, existing_run, is_run
-from unity_rl.storage.run_settings import read_record, read_run_config
+from unity_rl.storage.run_settings import checkpoints_with_lost_config, read_record, read_run_config
 from unity_rl.storage.shipped import ActionChoice
 
 PathLike = str | os.PathLike[str]
@@ -81,7 +81,12 @@ def train(
         timeout_wait=timeout_wait,
         initialize_from=initialize_from,
     )
-    changes, given = {**(overrides or {}), **named}, read_config(config)
+    changes = {**(overrides or {}), **named}
+    if resume and not isinstance(config, Mapping) and user_path(config).name == CONFIGURATION:
+        run = user_path(config).absolute().parent
+        if checkpoints_with_lost_config(run):
+            config, changes = NO_CONFIG, {"results_dir": run.parent, "run_id": run.name} | changes
+    given = read_config(config)
     in_file = given.switches or Switches()
     resume = resume or (in_file.resume and not force and not changes.get("initialize_from"))
     force, inference = force or (in_file.force and not resume), inference or in_file.inference
@@ -93,7 +98,8 @@ def train(
                 f"There is no run to resume in {folder}. Check --run-id and --results-dir, or "
                 "leave out --resume to start one."
             )
-        stored = read_run_config(folder, lambda: load_settings(given).to_dict())
+        launch = {key: changes[key] for key in LAUNCH_KEYS if key in changes}
+        stored = read_run_config(folder, lambda: load_settings(given, launch).to_dict())
         settings, record = resumed_settings(stored, read_record(folder), given, changes)
         earlier = load_settings(stored)
     else:
@@ -227,6 +233,11 @@ def check(config: Config, *, overrides: Mapping[str, Any] | None = None) -> dict
             logger.info("The file also asks for --%s.", name)
     _check_registered(settings)
     warn_of_unused(settings)
+    try:
+        without_references(settings.to_dict(), ())
+    except InputError as problem:
+        logger.warning("%s", problem)
+        return settings.to_dict()
     try:
         if settings.env is not None:
             player_program(settings)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from unity_rl.bridge.builds import built_files, find_executable
 from unity_rl.errors import InputError
+from unity_rl.settings.private import keyed_digest
 from unity_rl.settings.run import EnvSettings
 
 _MOST_BYTES_READ = 64 * 2**20
@@ -30,9 +31,12 @@ def game_fingerprint(settings: EnvSettings) -> str | None:
             files = built_files(find_executable(settings.env))
         elif settings.kind == "gym" and (module := settings.env[4:].rpartition(":")[0]):
             files = _source_files(module)
+        arguments = _game_arguments(settings.env_args)
+        if arguments and settings.kind == "build":  # they may hold a secret that can be guessed
+            arguments = [keyed_digest(arguments)]
         facts = [
             "build" if settings.kind == "build" else settings.env,
-            settings.frame_stack if settings.kind == "gym" else _game_arguments(settings.env_args),
+            settings.frame_stack if settings.kind == "gym" else arguments,
             settings.max_episode_steps,
         ]
         digest = hashlib.sha256(json.dumps(facts).encode())

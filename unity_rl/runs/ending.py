@@ -11,15 +11,15 @@ from unity_rl.errors import InputError, RunError
 from unity_rl.pools.base import EnvPool, Workers
 from unity_rl.pools.opening import open_pool
 from unity_rl.runs.curriculum import Curriculum
-from unity_rl.runs.exporting import is_model_of, set_model_aside, ship
+from unity_rl.runs.exporting import is_exported_since, is_model_of, set_model_aside, ship
 from unity_rl.runs.final_evaluation import LEAST_SECONDS, SHARE_OF_THE_RUN, Contest, FinalEvaluation
 from unity_rl.runs.learner import Learner
 from unity_rl.runs.occasion import Occasion
 from unity_rl.runs.periodic import beside_training
 from unity_rl.runs.selection import Selection, load_latest, select_best, select_by_scores
 from unity_rl.settings.run import RunSettings, evaluation_seed
-from unity_rl.storage.checkpoints import Checkpoint
-from unity_rl.storage.folder import EVALUATION_LOGS, model_path
+from unity_rl.storage.checkpoints import Checkpoint, serialize
+from unity_rl.storage.folder import EVALUATION_LOGS, model_path, write_bytes
 from unity_rl.storage.shipped import read_shipped
 
 if TYPE_CHECKING:
@@ -55,13 +55,15 @@ class Exporter:
     ) -> None:
         """``learners`` are by folder. Raises ``RunError`` if one of them is left with no model."""
         self.models, self.summaries = {}, {}
-        chosen, standing, contests = {}, {}, {}
+        chosen, standing, contests, users_models = {}, {}, {}, {}
         try:
             latest = load_latest(self._run, learners)
         except InputError as error:
             raise RunError(f"Nothing was exported. {error}") from error
         for path, checkpoint in latest.items():
             learner = learners[path.parent]
+            if learner.steps == learner.first_step:
+                users_models[learner.name] = _users_model(path, checkpoint, learner)
             name, checkpoint = learner.name, dataclasses.replace(checkpoint, spec=learner.spec)
             if _choice_stands(path, checkpoint, learner, curriculum):
                 chosen[name] = standing[name] = select_best(path, checkpoint)
@@ -74,11 +76,15 @@ class Exporter:
                 teams = set(self._pool.teams.get(name, {}).values())
                 contests[name] = Contest(last, self._episode_limit(learner), len(teams) > 1)
         if may_play and contests and (evaluation := self._final_evaluation(curriculum)):
-            chosen = evaluation.choose(chosen, contests)
+            try:
+                chosen = evaluation.choose(chosen, contests)
+            finally:
+                for learner in learners.values():
+                    _save_again_if_gone(learner, chosen.get(learner.name))
         failures = []
         for name, selection in chosen.items():
             try:
-                self._ship(name, selection, standing.get(name), curriculum)
+                self._ship(selection, standing.get(name), users_models.get(name), curriculum)
             except Exception as error:
                 failures.append(f"'{name}' is saved, but it was not exported. {error}")
                 if not isinstance(error, InputError):  # which says what to do
@@ -89,19 +95,19 @@ class Exporter:
             raise RunError("\n".join(failures))
 
     def _ship(
-        self, name: str, selection: Selection, earlier: Selection | None, curriculum: Curriculum
+        self,
+        selection: Selection,
+        earlier: Selection | None,
+        users_model: Path | None,
+        curriculum: Curriculum,
     ) -> None:
-        model = model_path(selection.path.parent)
-        is_unchanged = earlier and (earlier.path, earlier.actions) == (
-            selection.path,
-            selection.actions,
-        )
-        keeps_model = bool(is_unchanged) and model.is_file() and not is_model_of(model, selection)
+        name, model = selection.checkpoint.behavior, model_path(selection.path.parent)
+        keeps_model = bool(users_model) and not is_model_of(model, selection)
         if selection is not earlier or not model.is_file():
             ship(selection, self._run, curriculum.state_dict(), keeps_model)
         self.models[name] = str(model)
         if keeps_model:
-            logger.info("%s is left as export wrote it.", model)
+            logger.info("%s is left as export wrote it, since nothing was trained.", model)
             return
         self.summaries[name] = {
             "checkpoint": selection.path.name,
@@ -145,6 +151,28 @@ class Exporter:
             return None
         launch = open_own_pool if can_launch else None
         return FinalEvaluation(seconds, launch, training_pool, self._check_stop)
+
+
+def _users_model(path: Path, latest: Checkpoint, learner: Learner) -> Path | None:
+    """The behaviour's model, if ``export`` may have written it since the latest checkpoint."""
+    model = model_path(path.parent)
+    if not (model.is_file() and is_exported_since(model, path)):
+        return None
+    earlier = select_best(path, latest)
+    if read_shipped(path.parent) and is_model_of(model, earlier):
+        return None
+    if earlier.checkpoint.spec.sensor_places != learner.spec.sensor_places:  # it no longer fits
+        logger.info("%s", _retire_model(model))
+        return None
+    return model
+
+
+def _save_again_if_gone(learner: Learner, selection: Selection | None) -> None:
+    """The run's folder can be moved or deleted while the final evaluation plays."""
+    if not learner.saver.is_on_disk(learner.last_saved):
+        learner.save_last()
+    if selection and not selection.path.exists():
+        write_bytes(selection.path, serialize(selection.checkpoint))
 
 
 def _retire_model(model: Path) -> str:

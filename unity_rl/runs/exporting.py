@@ -14,6 +14,7 @@ from unity_rl.settings.loading import load_settings
 from unity_rl.shipping.packages import unknown_package_note
 from unity_rl.steps import Spec
 from unity_rl.storage.folder import is_folder_of, model_path, safe_name, write_bytes
+from unity_rl.storage.ranking import step_of
 from unity_rl.storage.run_settings import read_run_config
 from unity_rl.storage.shipped import ActionChoice, Shipped, write_shipped
 
@@ -108,6 +109,11 @@ def export_policy(selection: Selection, run: Path, path: Path) -> str:
         write_bytes(path, model.SerializeToString())
     except InputError:
         raise
+    except OSError as error:
+        raise RunError(
+            f"Cannot write {path}: {error.strerror}. The checkpoints are intact. With export, "
+            "--out writes the model somewhere else."
+        ) from error
     except Exception as error:
         raise RunError(
             f"Cannot export {path}: {type(error).__name__}: {error}. The checkpoints are intact."
@@ -116,6 +122,12 @@ def export_policy(selection: Selection, run: Path, path: Path) -> str:
         "Exported step %s, with %s actions, to %s", f"{checkpoint.steps:,}", selection.actions, path
     )
     return str(path)
+
+
+def is_exported_since(model: Path, checkpoint: Path) -> bool:
+    if last_step := _step_of_model(model, "last_step"):
+        return last_step == step_of(checkpoint)
+    return model.stat().st_mtime + 2 >= checkpoint.stat().st_mtime  # the first release gave no step
 
 
 def set_model_aside(model: Path) -> Path:
@@ -134,12 +146,12 @@ def _keep_if_irreplaceable(model: Path, selection: Selection) -> None:
         )
 
 
-def _step_of_model(path: Path) -> int | None:
+def _step_of_model(path: Path, key: str = "step") -> int | None:
     with contextlib.suppress(Exception):  # it may be missing, or hold anything
         import onnx
 
         entries = onnx.load_from_string(path.read_bytes()).metadata_props
-        return next(int(entry.value) for entry in entries if entry.key == "step")
+        return next(int(entry.value) for entry in entries if entry.key == key)
     return None
 
 

@@ -67,6 +67,7 @@ class Learner:
         if resumed:
             self._restore(resumed, folder)
         self._steps_before = self.steps  # the last exchange
+        self.first_step = self.steps  # of this launch
         self._saved_steps, self._was_interim = self.steps, False
         replay = algorithm.replay if isinstance(algorithm, OffPolicyAlgorithm) else None
         saves_replay = self.own.save_replay and self.learns

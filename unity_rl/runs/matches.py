@@ -12,11 +12,11 @@ from unity_rl.paths import user_path
 from unity_rl.runs.curriculum import find_lessons, lesson_title
 from unity_rl.runs.evaluation import Match, Opponent
 from unity_rl.runs.policies import PolicyLoader, reached_lessons
-from unity_rl.settings.loading import load_settings, read_stored_config
+from unity_rl.settings.loading import load_settings
 from unity_rl.settings.parameters import Parameter
 from unity_rl.settings.private import LAUNCH_KEYS, trusted_launch
 from unity_rl.settings.run import EnvSettings, RunSettings
-from unity_rl.storage.folder import CONFIGURATION, existing_run
+from unity_rl.storage.folder import existing_run
 from unity_rl.storage.run_settings import read_run_config
 from unity_rl.storage.shipped import ActionChoice
 
@@ -35,14 +35,14 @@ def find_subject(run: Path, checkpoint: str | None, overrides: Mapping[str, Any]
     folder, model = (run.parent, run) if is_model(run) else (existing_run(run), None)
     if model and checkpoint not in (None, "latest"):
         raise InputError(f"--checkpoint chooses within a run folder, and {run} is a model.")
+    chosen = {key: overrides[key] for key in LAUNCH_KEYS if key in overrides}
     try:
-        config = read_stored_config(folder / CONFIGURATION) if model else read_run_config(folder)
+        config = read_run_config(folder, lambda: load_settings({}, chosen).to_dict())
         trained = load_settings(config)
     except InputError:
         if not model:
             raise
         return Subject(folder, model, None, None, {})  # alone, or in a folder of mlagents-learn's
-    chosen = {key: overrides[key] for key in LAUNCH_KEYS if key in overrides}
     trained = trained.model_copy(update=trusted_launch(config.as_stored, chosen))
     if checkpoint and is_model(named := user_path(checkpoint)):
         model = named if named.exists() else run / named

@@ -12,7 +12,7 @@ from unity_rl.settings.loading import dotted, load_settings, read_stored_config
 from unity_rl.settings.run import RunSettings
 from unity_rl.steps import Spec
 from unity_rl.storage.checkpoints import Checkpoint, load_checkpoint
-from unity_rl.storage.folder import CONFIGURATION, RunFolder, model_path, safe_name
+from unity_rl.storage.folder import CONFIGURATION, INITIAL, RunFolder, model_path, safe_name
 from unity_rl.storage.ranking import set_aside_later_than
 
 # Weights mean something else, or have another shape, when any of these differs.
@@ -108,7 +108,9 @@ class Origins:
         own = self._settings.for_behavior(name)
         if own.initialize_from is None:
             return None
-        found = self._source(own.initialize_from)
+        kept = self._folder.behavior_path(name) / INITIAL  # from the run that this one replaced
+        is_kept = self._folder.resumed and kept.is_file()
+        found = self._source(str(kept) if is_kept else own.initialize_from)
         matches = [path for path, each in found.items() if each.behavior == name or len(found) == 1]
         if not matches:
             names = ", ".join(repr(each.behavior) for each in found.values())

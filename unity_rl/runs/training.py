@@ -86,6 +86,7 @@ class Trainer:
         settings = self._settings
         with (
             hardware.torch_configured(settings.threads or 1, settings.seed or 0, self._device),
+            contextlib.ExitStack() as self._after_export,
             contextlib.ExitStack() as self._at_exit,  # runs last to first, whatever fails
             Progress(self._learners, self._occasion.show_progress) as progress,
         ):
@@ -234,7 +235,7 @@ class Trainer:
 
     def _add_learner(self, name: str, spec: Spec) -> Learner:
         learner = self._roster.add(name, spec)
-        self._at_exit.callback(learner.close)
+        self._after_export.callback(learner.close)
 
         @self._at_exit.push
         def save_last(_: object, error: BaseException | None, __: object) -> None:

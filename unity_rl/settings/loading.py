@@ -18,7 +18,7 @@ from unity_rl.settings.explaining import explain, nearest
 from unity_rl.settings.migration import migrate, stated_version
 from unity_rl.settings.mlagents.translating import Switches, TheirFile, is_theirs
 from unity_rl.settings.overrides import apply_overrides
-from unity_rl.settings.private import reveal
+from unity_rl.settings.private import reveal, without_network_paths
 from unity_rl.settings.run import FORMAT_VERSION, EnvSettings, RunSettings
 from unity_rl.settings.yaml_text import Document, KeyPath, parse_yaml, read_yaml
 
@@ -90,7 +90,8 @@ def read_stored_config(path: Path, text: str | None = None) -> Given:
             "Train under another --run-id. 'unity-rl eval' can play the .onnx files there."
         )
     given = _as_given(str(path), document, path)
-    return replace(given, document=replace(document, data=migrate(given.document.data)))
+    data = migrate(reveal(without_network_paths(document.data)))
+    return replace(given, document=replace(document, data=data))
 
 
 def dotted(overrides: Iterable[tuple[str, Any]]) -> dict[str, Any]:

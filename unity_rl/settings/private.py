@@ -7,6 +7,7 @@ nothing that a run folder says is ever launched or imported on its word alone.
 
 import contextlib
 import functools
+import glob
 import hmac
 import json
 import logging
@@ -16,7 +17,6 @@ import secrets
 import shlex
 import subprocess
 import sys
-import tempfile
 from collections.abc import Callable, Collection, Mapping
 from importlib.machinery import PathFinder
 from pathlib import Path, PurePosixPath, PureWindowsPath
@@ -82,6 +82,16 @@ def conceal(config: Any, env: str | None = None) -> Any:
 def reveal(config: Any) -> Any:
     """The inverse of ``conceal``, for the references that this user has a record of."""
     return _map_values(config, _revealed)
+
+
+def without_network_paths(config: Any) -> Any:
+    """Windows signs in to the host of such a path as soon as it is looked at."""
+
+    def reference(path: KeyPath, value: Any) -> Any:
+        is_remote = _kind_of(path) in ("env", "path") and re.match(r"[\\/]{2}", value)
+        return f"private:{'0' * 16}:{PureWindowsPath(value).name}" if is_remote else value
+
+    return _map_values(config, reference)
 
 
 def is_concealed(value: Any) -> bool:
@@ -150,12 +160,16 @@ def _known_launch(stored: Mapping[str, Any]) -> dict[str, Any]:
             known[key] = own
     if len(known) == len(LAUNCH_KEYS):
         return known
-    entry = _read_entry(_digest(_run_key(stored)))
+    entry = _read_entry(keyed_digest(_run_key(stored)))
     if folder := _module_folder(entry.get("env")):
         if folder != entry.get("module_folder"):  # a namesake, which may have come with the run
             del entry["env"]
     elif entry.get("module_folder"):
         sys.path.append(entry["module_folder"])
+    elif _env_kind(entry.get("env", "editor")) == "build" and not glob.glob(  # noqa: PTH207
+        f"{glob.escape(entry['env'])}*"
+    ):
+        del entry["env"]  # it has moved, so the next answer is remembered in its place
     return {key: entry[key] for key in LAUNCH_KEYS if key in entry} | known
 
 
@@ -246,8 +260,8 @@ def _run_key(stored: Mapping[str, Any]) -> list[Any]:
     return [stored.get(key) for key in (*LAUNCH_KEYS, "run_id", "seed")]
 
 
-def _digest(data: Any) -> str:
-    """Keyed, so that nobody can test guesses of a secret against its reference."""
+def keyed_digest(data: Any) -> str:
+    """Keyed, so that nobody can test guesses of a secret against it."""
     return hmac.new(_user_key(private_folder()), json.dumps(data).encode(), "sha256").hexdigest()[
         :16
     ]
@@ -269,7 +283,7 @@ def _read_entry(digest: str) -> dict[str, Any]:
 
 
 def _write_entry(entry: dict[str, Any], key: Any = None) -> str:
-    digest = _digest(key or entry)
+    digest = keyed_digest(key or entry)
     if _read_entry(digest) != entry:
         _write_file(private_folder() / f"{digest}.json", entry)
     return digest
@@ -278,9 +292,10 @@ def _write_entry(entry: dict[str, Any], key: Any = None) -> str:
 def _write_file(path: Path, entry: dict[str, Any]) -> None:
     try:
         path.parent.mkdir(0o700, parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as file:  # mode 600
-            json.dump({"format_version": FORMAT_VERSION} | entry, file)
-        Path(file.name).replace(path)
+        partial = path.with_suffix(f".{secrets.token_hex(4)}")
+        partial.touch(0o600, exist_ok=False)
+        partial.write_text(json.dumps({"format_version": FORMAT_VERSION} | entry))
+        partial.replace(path)
     except OSError as error:
         _warn_once(path.parent, error.strerror)
 

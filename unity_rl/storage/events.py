@@ -6,6 +6,7 @@ its caller for ever.
 
 import contextlib
 import logging
+import shutil
 import struct
 import time
 from collections import defaultdict
@@ -81,7 +82,13 @@ class EventLog:
             self._size += size
             self._unwritten.clear()
             if self._path.suffix == PARTIAL and not self._run.is_replacing:
-                self._path = self._path.replace(self._path.with_suffix(""))
+                # Windows cannot rename a file that TensorBoard has open.
+                partial, self._path = (
+                    self._path,
+                    shutil.copyfile(self._path, self._path.with_suffix("")),
+                )
+                with contextlib.suppress(OSError):
+                    partial.unlink()
             self._is_failing = False
         except OSError as error:
             if not (self._is_failing or isinstance(error, FileNotFoundError)):

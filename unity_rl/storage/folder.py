@@ -7,8 +7,9 @@ import json
 import logging
 import os
 import re
+import secrets
 import shutil
-import tempfile
+import stat
 import threading
 import unicodedata
 from collections.abc import Collection, Iterator, Mapping
@@ -37,14 +38,15 @@ SHIPPED = "shipped.json"
 INFERENCE = "inference"
 DAMAGED = ".damaged"
 PARTIAL = ".partial"
-_INITIAL = "initial.pt"
+INITIAL = "initial.pt"
+_REPLACED = "replaced-files-"
 _LOCK = ".lock"
 
 # What a run writes, by its path in the run. Any other name is the user's.
 _LOG_FILE = rf"({LOGS}|{EVALUATION_LOGS})/Player-\d+(-failed)?\.(log|out)"
 _RESULT_FILE = (
     rf"[^/]+/({CHECKPOINT_NAME.pattern}({DAMAGED})?|{SHIPPED}|{REPLAY}/rows-\d+-\d+\.npz"
-    rf"|({INFERENCE}/)?{EVENTS_PREFIX}\d+\.\d{{9}})"
+    rf"|{INITIAL}|({INFERENCE}/)?{EVENTS_PREFIX}\d+\.(\d{{9}}|.+\.\d+\.\d+))"  # or mlagents-learn's
 )
 _UNFINISHED_FILE = rf"({_RESULT_FILE}|[^/]+\.onnx)({PARTIAL})+"
 _WINDOWS_DEVICES = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\..*)?", re.IGNORECASE)
@@ -60,7 +62,9 @@ class RunFolder:
         self.holds_earlier_run = False  # which stays as it is, until ``begin``
         self.settings_files: Mapping[str, str] = {}  # their text, by path in the run
         self._behavior_folders: dict[str, Path] = {}
-        self._replaced: list[Path] = []  # an earlier run's files, which go at the first save
+        self._replaced: list[Path] | None = (
+            None  # an earlier run's files, which go at the first save
+        )
         self._sources: Collection[Path] = ()
         self._locks = contextlib.ExitStack()
         self._lock_file: os.stat_result | None = None
@@ -69,7 +73,7 @@ class RunFolder:
     @property
     def is_replacing(self) -> bool:
         """Whether this run has begun, and an earlier one is here until it has saved."""
-        return bool(self._replaced)
+        return self._replaced is not None
 
     @contextlib.contextmanager
     def claim(self, force: bool) -> Iterator[None]:
@@ -103,27 +107,27 @@ class RunFolder:
         """Make the folder this run's. ``spared`` are the user's folders, and ``sources`` the
         checkpoints that the run starts from."""
         self.settings_files = settings_files
-        earlier = [] if self.resumed else self._find(_RESULT_FILE, spared)
-        trained = {path.parent for path in earlier if ".pt" in path.suffixes}
-        names = (SUMMARY,) if self.resumed else (SUMMARY, *settings_files)
-        others = [*map(model_path, trained), *(self.path / name for name in names)]
-        earlier += filter(os.path.lexists, others)
+        trained = {path.parent for path in self.path.glob("*/*.pt")} - set(spared)
+        if self.resumed:
+            earlier, has_weights = [self.path / SUMMARY], False
+        else:
+            earlier = self._find(_RESULT_FILE, spared)
+            if trained:  # a folder with no weights beside these is the user's
+                earlier = [path for path in earlier if not trained.isdisjoint(path.parents)]
+            own = {path.parent for path in earlier if ".pt" in path.suffixes}
+            earlier += [*map(model_path, own), *map(self.path.joinpath, (SUMMARY, *settings_files))]
+            has_weights = bool(trained) or any(self.path.glob("*.onnx"))
+        earlier = list(filter(os.path.lexists, earlier))
         real_sources = set(map(os.path.realpath, sources))
         self._sources = [path for path in earlier if os.path.realpath(path) in real_sources]
+        self._refuse_irremovable(earlier)
         self._remove(_UNFINISHED_FILE)
-        try:
-            with self._set_aside(earlier, is_trial=bool(trained)):
-                pass
-        except OSError as error:
-            raise InputError(
-                f"Cannot remove {error.filename}: {error.strerror}. The earlier run is untouched. "
-                "Close any program that has that file open, or choose another --run-id."
-            ) from error
         self.holds_earlier_run = False
-        if trained:
+        if has_weights:
             self._replaced = earlier
         else:
-            self._write_settings()
+            with self._set_aside(earlier):
+                self._write_settings()
 
     def adopt(self, name: str, folder: Path) -> None:
         """Keep a resumed behaviour in the folder that it has."""
@@ -164,15 +168,15 @@ class RunFolder:
     def write_checkpoint(self, path: Path, contents: list[bytes | memoryview]) -> None:
         """The first one takes the place of an earlier run, all at once or not at all."""
         with self._mutex:
-            if not self.is_replacing:
+            if self._replaced is None:
                 return write_bytes(path, contents)
             write_bytes(written := path.with_name(path.name + PARTIAL), contents)
             with self._set_aside(list(filter(os.path.lexists, self._replaced))) as moved:
                 written.replace(path)
-                self._replaced = []
+                self._replaced = None
                 for source in self._sources:  # another behaviour may be long in saving, or absent
                     if source in moved and source.parent != path.parent:
-                        moved.pop(source).replace(source.with_name(_INITIAL))
+                        moved.pop(source).replace(source.with_name(INITIAL))
             self._write_settings()
 
     def write_text(self, name: str, text: str) -> None:
@@ -234,11 +238,27 @@ class RunFolder:
         for folder in folders:
             self._refuse_link(folder)
             try:
-                tempfile.TemporaryFile(dir=folder).close()
+                _probe(folder)
             except FileNotFoundError:  # it is made when it is needed
                 continue
             except OSError as error:
                 raise OSError(error.errno, error.strerror, str(folder)) from error
+
+    def _refuse_irremovable(self, files: list[Path]) -> None:
+        try:
+            self._check_writable(*{file.parent for file in files})
+        except OSError as error:
+            raise InputError(self.explain(error)) from error
+        for file in (file for file in files if not file.is_symlink()):
+            try:
+                file.replace(file)  # which Windows refuses while a program has it open
+                if file.stat().st_mode & stat.S_IWUSR and not os.access(file, os.W_OK):
+                    raise PermissionError(errno.EPERM, "It is locked, or another user's")
+            except OSError as error:
+                raise InputError(
+                    f"Cannot remove {file}: {error.strerror}. The earlier run is untouched. Unlock "
+                    "that file and close any program that has it open, or choose another --run-id."
+                ) from error
 
     def _refuse_link(self, path: Path) -> None:
         if self._leads_out(path):
@@ -274,18 +294,17 @@ class RunFolder:
                 file.unlink()
 
     @contextlib.contextmanager
-    def _set_aside(self, files: list[Path], is_trial: bool = False) -> Iterator[dict[Path, Path]]:
-        """Remove all these files or none. They come back if the body fails, or after a trial."""
+    def _set_aside(self, files: list[Path]) -> Iterator[dict[Path, Path]]:
+        """Remove all these files or none. They come back if the body fails."""
         moved: dict[Path, Path] = {}
-        aside = Path(tempfile.mkdtemp(prefix=".replaced-", dir=self.path))
-        is_done = False
+        aside, is_done = self.path / f"{_REPLACED}{secrets.token_hex(4)}", False
         try:
             for file in files:
                 place = aside / file.relative_to(self.path)
                 place.parent.mkdir(parents=True, exist_ok=True)
                 moved[file] = file.replace(place)
             yield moved
-            is_done = not is_trial
+            is_done = True
         finally:
             for file, place in () if is_done else moved.items():
                 place.replace(file)
@@ -303,9 +322,27 @@ def holds_checkpoints(run: Path) -> bool:
 
 
 def is_run(folder: Path) -> bool:
+    """Raises if it is one whose checkpoints are out of sight."""
     if not os.path.isdir(folder):  # noqa: PTH112 (never raises)
         return False
-    return (folder / CONFIGURATION).is_file() or holds_checkpoints(folder)
+    try:
+        for model in (path for path in folder.iterdir() if path.suffix == ".onnx"):
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                list(model.with_suffix("").iterdir())
+        has_checkpoints, has_settings = (
+            holds_checkpoints(folder),
+            (folder / CONFIGURATION).is_file(),
+        )
+    except OSError as error:
+        raise InputError(
+            f"Cannot read {error.filename}: {error.strerror}. Give your account access to it."
+        ) from error
+    for aside in () if has_checkpoints else filter(holds_checkpoints, folder.glob(f"{_REPLACED}*")):
+        raise InputError(
+            f"A run with --force was killed just as it replaced the one in {folder}. To get the "
+            f"earlier run back, move what is in {aside.name} up into that folder."
+        )
+    return has_checkpoints or has_settings
 
 
 def existing_run(run: str | os.PathLike[str]) -> Path:
@@ -365,6 +402,13 @@ def replacing(path: Path) -> Iterator[IO[Any]]:
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()
+
+
+def _probe(folder: Path) -> None:
+    """Not with ``tempfile``, which tries again without end where Windows denies access."""
+    path = folder / f".{secrets.token_hex(4)}"
+    path.touch(exist_ok=False)
+    path.unlink()
 
 
 def _sync_folder(folder: Path) -> None:

@@ -3,10 +3,12 @@
 import contextlib
 import json
 import logging
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from unity_rl.bridge.images import order_matters
 from unity_rl.errors import InputError
 from unity_rl.settings.loading import Given, read_stored_config, to_yaml
 from unity_rl.settings.private import conceal, remember_launch
@@ -19,12 +21,16 @@ from unity_rl.storage.ranking import ranked
 if TYPE_CHECKING:
     from unity_rl.storage.checkpoints import Checkpoint
 
+_END_OF_CONFIGURATION = re.compile(r"\n(format_version: \d+|per_behavior: \{\})\s*$")
+
 logger = logging.getLogger(__name__)
 
 
 def settings_files(settings: RunSettings, record: Record) -> dict[str, str]:
     """Their text, by path in the run. What they leave out goes to the user's private record."""
-    configuration = to_yaml(conceal(settings.to_dict(), settings.env))
+    data = conceal(settings.to_dict(), settings.env)
+    data["format_version"] = data.pop("format_version")  # last, to show that the file is whole
+    configuration = to_yaml(data)
     remember_launch(parse_yaml(configuration, CONFIGURATION).data, settings, ["env"])
     given = json.dumps(conceal(record, settings.env), indent=2) + "\n"
     return {CONFIGURATION: configuration, GIVEN_CONFIG: given}
@@ -32,20 +38,26 @@ def settings_files(settings: RunSettings, record: Record) -> dict[str, str]:
 
 def read_run_config(run: Path, defaults: Callable[[], dict[str, Any]] = dict) -> Given:
     """``defaults`` stand in for what neither the file nor a checkpoint has."""
-    path, text = run / CONFIGURATION, ""
-    with contextlib.suppress(OSError), path.open("rb") as file:
-        text = file.read(MAX_FILE_BYTES).decode(errors="ignore").rstrip("\0")
-    # That is the last key, so a file that has it was not cut short.
-    if "\nper_behavior:" in text or not (latest := _latest_checkpoints(run)):
+    path = run / CONFIGURATION
+    if not (latest := checkpoints_with_lost_config(run)):
         return read_stored_config(path)
     copy = _copy_in(latest, CONFIGURATION)
-    if text.strip() and not (copy or "").startswith(text):
-        return read_stored_config(path)
     logger.warning(
         "%s is missing or cut short, so %s from the latest checkpoint.",
         *(path, "the run's settings come" if copy else "the algorithm's settings come"),
     )
     return read_stored_config(path, copy or to_yaml(_rebuilt(latest, defaults())))
+
+
+def checkpoints_with_lost_config(run: Path) -> dict[Path, "Checkpoint"]:
+    """The latest of each behaviour if the configuration is missing or cut short, or else none."""
+    text = ""
+    with contextlib.suppress(OSError), (run / CONFIGURATION).open("rb") as file:
+        text = file.read(MAX_FILE_BYTES).decode(errors="ignore").rstrip("\0")
+    if _END_OF_CONFIGURATION.search(text):
+        return {}
+    latest = _latest_checkpoints(run)
+    return latest if (_copy_in(latest, CONFIGURATION) or "").startswith(text.strip()) else {}
 
 
 def read_record(run: Path) -> Record | None:
@@ -76,7 +88,9 @@ def _rebuilt(latest: dict[Path, "Checkpoint"], config: dict[str, Any]) -> dict[s
     """Checkpoints of format 4 hold only the ``algorithm`` section."""
     # Images are read as that release read them, unless the config says how.
     config = {key: value for key, value in config.items() if value != "auto"}
-    config = {"float_image_order": "hwc"} | config | {"format_version": 1}
+    config["format_version"] = 1
+    if any(order_matters(sensor) for each in latest.values() for sensor in each.spec.sensors):
+        config.setdefault("float_image_order", "hwc")
     listed = config.setdefault("per_behavior", {})
     config["keep_checkpoints"] = max(3, *(len(ranked(path.parent)) for path in latest))
     for number, checkpoint in enumerate(latest.values()):

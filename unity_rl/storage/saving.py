@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import logging
+import secrets
 import tempfile
 import time
 from collections.abc import Callable, Mapping
@@ -113,16 +114,16 @@ class Saver:
             return RunError(f"Another program removes the checkpoints in {self._folder}. Stop it.")
         path, contents, error = self._unwritten
         problem = self._run.explain(error, path)
-        for place in (private_folder(), None):
+        for place in (private_folder(), Path(tempfile.gettempdir())):
+            results = place / f"unity-rl-rescued-{secrets.token_hex(4)}"
+            copy = results / path.relative_to(self._run.path.parent)
             with contextlib.suppress(OSError):
-                results = Path(tempfile.mkdtemp(prefix="unity-rl-rescued-", dir=_made(place)))
-                copy = results / path.relative_to(self._run.path.parent)
-                _made(copy.parent)
+                copy.parent.mkdir(parents=True)
                 write_bytes(copy, contents)
-                return RunError(
-                    f"{problem} The checkpoint was written to {copy} instead. Move it to "
-                    f"{self._folder}, and go on with --resume."
-                )
+                advice = f"Move it to {self._folder}, and go on with --resume."
+                if self._run.is_replacing or error.errno == errno.EEXIST:  # another run is there
+                    advice = f'Go on from there with --resume --results-dir "{results}".'
+                return RunError(f"{problem} The checkpoint was written to {copy} instead. {advice}")
         return RunError(f"{problem} Earlier checkpoints are kept, so --resume goes on from those.")
 
     def wait(self) -> None:
@@ -172,7 +173,10 @@ class Saver:
             return self._note_failure(path, contents, error)
         if self._unwritten:
             logger.info("Checkpoints are being written again.")
-        self._latest, self._unwritten = path, None
+        earlier, self._latest, self._unwritten = self._latest, path, None
+        if earlier and earlier not in (path, self._shipped) and step_of(earlier) == step_of(path):
+            with contextlib.suppress(OSError):  # or its name might rank it as the latest
+                earlier.unlink()
         if rows != self._saved:
             self._saved_before, self._saved = self._saved, rows
         spared = [self._shipped] if self._shipped else []
@@ -188,9 +192,3 @@ class Saver:
             self._failing_since = self._checked_at
             logger.warning("%s The save will be tried again.", self._run.explain(error, path))
         self._unwritten = path, contents, error
-
-
-def _made(folder: Path | None) -> Path | None:
-    if folder:
-        folder.mkdir(parents=True, exist_ok=True)
-    return folder
