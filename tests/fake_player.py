@@ -96,7 +96,7 @@ class FakePlayer:
         self.options = options
         path = options.logFile
         if str(path) in ("-", "/dev/stdout"):
-            path = Path(os.environ["UNITY_RL_PLAYER_LOG"])
+            path = Path("Fake-0.log")
         self.worker = int(path.stem.rpartition("-")[2])
         target = 1 if str(options.logFile) == "-" else options.logFile
         self.log = open(target, "w", buffering=1, encoding="utf-8")  # noqa: PTH123, SIM115

@@ -54,7 +54,7 @@ def test_each_player_gets_its_own_port_seed_and_log(train_fake, run):
     for worker, each in enumerate(facts):
         assert f"seed {40 + worker}" in (run / "run_logs" / f"Player-{worker}.log").read_text()
         expected = ["--mlagents-port", str(each["port"]), "--port", str(each["port"])]
-        expected += ["-logFile", "/dev/stdout", "--agents", "3"]
+        expected += ["-logFile", str(run / "run_logs" / f"Player-{worker}.log"), "--agents", "3"]
         assert each["arguments"] == ["-nographics", "-batchmode", *expected]
         engine = messages.engine_side_channel(EngineSettings(time_scale=7))
         assert each["side_channel"] == engine.hex()

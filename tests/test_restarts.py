@@ -82,7 +82,7 @@ def test_a_short_soak():
 
 def test_a_bad_launch_of_evaluations_player_costs_one_evaluation(train_fake, build, run, caplog):
     script = build.read_text().replace(
-        "exec", 'case "$UNITY_RL_PLAYER_LOG" in *evaluation/*) mkdir once && exit 3;; esac\nexec'
+        "exec", 'case "$*" in *evaluation/*) mkdir once && exit 3;; esac\nexec'
     )
     build.write_text(script)
     settings = {"evaluation.interval": 100, "engine.graphics": False}

@@ -15,6 +15,7 @@ _START_BYTES = 1024**2
 _END_BYTES = 2 * 1024**2  # what is left of the end just after a cut
 _CUT = b"\n[unity-rl has cut the middle out of this log, to keep it from filling the disk.]\n"
 _READ_BYTES = 64 * 1024
+_WATCH_SECONDS = 0.1
 _TAIL_LINES = 20
 _TAIL_BYTES = 4096
 
@@ -24,14 +25,14 @@ logger = logging.getLogger(__name__)
 def standard_output_argument(program: Path, platform: str = sys.platform) -> str | None:
     """The value of ``-logFile`` that sends this build's log to its standard output, if one does.
 
-    A file that Unity holds open cannot be shortened: it would write on at its old position.
+    A file that Unity holds open stays long: it writes on at its old position. Any other program,
+    such as a script that starts the game, is given the file's path.
     """
-    version = engine_version(program)
-    if version and version >= 2019:  # since then, "-" means that on every system
+    if (version := engine_version(program)) is None:
+        return None
+    if version >= 2019:  # since then, "-" means that on every system
         return "-"
-    if platform != "win32":
-        return "/dev/stdout"
-    return None if version else "-"
+    return None if platform == "win32" else "/dev/stdout"
 
 
 def make_log_folder(folder: Path) -> None:
@@ -53,7 +54,10 @@ def shorten(file: BinaryIO) -> None:
     """Cut the middle out of one that is too long, and go to its end."""
     if file.seek(0, os.SEEK_END) > MOST_BYTES:
         file.seek(-_END_BYTES, os.SEEK_END)
-        end = file.read()
+        _, gap, end = file.read().rpartition(b"\0")
+        if gap:  # which a writer left by going on at its old position after the last cut
+            file.seek(_START_BYTES + len(_CUT))
+            end = (file.read(_END_BYTES).rstrip(b"\0") + end)[-_END_BYTES:]
         file.seek(_START_BYTES)
         file.write(_CUT + end)
         file.truncate()
@@ -89,6 +93,32 @@ class LogWriter:
                         shorten(self._file)
 
 
+class LogTrimmer:
+    """Cuts a log that the player writes itself. The gap that this leaves takes no room on the
+    disk, and goes at ``close``. Windows would fill it in, so there the only cut is the last."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._is_closed = threading.Event()
+        self._thread = threading.Thread(target=self._watch, daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        self._is_closed.set()
+        self._thread.join()
+        self._cut()
+
+    def _watch(self) -> None:
+        while sys.platform != "win32" and not self._is_closed.wait(_WATCH_SECONDS):
+            with contextlib.suppress(OSError):
+                if 512 * self._path.stat().st_blocks > MOST_BYTES:
+                    self._cut()
+
+    def _cut(self) -> None:
+        with contextlib.suppress(OSError), self._path.open("r+b") as file:
+            shorten(file)
+
+
 def read_tail(path: Path) -> str:
     try:
         with path.open("rb") as file:
@@ -99,5 +129,5 @@ def read_tail(path: Path) -> str:
 
 
 def _last_lines(content: bytes) -> str:
-    lines = content.decode(errors="replace").splitlines()
+    lines = content.replace(b"\0", b"").decode(errors="replace").splitlines()
     return "\n".join([f"    {line}" for line in lines if line.strip()][-_TAIL_LINES:])

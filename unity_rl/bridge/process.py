@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 
 from unity_rl.bridge.guardian import Guardian, detached, kill_tree
-from unity_rl.bridge.logs import LogWriter, read_tail, shorten, standard_output_argument
+from unity_rl.bridge.logs import LogTrimmer, LogWriter, read_tail, standard_output_argument
 from unity_rl.errors import InputError
 
 _LAST_OUTPUT_SECONDS = 2.0  # something that the player started may keep its output open
@@ -58,7 +58,7 @@ class PlayerProcess:
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
                 bufsize=0,
-                env=_environment(launch, log),
+                env=_environment(launch),
                 **detached(),
             )
         except OSError as error:
@@ -70,6 +70,7 @@ class PlayerProcess:
         # The loader and the crash handler write to the console, before and after Unity's own log.
         console = log.with_suffix(".out") if self._own_log else log
         self._console = LogWriter(self._process.stdout, console)
+        self._trimmer = LogTrimmer(log) if self._own_log == log else None
 
     def exit_description(self, wait: float = 0.0) -> str | None:
         """How the process ended, or None while it runs."""
@@ -116,15 +117,14 @@ class PlayerProcess:
         with contextlib.suppress(OSError):
             if self._own_log and self._console.path.stat().st_size == 0:
                 self._console.path.unlink()
-        if self._own_log == self._log:
-            with contextlib.suppress(OSError), self._log.open("r+b") as file:
-                shorten(file)
+        if self._trimmer:
+            self._trimmer.close()
 
 
-def _environment(launch: Launch, log: Path) -> dict[str, str]:
+def _environment(launch: Launch) -> dict[str, str]:
     # gRPC honours http_proxy even for localhost, which would send the player astray.
     # Its older releases read only no_proxy.
     loopback = "localhost,127.0.0.1,::1"
     no_proxy = ",".join(filter(None, [os.environ.get("no_proxy"), loopback]))
     environment = os.environ | {"no_grpc_proxy": loopback, "no_proxy": no_proxy}
-    return environment | {"UNITY_RL_PLAYER_LOG": str(log), **launch.variables}
+    return {**environment, **launch.variables}

@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from unity_rl.bridge.logs import create_log
+from unity_rl.bridge.logs import MOST_BYTES, create_log
 
 _NAME = re.compile(r"Player-\d+(-failed)?\.(log|out)")
-_MOST_BYTES = 1024**2  # of one file, in one report
+_MOST_BYTES_AT_ONCE = 1024**2  # of one file, in one report
 _COMPARED_BYTES = 4096
 
 
@@ -32,7 +32,8 @@ class LogReader:
                 file.seek(offset - len(last))
                 if is_new := file.read(len(last)) != last:  # a new launch has written it afresh
                     offset, last = file.seek(0), b""
-                content = file.read(-1 if whole else _MOST_BYTES)
+                room = max(0, MOST_BYTES - offset)  # the rest comes once the log has been cut
+                content = file.read(room if whole else min(room, _MOST_BYTES_AT_ONCE))
                 if content or is_new:
                     pieces.append(LogPiece(path.name, offset, content))
                     self._ends[path.name] = (
