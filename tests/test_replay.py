@@ -8,6 +8,7 @@ from support import track, vector_spec
 from unity_rl.experience.priorities import SumTree
 from unity_rl.experience.replay import Replay
 from unity_rl.experience.tracker import Tracker
+from unity_rl.steps import Sensor, Spec
 
 
 def filled(batches, capacity=100, **options):
@@ -184,3 +185,13 @@ def test_each_observation_takes_one_row_and_the_oldest_go_first():
 
 def test_a_batch_with_no_transitions_adds_nothing():
     assert filled([[(0, np.float32(1), 0, None)]]).transition_count == 0
+
+
+@pytest.mark.parametrize(("before", "now"), [("uint8", "float32"), ("float32", "uint8")])
+def test_replay_follows_a_camera_whose_compression_is_changed(before, now):
+    pixels = {"uint8": [0, 51, 255], "float32": [0, 0.2, 1]}
+    old, new = (Replay(Spec((Sensor("Eye", (1, 1, 3), each),), 1), 8, 0) for each in (before, now))
+    part = old.copy_rows(range(1))
+    part["sensor_0"][:] = pixels[before]
+    assert new.restore(range(1), [(0, part)], None) == 0
+    np.testing.assert_allclose(new.observations[0][0].ravel(), pixels[now], rtol=1e-6)

@@ -221,7 +221,7 @@ class Replay:
             wanted = (numbers >= self._first_row) & (numbers < held.stop)
             rows = numbers[wanted] % capacity
             for name, array in self._of_observations().items():
-                array[rows] = part[name][wanted]
+                array[rows] = _as_type(part[name][wanted], array.dtype)
             present[rows] = True
 
             earlier = numbers - part["rows_back"]
@@ -349,3 +349,10 @@ class Replay:
             candidates = self.random.integers(filled, size=attempts)
             rows = np.concatenate([rows, candidates[self._successors[candidates] != _NONE]])
         return rows[:count]
+
+
+def _as_type(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """A camera sends bytes, in which 255 stands for 1, or floats if its compression is off."""
+    if values.dtype == dtype:
+        return values
+    return np.rint(255 * values.clip(0, 1)) if dtype == np.uint8 else values / np.float32(255)

@@ -349,11 +349,8 @@ class Learner:
         algorithm.load_state_dict(checkpoint.algorithm)
         algorithm.load_random_state(checkpoint.random)
         pairs = zip(checkpoint.spec.sensors, self.spec.sensors, strict=True)
-        if any(old.dtype != new.dtype for old, new in pairs):
-            logger.warning(
-                "'%s' now compresses its images otherwise, so replay is lost.", self.name
-            )
-            experience = None
+        if algorithm.on_policy and any(old.dtype != new.dtype for old, new in pairs):
+            experience = None  # an unfinished rollout, which is soon collected again
         if lost := algorithm.load_experience(experience, ReplayFiles(folder).read):
             logger.warning(
                 "%s steps of replay are missing or damaged in %s. The run goes on without them.",
