@@ -40,7 +40,7 @@ READERS = {
     "inspect": None,
     "cloning": ("ppo", {"cloning.initial_updates": 20}),
     "gail": ("ppo", {}),
-    "replay_recording": ("sac", {"replay_size": 2000}),  # replay's own size is a setting
+    "replay_recording": ("sac", {"replay_size": 256, "batch_size": 128}),  # full at any size
 }
 # Slots, and how many are filled for most agents and for the first.
 LISTS = [(20, 20, 20), (200, 20, 20), (2000, 20, 20), (200, 20, 200), (200, 200, 200)]

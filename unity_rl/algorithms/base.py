@@ -304,6 +304,9 @@ class Algorithm(ABC):
     def load_experience(self, state: dict[str, Any] | None, read_rows: RowReader) -> int:
         """Call after ``load_state_dict``. Returns how many stored steps could not be read."""
 
+    def release_experience(self) -> None:  # noqa: B027
+        """After the last save, so that reading that checkpoint back finds room."""
+
     def _finish_loading(self, state: dict[str, Any]) -> None:
         """The critics learned under the checkpoint's ``reward_scale`` and ``normalize_rewards``."""
         self._is_loaded, self._loaded_rewards = True, self.reward_scaler.state_dict()

@@ -196,6 +196,9 @@ class OnPolicyAlgorithm(Algorithm):
         )
         return 0
 
+    def release_experience(self) -> None:
+        self.rollout.clear()
+
     @property
     def _is_untrained(self) -> bool:
         return not (self.updates or self._is_loaded)

@@ -280,6 +280,7 @@ class Learner:
     def close(self) -> None:
         """A run that is shorter than one interval still leaves a point."""
         self.saver.close()
+        self.algorithm.release_experience()
         if not self.reporter.has_written and self.steps < self.own.log_interval:
             with contextlib.suppress(DivergedError):  # it is too late to stop for that
                 self.reporter.write(self.steps, self._seconds)
