@@ -23,6 +23,8 @@ def pad_slots(filled: np.ndarray, counts: np.ndarray) -> np.ndarray:
 class RaggedLists:
     """What replay needs of an array of [rows, slots, width], at the cost of the filled slots."""
 
+    dtype = np.dtype(np.float32)
+
     def __init__(self, rows: int, width: int) -> None:
         self._width = width
         self._rows = np.full(rows, b"", object)
