@@ -20,13 +20,14 @@ def make_encoder(*sensors, **settings):
     return Encoder(Spec(sensors, 1), PpoSettings(attention_size=8, **settings))
 
 
+@pytest.mark.parametrize("count", [5, 40])
 @torch.no_grad()
-def test_attention_equals_torchs_own_over_the_members_that_are_present():
+def test_attention_equals_torchs_own_over_the_members_that_are_present(count):
     torch.manual_seed(0)
     ours, theirs = SetAttention(12), nn.MultiheadAttention(12, HEADS)
     theirs.in_proj_weight, theirs.in_proj_bias = ours.queries_keys_values.parameters()
     theirs.out_proj.load_state_dict(ours.output.state_dict())
-    members, present = torch.randn(20, 5, 12), torch.rand(20, 5) < 0.6
+    members, present = torch.randn(20, count, 12), torch.rand(20, count) < 0.6
     present[:, 2] = True
     for result, each, kept in zip(ours(members, present.float()), members, present, strict=True):
         normed = functional.layer_norm(each[kept], (12,))

@@ -34,8 +34,12 @@ class SetAttention(nn.Module):
         parts = self.queries_keys_values(members).view(batch, count, 3, HEADS, -1)
         queries, keys, values = parts.permute(2, 0, 3, 1, 4).unbind()  # [batch, heads, members, ·]
         penalties = (ABSENT_SCORE * (1 - present))[:, None, None]
-        scores = torch.add(penalties, queries @ keys.mT, alpha=(size // HEADS) ** -0.5)
-        mixed = (scores.softmax(dim=3) @ values).transpose(1, 2).reshape(batch, count, size)
+        if count > _MOST_SLOTS_TOGETHER:  # this kernel never holds the scores of all pairs
+            mixed = functional.scaled_dot_product_attention(queries, keys, values, penalties)
+        else:
+            scores = torch.add(penalties, queries @ keys.mT, alpha=(size // HEADS) ** -0.5)
+            mixed = scores.softmax(dim=3) @ values
+        mixed = mixed.transpose(1, 2).reshape(batch, count, size)
         members = functional.layer_norm(members + self.output(mixed), (size,))
         shares = present / (present.sum(dim=1, keepdim=True) + 1e-7)
         return (members * shares[:, :, None]).sum(dim=1)
