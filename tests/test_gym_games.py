@@ -308,11 +308,19 @@ class Reseeding(Careless):
         return super().reset(seed=seed)
 
 
+class Inheriting(Reseeding):
+    def reset(self, *, seed=None, options=None):
+        return self.begin(seed)
+
+    def begin(self, seed):
+        return super().reset(seed=seed)
+
+
 def observations_of(pool):
     return np.concatenate([each.observations[0] for each in play(pool, 8)])
 
 
-@pytest.mark.parametrize("game", [Careless, Reseeding])
+@pytest.mark.parametrize("game", [Careless, Reseeding, Inheriting])
 def test_a_seed_fixes_every_draw_of_a_game(game):
     def seen(seed, **options):
         return observations_of(GymPool("A", game, 2, seed, **options))
@@ -324,6 +332,33 @@ def test_a_seed_fixes_every_draw_of_a_game(game):
     assert len(np.unique(first[:, 3:])) == first[:, 3:].size  # no copy or episode repeats
 
 
+@pytest.mark.parametrize("copies", [1, 2])
+@pytest.mark.parametrize("kind", [np.random.default_rng, np.random.RandomState, random.Random])
+def test_a_generator_that_the_game_seeds_itself_is_left_alone(kind, copies):
+    def make():
+        game = Game(level=kind(42))
+        game.observe = lambda: np.float32([game.level.random()])
+        return game
+
+    assert observations_of(GymPool("A", make, copies, 1))[0] == np.float32(kind(42).random())
+
+
+@pytest.mark.parametrize("choices", [3, 4])
+def test_a_mask_below_a_wrapper_that_changes_the_actions_is_not_used(choices, caplog):
+    def make():
+        game = Game(action_masks=lambda: [1, 0, 1, 1])
+        return gymnasium.wrappers.TransformAction(game, lambda a: 3 - a, spaces.Discrete(choices))
+
+    assert not any(each.forbidden.any() for each in play(GymPool("A", make, 1, 0), 5))
+    assert "TransformAction changes its actions" in caplog.text
+
+
+def test_floats_that_just_pass_1_are_no_bytes_either():
+    with pytest.raises(InputError, match="declared as uint8"):
+        glare = np.full(PICTURE.shape, 1.01)
+        play(GymPool("A", lambda: Game(observation_space=PICTURE, observe=lambda: glare), 1, 0))
+
+
 def test_lent_copies_do_not_depend_on_how_long_they_trained():
     pools = [GymPool("A", Careless, 2, 1) for _ in range(2)]
     play(pools[0], 5)
@@ -333,8 +368,9 @@ def test_lent_copies_do_not_depend_on_how_long_they_trained():
 def test_a_game_leaves_the_programs_own_generators_alone():
     def draws(between):
         np.random.seed(0), random.seed(0), torch.manual_seed(0)
+        np.random.randn()
         between()
-        return np.random.rand(), random.random(), torch.rand(1).item()
+        return np.random.randn(), random.random(), torch.rand(1).item()
 
     assert draws(lambda: play(GymPool("A", Reseeding, 2, 1), 5)) == draws(lambda: None)
 

@@ -81,7 +81,8 @@ class OnPolicyAlgorithm(Algorithm):
 
     def storage_needs(self, spec: Spec, settings: OnPolicySettings) -> list[Need]:
         # A step holds the observations before and after it.
-        step, size = 2 * row_bytes(spec) * (1 + SPARE_SHARE) + _STEP_BYTES, settings.rollout_size
+        step = 2 * row_bytes(spec) * (1 + SPARE_SHARE) + _STEP_BYTES
+        size = min(settings.rollout_size, self.context.max_steps)
         return [Need("the rollout", int(size * step), "rollout_size", size)]
 
     def select(self, whole: Minibatch, rows: Tensor) -> Minibatch:

@@ -12,7 +12,12 @@ import gymnasium
 import numpy as np
 
 from unity_rl.errors import InputError, RunError
-from unity_rl.pools.gym_seeding import GlobalGenerators, seed_members, seeds_itself
+from unity_rl.pools.gym_seeding import (
+    GlobalGenerators,
+    fixed_generators,
+    seed_members,
+    seeds_itself,
+)
 from unity_rl.pools.gym_spaces import ActionWriter, MaskReader, ObservationReader
 from unity_rl.settings.parameters import Sampler
 from unity_rl.steps import Actions, Spec, Statistic, Steps, agent_keys
@@ -86,6 +91,7 @@ class GymPool:
         self._name = name
         with GlobalGenerators(_draw_seed(np.random.default_rng([seed, first_worker, 1]))):
             self._environments = [make() for _ in range(copies)]
+            self._fixed = fixed_generators(self._environments, make)
         first = self._environments[0]
         self._reader = ObservationReader(first.observation_space, frame_stack, image_layout)
         self._writer = ActionWriter(first.action_space)
@@ -178,7 +184,7 @@ class GymPool:
         self._generators = GlobalGenerators(_draw_seed(self._later_seeds))
         with self._generators:
             for environment in self._environments:
-                seed_members(environment, _draw_seed(self._later_seeds))
+                seed_members(environment, _draw_seed(self._later_seeds), self._fixed)
 
     def _advance(self) -> list[_Entry]:
         if self._actions is None:

@@ -197,7 +197,7 @@ class _SensorReader:
 
     def _check_bytes(self, values: np.ndarray) -> None:
         low, high = values.min(), values.max()
-        if high > 1:  # so a later frame that is as dark as a 0-to-1 picture is only dark
+        if high >= 2:  # so a later frame that is as dark as a 0-to-1 picture is only dark
             self._checks_brightness = False
         is_unit = self._checks_brightness and values.dtype.kind == "f" and high > 0
         if is_unit or not (low >= 0 and high < 256):
@@ -272,12 +272,33 @@ class ActionWriter:
         return values.reshape(-1, *space.shape).astype(space.dtype).clip(space.low, space.high)
 
 
+def _has_mask_method(environment: gymnasium.Env[Any, Any]) -> bool:
+    """As for MaskablePPO. Below a wrapper that changes the actions, it speaks of other ones."""
+    if not environment.has_wrapper_attr("action_masks"):
+        return False
+    layer = environment
+    while isinstance(layer, gymnasium.Wrapper) and not hasattr(layer, "action_masks"):
+        if (
+            isinstance(layer, gymnasium.ActionWrapper)
+            or layer.action_space != layer.env.action_space
+        ):
+            if not isinstance(layer.action_space, spaces.Box):
+                logger.warning(
+                    "The game's action_masks() is not used, since %s changes its actions. Give "
+                    "that wrapper an action_masks() of its own.",
+                    type(layer).__name__,
+                )
+            return False
+        layer = layer.env
+    return True
+
+
 class MaskReader:
     """Finds a game's masks wherever another library would look. Any one of them can forbid."""
 
     def __init__(self, environment: gymnasium.Env[Any, Any], branches: tuple[int, ...]) -> None:
         self._branches = branches
-        self._has_method = environment.has_wrapper_attr("action_masks")  # as for MaskablePPO
+        self._has_method = _has_mask_method(environment)
         self._keys = []  # in the observation, as for RLlib and PettingZoo
         members = _members(environment.observation_space)
         for key in (*_MASK_KEYS, "mask") if "obs" in members else _MASK_KEYS:  # and for Tianshou
