@@ -218,7 +218,7 @@ def test_a_changed_translation_is_no_edit_and_real_edits_apply(monkeypatch):
         behaviors, "_ppo", lambda *given: ppo(*given) | {"clip": 2 * given[1].epsilon}
     )
     assert resume("mine.yaml") == {"engine.width": 84}  # flags lapse, as with that tool
-    assert resume(write(THEIRS + "  B: {}")) == {"per_behavior.B": {}}
+    assert resume(write(THEIRS + "  B: {}")) == {}  # it inherits all that it had
     own = "per_behavior.A.algorithm"
     edited = THEIRS.replace("0.01", "0.02").replace("0.3", "0.25") + "  B: {}"
     rates = {f"{own}.learning_rate": 0.02, f"{own}.critic_learning_rate": 0.02}

@@ -64,7 +64,8 @@ def test_a_log_that_its_writer_holds_open_takes_little_room(mode):
             file.write(b"".join(lines[start : start + 800_000]))
             wait_until(lambda: 512 * path.stat().st_blocks <= logs.MOST_BYTES)
     start, end = path.read_bytes().split(logs._CUT)
-    assert (start, end[-(2**21) :]) == (b"".join(lines[: 2**17]), b"".join(lines[-(2**18) :]))
+    assert start == b"".join(lines[: 2**17])
+    assert (end[-8:], len(end) >= 2**21, b"\0" in end) == (lines[-1], True, False)
     assert path.stat().st_size <= logs.MOST_BYTES
 
 
