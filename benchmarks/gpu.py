@@ -13,9 +13,9 @@ from measuring import describe_machine
 
 from unity_rl.algorithms.base import Context
 from unity_rl.algorithms.registry import ALGORITHMS
-from unity_rl.experience.tracker import Tracker
+from unity_rl.rollout.tracker import Tracker
 from unity_rl.settings.loading import load_settings
-from unity_rl.steps import Sensor, Spec, Steps
+from unity_rl.types import Sensor, Spec, Steps
 
 AGENTS = 256
 SECONDS = 3.0

@@ -26,12 +26,12 @@ from PIL import Image
 
 from unity_rl.algorithms.base import Algorithm, Context
 from unity_rl.algorithms.registry import ALGORITHMS
-from unity_rl.experience.tracker import Tracker
-from unity_rl.runs.learner import Learner
+from unity_rl.rollout.tracker import Tracker
+from unity_rl.runner.trainer import BehaviorTrainer
 from unity_rl.settings.loading import load_settings
-from unity_rl.steps import Sensor, Spec, Steps
 from unity_rl.storage.checkpoints import load_checkpoint
 from unity_rl.storage.folder import RunFolder
+from unity_rl.types import Sensor, Spec, Steps
 
 AGENTS = 20
 CAMERA = Sensor("camera", (3, 84, 84), "uint8")
@@ -131,7 +131,7 @@ def save_rollout(steps: int) -> list[float]:
     algorithm, settings = make_algorithm("ppo", Spec((CAMERA,), 2), {"rollout_size": steps + 100})
     images = np.random.default_rng(0).integers(256, size=(AGENTS, *CAMERA.shape), dtype=np.uint8)
     with tempfile.TemporaryDirectory() as folder:
-        learner = Learner("A", algorithm, settings, RunFolder(Path(folder)))
+        learner = BehaviorTrainer("A", algorithm, settings, RunFolder(Path(folder)))
         play(algorithm, lambda: (images,), steps)
         before = peak_megabytes()
         path = learner.save()

@@ -12,12 +12,12 @@ import torch
 from measuring import describe_machine
 
 from unity_rl.algorithms.base import Context
-from unity_rl.algorithms.sac import Sac
-from unity_rl.experience.tracker import Tracker
-from unity_rl.runs.learner import Learner
+from unity_rl.algorithms.sac import SAC
+from unity_rl.rollout.tracker import Tracker
+from unity_rl.runner.trainer import BehaviorTrainer
 from unity_rl.settings.loading import load_settings
-from unity_rl.steps import Actions, Sensor, Spec, Steps
 from unity_rl.storage.folder import RunFolder, replacing
+from unity_rl.types import Actions, Sensor, Spec, Steps
 
 # The sensor, the steps that replay holds, and the steps a second at which they come.
 ROWS = [
@@ -37,8 +37,8 @@ def observe(sensor: Sensor, random: np.random.Generator) -> np.ndarray:
 def measure_saving(sensor: Sensor, size: int, rate: int, folder: Path) -> tuple[float, float]:
     spec, random = Spec((sensor,), 4), np.random.default_rng(0)
     settings = load_settings("sac", {"algorithm.replay_size": size})
-    algorithm = Sac(Context(spec, torch.device("cpu"), size, 0, 0, 0), settings.algorithm)
-    learner, tracker = Learner("A", algorithm, settings, RunFolder(folder)), Tracker(spec)
+    algorithm = SAC(Context(spec, torch.device("cpu"), size, 0, 0, 0), settings.algorithm)
+    learner, tracker = BehaviorTrainer("A", algorithm, settings, RunFolder(folder)), Tracker(spec)
     zeros, no = np.zeros(AGENTS, np.float32), np.zeros(AGENTS, bool)
     longest = 0.0
     for _ in range(size // AGENTS):

@@ -10,8 +10,8 @@ from support import TINY
 import unity_rl
 from unity_rl.algorithms.base import Algorithm
 from unity_rl.cli.main import main
-from unity_rl.runs import ending
-from unity_rl.runs.learner import Learner
+from unity_rl.runner import final_evaluation as ending
+from unity_rl.runner.trainer import BehaviorTrainer
 
 FAKE_PLAYER = Path(__file__).with_name("fake_player.py")
 
@@ -42,7 +42,7 @@ def _skip_the_final_evaluation(request, monkeypatch):
 def final_evaluation(monkeypatch):
     """With time enough on any machine."""
     monkeypatch.setattr(ending, "LEAST_SECONDS", 600)
-    monkeypatch.setattr("unity_rl.runs.final_evaluation._LEAST_STEPS", 600)
+    monkeypatch.setattr("unity_rl.runner.final_evaluation._LEAST_STEPS", 600)
 
 
 @pytest.fixture
@@ -87,7 +87,12 @@ def scene(monkeypatch):
 
     scene = Scene(A=Behavior())
     scene.pools = []
-    for module in ("runs.session", "runs.periodic", "runs.ending", "pools.opening"):
+    for module in (
+        "runner.launch",
+        "runner.eval_callback",
+        "runner.final_evaluation",
+        "pools.opening",
+    ):
         monkeypatch.setattr(f"unity_rl.{module}.open_pool", open_pool)
     return scene
 
@@ -95,7 +100,7 @@ def scene(monkeypatch):
 @pytest.fixture
 def chances(monkeypatch):
     """From each step on, the chance that a policy of ``scene`` takes action 1."""
-    schedule, learn = {}, Learner.learn
+    schedule, learn = {}, BehaviorTrainer.learn
 
     def learn_the_schedule(self, experience):
         learn(self, experience)
@@ -105,7 +110,7 @@ def chances(monkeypatch):
                 head.weight.zero_()
                 head.bias.copy_(torch.tensor([0, logit.clamp(max=20)]))
 
-    monkeypatch.setattr(Learner, "learn", learn_the_schedule)
+    monkeypatch.setattr(BehaviorTrainer, "learn", learn_the_schedule)
     return schedule
 
 

@@ -239,9 +239,11 @@ class FakePlayer:
             assert len(rows) == len(deciding)
             self.note(step=step, behavior=name, actions=rows)
             for agent, row in zip(deciding, rows, strict=True):
-                self.rewards[name, agent] = self.pay(row, self.targets[name, agent], (name, agent))
+                self.rewards[name, agent] = self.compute_rewards(
+                    row, self.targets[name, agent], (name, agent)
+                )
 
-    def pay(self, row, target, key):
+    def compute_rewards(self, row, target, key):
         """Up to 1 for the first continuous action, and up to 1 shared among the branches."""
         branches = self.options.branches
         count = len(row) - len(branches)

@@ -10,7 +10,7 @@ import sys
 import grpc
 import numpy as np
 
-from unity_rl import schemas
+from unity_rl.unity import schemas
 
 schemas._PACKAGE = "communicator_objects."
 np.float_ = np.float64

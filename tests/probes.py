@@ -12,8 +12,8 @@ from unity_rl.algorithms.off_policy import Batch
 from unity_rl.algorithms.registry import ALGORITHMS
 from unity_rl.envs.game import Agent, Entry, Sensor, Side
 from unity_rl.envs.recorder import record
-from unity_rl.experience.collector import Collector
 from unity_rl.pools.gym import GymPool
+from unity_rl.rollout.collector import Collector
 from unity_rl.settings.algorithms import SETTINGS_OF
 
 QUICK = {

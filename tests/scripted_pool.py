@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from unity_rl.steps import Sensor, Spec, Steps, agent_keys
+from unity_rl.types import Sensor, Spec, Steps, agent_keys
 
 SPEC = Spec((Sensor("Eyes", (1,)),), 0, (2,))
 # It never updates, so a test decides what its policy is.

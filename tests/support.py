@@ -11,9 +11,9 @@ import numpy as np
 import psutil
 
 import unity_rl
-from unity_rl.bridge.channels import split_frames
-from unity_rl.steps import Actions, Sensor, Spec, Steps
 from unity_rl.storage.events import read_scalars
+from unity_rl.types import Actions, Sensor, Spec, Steps
+from unity_rl.unity.side_channels import split_frames
 
 UNITY_RL = [sys.executable, "-m", "unity_rl"]
 TINY = {"algorithm.hidden_sizes": [16], "algorithm.batch_size": 16, "algorithm.warmup.steps": 40}

@@ -9,11 +9,10 @@ import zipfile
 from pathlib import Path
 
 import pytest
+from shared_files import ROOT
 
 import unity_rl
 from unity_rl import adapters
-
-ROOT = Path(__file__).parents[1]
 
 
 def python(*arguments, **options):

@@ -17,13 +17,14 @@ import onnxruntime
 import pytest
 import torch
 import yaml
+from shared_files import ROOT
 
 import unity_rl
-from unity_rl.runs.learner import Learner
+from unity_rl.runner.trainer import BehaviorTrainer
 from unity_rl.settings.algorithms import REGISTERED
 from unity_rl.storage.checkpoints import load_checkpoint
 
-STORED = Path(__file__).with_name("stored") / "format_4"
+STORED = ROOT / "tests" / "stored" / "format_4"
 RUNS = [
     "cacla_lessons",  # in the second of three lessons
     "ddpg",  # from the preset, with evaluation and a noise-free worker
@@ -73,7 +74,7 @@ def greedy():
 @pytest.fixture
 def started(monkeypatch):
     """By behaviour, what its trainer holds before the first step."""
-    states, make = {}, Learner.__init__
+    states, make = {}, BehaviorTrainer.__init__
 
     def noting(self, *arguments, **keywords):
         make(self, *arguments, **keywords)
@@ -88,7 +89,7 @@ def started(monkeypatch):
         }
         states[self.name] = copy.deepcopy(state)
 
-    monkeypatch.setattr(Learner, "__init__", noting)
+    monkeypatch.setattr(BehaviorTrainer, "__init__", noting)
     return states
 
 

@@ -4,12 +4,13 @@ import shutil
 from pathlib import Path
 
 import pytest
+from shared_files import ROOT
 
 from unity_rl import InputError
-from unity_rl.bridge.builds import find_executable
-from unity_rl.storage.replay_files import ReplayFiles
+from unity_rl.storage.saving import ReplayFiles
+from unity_rl.unity.builds import find_executable
 
-STORED = Path(__file__).parent / "stored" / "format_4" / "ppo_maze"
+STORED = ROOT / "tests" / "stored" / "format_4" / "ppo_maze"
 POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 12345\n"
 PAGE = "\n\n<!DOCTYPE html>\n<html lang='en'>"
 TABLE = "check sac --set algorithm.warmup.table="

@@ -6,13 +6,13 @@ Import this before ``mlagents_envs``: doing so makes that package work on a curr
 import os
 from typing import TYPE_CHECKING, Any
 
-from unity_rl import schemas
+from unity_rl._version import __version__ as __version__
 from unity_rl.errors import InputError, RunError, UnityRLError
+from unity_rl.unity import schemas
 
 if TYPE_CHECKING:
     from unity_rl.api import check, evaluate, export, inspect, plot, register_algorithm, train
 
-__version__ = "0.1.0"
 __all__ = [
     "InputError",
     "RunError",

@@ -10,29 +10,30 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from unity_rl.bridge.channels import Switchboard
 from unity_rl.errors import InputError
-from unity_rl.paths import user_path
+from unity_rl.files import user_path
+from unity_rl.onnx_export.packages import check_package_version
 from unity_rl.pools.opening import player_program
-from unity_rl.runs.occasion import Occasion
+from unity_rl.runner.context import RunContext
 from unity_rl.settings.algorithms import CustomSettings
 from unity_rl.settings.loading import (
     Config,
     dotted,
     load_settings,
     read_config,
+    register,
+    registered_with_options,
     warn_of_unused,
 )
 from unity_rl.settings.mlagents.translating import Switches
 from unity_rl.settings.private import LAUNCH_KEYS, remember_launch, without_references
-from unity_rl.settings.registering import register, registered_with_options
+from unity_rl.settings.resolving import env_settings, evaluation_settings, take_epsilon
 from unity_rl.settings.resuming import NO_CONFIG, folder_to_resume, record_of, resumed_settings
 from unity_rl.settings.run import RaySettings, RunSettings
-from unity_rl.settings.visits import env_settings, evaluation_settings, take_epsilon
-from unity_rl.shipping.packages import check_package_version
 from unity_rl.storage.folder import CONFIGURATION, existing_run, is_run
+from unity_rl.storage.ranking import ActionChoice
 from unity_rl.storage.run_settings import checkpoints_with_lost_config, read_record, read_run_config
-from unity_rl.storage.shipped import ActionChoice
+from unity_rl.unity.side_channels import SideChannelRouter
 
 PathLike = str | os.PathLike[str]
 
@@ -66,7 +67,7 @@ def train(
     named arguments beat both. Ctrl+C saves and returns with the status ``stopped``, and ``resume``
     carries on from there.
     """
-    from unity_rl.runs.session import run_training
+    from unity_rl.runner.launch import run_training
 
     if resume and force:
         raise InputError("--resume carries a run on, and --force overwrites it. Choose one.")
@@ -114,7 +115,9 @@ def train(
     limit = settings.max_steps if "max_steps" in changes else None
     if ray is None and settings.ray != RaySettings():
         logger.warning("The settings under 'ray' have no effect without --ray.")
-    occasion = Occasion(resume, force, inference, limit, Switchboard(side_channels), progress, ray)
+    occasion = RunContext(
+        resume, force, inference, limit, SideChannelRouter(side_channels), progress, ray
+    )
     return run_training(settings, record, earlier, occasion)
 
 
@@ -142,13 +145,12 @@ def evaluate(
     in place of what the model does in Unity. ``video`` is an MP4 or GIF, and ``frames`` a folder.
     Returns ``{"behaviors": {name: {"episodes", "mean_return", ...}}, ...}``.
     """
-    from unity_rl.runs.evaluation import run_evaluation
-    from unity_rl.runs.matches import find_subject, prepare_match
-    from unity_rl.watching.audience import Wishes
+    from unity_rl.runner.evaluation import find_subject, prepare_match, run_evaluation
+    from unity_rl.viz.rendering import RenderOptions
 
     if not isinstance(episodes, int) or episodes < 1:
         raise InputError(f"episodes must be a whole number of 1 or more, not {episodes!r}.")
-    wishes = Wishes(render, _path(video), _path(frames))
+    wishes = RenderOptions(render, _path(video), _path(frames))
     wishes.refuse_the_impossible()
     named = _given(env=env, env_args=env_args, seed=seed, timeout_wait=timeout_wait)
     changes = dotted((overrides or {}).items()) | named
@@ -173,7 +175,7 @@ def evaluate(
             is_watched=bool(render or video or frames),
             inherits_limit="max_episode_steps" not in changes,
         )
-        result = run_evaluation(match, settings, wishes, Switchboard(side_channels))
+        result = run_evaluation(match, settings, wishes, SideChannelRouter(side_channels))
     if remember_launch(subject.as_stored, settings, changes):
         logger.info("This is now remembered as the run's game, so later commands need no --env.")
     return result
@@ -196,7 +198,7 @@ def export(
     version = None if package_version is None else check_package_version(str(package_version))
     if path and not (path.is_dir() or path.suffix.lower() == ".onnx"):
         raise InputError(f"--out is {path}. End its name with .onnx, or give a folder that exists.")
-    from unity_rl.runs.exporting import run_export
+    from unity_rl.runner.exporting import run_export
 
     return {"models": run_export(folder, _text(checkpoint), version, _actions(deterministic), path)}
 
@@ -214,7 +216,7 @@ def plot(
         raise InputError(f"against must be steps or time, not {against!r}.")
     if not 0 <= smoothing < 1:
         raise InputError(f"smoothing must be at least 0 and below 1, not {smoothing!r}.")
-    from unity_rl.watching.plotting import write_plot
+    from unity_rl.viz.plotting import write_plot
 
     folders = [user_path(run) for run in runs]
     path = (_path(out) or folders[0] / "plot.png").absolute()
@@ -224,7 +226,7 @@ def plot(
 
 def check(config: Config, *, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
     """Return a config's resolved settings. Nothing is started; a missing build is a warning."""
-    from unity_rl.runs.materials import read_materials
+    from unity_rl.runner.context import load_demonstrations
 
     given = read_config(config)
     settings = load_settings(given, overrides)
@@ -248,7 +250,7 @@ def check(config: Config, *, overrides: Mapping[str, Any] | None = None) -> dict
     for source in {each.initialize_from or "" for each in settings.every_behavior} - {""}:
         if not any(user_path(Path(place, source)).exists() for place in ("", settings.results_dir)):
             logger.warning("initialize_from is %s, which is missing.", source)
-    read_materials(settings, may_be_missing=True)
+    load_demonstrations(settings, may_be_missing=True)
     return settings.to_dict()
 
 
@@ -260,9 +262,9 @@ def inspect(
     overrides: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
     """Describe an environment, which is run briefly, or ``.demo`` files, or an ``.onnx`` file."""
-    from unity_rl.bridge.demonstrations import holds_recordings
-    from unity_rl.runs.inspection import describe_model, describe_recording, run_inspection
-    from unity_rl.runs.matches import is_model
+    from unity_rl.runner.evaluation import is_model
+    from unity_rl.runner.inspection import describe_model, describe_recording, run_inspection
+    from unity_rl.unity.demonstrations import holds_recordings
 
     path = user_path(env)
     if is_model(path) or holds_recordings(path):

@@ -24,7 +24,7 @@ from contests.peers import PROGRAMS
 SCORE_EPISODES = 100
 GAMES = ("Recall", "Gate", "Nim")
 
-Trainer = Callable[[Path], list[Any]]  # from a build, to the command that trains on it
+Runner = Callable[[Path], list[Any]]  # from a build, to the command that trains on it
 
 
 @dataclass
@@ -50,7 +50,7 @@ class Record:
         return count / (end - start)
 
 
-def ours(config: str | dict[str, Any], seed: int, *flags: Any) -> Trainer:
+def ours(config: str | dict[str, Any], seed: int, *flags: Any) -> Runner:
     def command(build: Path) -> list[Any]:
         name = config if isinstance(config, str) else _write(config, build)
         place = ["--env", build, "--results-dir", build.parent / "results", "--seed", seed]
@@ -61,7 +61,7 @@ def ours(config: str | dict[str, Any], seed: int, *flags: Any) -> Trainer:
     return command
 
 
-def mlagents(python: Path, config: dict[str, Any], seed: int) -> Trainer:
+def mlagents(python: Path, config: dict[str, Any], seed: int) -> Runner:
     def command(build: Path) -> list[Any]:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
@@ -83,7 +83,7 @@ def make_build(folder: Path, program: Sequence[Any]) -> Path:
     return build
 
 
-def judge(trainer: Trainer, scene: str, is_over: Callable[[Record, float], bool]) -> Record:
+def judge(trainer: Runner, scene: str, is_over: Callable[[Record, float], bool]) -> Record:
     """Until ``is_over`` says so, given the record and the seconds, or the trainer finishes."""
     record = Record()
     with tempfile.TemporaryDirectory() as name:

@@ -16,15 +16,15 @@ from measuring import measure
 
 from contests.peers import PROGRAMS, Peers
 from unity_rl.algorithms.base import Context
-from unity_rl.algorithms.sac import Sac
-from unity_rl.bridge.codec import Codec
-from unity_rl.bridge.messages import Envelope
+from unity_rl.algorithms.sac import SAC
 from unity_rl.envs import messages
 from unity_rl.envs.reacher import Reacher
-from unity_rl.experience.tracker import Tracker
-from unity_rl.runs.speed import choose_bf16
+from unity_rl.rollout.tracker import Tracker
+from unity_rl.runner.hardware import choose_bf16
 from unity_rl.settings.run import RunSettings
-from unity_rl.steps import Actions, Sensor, Spec
+from unity_rl.types import Actions, Sensor, Spec
+from unity_rl.unity.codec import Codec
+from unity_rl.unity.messages import Envelope
 
 SPEC = Spec((Sensor("vector", (33,)),), 4)
 NAME = Reacher.behavior.name
@@ -185,7 +185,7 @@ def _opened(agents: int) -> Codec:
     return reader
 
 
-def _stepper(algorithm: Sac, agents: int) -> Callable[[], None]:
+def _stepper(algorithm: SAC, agents: int) -> Callable[[], None]:
     reader, request, tracker = _opened(agents), _message(agents), Tracker(SPEC)
 
     def step() -> None:
@@ -198,10 +198,10 @@ def _stepper(algorithm: Sac, agents: int) -> Callable[[], None]:
     return step
 
 
-def _filled(changes: dict[str, object], steps: int, **way: Any) -> Sac:
+def _filled(changes: dict[str, object], steps: int, **way: Any) -> SAC:
     settings = RunSettings(algorithm=changes | {"steps_per_update": 1})
     bf16 = choose_bf16(settings, NAME, CPU)
-    algorithm = Sac(
+    algorithm = SAC(
         Context(SPEC, CPU, 10**9, 0, 0, 0, bf16=bf16, **{"tape": True} | way), settings.algorithm
     )
     step = _stepper(algorithm, 1000)
@@ -211,7 +211,7 @@ def _filled(changes: dict[str, object], steps: int, **way: Any) -> Sac:
     return algorithm
 
 
-def _updater(algorithm: Sac) -> Callable[[], None]:
+def _updater(algorithm: SAC) -> Callable[[], None]:
     def update_once() -> None:
         algorithm.schedule.add(1, can_update=True)
         algorithm.update()

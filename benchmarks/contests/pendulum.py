@@ -28,7 +28,7 @@ def race(peers: Peers) -> list[list[str]]:
         return [name, RECIPES[recipe][0], spread(seconds, 1), f"{ratio:.1f}", RECIPES[recipe][1]]
 
     ours = [float(measure([sys.executable, PROGRAMS / "our_pendulum.py", s]).output) for s in SEEDS]
-    rows = [["Trainer", "Settings", "Seconds", "Ratio", "Target"]]
+    rows = [["Runner", "Settings", "Seconds", "Ratio", "Target"]]
     rows.append(["unity-rl", "`pendulum`", spread(ours, 1), "", ""])
     for recipe in RECIPES:
         first = {threads: peer("sb3", recipe, 0, threads) for threads in (1, 2)}

@@ -8,7 +8,7 @@ from typing import Any
 from matplotlib.figure import Figure
 from measuring import SEEDS, spread
 
-from contests.judging import Record, Trainer, judge, mlagents, ours
+from contests.judging import Record, Runner, judge, mlagents, ours
 from contests.peers import Peers
 from contests.recipes import GAME_RECIPES, PUBLISHED
 
@@ -51,7 +51,7 @@ def _race_game(peers: Peers, scene: str, name: str, target: float) -> list[list[
 def _race(
     peers: Peers, scene: str, config: str, target: float, recipes: dict[str, Any]
 ) -> dict[str, list[Record]]:
-    def run(trainer: Trainer, limit: float) -> Record:
+    def run(trainer: Runner, limit: float) -> Record:
         def is_over(record: Record, seconds: float) -> bool:
             return seconds > limit or math.isfinite(record.seconds_to(target))
 
@@ -82,7 +82,7 @@ def _race(
 def _table(records: dict[str, list[Record]], target: float, goal: int) -> list[list[str]]:
     median = statistics.median(record.seconds_to(target) for record in records["unity-rl"])
     digits = 1 if target > 1 else 2
-    rows = [["Trainer", "Reached it", "Seconds", "Episodes", "Last score", "Ratio", "Target"]]
+    rows = [["Runner", "Reached it", "Seconds", "Episodes", "Last score", "Ratio", "Target"]]
     for name, runs in records.items():
         seconds = [record.seconds_to(target) for record in runs]
         ratio = statistics.median(seconds) / median

@@ -4,7 +4,7 @@ import tempfile
 from pathlib import Path
 
 import unity_rl
-from contests.judging import Record, Trainer, idle, judge, make_build, mlagents, ours
+from contests.judging import Record, Runner, idle, judge, make_build, mlagents, ours
 from contests.peers import PROGRAMS, Peers
 from contests.recipes import PUBLISHED
 
@@ -12,7 +12,7 @@ ROOT = Path(__file__).resolve().parents[2]
 
 
 def throughput(peers: Peers) -> list[list[str]]:
-    def rate(trainer: Trainer, scene: str, first: int, count: int) -> tuple[float, Record]:
+    def rate(trainer: Runner, scene: str, first: int, count: int) -> tuple[float, Record]:
         record = judge(trainer, scene, lambda so_far, _: so_far.step_count >= first + count)
         return record.steps_per_second(first, count), record
 

@@ -3,8 +3,8 @@
 import sys
 from pathlib import Path
 
-from unity_rl.experience.idle import IdlePolicy
 from unity_rl.pools.opening import open_pool
+from unity_rl.rollout.exploration import IdlePolicy
 from unity_rl.settings.run import EnvSettings
 
 build = Path(sys.argv[1])

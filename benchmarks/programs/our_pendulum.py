@@ -4,10 +4,10 @@ import sys
 import tempfile
 import time
 
+import unity_rl.onnx_export.model
 import unity_rl.pools.gym
-import unity_rl.runs.session
-import unity_rl.runs.training
-import unity_rl.shipping.model
+import unity_rl.runner.launch
+import unity_rl.runner.loop
 
 evaluation = {"interval": 1200, "episodes": 100, "target_return": -200}
 overrides = {"target_return": None, "evaluation": evaluation, "device": "cpu"}

@@ -9,15 +9,20 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from unity_rl.adapters.checking import to_actions, to_samplers
-from unity_rl.adapters.masking import MaskEnforcer
-from unity_rl.adapters.opening import Pools, adapter_settings, warn_of_time_limit
-from unity_rl.bridge.channels import Switchboard
+from unity_rl.adapters.pool import (
+    MaskEnforcer,
+    Pools,
+    adapter_settings,
+    to_actions,
+    to_samplers,
+    warn_of_time_limit,
+)
 from unity_rl.errors import InputError
-from unity_rl.experience.idle import IdlePolicy
 from unity_rl.pools.unity import UnityPool
-from unity_rl.settings.visits import NORMAL_SPEED, WINDOW
-from unity_rl.steps import Actions, Spec, Steps, key_ids
+from unity_rl.rollout.exploration import IdlePolicy
+from unity_rl.settings.resolving import NORMAL_SPEED, WINDOW
+from unity_rl.types import Actions, Spec, Steps, key_ids
+from unity_rl.unity.side_channels import SideChannelRouter
 
 
 class BrainParameters:
@@ -90,7 +95,7 @@ class UnityEnvironment:
         if settings.kind == "build":
             engine = settings.engine.model_copy(update={"graphics": not no_graphics})
             settings = settings.model_copy(update={"engine": engine})
-        channels = Switchboard(side_channels)
+        channels = SideChannelRouter(side_channels)
         self.global_done = False
         self.brains: dict[str, BrainParameters] = {}
         self._engine = settings.engine

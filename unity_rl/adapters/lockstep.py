@@ -1,27 +1,251 @@
-"""The seats of several players, stepped as one."""
+"""Agents in fixed slots, with all players stepped as one."""
 
 import logging
 import os
 import time
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 
-from unity_rl.adapters.checking import to_actions, to_samplers
-from unity_rl.adapters.masking import MaskEnforcer
-from unity_rl.adapters.opening import Pools, adapter_settings
-from unity_rl.adapters.seats import Seat, Table, not_in_lockstep
-from unity_rl.adapters.spaces import Spaces
-from unity_rl.bridge.channels import Switchboard
+from unity_rl.adapters.pool import MaskEnforcer, Pools, adapter_settings, to_actions, to_samplers
 from unity_rl.errors import InputError
+from unity_rl.pools.base import EnvPool
+from unity_rl.rollout.exploration import IdlePolicy
 from unity_rl.settings.parameters import Sampler
-from unity_rl.steps import Spec
+from unity_rl.types import Actions, Spec, Steps
+from unity_rl.unity.side_channels import SideChannelRouter
+
+logger = logging.getLogger(__name__)
+
+
+class Spaces:
+    """Sensors other than images are joined into one vector. Several parts make a ``Dict``."""
+
+    def __init__(self, spec: Spec, uint8_images: bool) -> None:
+        self._spec = spec
+        self._uint8_images = uint8_images
+        sensors = spec.sensors
+        self._vectors = [index for index, each in enumerate(sensors) if not each.is_image]
+        images = [index for index, each in enumerate(sensors) if each.is_image]
+        self._images = {f"image_{number}": index for number, index in enumerate(images)}
+
+        parts: dict[str, spaces.Space[Any]] = {}
+        for name, index in self._images.items():
+            shape, is_camera = sensors[index].shape, sensors[index].dtype == "uint8"
+            if is_camera and uint8_images:
+                parts[name] = spaces.Box(0, 255, shape, np.uint8)
+            else:  # an uncompressed grid can hold any values
+                low, high = (0.0, 1.0) if is_camera else (-np.inf, np.inf)
+                parts[name] = spaces.Box(low, high, shape)
+        self._vector_size = sum(sensors[index].size for index in self._vectors)
+        if self._vector_size or not parts:
+            parts["vector"] = spaces.Box(-np.inf, np.inf, (self._vector_size,))
+        self._parts = list(parts)
+        self.observation = _one_or_all(parts, spaces.Dict)
+
+        kinds: dict[str, spaces.Space[Any]] = {}
+        if spec.continuous_actions:
+            kinds["continuous"] = spaces.Box(-1, 1, (spec.continuous_actions,))
+        if len(branches := spec.discrete_branches) == 1:
+            kinds["discrete"] = spaces.Discrete(branches[0])
+        elif branches:
+            kinds["discrete"] = spaces.MultiDiscrete(list(branches))
+        self.action = _one_or_all(kinds, spaces.Dict)
+
+    def observe(self, agents: Sequence[Sequence[np.ndarray]]) -> Any:
+        """From each agent's sensors, to a batch."""
+        sensors = [np.stack(values) for values in zip(*agents, strict=True)]
+        parts = {name: sensors[index] for name, index in self._images.items()}
+        for name, images in parts.items():
+            if images.dtype == np.uint8 and not self._uint8_images:
+                parts[name] = images.astype(np.float32) / 255
+        if "vector" in self._parts:
+            flat = [
+                sensors[i].reshape(len(agents), self._spec.sensors[i].size) for i in self._vectors
+            ]
+            parts["vector"] = np.hstack([np.empty((len(agents), 0), np.float32), *flat])
+        return _one_or_all(parts, dict)
+
+    def observe_one(self, sensors: Sequence[np.ndarray]) -> Any:
+        batch = self.observe([sensors])
+        return (
+            {key: each[0] for key, each in batch.items()} if isinstance(batch, dict) else batch[0]
+        )
+
+    def mask_info(self, forbidden: np.ndarray) -> dict[str, Any]:
+        """One agent's mask, in the form that ``action_space.sample`` takes. 1 allows."""
+        if not self._spec.discrete_branches:
+            return {}
+        branches = np.split((~forbidden).astype(np.int8), self._spec.branch_starts[1:])
+        mask = branches[0] if len(branches) == 1 else tuple(branches)
+        is_hybrid = self._spec.continuous_actions
+        return {"action_mask": {"continuous": None, "discrete": mask} if is_hybrid else mask}
+
+
+def _one_or_all(parts: dict[str, Any], gather: Any) -> Any:
+    return next(iter(parts.values())) if len(parts) == 1 else gather(parts)
+
+
+@dataclass(eq=False)
+class AgentSlot:
+    """Held by one agent, or by the next to appear once that one's episode has ended."""
+
+    behavior: str
+    key: int
+    observations: list[np.ndarray] = field(default_factory=list)  # per sensor
+    forbidden: np.ndarray = field(default_factory=lambda: np.zeros(0, bool))
+    is_open: bool = False  # an episode is under way
+    rests: bool = False  # until the next reset it acts idly, and is not waited for
+    length: int = 0  # of that episode, in decisions
+    # Of the last step:
+    reward: float = 0.0  # its own and its group's
+    final: list[np.ndarray] | None = None  # the last observations, if its episode ended
+    final_forbidden: np.ndarray | None = None  # and the mask that goes with them
+    truncated: bool = False
+
+    @property
+    def outcome(self) -> tuple[list[np.ndarray], np.ndarray]:
+        """The observations and mask that its last action led to, not those of a new episode."""
+        if self.final is None or self.final_forbidden is None:
+            return self.observations, self.forbidden
+        return self.final, self.final_forbidden
+
+
+class Table:
+    def __init__(
+        self,
+        pool: EnvPool,
+        behaviors: Collection[str] | None,
+        rests: bool,
+        masks: MaskEnforcer,
+        max_episode_steps: int | None,
+    ) -> None:
+        """Other behaviours act idly. If it ``rests``, a seat plays one episode for each reset."""
+        self.pool = pool
+        self.seats: list[AgentSlot] = []
+        self.relaunches = 0  # after a failure, or for graphics
+        self._masks = masks
+        self._max_episode_steps = max_episode_steps
+        self._behaviors = behaviors
+        self._rests = rests
+        self._is_beginning = True
+        self._asked: dict[str, tuple[np.ndarray, list[AgentSlot | None]]] = {}  # with their masks
+
+    def reset(self) -> None:
+        self.pool.reset()
+        self._is_beginning = True
+        for seat in self.seats:
+            seat.is_open, seat.rests, seat.final = False, False, None
+
+    def step(self, actions: Mapping[str, tuple[Actions, Mapping[AgentSlot, int]]]) -> None:
+        """For each behaviour, a batch of actions and the row of each seat in it."""
+        for seat in self.seats:
+            seat.reward, seat.final, seat.truncated = 0.0, None, False
+        self._answer(actions)
+
+    def listen(self) -> bool:
+        """Take one message. Returns whether the step is over; if not, the player goes on."""
+        batches = self.pool.recv()
+        if self.pool.take_lost_workers():
+            self.relaunches += 1
+            for seat in self.seats:
+                self._end(seat, seat.observations, seat.forbidden, truncated=True)
+        self._asked = {name: self._read(name, steps) for name, steps in batches.items()}
+        deciding = {seat for _, seats in self._asked.values() for seat in seats if seat}
+        awaited = [seat for seat in self.seats if not seat.rests]
+        if self.seats and deciding.issuperset(awaited):
+            self._is_beginning = False
+            return True
+        if not deciding.isdisjoint(awaited):
+            missing = Counter(seat.behavior for seat in awaited if seat not in deciding)
+            name, count = missing.most_common(1)[0]
+            raise not_in_lockstep(f"{count} of '{name}' did not decide when the others did")
+        self._answer({})
+        return False
+
+    def _read(self, name: str, steps: Steps) -> tuple[np.ndarray, list[AgentSlot | None]]:
+        forbidden = steps.forbidden[~steps.ended]
+        if self._behaviors is not None and name not in self._behaviors:
+            return forbidden, [None] * len(forbidden)
+        keys, ended = steps.keys.tolist(), steps.ended.tolist()
+        deciding = {key for key, is_ending in zip(keys, ended, strict=True) if not is_ending}
+        if self._is_beginning and not any(seat.behavior == name for seat in self.seats):
+            self.seats += (AgentSlot(name, key) for key in sorted(deciding))
+        seat_of = {seat.key: seat for seat in self.seats if seat.behavior == name}
+        rewards = (steps.rewards + steps.group_rewards).tolist()
+        asking: list[AgentSlot | None] = []
+        for row, key in enumerate(keys):
+            seat, seen = seat_of.get(key), [sensor[row] for sensor in steps.observations]
+            if seat and seat.is_open:  # an episode's first reward was not earned by any action
+                seat.reward += rewards[row]
+            if ended[row]:
+                if seat:
+                    has_mask = steps.has_final_mask is not None and steps.has_final_mask[row]
+                    mask = steps.forbidden[row] if has_mask else seat.forbidden
+                    self._end(seat, seen, mask, bool(steps.truncated[row]))
+                    asking = [None if each is seat else each for each in asking]
+                continue
+            seat = seat or self._seat_newcomer(name, key, seat_of, deciding)
+            seat.observations, seat.forbidden = seen, steps.forbidden[row]
+            seat.length = seat.length + 1 if seat.is_open else 0
+            if seat.length == self._max_episode_steps:  # it goes on from here, in a new episode
+                self._end(seat, seen, seat.forbidden, truncated=True)
+                seat.length = 0
+            seat.is_open = not seat.rests
+            asking.append(seat)
+        return forbidden, asking
+
+    def _seat_newcomer(
+        self, name: str, key: int, seat_of: dict[int, AgentSlot], deciding: set[int]
+    ) -> AgentSlot:
+        for seat in self.seats:
+            if seat.behavior == name and not seat.is_open and seat.key not in deciding:
+                del seat_of[seat.key]
+                seat.key, seat_of[key] = key, seat
+                return seat
+        raise not_in_lockstep(
+            f"another agent of '{name}' has joined those that were there at first"
+        )
+
+    def _end(
+        self,
+        seat: AgentSlot,
+        observations: list[np.ndarray],
+        forbidden: np.ndarray,
+        truncated: bool,
+    ) -> None:
+        if seat.is_open and seat.final is None:
+            seat.final, seat.truncated, seat.rests = observations, truncated, self._rests
+            seat.final_forbidden = forbidden
+        seat.is_open = False
+
+    def _answer(self, chosen: Mapping[str, tuple[Actions, Mapping[AgentSlot, int]]]) -> None:
+        answers = {}
+        for name, (forbidden, seats) in self._asked.items():
+            answers[name] = IdlePolicy(self.pool.specs[name]).act((), forbidden, explore=False)
+            if name in chosen:
+                actions, rows = chosen[name]
+                pairs = [(at, rows[seat]) for at, seat in enumerate(seats) if seat and seat in rows]
+                places, sources = np.array(pairs, int).reshape(-1, 2).T
+                answers[name][places] = actions[sources]
+                self._masks.enforce(answers[name], forbidden, self.pool.specs[name], name)
+        self.pool.send(answers)
+
+
+def not_in_lockstep(reason: str) -> InputError:
+    return InputError(
+        f"The scene's agents cannot be put in lockstep: {reason}. This adapter needs a fixed set "
+        "of agents that decide together. Give them one decision period, or use "
+        "unity_rl.adapters.Pool, which takes agents as they come."
+    )
+
 
 # A behaviour that has not decided by then is not in the scene.
 _MOST_OPENING_MESSAGES = 1000
-
-logger = logging.getLogger(__name__)
 
 
 class Lockstep:
@@ -41,7 +265,7 @@ class Lockstep:
         self._settings = adapter_settings(
             env, overrides, num_envs=num_envs, env_args=env_args, seed=seed
         )
-        self._channels = Switchboard(side_channels)
+        self._channels = SideChannelRouter(side_channels)
         self._behaviors = None if behavior is None else [behavior]
         self._rests = rests
         self._masks = MaskEnforcer()
@@ -58,7 +282,7 @@ class Lockstep:
         self.spaces = {name: Spaces(spec, uint8_images) for name, spec in self.specs.items()}
 
     @property
-    def seats(self) -> list[Seat]:
+    def seats(self) -> list[AgentSlot]:
         return [seat for table in self._tables for seat in table.seats]
 
     def only_behavior(self) -> str:
@@ -82,7 +306,7 @@ class Lockstep:
         if [seat.behavior for seat in self.seats] != self._behavior_of_seats:
             raise not_in_lockstep("after a reset there are other agents than before")
 
-    def send(self, actions: Mapping[str, tuple[Any, Sequence[Seat | None]]]) -> None:
+    def send(self, actions: Mapping[str, tuple[Any, Sequence[AgentSlot | None]]]) -> None:
         """For each behaviour, a batch of actions and the seats that they are for, or None.
 
         A seat with no action acts idly, and a player with none at all is not stepped.

@@ -9,9 +9,7 @@ from typing import Any
 from pettingzoo import ParallelEnv
 
 from unity_rl.adapters.gym import batch_of
-from unity_rl.adapters.lockstep import Lockstep
-from unity_rl.adapters.seats import Seat
-from unity_rl.adapters.spaces import Spaces
+from unity_rl.adapters.lockstep import AgentSlot, Lockstep, Spaces
 from unity_rl.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -78,11 +76,11 @@ class UnityParallelEnv(ParallelEnv):
     def close(self) -> None:
         self._lockstep.close()
 
-    def _live_seats(self) -> dict[str, Seat]:
+    def _live_seats(self) -> dict[str, AgentSlot]:
         seats = dict(zip(self.possible_agents, self._lockstep.seats, strict=True))
         return {name: seats[name] for name in self.agents}
 
-    def _observe(self, seats: dict[str, Seat]) -> tuple[dict[str, Any], dict[str, Any]]:
+    def _observe(self, seats: dict[str, AgentSlot]) -> tuple[dict[str, Any], dict[str, Any]]:
         observations, infos = {}, {}
         for name, seat in seats.items():
             seen, forbidden = seat.outcome

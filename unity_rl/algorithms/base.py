@@ -6,7 +6,9 @@ No learning rule lives here. Each algorithm's file holds all of its own.
 import dataclasses
 import json
 import logging
+import math
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -14,21 +16,136 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from unity_rl.acceleration.repeating import Inputs, Repeater, Result
-from unity_rl.algorithms.bookkeeping import Averages, UpdateSchedule
 from unity_rl.algorithms.cloning import Cloning
-from unity_rl.algorithms.memory_needs import network_needs, with_filled_slots
-from unity_rl.algorithms.reward_history import RewardHistory
-from unity_rl.algorithms.rewards import RewardScaler
-from unity_rl.experience.capacity import MemoryBudget, Need
-from unity_rl.experience.collector import Controller
-from unity_rl.experience.recordings import Recordings
-from unity_rl.experience.transitions import Transitions
-from unity_rl.networks.optimizers import Optimizer
-from unity_rl.networks.policy import Policy
-from unity_rl.settings.algorithms import BuiltInSettings, LearningSettings
-from unity_rl.signals.mixing import RewardSignals, reward_tag
-from unity_rl.steps import Spec
+from unity_rl.buffers.capacity import MemoryBudget, Need, observation_bytes
+from unity_rl.models.layers import are_long
+from unity_rl.models.optimizers import Optimizer
+from unity_rl.models.policy import Policy
+from unity_rl.rewards.mixing import RewardSignals, reward_tag
+from unity_rl.rewards.scaling import RewardHistory, RewardScaler
+from unity_rl.rollout.collector import Controller
+from unity_rl.rollout.demonstrations import Recordings
+from unity_rl.rollout.transitions import Transitions
+from unity_rl.settings.algorithms import (
+    BuiltInSettings,
+    LearningSettings,
+    OffPolicySettings,
+    WarmupSettings,
+)
+from unity_rl.tape import FastStep, Inputs, Result
+from unity_rl.types import Spec
+
+logger = logging.getLogger(__name__)
+
+
+class UpdateSchedule:
+    """Counts updates per transition, so that adding workers does not change the algorithm."""
+
+    def __init__(self, steps_per_update: float, warmup: WarmupSettings) -> None:
+        self._steps_per_update = steps_per_update
+        self._warmup = warmup
+        self._transitions = 0
+        self._owed = 0.0
+
+    def add(self, transitions: int, can_update: bool) -> None:
+        """Nothing is owed for transitions that came too early, so there is no catching up."""
+        in_warmup = min(max(self._warmup.steps - self._transitions, 0), transitions)
+        self._transitions += transitions
+        if can_update:
+            self._owed += in_warmup / (self._warmup.steps_per_update or math.inf)
+            self._owed += (transitions - in_warmup) / self._steps_per_update
+
+    def take(self) -> int:
+        due = int(self._owed + 1e-9)  # ten tenths fall just short of 1
+        self._owed -= due
+        return due
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"transitions": self._transitions, "owed": self._owed}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._transitions, self._owed = state["transitions"], state["owed"]
+
+
+class Averages:
+    """Sums on the device, so that no update waits for a GPU to hand back a number."""
+
+    def __init__(self) -> None:
+        self._sums: dict[tuple[str, ...], tuple[Tensor, int]] = {}  # by the tags reported together
+
+    def add(self, values: dict[str, Tensor]) -> None:
+        stacked = torch.stack(list(values.values())).detach()
+        total, count = self._sums.get(tuple(values), (None, 0))
+        self._sums[tuple(values)] = stacked if total is None else total + stacked, count + 1
+
+    def take(self) -> dict[str, float]:
+        sums: dict[str, float] = defaultdict(float)
+        counts: dict[str, int] = defaultdict(int)
+        for tags, (totals, count) in self._sums.items():
+            for tag, total in zip(tags, totals.tolist(), strict=True):
+                sums[tag] += total
+                counts[tag] += count
+        self._sums.clear()
+        return {tag: total / counts[tag] for tag, total in sums.items()}
+
+
+# An update's peak, over what its forward passes keep for the backward one. Recording a tape holds
+# on to every intermediate result.
+_EAGER_PEAK, _TAPE_PEAK = 2, 5
+_HEADS_WITH_REPLAY = 3  # twin critics and their targets, which share the policy's encoder
+_COPIES_OF_WEIGHTS = 8  # with Adam's two averages, gradients, and what a checkpoint copies
+_COPIES_OF_OBSERVATIONS = 4  # before and after the step, as drawn and as gathered for teammates
+
+
+def with_filled_slots(spec: Spec, lists: Sequence[int], seen: Sequence[np.ndarray]) -> Spec:
+    """With lists as long as these are on average, or of one slot if none has been seen."""
+    sensors = list(spec.sensors)
+    for index in lists:
+        slots = math.ceil(seen[index].any(axis=2).sum(axis=1).mean()) if seen else 1
+        shape = max(slots, 1), sensors[index].shape[1]
+        sensors[index] = dataclasses.replace(sensors[index], shape=shape)
+    return dataclasses.replace(spec, sensors=tuple(sensors))
+
+
+def network_needs(
+    policy: Policy, spec: Spec, settings: LearningSettings, passes: int, tape: bool
+) -> list[Need]:
+    """``passes`` is how many networks of about the policy's size an update runs for each row."""
+    kept, weights = 0.0, 0
+    if not policy.temperature.is_cuda:  # or both are in the GPU's memory
+        rows = [torch.from_numpy(np.ones((2, *each.shape), each.dtype)) for each in spec.sensors]
+        is_taped = tape and not are_long([rows[index] for index in policy.encoder.lists])
+        features = torch.zeros(2, policy.feature_size)
+        heads = _HEADS_WITH_REPLAY if isinstance(settings, OffPolicySettings) else 1
+        kept = _kept_bytes(policy, lambda: policy.encode(rows))
+        kept += heads * _kept_bytes(policy, lambda: policy(features))
+        kept *= (_TAPE_PEAK if is_taped else _EAGER_PEAK) / len(features)
+        weights = sum(each.nbytes for each in policy.parameters())
+    row = _COPIES_OF_OBSERVATIONS * observation_bytes(spec)
+    networks, size = 2 + len(settings.signals), settings.batch_size
+    needs = [
+        Need("the networks", _COPIES_OF_WEIGHTS * networks * weights, "hidden_sizes"),
+        Need("the updates", int(size * (row + passes * kept)), "batch_size", size),
+    ]
+    cloning = settings.cloning if isinstance(settings, BuiltInSettings) else None
+    if cloning and (size := cloning.batch_size or 0) > settings.batch_size:
+        needs.append(Need("the cloning", int(size * (row + kept)), "cloning.batch_size", size))
+    return needs
+
+
+def _kept_bytes(policy: Policy, forward: Callable[[], object]) -> int:
+    sizes = {}
+
+    def note(tensor: Tensor) -> Tensor:
+        storage = tensor.untyped_storage()
+        sizes[storage.data_ptr()] = storage.nbytes()
+        return tensor.detach()
+
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(note, lambda each: each):
+        forward()
+    weights = {each.untyped_storage().data_ptr() for each in policy.parameters()}
+    return sum(size for place, size in sizes.items() if place not in weights)
+
 
 VALUE_TAG = "Policy/Extrinsic Value"
 ENTROPY_TAG = "Policy/Entropy"
@@ -40,8 +157,6 @@ _MOST_WARNINGS = 5
 
 # From row numbers of replay, to the saved parts that hold them, each with its first number.
 RowReader = Callable[[range], Iterable[tuple[int, Mapping[str, np.ndarray]]]]
-
-logger = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,8 +184,8 @@ class Algorithm(ABC):
     def __init__(self, context: Context, settings: LearningSettings) -> None:
         self.context = context
         self.policy = self.make_policy(context.spec, settings).to(context.device)
-        self.repeater = Repeater(context.tape)
-        self.policy.repeater = Repeater(context.tape and context.device.type == "cpu")
+        self.repeater = FastStep(context.tape)
+        self.policy.repeater = FastStep(context.tape and context.device.type == "cpu")
         self._compile_from = context.compile_from
         self.reward_scaler = RewardScaler(settings)
         self.reward_history = RewardHistory()
@@ -204,7 +319,7 @@ class Algorithm(ABC):
         """Run the gradient steps that are owed, if any."""
 
     def repeat(self, learn: Callable[[Inputs], Result], batch: Inputs, key: Hashable) -> Result:
-        """One gradient step, by the rules of ``Repeater``."""
+        """One gradient step, by the rules of ``FastStep``."""
         if self._compile_from is not None and self.updates >= self._compile_from:
             self._compile_from = None
             self.repeater.start_compiling()

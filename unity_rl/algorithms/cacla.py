@@ -5,25 +5,25 @@ from torch import Tensor, nn
 
 from unity_rl.algorithms.base import VALUE_TAG, Context
 from unity_rl.algorithms.off_policy import Batch, OffPolicyAlgorithm
-from unity_rl.experience.collector import Controller
-from unity_rl.experience.noise import ContinuousNoise
-from unity_rl.networks.layers import make_critics
-from unity_rl.networks.optimizers import Optimizer, Target, minimize, regression_loss
-from unity_rl.networks.policy import Policy
-from unity_rl.settings.algorithms import CaclaSettings
-from unity_rl.steps import Spec
+from unity_rl.models.layers import make_critics
+from unity_rl.models.optimizers import Optimizer, Target, minimize, regression_loss
+from unity_rl.models.policy import Policy
+from unity_rl.rollout.collector import Controller
+from unity_rl.rollout.exploration import ContinuousNoise
+from unity_rl.settings.algorithms import CACLASettings
+from unity_rl.types import Spec
 
 
-class Cacla(OffPolicyAlgorithm):
+class CACLA(OffPolicyAlgorithm):
     continuous, discrete = True, False
 
     @staticmethod
-    def make_policy(spec: Spec, settings: CaclaSettings) -> Policy:
+    def make_policy(spec: Spec, settings: CACLASettings) -> Policy:
         policy = Policy(spec, settings, "deterministic")
         policy.actor.start_near_zero()
         return policy
 
-    def __init__(self, context: Context, settings: CaclaSettings) -> None:
+    def __init__(self, context: Context, settings: CACLASettings) -> None:
         super().__init__(context, settings)
         self.settings = settings
         self.noise = ContinuousNoise(settings.noise, context.noise_seed)

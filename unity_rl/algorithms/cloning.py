@@ -7,16 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from unity_rl.acceleration.repeating import Repeater
-from unity_rl.algorithms.minibatches import Dealer
-from unity_rl.experience.chains import run_starts, successor_rows
-from unity_rl.experience.recordings import Recording
-from unity_rl.experience.transitions import Transitions
-from unity_rl.experience.windows import Windows
-from unity_rl.networks.optimizers import Optimizer
-from unity_rl.networks.policy import Policy
-from unity_rl.settings.algorithms import LearningSettings
-from unity_rl.settings.parts import CloningSettings, MemorySettings
+from unity_rl.buffers.rollout import Dealer
+from unity_rl.buffers.sequences import Windows, run_starts, successor_rows
+from unity_rl.models.optimizers import Optimizer
+from unity_rl.models.policy import Policy
+from unity_rl.rollout.demonstrations import Recording
+from unity_rl.rollout.transitions import Transitions
+from unity_rl.settings.algorithms import CloningSettings, LearningSettings, MemorySettings
+from unity_rl.tape import FastStep
 
 
 class Examples(NamedTuple):
@@ -64,7 +62,7 @@ class Cloning:
         tape: bool,
     ) -> None:
         self.settings = settings
-        self.repeater = Repeater(tape)
+        self.repeater = FastStep(tape)
         self._policy = policy
         self._learning_rate = settings.strength * algorithm.learning_rate
         parameters = (each for each in policy.parameters() if each is not policy.log_deviations)
@@ -130,7 +128,7 @@ class Cloning:
         )
 
     def _learn(self, batch: Examples) -> tuple[Tensor, Tensor | None]:
-        features, states = self._policy.perceive(batch.observations, batch.windows)
+        features, states = self._policy.encode(batch.observations, batch.windows)
         loss = self.loss(features, batch)
         self._optimizer.minimize(loss)
         return loss, states

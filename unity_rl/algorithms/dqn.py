@@ -10,28 +10,28 @@ from torch import Tensor, nn
 from unity_rl.algorithms.base import VALUE_TAG, Context
 from unity_rl.algorithms.off_policy import Batch, OffPolicyAlgorithm
 from unity_rl.errors import InputError
-from unity_rl.experience.collector import Controller
-from unity_rl.experience.noise import EpsilonNoise
-from unity_rl.networks.optimizers import Optimizer, Target, regression_loss
-from unity_rl.networks.policy import Policy
-from unity_rl.settings.algorithms import DqnSettings
-from unity_rl.steps import Spec
+from unity_rl.models.optimizers import Optimizer, Target, regression_loss
+from unity_rl.models.policy import Policy
+from unity_rl.rollout.collector import Controller
+from unity_rl.rollout.exploration import EpsilonNoise
+from unity_rl.settings.algorithms import DQNSettings
+from unity_rl.types import Spec
 
 
-class Dqn(OffPolicyAlgorithm):
+class DQN(OffPolicyAlgorithm):
     continuous, discrete = False, True
 
     @staticmethod
-    def make_policy(spec: Spec, settings: DqnSettings) -> Policy:
+    def make_policy(spec: Spec, settings: DQNSettings) -> Policy:
         """The policy's scores are the action values."""
         return Policy(spec, settings, "deterministic", settings.layer_norm)
 
     @classmethod
-    def evaluation_controller(cls, policy: Policy, settings: DqnSettings, seed: int) -> Controller:
+    def evaluation_controller(cls, policy: Policy, settings: DQNSettings, seed: int) -> Controller:
         noise = EpsilonNoise(policy.branches.sizes, settings.exploration.evaluation_epsilon, seed)
         return Controller(policy, explore=False, noise=noise)
 
-    def __init__(self, context: Context, settings: DqnSettings) -> None:
+    def __init__(self, context: Context, settings: DQNSettings) -> None:
         super().__init__(context, settings, per_branch=True)
         self.settings = settings
         heads = range(len(context.spec.discrete_branches))

@@ -17,21 +17,65 @@ from unity_rl.algorithms.base import (
     Algorithm,
     Context,
     RowReader,
+    UpdateSchedule,
 )
-from unity_rl.algorithms.bookkeeping import UpdateSchedule
-from unity_rl.algorithms.minibatches import window_tensors
-from unity_rl.algorithms.mirror import mirror_if_it_fits
-from unity_rl.experience.capacity import Need, default_capacity, row_bytes
-from unity_rl.experience.replay import Replay, Sample
-from unity_rl.experience.transitions import Transitions
-from unity_rl.experience.warmup import Warmup
-from unity_rl.experience.windows import Windows
-from unity_rl.networks.optimizers import Target
+from unity_rl.buffers.capacity import Need, default_capacity, row_bytes
+from unity_rl.buffers.replay import Replay, Sample
+from unity_rl.buffers.rollout import window_tensors
+from unity_rl.buffers.sequences import Windows
+from unity_rl.models.optimizers import Target
+from unity_rl.rewards.base import Moves
+from unity_rl.rollout.exploration import Warmup
+from unity_rl.rollout.transitions import Transitions
 from unity_rl.settings.algorithms import OffPolicySettings
-from unity_rl.signals.base import Moves
-from unity_rl.steps import Spec
+from unity_rl.types import Spec
 
 logger = logging.getLogger(__name__)
+
+_MOST_OF_FREE_MEMORY = 0.6
+_BYTES_AT_ONCE = 64 * 1024**2
+
+
+class DeviceReplay:
+    """Links, priorities and the copy that is saved stay with ``Replay``."""
+
+    def __init__(self, replay: Replay, device: torch.device) -> None:
+        self._replay = replay
+        self._device = device
+        self._next_row = 0
+        self._arrays = _arrays(replay)
+        self._sensors = [
+            torch.empty_like(torch.from_numpy(sensor), device=device) for sensor in self._arrays
+        ]
+
+    def take(self, rows: np.ndarray) -> list[Tensor]:
+        self._catch_up()
+        indices = torch.from_numpy(rows).to(self._device)
+        return [sensor.index_select(0, indices) for sensor in self._sensors]
+
+    def _catch_up(self) -> None:
+        held, capacity = self._replay.held, len(self._sensors[0])
+        self._next_row = max(self._next_row, held.start)
+        while self._next_row < held.stop:
+            start = self._next_row % capacity
+            most = max(1, _BYTES_AT_ONCE // self._replay.row_bytes)
+            count = min(held.stop - self._next_row, capacity - start, most)
+            for mirrored, sensor in zip(self._sensors, self._arrays, strict=True):
+                mirrored[start : start + count] = torch.from_numpy(sensor[start : start + count])
+            self._next_row += count
+
+
+def mirror_if_it_fits(replay: Replay, device: torch.device) -> DeviceReplay | None:
+    arrays = _arrays(replay)
+    if device.type != "cuda" or len(arrays) < len(replay.observations):  # lists have no fixed size
+        return None
+    size = sum(sensor.nbytes for sensor in arrays)
+    fits = size <= _MOST_OF_FREE_MEMORY * torch.cuda.mem_get_info(device)[0]
+    return DeviceReplay(replay, device) if fits else None
+
+
+def _arrays(replay: Replay) -> list[np.ndarray]:
+    return [sensor for sensor in replay.observations if isinstance(sensor, np.ndarray)]
 
 
 class Batch(NamedTuple):
@@ -81,7 +125,7 @@ class OffPolicyAlgorithm(Algorithm):
     def learn(self, batch: Batch) -> tuple[dict[str, Tensor], Tensor]:
         """One gradient step. Returns metrics, and TD errors whose last axis is the batch.
 
-        It is recorded and played back, so it must keep to the rules of ``Repeater``.
+        It is recorded and played back, so it must keep to the rules of ``FastStep``.
         """
 
     @property
@@ -228,7 +272,7 @@ class OffPolicyAlgorithm(Algorithm):
             self.tensor(steps.discrete_actions),
             self._observations(steps.next_observations, steps.next_rows),
         )
-        paid, metrics = self.signals.pay(moves)
+        paid, metrics = self.signals.compute_rewards(moves)
         self.averages.add(metrics)
         interval = settings.steps_per_signal_update or settings.steps_per_update
         rate = settings.steps_per_update / interval

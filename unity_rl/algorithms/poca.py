@@ -11,16 +11,38 @@ import torch
 from torch import Tensor, nn
 
 from unity_rl.algorithms.base import VALUE_TAG, Context
-from unity_rl.algorithms.on_policy import Minibatch, OnPolicyAlgorithm
-from unity_rl.algorithms.ppo import actor_loss
-from unity_rl.experience.chains import cut_chains, discounted_sums, successor_rows
-from unity_rl.experience.collector import Controller
-from unity_rl.experience.teammates import find_teammates
-from unity_rl.experience.transitions import Transitions
-from unity_rl.networks.group_critic import GroupCritic
-from unity_rl.networks.optimizers import Optimizer, minimize, regression_loss
-from unity_rl.settings.algorithms import PocaSettings
-from unity_rl.signals.base import flat_actions
+from unity_rl.algorithms.ppo import Minibatch, OnPolicyAlgorithm, actor_loss
+from unity_rl.buffers.sequences import cut_chains, discounted_sums, find_teammates, successor_rows
+from unity_rl.models.layers import MLP, SetAttention
+from unity_rl.models.optimizers import Optimizer, minimize, regression_loss
+from unity_rl.rewards.base import flat_actions
+from unity_rl.rollout.collector import Controller
+from unity_rl.rollout.transitions import Transitions
+from unity_rl.settings.algorithms import POCASettings
+
+
+class GroupCritic(nn.Module):
+    def __init__(self, features: int, actions: int, settings: POCASettings) -> None:
+        super().__init__()
+        size, activation = settings.attention_size, settings.activation
+        first, rest = settings.hidden_sizes[:1], settings.hidden_sizes[1:]
+        self.observer = MLP(features, first, size, activation)
+        self.actor = MLP(features + actions, first, size, activation)
+        self.attention = SetAttention(size)
+        # A mean forgets how many it was taken over, so the heads are told.
+        self.value_head = MLP(size + 1, rest, 1, activation)
+        self.baseline_head = MLP(size + 1, rest, 1, activation)
+
+    def forward(self, features: Tensor, actions: Tensor, present: Tensor) -> tuple[Tensor, Tensor]:
+        """V(o₁ … o_k) and Q(o₁, (o₂, a₂) … (o_k, a_k)), from [batch, members, ·]. Both [batch]."""
+        observed = self.observer(features)
+        others = self.actor(torch.cat([features[:, 1:], actions[:, 1:]], dim=2))
+        members = torch.cat([observed, torch.cat([observed[:, :1], others], dim=1)])
+        present = present.repeat(2, 1)
+        counts = present.sum(dim=1, keepdim=True).log1p()
+        whole, without_action = torch.cat([self.attention(members, present), counts], 1).chunk(2)
+        return self.value_head(whole).flatten(), self.baseline_head(without_action).flatten()
+
 
 _BASELINE_TAG = "Policy/Extrinsic Baseline Estimate"
 
@@ -33,8 +55,8 @@ class Groups(NamedTuple):
     present: Tensor  # [batch, members], 0 or 1
 
 
-class Poca(OnPolicyAlgorithm):
-    def __init__(self, context: Context, settings: PocaSettings) -> None:
+class POCA(OnPolicyAlgorithm):
+    def __init__(self, context: Context, settings: POCASettings) -> None:
         super().__init__(context, settings)
         self.settings = settings
         policy, spec = self.policy, context.spec
@@ -56,18 +78,18 @@ class Poca(OnPolicyAlgorithm):
         return 1 + (find_teammates(first).rows.shape[1] if first else 1)
 
     def count_rewards(self, rollout: Transitions) -> None:
-        members, rewards, heirs = find_teammates(rollout)
-        self.reward_scaler.update(rewards[heirs], agents=members.shape[1])
+        members, rewards, successors = find_teammates(rollout)
+        self.reward_scaler.update(rewards[successors], agents=members.shape[1])
 
     def prepare(self, rollout: Transitions) -> Minibatch:
-        members, rewards, heirs = find_teammates(rollout)
+        members, rewards, successors = find_teammates(rollout)
         # An agent that leaves early takes over the rest of a teammate's episode.
-        successors = cut_chains(successor_rows(rollout), self.settings.horizon)[heirs]
-        rewards, terminated = rewards[heirs], rollout.terminated[heirs]
+        successors = cut_chains(successor_rows(rollout), self.settings.horizon)[successors]
+        rewards, terminated = rewards[successors], rollout.terminated[successors]
 
         values, baselines = self._estimates(rollout, rollout.observations, members)
         last = np.flatnonzero(successors < 0)
-        survivors = members[heirs[last]]
+        survivors = members[successors[last]]
         survivors[rollout.terminated[survivors]] = -1
         next_values = values[successors]
         next_values[last], _ = self._estimates(rollout, rollout.next_observations, survivors)
@@ -90,7 +112,7 @@ class Poca(OnPolicyAlgorithm):
         metrics: dict[str, Tensor] = {}
         losses, optimizers = [], []
         if actor:
-            features, _ = self.policy.perceive(batch.observations, batch.windows)
+            features, _ = self.policy.encode(batch.observations, batch.windows)
             loss, metrics = actor_loss(self, self.policy(features), batch)
             losses.append(loss)
             optimizers.append(self.actor_optimizer)

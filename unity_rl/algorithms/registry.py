@@ -1,24 +1,124 @@
-"""The algorithms by name, and which scenes each can serve."""
+"""The algorithms by name, users' own among them, and which scenes each can serve."""
 
-from unity_rl.algorithms.base import Algorithm
-from unity_rl.algorithms.cacla import Cacla
-from unity_rl.algorithms.custom import Custom
-from unity_rl.algorithms.ddpg import Ddpg
-from unity_rl.algorithms.dqn import Dqn
-from unity_rl.algorithms.poca import Poca
-from unity_rl.algorithms.ppo import Ppo
-from unity_rl.algorithms.sac import Sac
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from unity_rl.algorithms.base import Algorithm, Context, RowReader
+from unity_rl.algorithms.cacla import CACLA
+from unity_rl.algorithms.ddpg import DDPG
+from unity_rl.algorithms.dqn import DQN
+from unity_rl.algorithms.poca import POCA
+from unity_rl.algorithms.ppo import PPO
+from unity_rl.algorithms.sac import SAC
 from unity_rl.errors import InputError
-from unity_rl.steps import Spec
+from unity_rl.models.policy import Policy, make_clipped_policy
+from unity_rl.rollout.collector import Controller
+from unity_rl.rollout.transitions import Transitions
+from unity_rl.settings.algorithms import CustomSettings
+from unity_rl.settings.loading import registered_with_options
+from unity_rl.types import Spec
+
+
+class TrainablePolicy:
+    """As much of a policy as stays compatible."""
+
+    def __init__(self, policy: Policy, context: Context) -> None:
+        self.spec = context.spec
+        self.device = context.device
+        self._policy = policy
+
+    def parameters(self) -> Iterator[Tensor]:
+        return self._policy.parameters()
+
+    def judge(self, transitions: Transitions) -> tuple[Tensor, Tensor]:
+        """log π(a|s) of the actions taken, and the entropy of π(·|s). Both [transitions]."""
+        actions = transitions.continuous_actions, transitions.discrete_actions
+        *observations, forbidden, continuous, discrete = (
+            torch.from_numpy(array).to(self.device)
+            for array in (*transitions.observations, transitions.forbidden, *actions)
+        )
+        outputs = self._policy(self._policy.encoder(observations))
+        return self._policy.judge(outputs, forbidden, continuous, discrete)
+
+
+class Custom(Algorithm):
+    continuous = discrete = on_policy = True
+
+    @staticmethod
+    def make_policy(spec: Spec, settings: CustomSettings) -> Policy:
+        return make_clipped_policy(spec, settings)
+
+    def __init__(self, context: Context, settings: CustomSettings) -> None:
+        super().__init__(context, settings)
+        kind, options = registered_with_options(settings)
+        self.user = kind(TrainablePolicy(self.policy, context), **options)
+        self.state_dict()  # one that cannot be saved is refused before any training is lost
+
+    def controller(self) -> Controller:
+        return Controller(self.policy, explore=True)
+
+    def store(self, transitions: Transitions) -> None:
+        if not len(transitions):
+            return
+        if (metrics := self.user.learn(self.reward_scaler.shape(transitions))) is not None:
+            self.updates += 1
+            for tag, value in metrics.items():
+                self.averages.add({tag: torch.as_tensor(value).detach().float().mean().cpu()})
+        self.update_normalizers(transitions.observations)
+
+    def update(self) -> None:
+        pass  # the user's learn has done that, if it was time
+
+    def state_values(self, observations: list[Tensor], forbidden: Tensor) -> None:
+        return None  # we know of no critic
+
+    def state_dict(self) -> dict[str, Any]:
+        state = super().state_dict()
+        return state | {"user": _plain(state["user"])}
+
+    def load_weights(self, state: dict[str, Any]) -> None:
+        self.policy.load_state_dict(state["policy"])
+
+    def follow_reward_units(self, ratio: float) -> None:
+        pass  # we hold none of its rewards
+
+    def experience_state(self) -> dict[str, Any]:
+        return {}
+
+    def load_experience(self, state: dict[str, Any] | None, read_rows: RowReader) -> int:
+        return 0
+
+
+def _plain(value: Any) -> Any:
+    """What a checkpoint can load without running code. Arrays come back as tensors."""
+    if isinstance(value, dict):
+        return {_plain(key): _plain(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_plain, value))
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, np.ndarray):
+        return torch.tensor(value)
+    if isinstance(value, Tensor) or type(value) in (bool, int, float, str, type(None)):
+        return value
+    raise InputError(
+        f"Your algorithm's state_dict holds a {type(value).__name__}, which a checkpoint could not "
+        "load safely. Use tensors, numbers, text, lists and dictionaries."
+    )
+
 
 ALGORITHMS: dict[str, type[Algorithm]] = {
-    "sac": Sac,
-    "ppo": Ppo,
-    "poca": Poca,
-    "ddpg": Ddpg,
-    "td3": Ddpg,
-    "dqn": Dqn,
-    "cacla": Cacla,
+    "sac": SAC,
+    "ppo": PPO,
+    "poca": POCA,
+    "ddpg": DDPG,
+    "td3": DDPG,
+    "dqn": DQN,
+    "cacla": CACLA,
 }
 
 

@@ -16,12 +16,12 @@ from torch import Tensor, nn
 
 from unity_rl.algorithms.base import CRITIC_LOSS_TAGS, ENTROPY_TAG, VALUE_TAG, Context
 from unity_rl.algorithms.off_policy import Batch, OffPolicyAlgorithm
-from unity_rl.experience.collector import Controller
-from unity_rl.networks.layers import StackedMlp, make_critics
-from unity_rl.networks.optimizers import Optimizer, Target, minimize, regression_loss
-from unity_rl.networks.policy import Outputs, Policy, sample_squashed
-from unity_rl.settings.algorithms import SacSettings
-from unity_rl.steps import Spec
+from unity_rl.models.layers import StackedMLP, make_critics
+from unity_rl.models.optimizers import Optimizer, Target, minimize, regression_loss
+from unity_rl.models.policy import Outputs, Policy, sample_squashed
+from unity_rl.rollout.collector import Controller
+from unity_rl.settings.algorithms import SACSettings
+from unity_rl.types import Spec
 
 
 class SoftValues(NamedTuple):
@@ -30,14 +30,14 @@ class SoftValues(NamedTuple):
     outputs: Outputs
 
 
-class Sac(OffPolicyAlgorithm):
+class SAC(OffPolicyAlgorithm):
     continuous = discrete = True
 
     @staticmethod
-    def make_policy(spec: Spec, settings: SacSettings) -> Policy:
+    def make_policy(spec: Spec, settings: SACSettings) -> Policy:
         return Policy(spec, settings, "squashed")
 
-    def __init__(self, context: Context, settings: SacSettings) -> None:
+    def __init__(self, context: Context, settings: SACSettings) -> None:
         super().__init__(context, settings)
         self.settings = settings
         spec, device, features = context.spec, context.device, self.policy.feature_size
@@ -67,7 +67,7 @@ class Sac(OffPolicyAlgorithm):
         return Controller(self.policy, explore=True, warmup=self.warmup)
 
     def learn(self, batch: Batch) -> tuple[dict[str, Tensor], Tensor]:
-        features, states = self.policy.perceive(batch.observations, batch.windows)
+        features, states = self.policy.encode(batch.observations, batch.windows)
         if states is not None and batch.last_rows is not None:
             # The states in replay are what an earlier LSTM made of the past.
             memory = states.detach().index_select(0, batch.last_rows)
@@ -99,7 +99,7 @@ class Sac(OffPolicyAlgorithm):
         minimize(loss, optimizers)
         return metrics, errors
 
-    def soft_values(self, critics: StackedMlp, features: Tensor, forbidden: Tensor) -> SoftValues:
+    def soft_values(self, critics: StackedMLP, features: Tensor, forbidden: Tensor) -> SoftValues:
         """V(s) = min Q(s, a) + α H, with a fresh continuous a ~ π, averaged over discrete ones."""
         outputs = self.policy(features)
         entropies = {}
@@ -119,7 +119,7 @@ class Sac(OffPolicyAlgorithm):
     def critic_errors(self, features: Tensor, batch: Batch) -> Tensor:
         """Q(s, a) − r − γ^k V̄(s'), as [2, batch]."""
         with torch.no_grad():
-            next_features, _ = self.policy.perceive(batch.next_observations)
+            next_features, _ = self.policy.encode(batch.next_observations)
             if self.value:
                 next_values = self.target.network(next_features).flatten()
             else:
@@ -149,7 +149,7 @@ class Sac(OffPolicyAlgorithm):
         return _total(*(self.log_temperatures[k] * (h - targets[k]) for k, h in entropies.items()))
 
     def state_values(self, observations: list[Tensor], forbidden: Tensor) -> Tensor:
-        features, _ = self.policy.perceive(observations)
+        features, _ = self.policy.encode(observations)
         return self.soft_values(self.critics, features, forbidden).values
 
     def value_layers(self) -> list[nn.Module]:

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from unity_rl import api
-from unity_rl.cli.their_flags import their_overrides
-from unity_rl.runs.scores import IN_TRAINING
+from unity_rl.cli.arguments import their_overrides
+from unity_rl.runner.scores import IN_TRAINING
 from unity_rl.settings.loading import dotted, parse_assignment, to_yaml
 from unity_rl.settings.resuming import NO_CONFIG
 

@@ -11,7 +11,7 @@ from typing import NoReturn
 
 from unity_rl.cli.arguments import parse_arguments
 from unity_rl.errors import InputError, StoppedError, UnityRLError
-from unity_rl.text import printable
+from unity_rl.files import printable
 
 logger = logging.getLogger("unity_rl")
 

@@ -12,7 +12,7 @@ import numpy as np
 from gymnasium import spaces
 
 from unity_rl.errors import InputError
-from unity_rl.steps import Actions, Sensor
+from unity_rl.types import Actions, Sensor
 
 _LARGEST_REAL_BOUND = 1e30  # environments also write "no bound" as the largest float32
 _MOST_COLOURS = 4

@@ -8,12 +8,6 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Discriminator, Field, JsonValue, Tag, model_validator
 
-from unity_rl.settings.exploration import (
-    ChoiceSettings,
-    NoiseSettings,
-    StepsPerUpdate,
-    WarmupSettings,
-)
 from unity_rl.settings.fields import (
     Count,
     Fraction,
@@ -23,13 +17,104 @@ from unity_rl.settings.fields import (
     PositiveCount,
     Section,
 )
-from unity_rl.settings.parts import (
-    CloningSettings,
-    GailSettings,
-    MemorySettings,
-    RecordingSettings,
-    SignalSettings,
-)
+
+StepsPerUpdate = Annotated[float, Field(ge=0.001)]
+
+
+class WarmupSettings(Section):
+    steps: Count = 1000
+    distribution: Literal["uniform", "gaussian", "policy"] = "uniform"
+    gaussian_sigma: NonNegative = 1.0
+    table: Annotated[str, Field(min_length=1)] | None = None
+    table_columns: tuple[Annotated[str, Field(coerce_numbers_to_str=True)], ...] = ()
+    ou_sigma: NonNegative = 0.0
+    ou_theta: Fraction = 0.15
+    steps_per_update: StepsPerUpdate | None = None
+
+    def unused(self) -> dict[str, str]:
+        others = [name for name in type(self).model_fields if name != "steps"]
+        return (
+            super().unused()
+            | self.idle(
+                self.distribution != "gaussian", "distribution is not gaussian", "gaussian_sigma"
+            )
+            | self.idle(self.ou_sigma == 0, "ou_sigma is 0", "ou_theta")
+            | self.idle(self.table is None, "no table is set", "table_columns")
+            | self.idle(self.distribution == "policy", "the policy acts", "table", "ou_sigma")
+            | self.idle(self.steps == 0, "steps is 0", *others)
+        )
+
+
+class NoiseSettings(Section):
+    """Noise added to continuous actions."""
+
+    kind: Literal["gaussian", "ou"] = "gaussian"
+    sigma: NonNegative = 0.3
+    theta: Fraction = 0.15
+    decay: Fraction = 1.0
+    floor: NonNegative = 0.05
+
+    def unused(self) -> dict[str, str]:
+        return self.idle(self.kind != "ou", "kind is gaussian", "theta") | self.idle(
+            self.decay == 1, "decay is 1", "floor"
+        )
+
+
+class ChoiceSettings(Section):
+    """How DQN strays from its best action. The level is ε, or the softmax's temperature."""
+
+    kind: Literal["epsilon", "softmax"] = "epsilon"
+    start: NonNegative = 1.0
+    end: NonNegative = 0.03
+    steps: PositiveCount = 20_000
+    evaluation_epsilon: Fraction = 0.0
+
+
+class MemorySettings(Section):
+    size: Annotated[PositiveCount, Field(le=8192, multiple_of=2)] = 128
+    sequence_length: Annotated[PositiveCount, Field(le=1024)] = 16
+
+
+class RecordingSettings(Section):
+    path: Annotated[str, Field(min_length=1)]
+    action_record: Literal["auto", "same", "next"] = "auto"
+
+
+class CloningSettings(RecordingSettings):
+    strength: NonNegative = 1.0
+    steps: PositiveCount | None = None
+    initial_updates: Count = 500
+    batch_size: PositiveCount | None = None
+    epochs: PositiveCount | None = None
+    samples_per_epoch: PositiveCount | None = None
+
+    def unused(self) -> dict[str, str]:
+        return self.idle(self.epochs is None, "epochs is not set", "samples_per_epoch")
+
+
+class SignalSettings(Section):
+    strength: NonNegative = 0.02
+    hidden_sizes: Annotated[Layers, Field(min_length=1)] = (64, 64)
+    learning_rate: Positive = 1e-3
+
+
+class GAILSettings(SignalSettings, RecordingSettings):
+    use_actions: bool = False
+    use_vail: bool = False
+
+
+class SelfPlaySettings(Section):
+    save_steps: PositiveCount = 20_000
+    team_change: PositiveCount | None = None
+    swap_steps: PositiveCount = 2000
+    window: Annotated[PositiveCount, Field(le=1000)] = 10
+    play_against_latest_model_ratio: Fraction = 0.5
+    initial_elo: float = 1200.0
+
+    @property
+    def steps_per_turn(self) -> int:
+        return self.team_change or 5 * self.save_steps
+
 
 Schedule = Literal["constant", "linear"]
 Tau = Annotated[float, Field(gt=0, le=1)]
@@ -96,7 +181,7 @@ class BuiltInSettings(LearningSettings):
 
     curiosity: SignalSettings | None = None
     rnd: SignalSettings | None = None
-    gail: GailSettings | None = None
+    gail: GAILSettings | None = None
     cloning: CloningSettings | None = None
 
     def unused(self) -> dict[str, str]:
@@ -148,7 +233,7 @@ class OffPolicySettings(BuiltInSettings):
         return self
 
 
-class SacSettings(OffPolicySettings):
+class SACSettings(OffPolicySettings):
     name: Literal["sac"] = "sac"
     temperature: Positive = 0.03
     learn_temperature: bool = True
@@ -169,7 +254,7 @@ class SacSettings(OffPolicySettings):
         return super().unused() | fixed
 
 
-class DdpgSettings(OffPolicySettings):
+class DDPGSettings(OffPolicySettings):
     name: Literal["ddpg", "td3"] = "ddpg"
     learning_rate: Positive = 1e-3
     critic_learning_rate: Positive = 2e-3
@@ -187,7 +272,7 @@ class DdpgSettings(OffPolicySettings):
         )
 
 
-class Td3Settings(DdpgSettings):
+class TD3Settings(DDPGSettings):
     name: Literal["td3"] = "td3"
     learning_rate: Positive = 2e-3
     tau: Tau = 0.04
@@ -196,7 +281,7 @@ class Td3Settings(DdpgSettings):
     actor_interval: PositiveCount = 2
 
 
-class CaclaSettings(OffPolicySettings):
+class CACLASettings(OffPolicySettings):
     name: Literal["cacla"] = "cacla"
     learning_rate: Positive = 1e-3
     critic_learning_rate: Positive = 2e-3
@@ -205,7 +290,7 @@ class CaclaSettings(OffPolicySettings):
     noise: NoiseSettings = NoiseSettings(sigma=0.5)
 
 
-class DqnSettings(OffPolicySettings):
+class DQNSettings(OffPolicySettings):
     name: Literal["dqn"] = "dqn"
     learning_rate: Positive = 1e-3
     batch_size: PositiveCount = 128
@@ -267,7 +352,7 @@ class OnPolicySettings(BuiltInSettings):
         )
 
 
-class PpoSettings(OnPolicySettings):
+class PPOSettings(OnPolicySettings):
     name: Literal["ppo"] = "ppo"
     shared_body: bool = False
     value_weight: Positive = 0.5
@@ -277,7 +362,7 @@ class PpoSettings(OnPolicySettings):
         return super().unused() | apart
 
 
-class PocaSettings(OnPolicySettings):
+class POCASettings(OnPolicySettings):
     name: Literal["poca"] = "poca"
 
 
@@ -297,13 +382,13 @@ class CustomSettings(LearningSettings):
 REGISTERED: dict[str, Callable[..., Any]] = {}
 
 SETTINGS_OF: dict[str, type[LearningSettings]] = {
-    "sac": SacSettings,
-    "ppo": PpoSettings,
-    "poca": PocaSettings,
-    "ddpg": DdpgSettings,
-    "td3": Td3Settings,
-    "dqn": DqnSettings,
-    "cacla": CaclaSettings,
+    "sac": SACSettings,
+    "ppo": PPOSettings,
+    "poca": POCASettings,
+    "ddpg": DDPGSettings,
+    "td3": TD3Settings,
+    "dqn": DQNSettings,
+    "cacla": CACLASettings,
 }
 
 
@@ -324,13 +409,13 @@ def _name_of(section: Any) -> str:
 
 
 AlgorithmSettings = Annotated[
-    Annotated[SacSettings, Tag("sac")]
-    | Annotated[PpoSettings, Tag("ppo")]
-    | Annotated[PocaSettings, Tag("poca")]
-    | Annotated[DdpgSettings, Tag("ddpg")]
-    | Annotated[Td3Settings, Tag("td3")]
-    | Annotated[DqnSettings, Tag("dqn")]
-    | Annotated[CaclaSettings, Tag("cacla")]
+    Annotated[SACSettings, Tag("sac")]
+    | Annotated[PPOSettings, Tag("ppo")]
+    | Annotated[POCASettings, Tag("poca")]
+    | Annotated[DDPGSettings, Tag("ddpg")]
+    | Annotated[TD3Settings, Tag("td3")]
+    | Annotated[DQNSettings, Tag("dqn")]
+    | Annotated[CACLASettings, Tag("cacla")]
     | Annotated[CustomSettings, Tag("custom")],
     Discriminator(_name_of),
 ]

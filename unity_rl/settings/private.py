@@ -25,7 +25,7 @@ from typing import Any
 import platformdirs
 
 from unity_rl.errors import InputError
-from unity_rl.paths import user_path
+from unity_rl.files import user_path
 from unity_rl.settings.run import EnvKind, EnvSettings
 from unity_rl.settings.yaml_text import KeyPath
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from unity_rl.errors import InputError
-from unity_rl.paths import user_path
+from unity_rl.files import user_path
 from unity_rl.settings.algorithms import algorithm_name
 from unity_rl.settings.fields import Section
 from unity_rl.settings.loading import (

@@ -11,12 +11,12 @@ from unity_rl.settings.algorithms import (
     AlgorithmSettings,
     OffPolicySettings,
     OnPolicySettings,
-    SacSettings,
+    SACSettings,
+    SelfPlaySettings,
     algorithm_name,
 )
 from unity_rl.settings.fields import Count, Integer, NonNegative, Positive, PositiveCount, Section
 from unity_rl.settings.parameters import Parameter
-from unity_rl.settings.parts import SelfPlaySettings
 from unity_rl.settings.yaml_text import merged
 
 FORMAT_VERSION = 2  # see migration.py
@@ -175,7 +175,7 @@ class BehaviorSettings(Section):
     save_replay: bool = True
     evaluation: EvaluationSettings = EvaluationSettings()
     self_play: SelfPlaySettings | None = None
-    algorithm: AlgorithmSettings = SacSettings()
+    algorithm: AlgorithmSettings = SACSettings()
 
     @field_validator("initialize_from")
     @classmethod

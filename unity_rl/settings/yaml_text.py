@@ -14,8 +14,7 @@ from typing import Any
 import yaml
 
 from unity_rl.errors import InputError
-from unity_rl.text import decode
-from unity_rl.wrong_files import refuse_wrong_file
+from unity_rl.files import decode, refuse_wrong_file
 
 MAX_FILE_BYTES = 256 * 1024
 MAX_VALUES = 20_000

@@ -1,34 +1,80 @@
 """What a checkpoint holds, and reading it. It is tensors and plain data, so that runs no code."""
 
 import contextlib
+import copy
 import logging
+import os
+import zipfile
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
+import numpy as np
 import torch
 from pydantic import TypeAdapter, ValidationError
+from torch import Tensor
 
-from unity_rl.acceleration.recording import tensors_in
 from unity_rl.algorithms.registry import algorithm_type
 from unity_rl.errors import DamagedError, DivergedError, InputError, RunError, is_out_of_memory
-from unity_rl.networks.policy import Policy
+from unity_rl.files import refuse_wrong_file
+from unity_rl.models.policy import Policy
 from unity_rl.settings.algorithms import AlgorithmSettings, LearningSettings
 from unity_rl.settings.migration import migrate_algorithm
 from unity_rl.settings.private import conceal
 from unity_rl.settings.run import FORMAT_VERSION as SETTINGS_VERSION
-from unity_rl.steps import Spec
-from unity_rl.storage.archives import Parts, archive_parts, read_archive
 from unity_rl.storage.folder import is_folder_of
 from unity_rl.storage.migration import migrate_checkpoint
 from unity_rl.storage.ranking import ranked
-from unity_rl.wrong_files import refuse_wrong_file
+from unity_rl.tape import tensors_in
+from unity_rl.types import Spec
+
+logger = logging.getLogger(__name__)
+
+Parts = list[bytes | memoryview]  # a file's contents, end to end
+
+_MAPPED_FROM_BYTES = 32 * 1024**2
+
+
+class _PartWriter:
+    def __init__(self, unchanging: Iterable[Tensor]) -> None:
+        self.parts: Parts = []
+        arrays = (each.numpy().reshape(-1) for each in unchanging)
+        self._shared = {(each.ctypes.data, each.nbytes): each for each in arrays}
+
+    def write(self, data: memoryview) -> int:
+        """``data`` is good only during this call, so it is copied unless its owner is known."""
+        given = np.frombuffer(data, np.uint8)
+        owner = self._shared.get((given.ctypes.data, given.nbytes))
+        self.parts.append(bytes(data) if owner is None else owner.view(np.uint8).data)
+        return given.nbytes
+
+    def flush(self) -> None:
+        pass
+
+
+def archive_parts(contents: dict[str, Any], unchanging: Iterable[Tensor]) -> Parts:
+    """Those tensors of the contents that are ``unchanging`` are referred to, and not copied."""
+    writer: Any = _PartWriter(unchanging)
+    torch.save(contents, writer)
+    return writer.parts
+
+
+def read_archive(path: Path, file: IO[bytes], seldom_read: str) -> dict[str, Any]:
+    """In a large archive, the entry ``seldom_read`` stays on the disk until it is used."""
+    if zipfile.ZipFile(file).testzip():  # torch does not check the checksums that it writes
+        raise zipfile.BadZipFile("a checksum is wrong")
+    # Windows would not let a mapped file be pruned.
+    if os.name == "posix" and file.seek(0, os.SEEK_END) >= _MAPPED_FROM_BYTES:
+        with contextlib.suppress(RuntimeError, OSError):  # not every file system can map
+            mapped = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+            return {k: v if k == seldom_read else copy.deepcopy(v) for k, v in mapped.items()}
+    file.seek(0)
+    return torch.load(file, map_location="cpu", weights_only=True)
+
 
 FORMAT_VERSION = 5
 _FIRST_RELEASED_VERSION = 4
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)

@@ -19,8 +19,7 @@ from typing import IO, Any
 import filelock
 
 from unity_rl.errors import InputError
-from unity_rl.paths import user_path
-from unity_rl.wrong_files import refuse_wrong_file
+from unity_rl.files import refuse_wrong_file, user_path
 
 CONFIGURATION = "configuration.yaml"
 SUMMARY = "summary.json"

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from unity_rl.bridge.images import order_matters
 from unity_rl.errors import InputError
 from unity_rl.settings.loading import Given, read_stored_config, to_yaml
 from unity_rl.settings.private import conceal, remember_launch
@@ -17,6 +16,7 @@ from unity_rl.settings.run import RunSettings
 from unity_rl.settings.yaml_text import MAX_FILE_BYTES, parse_yaml
 from unity_rl.storage.folder import CONFIGURATION, GIVEN_CONFIG
 from unity_rl.storage.ranking import ranked
+from unity_rl.unity.images import order_matters
 
 if TYPE_CHECKING:
     from unity_rl.storage.checkpoints import Checkpoint

@@ -3,32 +3,87 @@
 import contextlib
 import errno
 import logging
+import re
 import secrets
 import tempfile
 import time
-from collections.abc import Callable, Mapping
+import zipfile
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from unity_rl.buffers.replay import Replay
 from unity_rl.errors import RunError
-from unity_rl.experience.replay import Replay
+from unity_rl.files import refuse_placeholder
 from unity_rl.settings.private import private_folder
-from unity_rl.storage.archives import Parts
-from unity_rl.storage.checkpoints import Checkpoint, serialize
-from unity_rl.storage.folder import RunFolder, write_bytes
-from unity_rl.storage.ranking import highest_scoring, prune_checkpoints, ranked, step_of
-from unity_rl.storage.replay_files import ReplayFiles
-from unity_rl.storage.shipped import read_shipped
+from unity_rl.storage.checkpoints import Checkpoint, Parts, serialize
+from unity_rl.storage.folder import REPLAY_PATTERN, RunFolder, replacing, write_bytes
+from unity_rl.storage.ranking import (
+    highest_scoring,
+    prune_checkpoints,
+    ranked,
+    read_shipped,
+    step_of,
+)
+
+logger = logging.getLogger(__name__)
+
+# Format 1 holds rewards after reward_clip and reward_scale. Its checkpoint says what those were.
+FORMAT_VERSION = 2
+_NAME = re.compile(r"rows-(\d+)-(\d+)\.npz")
+
+
+class ReplayFiles:
+    def __init__(self, behavior_folder: Path) -> None:
+        self._folder = behavior_folder
+
+    def write(self, rows: range, arrays: Mapping[str, np.ndarray]) -> None:
+        path = self._folder / REPLAY_PATTERN.replace("*", f"{rows.start}-{rows.stop}")
+        path.parent.mkdir(exist_ok=True)
+        # Rendered pictures shrink severalfold at the fastest level. Floats are not worth the time.
+        has_pictures = any(array.dtype == np.uint8 for array in arrays.values())
+        method = zipfile.ZIP_DEFLATED if has_pictures else zipfile.ZIP_STORED
+        with (
+            replacing(path) as file,
+            zipfile.ZipFile(file, "w", method, compresslevel=1) as archive,
+        ):
+            for name, array in {**arrays, "format_version": np.array(FORMAT_VERSION)}.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.save(member, array, allow_pickle=False)
+
+    def read(self, wanted: range) -> Iterator[tuple[int, dict[str, np.ndarray]]]:
+        """The files that hold any of these rows, oldest first. A damaged one is left out."""
+        for rows, path in self._list():
+            if rows.stop > wanted.start and rows.start < wanted.stop:
+                refuse_placeholder(path)
+                try:
+                    with path.open("rb") as file, np.load(file, allow_pickle=False) as archive:
+                        arrays = dict(archive)
+                    version = int(arrays.pop("format_version"))
+                except Exception:  # a damaged archive can raise nearly anything
+                    continue
+                if version <= FORMAT_VERSION:
+                    yield rows.start, arrays
+
+    def keep_only(self, wanted: range) -> None:
+        for rows, path in self._list():
+            if rows.stop <= wanted.start or rows.start >= wanted.stop:
+                with contextlib.suppress(OSError):
+                    path.unlink()
+
+    def _list(self) -> list[tuple[range, Path]]:
+        names = ((_NAME.fullmatch(path.name), path) for path in self._folder.glob(REPLAY_PATTERN))
+        files = [(range(int(match[1]), int(match[2])), path) for match, path in names if match]
+        return sorted(files, key=lambda file: file[0].start)
+
 
 # Replay is written as it grows, so that no checkpoint has more than this left to copy.
 PART_BYTES = 16 * 1024**2
 RETRY_SECONDS = 5.0  # also how often the latest checkpoint is looked for
 GIVE_UP_SECONDS = 60.0
-
-logger = logging.getLogger(__name__)
 
 
 class Saver:

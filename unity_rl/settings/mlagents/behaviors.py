@@ -5,9 +5,75 @@ from typing import Any
 
 from unity_rl.errors import InputError
 from unity_rl.settings.mlagents import schema
-from unity_rl.settings.mlagents.parts import translate_parts
-from unity_rl.settings.mlagents.reading import Reader
+from unity_rl.settings.mlagents.schema import Reader
 from unity_rl.settings.yaml_text import KeyPath, merged
+
+# Of a signal's own network_settings. Its sensors are read as the policy reads them.
+_FOLLOWED = {"hidden_units", "num_layers"}
+
+
+def translate_parts(reader: Reader, behavior: schema.Behavior, place: KeyPath) -> dict[str, Any]:
+    """Every part is given, if only as None, so that none is inherited from another behaviour."""
+    signals, memory = behavior.reward_signals, behavior.network_settings.memory
+    learned = signals.learned
+    # A file that lists only other signals has no reward from the scene.
+    is_paid = not learned or "extrinsic" in signals.model_fields_set
+    gamma = signals.extrinsic.gamma if is_paid else next(iter(learned.values())).gamma
+    return {
+        "gamma": gamma,
+        "reward_scale": signals.extrinsic.strength * is_paid,
+        "memory": memory
+        and {"size": memory.memory_size, "sequence_length": memory.sequence_length},
+        "cloning": behavior.behavioral_cloning
+        and _cloning(behavior.behavioral_cloning, behavior.trainer_type),
+        **dict.fromkeys(("curiosity", "rnd", "gail")),
+        **{
+            name: _signal(reader, each, gamma, (*place, "reward_signals", name))
+            for name, each in learned.items()
+        },
+    }
+
+
+def _signal(
+    reader: Reader, given: schema.Curiosity, gamma: float, place: KeyPath
+) -> dict[str, Any]:
+    network = given.network_settings
+    if "gamma" in given.model_fields_set and given.gamma != gamma:
+        reader.warn(
+            (*place, "gamma"), f"'gamma' has no effect: all rewards share one discount, {gamma}."
+        )
+    for key, value in network:
+        if key not in _FOLLOWED and value != getattr(schema.Network(), key):
+            reader.warn(
+                (*place, "network_settings", key),
+                f"'{key}' has no effect: a reward signal reads sensors as the policy does.",
+            )
+    units = network.hidden_units
+    if given.encoding_size and "network_settings" in given.model_fields_set:
+        reader.warn((*place, "encoding_size"), "'encoding_size' gives way to network_settings.")
+    elif given.encoding_size:
+        units = given.encoding_size
+    signal: dict[str, Any] = {
+        "strength": given.strength,
+        "hidden_sizes": [units] * max(network.num_layers, 1),
+        "learning_rate": given.learning_rate,
+    }
+    if isinstance(given, schema.GAIL):
+        signal |= {"path": given.demo_path} | given.model_dump(include={"use_actions", "use_vail"})
+    return signal
+
+
+def _cloning(given: schema.Cloning, kind: str) -> dict[str, Any]:
+    return {
+        "path": given.demo_path,
+        "strength": given.strength,
+        "steps": given.steps or None,
+        "initial_updates": 0,
+        "batch_size": given.batch_size or None,
+        "epochs": given.num_epoch or (None if kind == "sac" else 3),
+        "samples_per_epoch": given.samples_per_update or None,
+    }
+
 
 _VISUAL_ENCODERS = {"simple": "small", "nature_cnn": "nature"}
 # Where their linear schedules end.
@@ -66,7 +132,7 @@ def translate_behavior(
         **_schedule("learning_rate", given.learning_rate_schedule, _FINAL_LEARNING_RATE),
     }
     buffer = (*place, "hyperparameters", "buffer_size")
-    if isinstance(given, schema.Sac):
+    if isinstance(given, schema.SAC):
         algorithm |= _sac(reader, given, buffer)
         interval = given.reward_signal_steps_per_update if behavior.reward_signals.learned else None
         algorithm["steps_per_signal_update"] = interval
@@ -101,7 +167,7 @@ def _trainer_type(behavior: Mapping[str, Any]) -> str:
     return str(behavior.get("trainer_type", "ppo")).lower()
 
 
-def _ppo(reader: Reader, given: schema.Ppo, buffer: KeyPath) -> dict[str, Any]:
+def _ppo(reader: Reader, given: schema.PPO, buffer: KeyPath) -> dict[str, Any]:
     if given.buffer_size < given.batch_size:
         reader.warn(buffer, "buffer_size is below batch_size, so each batch is the whole buffer.")
     schedule = given.learning_rate_schedule
@@ -122,7 +188,7 @@ def _ppo(reader: Reader, given: schema.Ppo, buffer: KeyPath) -> dict[str, Any]:
     }
 
 
-def _sac(reader: Reader, given: schema.Sac, buffer: KeyPath) -> dict[str, Any]:
+def _sac(reader: Reader, given: schema.SAC, buffer: KeyPath) -> dict[str, Any]:
     if given.buffer_size < 2 * given.batch_size:
         reader.warn(
             buffer, "buffer_size is raised to twice batch_size, the least that replay needs."
@@ -146,7 +212,7 @@ def _schedule(name: str, schedule: str, final: float, final_name: str = "") -> d
 def _note_keys_without_effect(
     reader: Reader,
     behavior: schema.Behavior,
-    given: schema.Ppo | schema.Sac,
+    given: schema.PPO | schema.SAC,
     place: KeyPath,
     needless: dict[str, str],
 ) -> None:
@@ -156,7 +222,7 @@ def _note_keys_without_effect(
         needless["threaded"] = "players always simulate during updates"
     if "network_settings" in behavior.reward_signals.extrinsic.model_fields_set:
         needless["extrinsic.network_settings"] = "that signal has no network"
-    if isinstance(given, schema.Sac):
+    if isinstance(given, schema.SAC):
         if "time_horizon" in behavior.model_fields_set:
             needless["time_horizon"] = "SAC stores each step at once"
         if given.reward_signal_steps_per_update and not behavior.reward_signals.learned:

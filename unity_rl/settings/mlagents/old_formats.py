@@ -6,7 +6,7 @@ from typing import Any
 from unity_rl.errors import InputError
 from unity_rl.settings.explaining import nearest
 from unity_rl.settings.mlagents import schema
-from unity_rl.settings.mlagents.reading import Reader
+from unity_rl.settings.mlagents.schema import Reader
 from unity_rl.settings.parameters import Lesson
 from unity_rl.settings.yaml_text import Document, KeyPath
 
@@ -70,7 +70,7 @@ def _from_flat(reader: Reader) -> Document:
         # Only reward_signals can take the scene's reward away. use_curiosity adds to it.
         _put(new, (*top, "reward_signals", "extrinsic"), {}, old, (name,))
         kind = str(flat.get("trainer", "ppo")).lower()
-        known = schema.HYPERPARAMETERS.get(kind, schema.Ppo).model_fields
+        known = schema.HYPERPARAMETERS.get(kind, schema.PPO).model_fields
         if "gamma" not in own and _has_gamma(flat.get("reward_signals")):
             flat.pop("gamma", None)
         for key, value in sorted(flat.items(), key=lambda item: item[0] == "gamma"):

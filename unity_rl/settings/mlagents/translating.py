@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from unity_rl.errors import InputError
 from unity_rl.settings.mlagents import old_formats, schema
 from unity_rl.settings.mlagents.behaviors import translate_behavior, with_defaults
-from unity_rl.settings.mlagents.reading import Reader
+from unity_rl.settings.mlagents.schema import Reader
 from unity_rl.settings.overrides import key_path
 from unity_rl.settings.run import BehaviorSettings, RunSettings, without_completion
 from unity_rl.settings.yaml_text import Document, KeyPath, assign

@@ -1,0 +1,259 @@
+"""A new release may change keys, presets and translations. Only the user's edits change a run."""
+
+import logging
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from shared_files import ROOT
+
+import unity_rl
+from unity_rl import InputError
+from unity_rl.settings import loading
+from unity_rl.settings.explaining import setting_paths
+from unity_rl.settings.loading import dotted, load_settings, presets, read_config
+from unity_rl.settings.migration import CHANGES, Added, Removed, Renamed, migrate
+from unity_rl.settings.mlagents import behaviors
+from unity_rl.settings.resuming import describe_changes, record_of, resumed_settings
+from unity_rl.settings.run import FORMAT_VERSION, RunSettings
+from unity_rl.storage.checkpoints import load_checkpoint
+from unity_rl.storage.folder import CONFIGURATION, GIVEN_CONFIG
+from unity_rl.storage.run_settings import read_record, read_run_config, settings_files
+
+STORED = ROOT / "tests" / "stored" / "format_4"
+CONFIGURATIONS = sorted(STORED.glob(f"*/{CONFIGURATION}"))
+RUN = Path("results/x")
+THEIRS = """\
+default_settings: {max_steps: 70000}
+behaviors:
+  A:
+    hyperparameters: {learning_rate: 0.01, epsilon: 0.3}
+    reward_signals: {extrinsic: {}, gail: {demo_path: a.demo}}
+"""
+
+
+@pytest.fixture
+def future(monkeypatch):
+    """Make up the changes of the formats to come, one list for each."""
+
+    def add(*formats):
+        for number, changes in enumerate(formats, FORMAT_VERSION + 1):
+            monkeypatch.setitem(CHANGES, number, changes)
+
+    return add
+
+
+def write(text, name="mine.yaml"):
+    Path(name).write_text(text)
+    return name
+
+
+def store(settings, record):
+    (RUN / GIVEN_CONFIG).parent.mkdir(parents=True, exist_ok=True)
+    for name, text in settings_files(settings, record).items():
+        (RUN / name).write_text(text)
+
+
+def start(config, flags={}):  # noqa: B006
+    given = read_config(config)
+    store(load_settings(given, flags | {"seed": 1}), record_of(given, flags))
+
+
+def resume(config, flags={}):  # noqa: B006
+    """The settings that change, with their new values. Behaviours inherit the run's."""
+    old = load_settings(loading.read_stored_config(RUN / CONFIGURATION))
+    earlier = read_run_config(RUN)
+    new, record = resumed_settings(earlier, read_record(RUN), read_config(config), flags)
+    store(new, record)
+    values = dotted(new.to_dict().items())
+    return {key: values.get(key) for key in describe_changes(old, new)}
+
+
+def test_the_table_accounts_for_every_setting_since_the_first_release():
+    """If this fails, a setting was added, renamed or removed with no line in CHANGES."""
+    assert max(CHANGES) == FORMAT_VERSION
+    for path in CONFIGURATIONS:
+        migrated = migrate(yaml.safe_load(path.read_text()))
+        resolved = load_settings(migrated).to_dict()
+        if migrated["env"].startswith("gym:"):
+            assert resolved.pop("float_image_order") == "auto"
+        assert resolved == migrated, path
+    names = {".".join(path) for path in setting_paths(RunSettings)}
+    for changes in CHANGES.values():
+        gone = {each.key for each in changes if isinstance(each, Renamed | Removed)}
+        assert not gone & names
+
+
+def test_a_stored_run_keeps_its_image_order_and_a_users_file_gets_the_default():
+    assert load_settings(STORED / "ppo_camera" / CONFIGURATION).float_image_order == "hwc"
+    assert load_settings(write("format_version: 1")).float_image_order == "auto"
+    assert (
+        load_settings(write("format_version: 1\nfloat_image_order: chw")).float_image_order == "chw"
+    )
+
+
+def test_an_old_file_takes_another_algorithm_from_a_flag():
+    file = write("format_version: 1\nalgorithm: {name: ppo}")
+    assert load_settings(file, {"algorithm.name": "sac"}).algorithm.name == "sac"
+
+
+def test_a_new_key_gets_its_old_value_wherever_it_is_not_inherited(future):
+    future([Added("algorithm.tau", 0.5, ("sac",)), Added("self_play.window", 3)])
+    text = """
+algorithm: {name: ppo}
+per_behavior:
+  Same: {max_steps: 9999}
+  Other: {algorithm: {name: SAC}, self_play: {}}
+  Chosen: {algorithm: {name: sac, tau: 0.25}}
+"""
+    old = load_settings(write(f"format_version: {FORMAT_VERSION}{text}"))
+    same, other, chosen = old.per_behavior.values()
+    assert (other.algorithm.tau, chosen.algorithm.tau, other.self_play.window) == (0.5, 0.25, 3)
+    assert (old.self_play, same.self_play) == (None, None)
+    unversioned = load_settings(write(text)).for_behavior("Other")
+    assert (unversioned.algorithm.tau, unversioned.self_play.window) == (0.02, 10)
+
+    text = "format_version: 1\nalgorithm: {tau: 0.25}\nper_behavior: {A: {algorithm: {name: sac}}}"
+    assert load_settings(write(text)).for_behavior("A").algorithm.tau == 0.25
+
+
+def test_changes_apply_in_order_and_only_to_earlier_formats(future):
+    future([Added("a.b", 1), Renamed("c", "d.e")], [Renamed("a.b", "f"), Removed("d.e")])
+    now, later = FORMAT_VERSION, FORMAT_VERSION + 1
+    migrated = migrate({"format_version": now, "c": 2})
+    assert migrated == {"format_version": now, "a": {}, "d": {}, "f": 1}
+    assert migrate({"format_version": later, "c": 2}) == {"format_version": later, "c": 2}
+
+
+@pytest.mark.parametrize("version", ["", "format_version: 1"])
+def test_a_users_file_with_old_names_is_read(version, future, caplog):
+    future([Renamed("algorithm.discount", "algorithm.gamma"), Removed("turbo")])
+    text = "turbo: true\nalgorithm: {discount: 0.5}\nper_behavior: {A: {algorithm: {discount: 0}}}"
+    file = write(f"{version}\n{text}")
+    settings = load_settings(file)
+    assert (settings.algorithm.gamma, settings.for_behavior("A").algorithm.gamma) == (0.5, 0)
+    assert caplog.messages == ["'turbo' is no longer a setting. Remove it."]
+    assert load_settings(file, {"algorithm.gamma": 0.25}).algorithm.gamma == 0.25
+
+
+def test_a_run_outlives_the_removal_and_renaming_of_its_settings(future, caplog):
+    run = Path(shutil.copytree(STORED / "sac_reacher", RUN))
+    (path,) = run.glob("*/*.pt")
+    before, contents = load_checkpoint(path).settings, torch.load(path, weights_only=True)
+    contents["settings"] |= {"turbo": True, "widths": contents["settings"].pop("hidden_sizes")}
+    torch.save(contents, path)
+    for file in (run / CONFIGURATION, run / GIVEN_CONFIG):
+        file.write_text(file.read_text().replace("hidden_sizes", "widths"))
+    with (run / CONFIGURATION).open("a") as file:
+        file.write("fp8: true\n")
+    with pytest.raises(InputError):
+        load_checkpoint(path)
+
+    widths = Renamed("algorithm.widths", "algorithm.hidden_sizes")
+    future([Removed("fp8"), Removed("algorithm.turbo"), widths])
+    assert load_checkpoint(path).settings == before
+    summary = unity_rl.train(STORED / "sac_reacher.yaml", run_id="x", resume=True, max_steps=110)
+    assert summary["behaviors"]["Reacher"]["steps"] == 110
+    assert not [each for each in caplog.records if each.levelno >= logging.WARNING]
+
+
+def test_renaming_a_key_or_raising_the_version_in_a_file_is_no_edit(future):
+    future([Renamed("algorithm.discount", "algorithm.gamma"), Added("algorithm.tau", 0.5)])
+    start(write("format_version: 1\nalgorithm: {discount: 0.9}"), {"algorithm.gamma": 0.25})
+    assert resume(write("algorithm: {gamma: 0.9}")) == {}
+    assert resume(write("algorithm: {discount: 0.8}")) == {"algorithm.gamma": 0.8}
+
+
+@pytest.mark.parametrize("name", presets())
+def test_a_preset_is_always_of_the_present_format(name):
+    written = read_config(name).document.data
+    assert "format_version" not in written
+    assert migrate(written) == written
+
+
+@pytest.mark.parametrize("record", ["format 1", "format 2", "lost"])
+def test_a_retuned_preset_is_no_edit(record, monkeypatch, caplog):
+    caplog.set_level(logging.INFO, "unity_rl")
+    if record == "format 2":
+        start("ddpg")
+        assert (resume("ddpg"), caplog.text) == ({}, "")
+    else:
+        shutil.copytree(STORED / "ddpg", RUN)
+    if record == "lost":
+        (RUN / GIVEN_CONFIG).unlink()
+    retuned = Path(write("algorithm: {name: ddpg, hidden_sizes: [7]}", "ddpg.yaml"))
+    monkeypatch.setattr(loading, "presets", lambda: presets() | {"ddpg": retuned})
+    assert resume("ddpg") == {}
+    assert "The run keeps its own settings" in caplog.text
+    assert resume("ddpg", {"algorithm.tau": 0.5}) == {"algorithm.tau": 0.5}
+    with pytest.raises(InputError, match="trained with ddpg, so it cannot resume with ppo"):
+        resume("ppo")
+    # As a file it is the user's, unless its value may be one that a flag replaced.
+    assert resume(retuned).get("algorithm.hidden_sizes") == (None if record == "lost" else [7])
+
+
+def test_a_preset_resumes_with_the_algorithm_that_a_flag_gave_it(monkeypatch):
+    preset = Path(write("algorithm: {name: sac}"))
+    monkeypatch.setattr(loading, "presets", lambda: {"task": preset})
+    start("task", {"algorithm.name": "ppo"})
+    assert resume("task") == {}
+
+
+def test_edits_made_before_a_resume_by_preset_still_apply_after_it():
+    start(write("algorithm: {tau: 0.5}\nlog_interval: 7"), {"log_interval": 9})
+    write("algorithm: {tau: 0.25}\nlog_interval: 7")
+    assert resume("sac") == {}
+    assert resume("mine.yaml") == {"algorithm.tau": 0.25}
+
+
+def test_a_changed_translation_is_no_edit_and_real_edits_apply(monkeypatch):
+    start(write(THEIRS), {"engine.width": 5, "float_image_order": "chw"})
+    assert read_record(RUN)["config"] == read_config("mine.yaml").document.data
+
+    ppo = behaviors._ppo
+    monkeypatch.setattr(behaviors, "_ATTENTION_SIZE", 32)
+    monkeypatch.setattr(
+        behaviors, "_ppo", lambda *given: ppo(*given) | {"clip": 2 * given[1].epsilon}
+    )
+    assert resume("mine.yaml") == {"engine.width": 84}  # flags lapse, as with that tool
+    assert resume(write(THEIRS + "  B: {}")) == {}  # it inherits all that it had
+    own = "per_behavior.A.algorithm"
+    edited = THEIRS.replace("0.01", "0.02").replace("0.3", "0.25") + "  B: {}"
+    rates = {f"{own}.learning_rate": 0.02, f"{own}.critic_learning_rate": 0.02}
+    assert resume(write(edited)) == rates | {f"{own}.clip": 0.5}
+    assert resume("mine.yaml", {"algorithm.attention_size": 32}) == {"algorithm.attention_size": 32}
+    assert (
+        resume(write(edited.replace(", gail: {demo_path: a.demo}", "")))[f"{own}.gail.path"] is None
+    )
+
+
+def test_their_file_finds_its_recording_in_a_project_that_has_moved():
+    start(write(THEIRS))
+    stored = RUN / CONFIGURATION
+    stored.write_text(re.sub(r"private:\w+:a.demo", "/before/a.demo", stored.read_text()))
+    assert resume("mine.yaml") == {"per_behavior.A.algorithm.gail.path": "a.demo"}
+
+
+def test_a_released_run_of_their_file_keeps_its_meaning_and_takes_edits(monkeypatch):
+    shutil.copytree(STORED / "mlagents", RUN)
+    monkeypatch.setattr(behaviors, "_ATTENTION_SIZE", 32)
+    text = (STORED / "mlagents.yaml").read_text().replace("0.0005", "0.001")
+    rates = {"algorithm.learning_rate": 0.001, "algorithm.critic_learning_rate": 0.001}
+    assert resume(write(text)) == rates
+    assert resume("mine.yaml") == resume(RUN / CONFIGURATION) == resume("mine.yaml") == {}
+    kept = load_settings(RUN / CONFIGURATION)
+    assert (kept.float_image_order, kept.algorithm.action_ratios) == ("hwc", "joint")
+
+    moved = {"algorithm.action_ratios": "separate", "float_image_order": "auto"}
+    assert resume("mine.yaml", moved) == moved
+    assert resume("mine.yaml") == {}
+
+
+def test_a_record_of_a_later_format_is_refused():
+    start("sac")
+    (RUN / GIVEN_CONFIG).write_text('{"format_version": 99}')
+    with pytest.raises(InputError, match=r"given_config.json has format_version 99.*Upgrade"):
+        resume("sac")

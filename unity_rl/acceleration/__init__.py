@@ -1,1 +1,0 @@
-"""Running the same tensor operations again and again, with less overhead than eager mode."""

@@ -1,0 +1,1 @@
+"""Where experience waits to be learned from: the rollout buffer, and replay."""

@@ -1,0 +1,166 @@
+"""The process that talks to Ray for the trainer, which Ray calls a driver.
+
+When its cluster dies, Ray ends a driver from C++, with no exception to catch. It also takes over
+signals, and tells the cluster a driver's command line. So the trainer, which holds the weights, is
+not the driver. This process passes its messages on as bytes, and never loads torch.
+"""
+
+import contextlib
+import logging
+import os
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Any
+
+import ray
+from ray._private.node import Node
+from ray._private.state import available_resources_per_node
+from ray.exceptions import RayError, RayTaskError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from unity_rl.distributed.actor import Actor
+from unity_rl.distributed.build_transfer import BuildArchive, pack
+from unity_rl.distributed.connecting import CLOSING_SECONDS, LOCAL, cannot_join
+from unity_rl.distributed.messages import Answer, MessagePipe
+from unity_rl.errors import RunError, UnityRLError
+from unity_rl.unity.watchdog import wait_for_parent
+
+_QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
+# Ray would kill an actor's guardian, and not the game beneath a launcher script.
+_SPARE_CHILDREN = {"env_vars": {"RAY_kill_child_processes_on_worker_exit": "false"}}
+
+
+class Driver:
+    """Actors are known by the numbers that the trainer gives them."""
+
+    def __init__(self, reply: Callable[[Any], None]) -> None:
+        self._reply = reply
+        self._actors: dict[int, tuple[Any, SimpleQueue[Any]]] = {}  # handles, and calls under way
+        self._parcel: BuildArchive | None = None
+        self._weights: Any = None  # in the object store
+
+    def use_paths(self, module_paths: list[str], script: str) -> None:
+        """Ray lets actors import from the folder of the user's script."""
+        sys.path[:], sys.argv[0] = module_paths, script
+
+    def start(self, cpus: int) -> None:
+        """On the main thread: on Linux, Ray's processes die with the thread that started them."""
+        # With the dashboard and statistics off, that server still asks the network which cloud
+        # this is. It has no other work here.
+        setattr(Node, "start_api_server", lambda *_, **__: None)  # noqa: B010
+        try:
+            options = {"include_dashboard": False, "_node_ip_address": "127.0.0.1", **_QUIET}
+            ray.init(LOCAL, num_cpus=cpus, num_gpus=0, **options)
+        except Exception as error:
+            raise RunError(
+                f"Ray did not start: {error}. Leave out --ray to train without."
+            ) from error
+        self._report_nodes()
+
+    def join(self, address: str, runtime_env: dict[str, Any] | None) -> None:
+        try:
+            ray.init(address, runtime_env=runtime_env, **_QUIET)
+        except Exception as error:
+            raise cannot_join(address, str(error).strip()) from error
+        self._report_nodes()
+
+    def ship(self, files: dict[str, Path], program: str) -> None:
+        self._parcel = pack(files, program)
+        self._reply(len(self._parcel.parts))
+
+    def create(self, actor: int, node: str | None, cpus: float, assignment: bytes) -> None:
+        strategy = NodeAffinitySchedulingStrategy(node, soft=True) if node else "SPREAD"
+        options: dict[str, Any] = {
+            "num_cpus": cpus,
+            "scheduling_strategy": strategy,
+            "runtime_env": _SPARE_CHILDREN,
+        }
+        calls: SimpleQueue[Any] = SimpleQueue()
+        self._actors[actor] = ray.remote(**options)(Actor).remote(assignment, self._parcel), calls
+        threading.Thread(target=self._forward, args=(actor, calls), daemon=True).start()
+
+    def publish(self, weights: bytes) -> None:
+        self._weights = ray.put(weights)
+
+    def work(self, actor: int, orders: bytes) -> None:
+        handle, calls = self._actors[actor]
+        calls.put(handle.work.remote(orders, self._weights))
+
+    def close(self, actor: int) -> None:
+        handle, calls = self._actors[actor]
+        calls.put(handle.close.remote())
+
+    def kill(self, actor: int) -> None:
+        """Its guardians then end its players and remove its folder."""
+        handle, calls = self._actors.pop(actor)
+        calls.put(None)
+        ray.kill(handle)
+
+    def quit(self) -> None:
+        parcel, had_actors = self._parcel, bool(self._actors)
+        with contextlib.suppress(RayError):
+            for actor in list(self._actors):
+                self.kill(actor)
+            if parcel and had_actors:
+                _on_every_node(parcel.discard)
+        ray.shutdown()
+
+    def _report_nodes(self) -> None:
+        free = {node: each.get("CPU", 0) for node, each in available_resources_per_node().items()}
+        self._reply((free, ray.get_runtime_context().get_node_id()))
+
+    def _forward(self, actor: int, calls: SimpleQueue[Any]) -> None:
+        while (call := calls.get()) is not None:
+            try:
+                self._reply(Answer(actor, ray.get(call)))
+            except Exception as error:
+                text = str(error).strip() or repr(error)
+                cause = text.splitlines()[-1 if isinstance(error, RayTaskError) else 0].strip()
+                self._reply(Answer(actor, None, text, cause))
+
+
+def _on_every_node(function: Callable[[], None]) -> None:
+    task = ray.remote(num_cpus=0)(lambda: function())
+    nodes = [node["NodeID"] for node in ray.nodes() if node["Alive"]]
+    places = (NodeAffinitySchedulingStrategy(node, soft=False) for node in nodes)
+    calls = [task.options(scheduling_strategy=each).remote() for each in places]
+    ray.wait(calls, num_returns=len(calls), timeout=CLOSING_SECONDS)
+
+
+def _end_with(trainer: int, pipe: MessagePipe) -> None:
+    wait_for_parent(trainer, pipe.reader)
+    pipe.stop_receiving()
+    time.sleep(2 * CLOSING_SECONDS)
+    os._exit(1)  # the main thread is stuck in Ray
+
+
+def _serve(trainer: int) -> None:
+    pipe = MessagePipe(os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb"))
+    # Ray's own processes must not inherit the pipes, nor its printing reach them.
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    threading.Thread(target=_end_with, args=(trainer, pipe), daemon=True).start()
+    driver = Driver(pipe.send)
+    with contextlib.suppress(EOFError):
+        while (message := pipe.receive())[0] != "quit":
+            try:
+                getattr(driver, message[0])(*message[1:])
+            except UnityRLError as error:
+                pipe.send(error)
+            except Exception as error:
+                pipe.send(RunError(f"Ray failed: {error}\nCheck 'ray status', then add --resume."))
+    driver.quit()
+
+
+if __name__ == "__main__":
+    try:
+        _serve(int(sys.argv[1]))
+    except Exception:
+        traceback.print_exc()
+    finally:
+        os._exit(0)  # threads may still be waiting for Ray or for the pipe

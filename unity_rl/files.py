@@ -1,0 +1,82 @@
+"""Paths, text and files as users give them."""
+
+import codecs
+import contextlib
+import os
+import re
+from pathlib import Path
+
+from unity_rl.errors import InputError
+
+
+def user_path(path: str | os.PathLike[str]) -> Path:
+    """With ``~`` expanded. ``Path.expanduser`` raises on a file whose name merely starts so."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    """Drop the control characters that a terminal would act on."""
+    return _CONTROL_CHARACTERS.sub("", text)
+
+
+def decode(content: bytes) -> str:
+    """A text file, in whichever encoding an editor or a spreadsheet saved it."""
+    utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = content.decode("utf-16" if utf16 else "utf-8-sig")
+    except UnicodeDecodeError:
+        text = content.decode("cp1252", errors="replace")  # what older Windows programs save
+    return text.rstrip("\x1a")
+
+
+_LFS_POINTER = b"version https://git-lfs.github.com/spec/"
+_WEB_PAGES = (b"<!doctype html", b"<html")
+_GIVE_THE_ONNX = "Give the .onnx file that it was made from, or export one from its run."
+_ARCHIVE = "an archive", "Unpack it first."
+_WORKBOOK = "a spreadsheet", "Save an action table as CSV."
+_CONFIG = "a config", "'unity-rl train' and 'unity-rl check' take one."
+# What each is, and what to do with it.
+_BY_SUFFIX = {
+    ".nn": (
+        "a Barracuda model from the TensorFlow versions of ML-Agents",
+        "Only Unity can play it. Train again to get an .onnx file.",
+    ),
+    ".sentis": ("a model in Sentis's own format", f"Only Unity can play it. {_GIVE_THE_ONNX}"),
+    ".meta": ("Unity's note on an asset", "Give the asset itself, without .meta."),
+    ".onnx": ("an ONNX model", "'unity-rl eval' plays it. To train on, give the run's folder."),
+    ".pt": ("a checkpoint", "Give its run's folder; eval and export also take --checkpoint."),
+    ".demo": ("a recording", "'unity-rl inspect' describes it, and a config can learn from it."),
+    **dict.fromkeys((".yaml", ".yml"), _CONFIG),
+    **dict.fromkeys((".xlsx", ".xls", ".ods", ".numbers"), _WORKBOOK),
+    **dict.fromkeys((".zip", ".7z", ".rar", ".gz", ".tgz", ".tar"), _ARCHIVE),
+}
+
+
+def refuse_wrong_file(path: Path, wanted: str) -> None:
+    """``wanted`` is in words, such as ``a checkpoint``. Any other fault is left to the reader."""
+    if not os.path.isfile(path):  # noqa: PTH113 (never raises)
+        return
+    kind, advice = _BY_SUFFIX.get(path.suffix.lower(), (wanted, ""))
+    if kind != wanted:
+        raise InputError(f"{path} is {kind}, not {wanted}. {advice}")
+    refuse_placeholder(path)
+
+
+def refuse_placeholder(path: Path) -> None:
+    """What a clone or a download leaves under the name of the real file."""
+    start = b""
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        start = file.read(256).lstrip().lower()
+    if start.startswith(_LFS_POINTER):
+        raise InputError(
+            f"{path} is a Git LFS pointer: a few lines that stand in for the real file. Install "
+            "Git LFS, and run 'git lfs pull' in a clone of its repository."
+        )
+    if start.startswith(_WEB_PAGES):
+        raise InputError(
+            f"{path} is a web page that was saved under the file's name. Download the file "
+            "itself, with the site's Raw or Download button."
+        )

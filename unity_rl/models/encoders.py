@@ -1,0 +1,186 @@
+"""From a behaviour's sensors to one vector of features."""
+
+import copy
+import itertools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from unity_rl.errors import InputError
+from unity_rl.models.layers import EntityEncoder, HyperLayer, are_long, trim_slots
+from unity_rl.models.normalizers import ObservationNormalizer, Outlier
+from unity_rl.settings.algorithms import LearningSettings
+from unity_rl.tape import FastStep, Inputs, Result, map_tensors
+from unity_rl.types import Sensor, Spec
+
+# Convolutions as (channels, kernel, stride, padding), then the width of the dense layer.
+_NATURE = ([(32, 8, 4, 0), (64, 4, 2, 0), (64, 3, 1, 0)], 512)  # Mnih et al., 2015
+_SMALL = ([(16, 8, 4, 0), (32, 4, 2, 0)], 128)
+_SMALL_FOR_GRIDS = ([(16, 3, 1, 1), (32, 3, 2, 1)], 128)
+_MATCH3 = ([(35, 3, 1, 0), (144, 3, 1, 0)], 128)
+_STACKS = {"nature": _NATURE, "match3": _MATCH3, "fully_connected": ([], 128), "resnet": ([], 128)}
+_RESNET_CHANNELS = (16, 32, 32)  # Espeholt et al., 2018
+_SMALLEST_SIDES = {"nature": 36, "resnet": 15, "match3": 5}
+_SMALLEST_SIDE_FOR_STRIDES = 32
+_ROWS_AT_ONCE = 1024
+_LARGEST_PIXEL = 1e9  # the last layer's norm bounds what a stray value does, unless it overflows
+
+
+class Residual(nn.Sequential):
+    def __init__(self, channels: int) -> None:
+        first, second = (nn.Conv2d(channels, channels, 3, padding=1) for _ in range(2))
+        super().__init__(nn.ReLU(), first, nn.ReLU(), second)
+
+    def forward(self, values: Tensor) -> Tensor:
+        return values + super().forward(values)
+
+
+class ImageEncoder(nn.Module):
+    def __init__(self, sensor: Sensor, kind: str) -> None:
+        super().__init__()
+        channels, *sides = sensor.shape
+        if min(sides) < _SMALLEST_SIDES.get(kind, 1):
+            raise InputError(
+                f"Sensor '{sensor.name}' is {sides[1]} wide and {sides[0]} high, and the {kind} "
+                f"CNN needs {_SMALLEST_SIDES[kind]}. Set algorithm.visual_encoder to small."
+            )
+        small = _SMALL if min(sides) >= _SMALLEST_SIDE_FOR_STRIDES else _SMALL_FOR_GRIDS
+        convolutions, self.size = _STACKS.get(kind, small)
+        layers: list[nn.Module] = []
+        if kind == "resnet":
+            for outputs in _RESNET_CHANNELS:
+                layers += [nn.Conv2d(channels, outputs, 3, padding=1), nn.MaxPool2d(3, 2)]
+                layers += [Residual(outputs), Residual(outputs)]
+                channels, sides = outputs, [(side - 3) // 2 + 1 for side in sides]
+            layers.append(nn.ReLU())
+        for outputs, kernel, stride, padding in convolutions:
+            layers += [nn.Conv2d(channels, outputs, kernel, stride, padding), nn.ReLU(inplace=True)]
+            channels = outputs
+            sides = [(side + 2 * padding - kernel) // stride + 1 for side in sides]
+        # The norm gives the features the unit scale of the normalised vectors beside them.
+        dense = nn.Linear(channels * sides[0] * sides[1], self.size)
+        norm = nn.LayerNorm(self.size, elementwise_affine=False)
+        self.layers = nn.Sequential(*layers, nn.Flatten(), dense, norm)
+        for layer in self.layers:
+            if isinstance(layer, nn.Conv2d | nn.Linear) and layer.bias is not None:
+                # Torch's default shrinks a sparse picture until only the biases are left.
+                nn.init.kaiming_uniform_(layer.weight, nonlinearity="relu")
+                nn.init.zeros_(layer.bias)
+
+    def forward(self, images: Tensor) -> Tensor:
+        """[batch, channels, height, width], as bytes or floats, to [batch, size]"""
+        if images.is_floating_point():
+            return self.layers(images.clamp(-_LARGEST_PIXEL, _LARGEST_PIXEL))
+        return self.layers(images * (1 / 255))
+
+
+class Encoder(nn.Module):
+    """Vectors are joined and normalised, each image goes through a CNN of its own, and entities
+    through attention. What a goal makes of all these comes last."""
+
+    def __init__(self, spec: Spec, settings: LearningSettings) -> None:
+        super().__init__()
+        sensors, normalize = spec.sensors, settings.normalize_observations
+        attends = settings.entity_encoder == "attention"
+        self.images = [index for index, sensor in enumerate(sensors) if sensor.is_image]
+        self.lists = [i for i, each in enumerate(sensors) if attends and each.role == "entities"]
+        self.vectors = [i for i in range(len(sensors)) if i not in self.images + self.lists]
+        self._slots = [sensors[index].shape[0] for index in self.lists]
+        sizes = [sensors[index].size for index in self.vectors]
+        self.normalizer = ObservationNormalizer(sum(sizes), normalize)
+        encoders = [ImageEncoder(sensors[index], settings.visual_encoder) for index in self.images]
+        self.image_encoders = nn.ModuleList(encoders)
+        sizes += [encoder.size for encoder in encoders]
+        self.size = sum(sizes)
+
+        self.entities = self.hyper = None
+        if self.lists:
+            widths = [sensors[index].shape[1] for index in self.lists]
+            self.entities = EntityEncoder(widths, self.size, settings.attention_size, normalize)
+            self.size += settings.attention_size
+        ends = itertools.accumulate(sizes)
+        self.goal_columns = [
+            slice(end - size, end)
+            for index, size, end in zip(self.vectors + self.images, sizes, ends, strict=True)
+            if sensors[index].role == "goal"
+        ]
+        if self.goal_columns and settings.goal_conditioning == "hyper":
+            self.hyper = HyperLayer(self.size, sum(c.stop - c.start for c in self.goal_columns))
+            self.size += self.hyper.size
+
+    def forward(self, observations: Sequence[Tensor]) -> Tensor:
+        parts = [self.normalizer([observations[i] for i in self.vectors])] if self.vectors else []
+        if self.images:
+            for index, encoder in zip(self.images, self.image_encoders, strict=True):
+                parts.append(encoder(observations[index]))
+        if self.entities is not None:
+            lists = [observations[index] for index in self.lists]
+            parts.append(self.entities(lists, _joined(parts) if parts else None))
+        features = _joined(parts)
+        if self.hyper is None:
+            return features
+        goals = _joined([features[:, columns] for columns in self.goal_columns])
+        return torch.cat([features, self.hyper(features, goals)], dim=1)
+
+    def observe(self, observations: Sequence[np.ndarray]) -> dict[int, Outlier]:
+        """Count one batch. Returns outliers by sensor, each with its column within that sensor."""
+        outliers = {}
+        if self.vectors and (
+            found := self.normalizer.update([observations[i] for i in self.vectors])
+        ):
+            widths = [observations[index][0].size for index in self.vectors]
+            columns = [
+                (i, c) for i, width in zip(self.vectors, widths, strict=True) for c in range(width)
+            ]
+            sensor, column = columns[found.column]
+            outliers[sensor] = Outlier(column, found.value)
+        if self.entities is not None:
+            of_lists = self.entities.observe([observations[index] for index in self.lists])
+            outliers |= {i: each for i, each in zip(self.lists, of_lists, strict=True) if each}
+        return outliers
+
+    def repeat(
+        self,
+        repeater: FastStep,
+        function: Callable[[Inputs], Result],
+        batch: Inputs,
+        key: Hashable = None,
+    ) -> Result:
+        """Call a function that reads the batch with this encoder or a twin of it.
+
+        A recording has fixed shapes, so the empty slots of lists are left out beforehand.
+        """
+        if not self.lists:
+            return repeater(function, batch, key)
+        found = _observations_in(batch)
+        trimmed: dict[int, Tensor] = {}
+        for index, slots in zip(self.lists, self._slots, strict=True):
+            lists = [observations[index] for observations in found]
+            trimmed |= zip(map(id, lists), trim_slots(lists, slots), strict=True)
+        batch = map_tensors(lambda tensor: trimmed.get(id(tensor), tensor), batch)
+        if are_long([trimmed[id(found[0][index])] for index in self.lists]):
+            return map_tensors(Tensor.detach, function(batch))
+        return repeater(function, batch, key)
+
+    def rows_at_once(self, batch_size: int) -> int:
+        """For a pass without gradients, which must not need more memory than an update does."""
+        return min(batch_size, _ROWS_AT_ONCE) if self.images or self.lists else _ROWS_AT_ONCE
+
+    def twin(self) -> "Encoder":
+        """A copy with weights of its own, which shares this one's normalisers."""
+        shared = (each for each in self.modules() if isinstance(each, ObservationNormalizer))
+        return copy.deepcopy(self, {id(each): each for each in shared})
+
+
+def _observations_in(batch: Any) -> list[list[Tensor]]:
+    """A batch is a list that starts with its observations, or a tuple that holds such lists."""
+    if isinstance(batch, tuple):
+        return [each for field in batch for each in _observations_in(field)]
+    return [batch] if isinstance(batch, list) and batch else []
+
+
+def _joined(parts: list[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)

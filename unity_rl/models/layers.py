@@ -1,0 +1,289 @@
+"""The parts that networks are built from: dense layers, an LSTM, a hypernetwork and attention."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from unity_rl.buffers.sequences import Windows
+from unity_rl.models.normalizers import ObservationNormalizer, Outlier
+from unity_rl.settings.algorithms import OffPolicySettings
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "relu": torch.relu_,
+    "tanh": torch.tanh,
+}
+
+
+class MLP(nn.Module):
+    def __init__(
+        self,
+        inputs: int,
+        hidden_sizes: Sequence[int],
+        outputs: int,
+        activation: str,
+        layer_norm: bool = False,
+    ) -> None:
+        super().__init__()
+        self.activation = activation
+        self.layer_norm = layer_norm
+        sizes = [inputs, *hidden_sizes]
+        self.layers = nn.ModuleList(nn.Linear(*pair) for pair in itertools.pairwise(sizes))
+        self.head = nn.Linear(sizes[-1], outputs)
+
+    def forward(self, values: Tensor) -> Tensor:
+        return self.head(self.body(values))
+
+    def body(self, values: Tensor) -> Tensor:
+        return _hidden(values, self.layers, ACTIVATIONS[self.activation], self.layer_norm)
+
+    @torch.no_grad()
+    def start_near_zero(self) -> None:
+        """An untrained actor then has no preference."""
+        self.head.weight *= 0.01
+        self.head.bias.zero_()
+
+
+class StackedMLP(nn.Module):
+    """Several independent networks over one input, run as one batched product per layer."""
+
+    def __init__(
+        self,
+        members: int,
+        inputs: int,
+        hidden_sizes: Sequence[int],
+        outputs: int,
+        activation: str,
+        layer_norm: bool,
+        bf16: bool = False,
+    ) -> None:
+        super().__init__()
+        self._bf16 = bf16
+        self._members = members
+        self._activation = ACTIVATIONS[activation]
+        self._layer_norm = layer_norm
+        sizes = itertools.pairwise([inputs, *hidden_sizes, outputs])
+        self.layers = nn.ModuleList(_StackedLinear(members, *pair) for pair in sizes)
+
+    def forward(self, values: Tensor) -> Tensor:
+        """[batch, inputs] to [members, batch, outputs]"""
+        values = values.expand(self._members, -1, -1)
+        *hidden_layers, output_layer = self.layers
+        if self._bf16 and hidden_layers:
+            # The output stays float32: 8 bits would be coarser than most TD errors.
+            with torch.autocast(values.device.type, torch.bfloat16, cache_enabled=False):
+                hidden = _hidden(values, hidden_layers, self._activation, self._layer_norm)
+            return output_layer(hidden.float())
+        return output_layer(_hidden(values, hidden_layers, self._activation, self._layer_norm))
+
+
+def make_critics(
+    count: int, inputs: int, outputs: int, settings: OffPolicySettings, bf16: bool
+) -> StackedMLP:
+    layers = settings.hidden_sizes, outputs, settings.activation, settings.layer_norm
+    return StackedMLP(count, inputs, *layers, bf16)
+
+
+def _hidden(
+    values: Tensor,
+    layers: Iterable[nn.Module],
+    activation: Callable[[Tensor], Tensor],
+    layer_norm: bool,
+) -> Tensor:
+    for layer in layers:
+        values = layer(values)
+        if layer_norm:
+            values = functional.layer_norm(values, values.shape[-1:])
+        values = activation(values)
+    return values
+
+
+class _StackedLinear(nn.Module):
+    def __init__(self, members: int, inputs: int, outputs: int) -> None:
+        super().__init__()
+        bound = inputs**-0.5  # as in nn.Linear
+        self.weight = nn.Parameter(torch.empty(members, inputs, outputs).uniform_(-bound, bound))
+        self.bias = nn.Parameter(torch.empty(members, 1, outputs).uniform_(-bound, bound))
+
+    def forward(self, values: Tensor) -> Tensor:
+        return torch.baddbmm(self.bias, values, self.weight)
+
+
+class Memory(nn.Module):
+    """A state is [output, cell], so each is half of ``size``, as in Unity's own models."""
+
+    def __init__(self, inputs: int, size: int) -> None:
+        super().__init__()
+        self.size, self.width = size, size // 2
+        self.embedding = nn.Linear(inputs, self.width)
+        # The gates are in ONNX's order: input, output, forget, and then the new content.
+        self.from_input = nn.Linear(self.width, 4 * self.width)
+        self.from_output = nn.Linear(self.width, 4 * self.width, bias=False)
+        nn.init.orthogonal_(self.from_output.weight)
+        with torch.no_grad():
+            # Cells start with spans of 2 to 64 steps (Tallec and Ollivier, arXiv:1804.11188).
+            self.from_input.bias.zero_()
+            self.from_input.bias.chunk(4)[2].copy_(torch.linspace(1, 63, self.width).log())
+
+    def forward(
+        self, features: Tensor, states: Tensor, windows: Windows[Tensor] | None = None
+    ) -> Tensor:
+        """Each row's state after its step. Within a window, only a run's first state is read."""
+        gates = self.from_input(functional.silu(self.embedding(features)))
+        if windows is None:
+            return torch.cat(self._step(gates, *states.chunk(2, dim=1)), dim=1)
+
+        def laid_out(values: Tensor) -> Tensor:
+            return values.index_select(0, windows.rows.flatten()).view(*windows.rows.shape, -1)
+
+        stored_outputs, stored_cells = laid_out(states).chunk(2, dim=2)  # [length, windows, width]
+        outputs, cells = [stored_outputs[0]], [stored_cells[0]]
+        for step, step_gates in enumerate(laid_out(gates).unbind()):
+            starts = windows.starts[step, :, None]
+            output, cell = self._step(
+                step_gates,
+                torch.where(starts, stored_outputs[step], outputs[-1]),
+                torch.where(starts, stored_cells[step], cells[-1]),
+            )
+            outputs.append(output)
+            cells.append(cell)
+        grid = torch.cat([torch.cat(outputs[1:]), torch.cat(cells[1:])], dim=1)
+        return grid.index_select(0, windows.places)
+
+    def _step(self, gates: Tensor, output: Tensor, cell: Tensor) -> tuple[Tensor, Tensor]:
+        """c' = f c + i tanh g, and h' = o tanh c'"""
+        gates = torch.addmm(gates, output, self.from_output.weight.T)
+        valves, content = gates.split_with_sizes([3 * self.width, self.width], dim=1)
+        admit, show, keep = valves.sigmoid().chunk(3, dim=1)
+        cell = torch.addcmul(keep * cell, admit, content.tanh())
+        return show * cell.tanh(), cell
+
+
+WIDTH = 32
+CODES = 16
+
+
+class HyperLayer(nn.Module):
+    """A dense layer whose weights the goal makes: W(g) = Σ_k z_k(g) W_k."""
+
+    size = WIDTH
+
+    def __init__(self, inputs: int, goal_size: int) -> None:
+        super().__init__()
+        self.embedding = nn.Linear(inputs, WIDTH)
+        self.code = nn.Linear(goal_size, CODES)
+        self.bases = nn.Linear(WIDTH, CODES * WIDTH)
+
+    def forward(self, features: Tensor, goals: Tensor) -> Tensor:
+        # Mixing the outputs of the W_k is the same, and needs no matrix for each agent.
+        outputs = self.bases(functional.silu(self.embedding(features))).view(-1, CODES, WIDTH)
+        mixed = (self.code(goals)[:, :, None] * outputs).sum(dim=1)
+        return functional.layer_norm(mixed, (WIDTH,))
+
+
+HEADS = 4
+ABSENT_SCORE = -1e6  # finite, so that an empty set gives no NaN
+EMPTY_BELOW = 1e-30  # a row's sum of squares
+_SLOT_STEP = 4  # lists are cut to a multiple of this, so that a few recorded shapes serve them all
+_MOST_SLOTS_TOGETHER = 32
+
+
+class SetAttention(nn.Module):
+    """One block of residual self-attention (Vaswani et al., 2017), and the mean over members."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.size = size
+        self.queries_keys_values = nn.Linear(size, 3 * size)
+        self.output = nn.Linear(size, size)
+
+    def forward(self, members: Tensor, present: Tensor) -> Tensor:
+        """[batch, members, size] and [batch, members] of 0 or 1, to [batch, size]"""
+        batch, count, size = members.shape
+        members = functional.layer_norm(members, (size,))
+        parts = self.queries_keys_values(members).view(batch, count, 3, HEADS, -1)
+        queries, keys, values = parts.permute(2, 0, 3, 1, 4).unbind()  # [batch, heads, members, ·]
+        penalties = (ABSENT_SCORE * (1 - present))[:, None, None]
+        if count > _MOST_SLOTS_TOGETHER:  # this kernel never holds the scores of all pairs
+            mixed = functional.scaled_dot_product_attention(queries, keys, values, penalties)
+        else:
+            scores = torch.add(penalties, queries @ keys.mT, alpha=(size // HEADS) ** -0.5)
+            mixed = scores.softmax(dim=3) @ values
+        mixed = mixed.transpose(1, 2).reshape(batch, count, size)
+        members = functional.layer_norm(members + self.output(mixed), (size,))
+        shares = present / (present.sum(dim=1, keepdim=True) + 1e-7)
+        return (members * shares[:, :, None]).sum(dim=1)
+
+
+class EntityEncoder(nn.Module):
+    """The rows of every BufferSensor, as one set. Rows of zeros are its padding."""
+
+    def __init__(self, widths: Sequence[int], context: int, size: int, normalize: bool) -> None:
+        """``context`` is the size of the agent's other features, which each row gets to see."""
+        super().__init__()
+        self.normalizers = nn.ModuleList(ObservationNormalizer(each, normalize) for each in widths)
+        self.embeddings = nn.ModuleList(nn.Linear(width, size) for width in widths)
+        self.context = nn.Linear(context, size, bias=False) if context else None
+        self.attention = SetAttention(size)
+
+    def forward(self, sensors: Sequence[Tensor], context: Tensor | None) -> Tensor:
+        """Long lists are read in groups of like length, so that one full list slows no other."""
+        if not are_long(sensors):
+            return self._attend(sensors, context)
+        counts = torch.cat(list(map(is_filled, sensors)), dim=1).sum(dim=1)
+        classes = counts.clamp(min=_MOST_SLOTS_TOGETHER // 2).float().log2().ceil()
+        groups, parts = [(classes == each).nonzero().flatten() for each in classes.unique()], []
+        for group in groups:
+            lists = [trim_slots([rows[group]], rows.shape[1])[0] for rows in sensors]
+            parts.append(self._attend(lists, None if context is None else context[group]))
+        return torch.cat(parts).index_select(0, torch.cat(groups).argsort())
+
+    def _attend(self, sensors: Sequence[Tensor], context: Tensor | None) -> Tensor:
+        embedded = [
+            embedding(normalizer([rows.flatten(0, 1)])).view(*rows.shape[:2], -1)
+            for rows, normalizer, embedding in zip(
+                sensors, self.normalizers, self.embeddings, strict=True
+            )
+        ]
+        members = torch.cat(embedded, dim=1)
+        if self.context is not None:
+            members = members + self.context(context)[:, None]
+        present = torch.cat(list(map(is_filled, sensors)), dim=1)
+        return self.attention(functional.silu(members), present.float())
+
+    def observe(self, sensors: Sequence[np.ndarray]) -> list[Outlier | None]:
+        outliers = []
+        for rows, normalizer in zip(sensors, self.normalizers, strict=True):
+            assert isinstance(normalizer, ObservationNormalizer)
+            outliers.append(normalizer.update([rows[rows.any(axis=2)]]))
+        return outliers
+
+
+def is_filled(rows: Tensor) -> Tensor:
+    """[batch, slots, width] to [batch, slots]"""
+    return rows.square().sum(dim=2) >= EMPTY_BELOW
+
+
+def are_long(sensors: Sequence[Tensor]) -> bool:
+    """If so, the operations that read them depend on their values, and cannot be recorded."""
+    return sum(rows.shape[1] for rows in sensors) > _MOST_SLOTS_TOGETHER
+
+
+def trim_slots(batches: Sequence[Tensor], declared: int) -> list[Tensor]:
+    """Batches of one sensor, with the filled slots first and few more than the fullest needs."""
+    masks = list(map(is_filled, batches))
+    fullest = max(int(mask.sum(dim=1).max()) for mask in masks)
+    needed = max(math.ceil(fullest / _SLOT_STEP), 1) * _SLOT_STEP
+    slots = min(needed, declared) if declared > 2 * _SLOT_STEP else declared
+    trimmed = []
+    for rows, mask in zip(batches, masks, strict=True):
+        if mask[:, slots:].any():
+            order = mask.argsort(dim=1, descending=True, stable=True)[:, :slots, None]
+            rows = rows.gather(1, order.expand(-1, -1, rows.shape[2]))
+        trimmed.append(functional.pad(rows, (0, 0, 0, slots - rows.shape[1])))  # or cut
+    return trimmed

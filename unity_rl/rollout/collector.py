@@ -1,0 +1,298 @@
+"""A pool, trackers and policies together: actions go out, transitions and episodes come back."""
+
+import functools
+import logging
+import math
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Protocol
+
+import numpy as np
+
+from unity_rl.errors import DivergedError, RunError
+from unity_rl.pools.base import EnvPool
+from unity_rl.rollout.exploration import Noise, Warmup
+from unity_rl.rollout.teams import TeamSplitter, behavior_of
+from unity_rl.rollout.tracker import Tracker
+from unity_rl.rollout.transitions import Episode, Transitions
+from unity_rl.types import Actions, Spec, Statistic, Steps, key_ids, key_workers
+
+logger = logging.getLogger(__name__)
+
+WINDOW_BATCHES = 10_000
+# Broken physics often stays broken until its episode ends, and that is still one fault. The run
+# stops when the window holds any of these (faulty batches, batches that dropped an episode).
+LIMITS = ((0, 20), (100, 3), (2000, 0))
+_WARNINGS_IN_WINDOW = 5
+
+
+class FaultMonitor:
+    """Watches one behaviour, and stops the run when faults are the rule and not the exception."""
+
+    def __init__(self, behavior: str, spec: Spec) -> None:
+        self._behavior = behavior
+        self._spec = spec
+        self._now = 0
+        self._faulty_batches: deque[int] = deque()
+        self._dropping_batches: deque[int] = deque()
+
+    def check(self, steps: Steps, already_dropped: Callable[[], np.ndarray]) -> np.ndarray | None:
+        """Which entries are faulty, or None if every value is finite. Masks are [entries] bool."""
+        self._now += 1
+        sent = (steps.rewards, steps.group_rewards, steps.branch_rewards, *steps.observations)
+        arrays = [array for array in sent if array is not None and array.dtype != np.uint8]
+        if all(np.isfinite(array).all() for array in arrays):
+            return None
+        faulty = np.zeros(len(steps), bool)
+        for array in arrays:
+            faulty |= ~np.isfinite(array).all(axis=tuple(range(1, array.ndim)))
+        new = np.flatnonzero(faulty & ~already_dropped())
+        self._report(self._describe(steps, int(new[0] if len(new) else faulty.argmax())), len(new))
+        return faulty
+
+    def _report(self, fault: str, dropped: int) -> None:
+        self._faulty_batches.append(self._now)
+        if dropped:
+            self._dropping_batches.append(self._now)
+        for batches in (self._faulty_batches, self._dropping_batches):
+            while batches and batches[0] <= self._now - WINDOW_BATCHES:
+                batches.popleft()
+        faulty, dropping = len(self._faulty_batches), len(self._dropping_batches)
+        if any(faulty >= limit[0] and dropping >= limit[1] for limit in LIMITS):
+            raise RunError(
+                f"{fault}, and non-finite values keep coming. Look for a division by zero or "
+                "unstable physics where the scene computes this value."
+            )
+        if dropped and dropping <= _WARNINGS_IN_WINDOW:
+            others = f", as are {dropped - 1} more like it" if dropped > 1 else ""
+            logger.warning("%s. Its episode is dropped%s.", fault, others)
+
+    def _describe(self, steps: Steps, row: int) -> str:
+        agent = (
+            f"Behaviour '{self._behavior}', agent {key_ids(steps.keys)[row]} "
+            f"of worker {key_workers(steps.keys)[row]}"
+        )
+        for number, sensor in enumerate(self._spec.sensors):
+            values = steps.observations[number][row].ravel()
+            for index in np.flatnonzero(~np.isfinite(values)):
+                return (
+                    f"{agent}: observation {number} ('{sensor.name}') "
+                    f"is {_name(values[index])} at index {index}"
+                )
+        for label, values in (("reward", steps.rewards), ("group reward", steps.group_rewards)):
+            if not np.isfinite(values[row]):
+                return f"{agent}: the {label} is {_name(values[row])}"
+        return f"{agent}: the reward of a branch is not finite"
+
+
+def _name(value: float) -> str:
+    return "NaN" if np.isnan(value) else "infinite"
+
+
+class ActingPolicy(Protocol):
+    memory_size: int  # per agent. If it has any, that is the last of its observations.
+
+    def act(
+        self, observations: tuple[np.ndarray, ...], forbidden: np.ndarray, explore: bool
+    ) -> Actions: ...
+
+
+@dataclass(frozen=True)
+class Controller:
+    """How one behaviour's actions are chosen."""
+
+    policy: ActingPolicy
+    explore: bool  # whether the policy draws its actions, or gives its best
+    warmup: Warmup | None = None
+    noise: Noise | None = None
+    notes_groups: bool = False  # whether transitions carry a Membership
+    sensor_places: tuple[int, ...] = ()  # see Spec
+
+
+@dataclass(frozen=True)
+class Experience:
+    steps: int
+    transitions: Transitions
+    episodes: list[Episode]  # as they finish
+    scored: list[Episode] = field(default_factory=list)  # later, see Tracker.take_scored
+    open_episodes: int = 0
+    staleness: int | None = None  # under Ray, the updates since the weights that acted
+
+    @classmethod
+    def concatenate(cls, parts: Sequence["Experience"]) -> "Experience":
+        return cls(
+            sum(part.steps for part in parts),
+            Transitions.concatenate([part.transitions for part in parts]),
+            [episode for part in parts for episode in part.episodes],
+            [episode for part in parts for episode in part.scored],
+            max(part.open_episodes for part in parts),
+            max((part.staleness for part in parts if part.staleness is not None), default=None),
+        )
+
+
+class Source(Protocol):
+    """What the training loop gets its experience from: a ``Collector``, or Ray's actors."""
+
+    seconds: dict[str, float]  # where the time of the last collect went
+    exchanges: float  # so far, of a typical player
+
+    def reset(self) -> None: ...
+
+    def forget_episodes(self) -> None: ...
+
+    def note_new_lesson(self) -> None: ...
+
+    def take_statistics(self) -> list[Statistic]: ...
+
+    def collect(self) -> dict[str, Experience]: ...
+
+
+class Collector:
+    def __init__(
+        self,
+        pool: EnvPool,
+        make_controller: Callable[[str, Spec], Controller],
+        max_episode_steps: int | None = None,
+        noise_free_worker: int | None = None,
+        sides: TeamSplitter | None = None,
+    ) -> None:
+        """``make_controller`` is called once for each behaviour, when it first appears."""
+        self.trackers: dict[str, Tracker] = {}
+        self.batches: dict[str, Steps] = {}  # of the last exchange
+        self.seconds: dict[str, float] = {}  # where its time went
+        self.exchanges = 0.0
+        self._pool = pool
+        self._max_episode_steps = max_episode_steps
+        self._noise_free_worker = noise_free_worker
+        self._make_controller = make_controller
+        self._sides = sides
+        self._controllers: dict[str, Controller] = {}
+        self._monitors: dict[str, FaultMonitor] = {}
+        self._has_new_lesson = False
+
+    def reset(self) -> None:
+        self.forget_episodes()
+        self._pool.reset()
+
+    def forget_episodes(self) -> None:
+        for tracker in self.trackers.values():
+            tracker.clear()
+        self._begin_lesson()  # a reset carries the parameters
+
+    def note_new_lesson(self) -> None:
+        """Call once the pool has new parameters. They leave with the next exchange's actions."""
+        self._has_new_lesson = True
+        for tracker in self.trackers.values():
+            tracker.first_of_lesson = math.inf
+
+    def take_statistics(self) -> list[Statistic]:
+        return self._pool.take_statistics()
+
+    def collect(self, received: dict[str, Steps] | None = None) -> dict[str, Experience]:
+        """One exchange with every worker. The players are simulating again when it returns.
+
+        ``received`` is the pool's last ``recv``, for a caller that had to see it first.
+        """
+        started, waited, acting = time.perf_counter(), self._pool.waited_seconds, 0.0
+        batches = self.batches = self._pool.recv() if received is None else received
+        self.exchanges += 1
+        if self._sides:
+            batches = self._sides.split(batches)
+        for worker in self._pool.take_lost_workers():
+            for tracker in self.trackers.values():
+                tracker.forget_worker(worker)
+        seen, slots, faulty, actions = {}, {}, {}, {}
+        for name, steps in batches.items():
+            if name not in self.trackers:
+                self._add_behavior(name)
+            tracker = self.trackers[name]
+            if self._max_episode_steps:
+                steps = batches[name] = tracker.cut_long_episodes(steps, self._max_episode_steps)
+            if places := self._controllers[name].sensor_places:
+                steps = replace(steps, observations=tuple(steps.observations[i] for i in places))
+            slots[name] = tracker.match(steps)
+            is_dropped = functools.partial(tracker.is_dropped, slots[name])
+            faulty[name] = self._monitors[name].check(steps, is_dropped)
+            if self._controllers[name].policy.memory_size:
+                steps = tracker.with_memory(steps, slots[name])
+            seen[name] = steps
+            acting -= time.perf_counter()
+            try:
+                actions[name] = self._act(name, steps, slots[name], faulty[name] is not None)
+            except FloatingPointError as error:
+                symptom = "the policy's output is not finite"
+                raise DivergedError(behavior_of(name), symptom) from error
+            acting += time.perf_counter()
+        self._pool.send(self._sides.merge(actions) if self._sides else actions)
+
+        collected = {}
+        for name, steps in seen.items():
+            tracker = self.trackers[name]
+            outcomes = tracker.record(steps, slots[name], actions[name], faulty[name])
+            collected[name] = Experience(
+                len(actions[name]), *outcomes, tracker.take_scored(), tracker.open_episodes
+            )
+        self._begin_lesson()
+        waited = self._pool.waited_seconds - waited
+        bridge = time.perf_counter() - started - waited - acting
+        self.seconds = {"players": waited, "bridge": bridge, "policy": acting}
+        return collected
+
+    def _begin_lesson(self) -> None:
+        for tracker in self.trackers.values() if self._has_new_lesson else ():
+            tracker.first_of_lesson = tracker.slots.episodes_started
+        self._has_new_lesson = False
+
+    def _refuse_empty_choices(self, name: str, forbidden: np.ndarray) -> None:
+        starts = self._spec(name).branch_starts
+        for branch in np.logical_and.reduceat(forbidden, starts, axis=1).nonzero()[1]:
+            raise RunError(
+                f"An agent of '{behavior_of(name)}' has masked every action of branch {branch}. "
+                "Leave at least one allowed, such as doing nothing."
+            )
+
+    def _spec(self, name: str) -> Spec:
+        return self._pool.specs[behavior_of(name)]
+
+    def _add_behavior(self, name: str) -> None:
+        spec = self._spec(name)
+        controller = self._controllers[name] = self._make_controller(name, spec)
+        spec = spec.in_order(controller.sensor_places)
+        self._monitors[name] = FaultMonitor(behavior_of(name), spec)
+        self.trackers[name] = Tracker(spec, controller.policy.memory_size, controller.notes_groups)
+
+    def _act(self, name: str, steps: Steps, slots: np.ndarray, has_faults: bool) -> Actions:
+        controller = self._controllers[name]
+        count = steps.decision_count
+        rows = slice(None) if count == len(steps) else ~steps.ended
+        slots, forbidden = slots[rows], steps.forbidden[rows]
+        observations = tuple(sensor[rows] for sensor in steps.observations)
+        if has_faults:
+            observations = tuple(np.where(np.isfinite(array), array, 0) for array in observations)
+
+        if forbidden.any():
+            self._refuse_empty_choices(name, forbidden)
+
+        warmup, state = controller.warmup, self.trackers[name].slots
+        # Memory has to follow an episode even while chance plays it.
+        if count <= (warmup.remaining if warmup and not controller.policy.memory_size else 0):
+            actions = Actions.zeros(count, self._spec(name))
+        else:
+            actions = controller.policy.act(observations, forbidden, controller.explore)
+            if actions.memory is not None:
+                state.memory[slots] = actions.memory
+            if controller.noise:
+                controller.noise.perturb(actions, forbidden, state.noise, slots)
+        if warmup and warmup.remaining:
+            random = warmup.act(forbidden, state.noise, slots)
+            actions[: len(random)] = random
+            state.in_warmup[slots[: len(random)]] = True
+
+        if self._noise_free_worker is not None:
+            calm = np.flatnonzero(key_workers(steps.keys[rows]) == self._noise_free_worker)
+            if len(calm):
+                seen = tuple(sensor[calm] for sensor in observations)
+                actions[calm] = controller.policy.act(seen, forbidden[calm], explore=False)
+        return actions

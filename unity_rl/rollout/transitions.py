@@ -1,0 +1,136 @@
+"""What a tracker makes of an environment's steps."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+
+class Membership(NamedTuple):
+    groups: np.ndarray  # see group_keys
+    decided: np.ndarray  # when, in its tracker's batches
+    heard: np.ndarray  # when its outcome came
+    own_rewards: np.ndarray  # without its group's
+
+
+@dataclass(frozen=True, slots=True)
+class Transitions:
+    """Decisions joined to what followed them. Every array has one row per transition."""
+
+    numbers: np.ndarray  # int64, counting up from 0 within a behaviour
+    previous: np.ndarray  # the number of the transition before it in its episode, or -1
+    workers: np.ndarray
+    observations: tuple[np.ndarray, ...]
+    forbidden: np.ndarray
+    continuous_actions: np.ndarray
+    discrete_actions: np.ndarray
+    log_probabilities: np.ndarray  # of the actions, where the policy reported them
+    rewards: np.ndarray  # the agent's own plus its group's
+    branch_rewards: np.ndarray  # [transitions, branches]; the same, unless each has its own
+    next_observations: tuple[np.ndarray, ...]  # the true final ones, where an episode ended
+    next_forbidden: np.ndarray
+    terminated: np.ndarray  # ended with no future, so its value is 0
+    truncated: np.ndarray  # ended by a time limit, so its value is bootstrapped
+    membership: tuple[np.ndarray, ...] = ()  # a Membership, for an algorithm that asks for it
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def __getitem__(self, rows: slice | np.ndarray) -> "Transitions":
+        selected: list[Any] = [
+            tuple(array[rows] for array in value) if isinstance(value, tuple) else value[rows]
+            for value in self._values()
+        ]
+        return Transitions(*selected)
+
+    @classmethod
+    def concatenate(cls, parts: Sequence["Transitions"]) -> "Transitions":
+        if len(parts) == 1:
+            return parts[0]
+        joined: list[Any] = [
+            tuple(map(np.concatenate, zip(*values, strict=True)))
+            if isinstance(values[0], tuple)
+            else np.concatenate(values)
+            for values in zip(*(part._values() for part in parts), strict=True)
+        ]
+        return cls(*joined)
+
+    def with_blank_memory(self, size: int) -> "Transitions":
+        """For those that no policy with memory made."""
+        blank = (np.zeros((len(self), size), np.float32),) * bool(size)
+        return dataclasses.replace(
+            self,
+            observations=self.observations + blank,
+            next_observations=self.next_observations + blank,
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        return dict(zip(self.__slots__, self._values(), strict=True))
+
+    def _values(self) -> list[Any]:
+        return [getattr(self, field.name) for field in dataclasses.fields(self)]
+
+
+@dataclass(frozen=True, slots=True)
+class Episode:
+    number: int  # in order of starting
+    worker: int
+    total_reward: float  # the agent's own
+    total_group_reward: float
+    length: int  # decisions
+    stream: int = 0  # see key_streams
+    final_reward: float = 0.0  # its own and its group's
+    truncated: bool = False
+    in_group: bool = False
+    left_early: bool = False  # its group played on, so it saw only part of that return
+    was_cut: bool = False  # by the trainer, and not ended by the game
+    in_warmup: bool = False  # chance chose some of its actions
+    is_of_earlier_lesson: bool = False  # it began before the environment parameters last changed
+
+
+def group_returns(episodes: Sequence[Episode]) -> list[float]:
+    """As told by the members that stayed to the end."""
+    return [each.total_group_reward for each in episodes if each.in_group and not each.left_early]
+
+
+# Storing a BufferSensor's observations without their empty slots, which are rows of zeros.
+#
+# Attention reads the filled slots as a set, so their places need not be kept.
+
+
+def filled_slots(lists: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """[batch, slots, width] to all the filled slots, [filled, width], and each list's count."""
+    is_filled = lists.any(axis=2)
+    return lists[is_filled], is_filled.sum(axis=1)
+
+
+def pad_slots(filled: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """The reverse, with only as many slots as the fullest list needs, and the filled ones first."""
+    is_filled = np.arange(counts.max(initial=1)) < counts[:, None]
+    lists = np.zeros((*is_filled.shape, filled.shape[1]), filled.dtype)
+    lists[is_filled] = filled
+    return lists
+
+
+class RaggedLists:
+    """What replay needs of an array of [rows, slots, width], at the cost of the filled slots."""
+
+    dtype = np.dtype(np.float32)
+
+    def __init__(self, rows: int, width: int) -> None:
+        self._width = width
+        self._rows = np.full(rows, b"", object)
+
+    def __setitem__(self, rows: np.ndarray, lists: np.ndarray) -> None:
+        filled, counts = filled_slots(lists.astype(np.float32, copy=False))
+        data, ends = filled.tobytes(), (4 * self._width * counts.cumsum()).tolist()
+        for row, start, end in zip(rows.tolist(), [0, *ends], ends, strict=False):
+            self._rows[row] = data[start:end]
+
+    def take(self, rows: np.ndarray, axis: int = 0) -> np.ndarray:
+        lists = self._rows[rows].tolist()
+        counts = np.fromiter(map(len, lists), np.int64, len(lists)) // (4 * self._width)
+        filled = np.frombuffer(b"".join(lists), np.float32)
+        return pad_slots(filled.reshape(-1, self._width), counts)

@@ -1,0 +1,94 @@
+"""What a command has beside its settings: its flags, its recordings and its check for Ctrl+C."""
+
+import contextlib
+import logging
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any, NamedTuple
+
+from unity_rl.errors import StoppedError
+from unity_rl.files import user_path
+from unity_rl.pools.base import EnvPool
+from unity_rl.pools.opening import temporary_pool
+from unity_rl.rollout.action_table import read_action_table
+from unity_rl.rollout.demonstrations import Recordings
+from unity_rl.settings.run import EnvSettings, RunSettings
+from unity_rl.unity.demonstrations import names_recordings
+from unity_rl.unity.side_channels import SideChannelRouter
+
+logger = logging.getLogger(__name__)
+
+
+class RunContext(NamedTuple):
+    resume: bool
+    force: bool
+    inference: bool
+    inference_steps: int | None  # None plays until it is stopped
+    channels: SideChannelRouter
+    show_progress: bool
+    ray: str | None  # a cluster's address
+
+
+_SIGNAL_NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK")
+_HANG_SECONDS = 3.0
+
+
+@contextlib.contextmanager
+def deferred_signals() -> Iterator[Callable[[], None]]:
+    """Yield a check that raises ``StoppedError`` once Ctrl+C or a like signal has come.
+
+    Raising from the handler could cut an update or a save in half. Only a further Ctrl+C, when
+    the check has not been reached for some seconds, does that: it is the way out of a hang.
+    """
+    received: list[tuple[int, float]] = []
+    noticed = False
+
+    def handle(number: int, frame: FrameType | None) -> None:
+        received.append((number, time.monotonic()))
+        if not noticed and received[-1][1] - received[0][1] > _HANG_SECONDS:
+            raise KeyboardInterrupt
+
+    def check() -> None:
+        nonlocal noticed
+        if received:
+            noticed = True
+            raise StoppedError(f"Received {signal.Signals(received[0][0]).name}.")
+
+    with contextlib.ExitStack() as restore:
+        if threading.current_thread() is threading.main_thread():
+            for name in _SIGNAL_NAMES:
+                number = getattr(signal, name, None)
+                # Under nohup, SIGHUP is ignored so that the run outlives its terminal.
+                if number and not (name == "SIGHUP" and signal.getsignal(number) is signal.SIG_IGN):
+                    restore.callback(signal.signal, number, signal.signal(number, handle) or 0)
+        yield check
+
+
+@contextlib.contextmanager
+def open_env(settings: EnvSettings, **options: Any) -> Iterator[tuple[EnvPool, Callable[[], None]]]:
+    """Yield a pool, and the check for Ctrl+C. The options are those of ``open_pool``."""
+    with (
+        deferred_signals() as check_stop,
+        temporary_pool(settings, check_stop=check_stop, **options) as pool,
+    ):
+        yield pool, check_stop
+
+
+def load_demonstrations(settings: RunSettings, may_be_missing: bool) -> Recordings:
+    recordings = Recordings(settings.float_image_order, settings.renamed_sensors)
+    tables = settings.action_tables()
+    for name in dict.fromkeys([*settings.recordings(), *tables]):
+        is_table = name in tables and not names_recordings(name)
+        if may_be_missing and not os.path.exists(user_path(name)):  # noqa: PTH110
+            logger.warning(
+                "The %s %s is missing.", "action table" if is_table else "recording", name
+            )
+        elif is_table:
+            read_action_table(name)
+        else:
+            recordings.read(name)
+    return recordings

@@ -1,0 +1,164 @@
+"""Playing episodes to score them."""
+
+import itertools
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from unity_rl.pools.base import EnvPool
+from unity_rl.rollout.collector import Collector, Controller, Experience
+from unity_rl.rollout.exploration import IdlePolicy
+from unity_rl.rollout.teams import TeamSplitter, behavior_of
+from unity_rl.rollout.transitions import Episode, group_returns
+from unity_rl.types import Spec
+
+# A behaviour that has left the scene must not keep a run or an evaluation going for ever.
+ABSENT_EXCHANGES = 10_000
+# Unity ends the episode of an agent that leaves, so one in mid-episode gets so many times longer.
+_MID_EPISODE = 5
+# Nor must a team that has left.
+_MOST_EPISODES_PER_COUNTED = 200
+
+
+class Presence:
+    """Tells a behaviour that has left the scene from one that seldom decides."""
+
+    def __init__(self, scale: int = 1) -> None:
+        """``scale`` is how many exchanges it takes to hear from every player."""
+        self.patience = ABSENT_EXCHANGES * scale
+        self._exchange = 0.0
+        self._last_heard: dict[str, float] = {}
+        self._longest_silence: dict[str, float] = defaultdict(float)
+        self._is_mid_episode: dict[str, bool] = {}
+
+    def note(self, collected: Mapping[str, Experience], exchange: float) -> None:
+        self._exchange = exchange
+        for side, experience in collected.items():
+            name = behavior_of(side)
+            silence = exchange - self._last_heard.get(name, exchange)
+            self._longest_silence[name] = max(self._longest_silence[name], silence)
+            self._last_heard[name] = exchange
+            self._is_mid_episode[name] = experience.open_episodes > 0
+
+    def __contains__(self, name: str) -> bool:
+        """One that has yet to appear is awaited for a while."""
+        patience = self.patience * (_MID_EPISODE if self._is_mid_episode.get(name) else 1)
+        return self.silence(name) < max(patience, 4 * self._longest_silence[name])
+
+    def silence(self, name: str) -> float:
+        return self._exchange - self._last_heard.get(name, 0)
+
+
+class EpisodeRunner:
+    """Scores the first episodes to start, from each team alike. The first to finish would favour
+    the short ones."""
+
+    def __init__(
+        self,
+        pool: EnvPool,
+        cast: Callable[[str, Spec], Controller | None],
+        counts: Mapping[str, int],
+        max_episode_steps: int | None,
+        sides: TeamSplitter | None = None,
+    ) -> None:
+        """``cast`` says who plays a behaviour, or None for nobody. ``counts`` holds the episodes
+        wanted of each. With ``sides``, only its chosen team is scored."""
+        self.collector = Collector(pool, self._add_behavior, max_episode_steps, sides=sides)
+        self._pool = pool
+        self._cast = cast
+        self._counts = counts
+        self._sides = sides
+        self._agents: dict[str, int] = defaultdict(int)
+        self._first: dict[str, Experience] | None = None
+        self._scored: dict[str, dict[int, list[Episode]]] = defaultdict(lambda: defaultdict(list))
+
+    def start(self) -> dict[str, Experience]:
+        """The first exchange, which waits for the players' launch."""
+        if self._first is None:
+            self.collector.reset()
+            self._first = self.collector.collect()
+        return self._first
+
+    def exchanges(self) -> Iterator[dict[str, Experience]]:
+        """Play until there are enough episodes, yielding after each exchange."""
+        presence = Presence(self._pool.process_count or 1)
+        for exchange in itertools.count():
+            collected = self.collector.collect() if exchange else self.start()
+            self.collector.take_statistics()  # on a shared pool, they would pass for training's
+            presence.note(collected, exchange)
+            for name in collected.keys() & self._counts.keys():
+                team_of = self._pool.teams.get(name, {})
+                self._agents[name] = max(self._agents[name], collected[name].open_episodes)
+                for episode in collected[name].scored:
+                    self._scored[name][team_of.get(episode.stream, 0)].append(episode)
+            yield collected
+            if all(self._has_enough(name) or name not in presence for name in self._counts):
+                return
+
+    def episodes(self) -> dict[str, list[Episode]]:
+        """So far. Behaviours with none are left out."""
+        chosen = {}
+        for name in filter(self._scored.get, self._scored):
+            share, span = self._share_and_span(name)
+            teams = {team: _spread(each[:span], share) for team, each in self._scored[name].items()}
+            is_even = min(map(len, teams.values())) >= share
+            chosen[name] = in_turn(teams if is_even else self._scored[name], self._counts[name])
+        return chosen
+
+    def teams(self, name: str) -> set[int]:
+        """Those of the behaviour that are scored."""
+        if self._sides:
+            return {self._sides.chosen_team or 0}
+        return set(self._pool.teams.get(name, {}).values()) or {0}
+
+    def _add_behavior(self, name: str, spec: Spec) -> Controller:
+        return self._cast(name, spec) or Controller(IdlePolicy(spec), explore=False)
+
+    def _share_and_span(self, name: str) -> tuple[int, int]:
+        """How many of each team's episodes count, and from how many they are taken.
+
+        In a game of turns the first to start are those that move first, so they are taken from
+        at least one episode of every agent.
+        """
+        teams = len(self.teams(name))
+        share = math.ceil(self._counts[name] / teams)
+        has_rivals = len({team for each in self._pool.teams.values() for team in each.values()}) > 1
+        return share, max(share, has_rivals * self._agents[name] // teams)
+
+    def _has_enough(self, name: str) -> bool:
+        sizes = [len(self._scored[name].get(team, ())) for team in self.teams(name)]
+        _, span = self._share_and_span(name)
+        return min(sizes) >= span or sum(sizes) >= _MOST_EPISODES_PER_COUNTED * span
+
+
+def _spread(episodes: list[Episode], count: int) -> list[Episode]:
+    count = min(count, len(episodes))
+    return [episodes[number * len(episodes) // count] for number in range(count)]
+
+
+def in_turn(teams: Mapping[int, list[Episode]], count: int) -> list[Episode]:
+    """So many, taking one from each team in turn."""
+    rows = itertools.zip_longest(*(teams[team] for team in sorted(teams)))
+    return list(filter(None, itertools.chain.from_iterable(rows)))[:count]
+
+
+def describe(episodes: list[Episode]) -> dict[str, Any]:
+    returns = [episode.total_reward for episode in episodes]
+    of_groups = group_returns(episodes)
+    return {
+        "episodes": len(episodes),
+        "mean_return": statistics.fmean(returns),
+        "std_return": statistics.pstdev(returns),
+        "min_return": min(returns),
+        "max_return": max(returns),
+        "mean_length": statistics.fmean(episode.length for episode in episodes),
+    } | ({"mean_group_return": statistics.fmean(of_groups)} if of_groups else {})
+
+
+def count_results(episodes: list[Episode]) -> dict[str, int]:
+    """The sign of the last reward tells a win from a loss. A time limit is a draw."""
+    results = [0 if e.truncated else e.final_reward for e in episodes if not e.left_early]
+    wins, losses = sum(each > 0 for each in results), sum(each < 0 for each in results)
+    return {"wins": wins, "draws": len(results) - wins - losses, "losses": losses}

@@ -1,0 +1,454 @@
+"""The ``eval`` command: scoring saved policies as they would play in Unity."""
+
+import contextlib
+import functools
+import itertools
+import logging
+import math
+import time
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from unity_rl.errors import InputError, PlayerQuitError, RunError, StoppedError
+from unity_rl.files import user_path
+from unity_rl.pools.base import EnvPool
+from unity_rl.rollout.collector import Controller
+from unity_rl.rollout.exploration import RandomPolicy
+from unity_rl.rollout.teams import TeamSplitter, behavior_of
+from unity_rl.rollout.transitions import Episode
+from unity_rl.runner.context import open_env
+from unity_rl.runner.curriculum import describe_lessons, find_lessons, lesson_title
+from unity_rl.runner.episodes import EpisodeRunner, count_results, describe, in_turn
+from unity_rl.runner.policies import LoadedPolicy, PolicyLoader, reached_lessons
+from unity_rl.settings.loading import load_settings
+from unity_rl.settings.parameters import Parameter, samplers_at
+from unity_rl.settings.private import LAUNCH_KEYS, trusted_launch
+from unity_rl.settings.run import EnvSettings, RunSettings
+from unity_rl.storage.folder import existing_run
+from unity_rl.storage.ranking import ActionChoice
+from unity_rl.storage.run_settings import read_run_config
+from unity_rl.types import Spec
+from unity_rl.unity.side_channels import SideChannelRouter
+from unity_rl.viz.rendering import Renderer, RenderOptions
+
+logger = logging.getLogger(__name__)
+
+_REPORT_SECONDS = 10.0
+OVERDUE_DECISIONS = 5000  # after which an episode is taken to have no end
+
+
+# "auto" is random play against a behaviour's own other team, and otherwise the run's own policies.
+Opponent = Literal["auto", "self", "random"] | Mapping[str, LoadedPolicy]
+
+
+@dataclass(frozen=True)
+class Match:
+    """Who plays. Policies are by the behaviour that each was trained as."""
+
+    policies: Mapping[str, LoadedPolicy]
+    opponent: Opponent
+    sibling: Callable[[str, Spec], LoadedPolicy | None]  # for a behaviour that has none of those
+    episodes: int
+    lessons: Mapping[str, int]
+    training_episode_limit: int | None = None  # in case the scene ends no episodes by itself
+
+
+def run_evaluation(
+    match: Match, settings: EnvSettings, wishes: RenderOptions, channels: SideChannelRouter
+) -> dict[str, Any]:
+    draws = wishes.needs_frames(settings)
+    with (
+        open_env(settings, draws=draws, channels=channels) as (pool, check_stop),
+        contextlib.closing(Renderer(wishes, settings, pool, match.episodes)) as audience,
+    ):
+        pool.set_parameters(samplers_at(settings.environment_parameters, match.lessons))
+        evaluation, is_complete = _Evaluation(match, settings, pool, audience, check_stop), False
+        try:
+            evaluation.play()
+            audience.refuse_if_blind()
+            is_complete = evaluation.check_counts()
+        except (StoppedError, PlayerQuitError) as stop:
+            if isinstance(stop, PlayerQuitError) and not wishes.render:
+                raise
+            reason = stop if isinstance(stop, StoppedError) else "The game was closed."
+            logger.warning("%s The result covers only the episodes that had finished.", reason)
+        lessons = describe_lessons(settings.environment_parameters, match.lessons)
+        return {
+            "behaviors": evaluation.results(),
+            "parameters": lessons["values"],
+            "lessons": {
+                name: {"number": lessons["lessons"][name], "name": lessons["names"][name]}
+                for name, parameter in settings.environment_parameters.items()
+                if parameter.curriculum
+            },
+            "complete": is_complete,
+            "restarts": pool.restarts,
+            "dropped_episodes": evaluation.dropped_episodes,
+        }
+
+
+class _MiscastError(Exception):
+    pass
+
+
+class _Evaluation:
+    """Teams show only once play has begun. If they need an opponent, it then begins again, once
+    for each team."""
+
+    def __init__(
+        self,
+        match: Match,
+        settings: EnvSettings,
+        pool: EnvPool,
+        audience: Renderer,
+        check_stop: Callable[[], None],
+    ) -> None:
+        self.dropped_episodes = 0
+        self._match = match
+        self._pool = pool
+        self._audience = audience
+        self._check_stop = check_stop
+        self._seed = settings.seed or 0
+        self._limit = settings.max_episode_steps
+        self._next_report = time.monotonic() + _REPORT_SECONDS
+        # These are by the scene's names for its behaviours.
+        self._episodes: dict[str, dict[int, list[Episode]]] = defaultdict(dict)
+        self._opponents: dict[int, set[str]] = defaultdict(set)  # by the team that faced them
+        self._forget_cast()
+
+    def _forget_cast(self) -> None:
+        self._scored: dict[str, LoadedPolicy] = {}
+        self._controllers: dict[str, Controller | None] = {}
+        self._players: dict[str, str] = {}  # who plays each, in words
+        self._rivals: dict[str, tuple[str, Controller]] = {}
+        self._awaited = dict.fromkeys(self._match.policies, self._match.episodes)
+
+    def play(self) -> None:
+        while not self._play_trial(self._awaited, None) and not self._needs_opponent():
+            pass
+        if not self._needs_opponent():
+            if self._match.opponent not in ("auto", "self"):
+                raise InputError("--opponent needs a scene with two teams, and this has one.")
+            return
+        for team in self._teams():
+            counts = {
+                name: math.ceil(self._match.episodes / len(self._teams(name)))
+                for name in self._awaited
+                if team in self._teams(name)
+            }
+            sides = TeamSplitter(self._pool, lambda name: True)
+            sides.chosen_team = team
+            while counts and not self._play_trial(counts, sides):
+                pass
+
+    def check_counts(self) -> bool:
+        """Whether every policy has played all its episodes."""
+        counts = {name: sum(map(len, self._episodes[name].values())) for name in self._awaited}
+        if not any(counts.values()):
+            raise RunError(
+                f"No episode of {', '.join(map(repr, counts))} finished, so there is no score. "
+                "Check that the scene ends its episodes, or add --set max_episode_steps=1000."
+            )
+        for name, count in counts.items():
+            if name in self._scored and not self._scored[name].is_for(name):
+                logger.warning("Played '%s' with the policy of '%s'.", name, *self._match.policies)
+            if name not in self._scored:
+                logger.warning("'%s' never appeared in the scene, so it has no score.", name)
+            elif count < self._match.episodes:
+                logger.warning("'%s' left the scene after %d episodes.", name, count)
+        return min(counts.values()) >= self._match.episodes
+
+    def results(self) -> dict[str, dict[str, Any]]:
+        results = {}
+        for name, policy in self._scored.items():
+            if not (episodes := in_turn(self._episodes[name], self._match.episodes)):
+                continue
+            played = {"policy": str(policy.path), "step": policy.step, "actions": policy.actions}
+            results[name] = describe(episodes) | played
+            if len(self._teams()) > 1:
+                results[name]["teams"] = {
+                    str(team): describe(own) | count_results(own) | {"opponent": self._faced(team)}
+                    for team, own in self._by_team(name, episodes).items()
+                }
+        return results
+
+    def _play_trial(self, counts: Mapping[str, int], sides: TeamSplitter | None) -> bool:
+        """Returns false if it has to begin again, in another way."""
+        trial = EpisodeRunner(
+            self._pool, lambda s, spec: self._cast(s, spec, sides), counts, self._limit, sides
+        )
+        is_void = False
+        try:
+            for _ in trial.exchanges():
+                if is_void := (not sides and self._needs_opponent()) or self._needs_limit(trial):
+                    break
+                self._audience.watch(trial.collector.batches)
+                if time.monotonic() > self._next_report:
+                    self._next_report += _REPORT_SECONDS
+                    done = {name: len(episodes) for name, episodes in trial.episodes().items()}
+                    logger.info("Episodes finished: %s", done or "none yet")
+                self._check_stop()
+        except _MiscastError:
+            is_void = True
+            self._forget_cast()
+        finally:
+            self.dropped_episodes += sum(
+                t.dropped_episodes for t in trial.collector.trackers.values()
+            )
+            for name, episodes in () if is_void else trial.episodes().items():
+                self._episodes[name] |= self._by_team(name, episodes)
+        return not is_void
+
+    def _needs_opponent(self) -> bool:
+        if self._match.opponent == "auto":
+            return any(len(self._teams(name)) > 1 for name in self._scored)
+        return self._match.opponent != "self" and len(self._teams()) > 1
+
+    def _needs_limit(self, trial: EpisodeRunner) -> bool:
+        limit = self._match.training_episode_limit
+        if self._limit or not limit or trial.collector.exchanges % 100:
+            return False
+        longest = max(OVERDUE_DECISIONS, limit)
+        for name, tracker in trial.collector.trackers.items():
+            if name in self._scored and tracker.slots.lengths.max() > longest:
+                self._limit = limit
+                logger.info(
+                    "An episode of '%s' did not end in %s decisions, so episodes are cut at "
+                    "max_episode_steps, %d, as in training.",
+                    *(name, f"{longest:,}", limit),
+                )
+        return bool(self._limit)
+
+    def _cast(self, side: str, spec: Spec, sides: TeamSplitter | None) -> Controller | None:
+        name = behavior_of(side)
+        if name not in self._controllers:
+            self._add_behavior(name, spec)
+        if not sides or side == name:
+            return self._controllers[name]
+        if name not in self._rivals:
+            self._rivals[name] = self._rival(name, spec)
+        self._opponents[sides.chosen_team or 0].add(self._rivals[name][0])
+        return self._rivals[name][1]
+
+    def _add_behavior(self, name: str, spec: Spec) -> None:
+        policies = self._match.policies
+        if name in policies and name not in self._awaited:  # another, that came first, was given it
+            raise _MiscastError
+        is_taken = any(each is own for each in policies.values() for own in self._scored.values())
+        sibling = None if name in policies else self._match.sibling(name, spec)
+        is_taken = is_taken or _has_own_model(name, sibling, policies)
+        if trained_as := _choose(name, self._pool.specs, policies, is_taken):
+            self._scored[name] = policies[trained_as]
+            self._awaited[name] = self._awaited.pop(trained_as)
+        if policy := self._scored.get(name) or sibling:
+            self._players[name], self._controllers[name] = (
+                _title(policy.path),
+                policy.controller(spec),
+            )
+            if name not in self._scored:
+                logger.info("'%s' is played by %s.", name, policy.path)
+        elif len(self._teams()) > 1:  # an opponent that stands still would be no test
+            logger.warning("There is no policy for '%s', so its agents act at random.", name)
+            self._players[name], self._controllers[name] = self._random(spec)
+        else:
+            logger.warning("There is no policy for '%s', so its agents stand idle.", name)
+            self._players[name], self._controllers[name] = "idle agents", None
+
+    def _rival(self, name: str, spec: Spec) -> tuple[str, Controller]:
+        opponent, own = self._match.opponent, self._controllers[name]
+        if isinstance(opponent, str):
+            is_own = opponent == "auto" and len(self._teams(name)) == 1
+            return (self._players[name], own) if is_own and own else self._random(spec)
+        lone = next(iter(opponent.values())) if len(opponent) == 1 else None
+        if (policy := opponent.get(name, lone)) is None or not policy.fits(spec):
+            raise InputError(
+                f"--opponent has no policy that fits '{name}', which has {spec}. Give a run or a "
+                "model that was trained in this scene."
+            )
+        return str(policy.path), policy.controller(spec)
+
+    def _random(self, spec: Spec) -> tuple[str, Controller]:
+        return "random play", Controller(RandomPolicy(spec, self._seed), explore=False)
+
+    def _faced(self, team: int) -> str:
+        others = (each for name, each in self._players.items() if set(self._teams(name)) - {team})
+        return " and ".join(sorted(self._opponents[team] or set(others)))
+
+    def _teams(self, behavior: str | None = None) -> list[int]:
+        chosen = (
+            each.values() for name, each in self._pool.teams.items() if behavior in (None, name)
+        )
+        return sorted(set(itertools.chain.from_iterable(chosen)))
+
+    def _by_team(self, name: str, episodes: list[Episode]) -> dict[int, list[Episode]]:
+        teams = defaultdict(list)
+        for episode in episodes:
+            teams[self._pool.teams.get(name, {}).get(episode.stream, 0)].append(episode)
+        return dict(sorted(teams.items()))
+
+
+def _has_own_model(
+    name: str, sibling: LoadedPolicy | None, policies: Mapping[str, LoadedPolicy]
+) -> bool:
+    """So that a lone policy, which was trained as another behaviour, is not meant for it."""
+    return sibling is not None and not any(each.is_for(name) for each in policies.values())
+
+
+def _title(path: Path) -> str:
+    return path.name if path.suffix != ".pt" else f"{path.parent.name}/{path.name}"
+
+
+def _choose(
+    name: str, scene: dict[str, Spec], policies: Mapping[str, LoadedPolicy], is_taken: bool
+) -> str | None:
+    """A behaviour gets its namesake. A lone policy with none plays the first that it fits."""
+    chosen = name
+    if name not in policies:
+        if is_taken or policies.keys() & scene.keys():
+            return None
+        if len(policies) > 1:
+            raise InputError(
+                f"The scene has the behaviour '{name}', and the run has policies only for "
+                f"{', '.join(map(repr, policies))}. Use the environment that it was trained on."
+            )
+        ((chosen, policy),) = policies.items()
+        fitting = [each for each, spec in scene.items() if policy.fits(spec)]
+        fitting.sort(key=lambda each: not policy.is_for(each))
+        if fitting and fitting[0] != name:
+            return None
+    if not policies[chosen].fits(scene[name]):
+        raise InputError(
+            f"The policy of '{chosen}' was trained with {policies[chosen].made_for}, but '{name}' "
+            f"in this environment has {scene[name]}. Use the environment that it was trained on."
+        )
+    return chosen
+
+
+class Subject(NamedTuple):
+    folder: Path
+    model: Path | None  # if an ONNX file is meant
+    checkpoint: str | None
+    trained: RunSettings | None  # the settings of its run, if they are known
+    as_stored: Mapping[str, Any]  # and as its folder has them
+
+
+def find_subject(run: Path, checkpoint: str | None, overrides: Mapping[str, Any]) -> Subject:
+    folder, model = (run.parent, run) if is_model(run) else (existing_run(run), None)
+    if model and checkpoint not in (None, "latest"):
+        raise InputError(f"--checkpoint chooses within a run folder, and {run} is a model.")
+    chosen = {key: overrides[key] for key in LAUNCH_KEYS if key in overrides}
+    try:
+        config = read_run_config(folder, lambda: load_settings({}, chosen).to_dict())
+        trained = load_settings(config)
+    except InputError:
+        if not model:
+            raise
+        return Subject(folder, model, None, None, {})  # alone, or in a folder of mlagents-learn's
+    trained = trained.model_copy(update=trusted_launch(config.as_stored, chosen))
+    if checkpoint and is_model(named := user_path(checkpoint)):
+        model = named if named.exists() else run / named
+    return Subject(folder, model, None if model else checkpoint, trained, config.as_stored)
+
+
+def is_model(path: Path) -> bool:
+    return path.suffix.lower() == ".onnx" and not path.is_dir()
+
+
+def prepare_match(
+    stack: contextlib.ExitStack,
+    subject: Subject,
+    settings: EnvSettings,
+    *,
+    episodes: int,
+    actions: ActionChoice | None,
+    epsilon: float | None,
+    opponent: str | None,
+    lessons: Sequence[str],
+    is_watched: bool,
+    inherits_limit: bool,
+) -> Match:
+    loader, trained = (
+        PolicyLoader(stack, settings.seed or 0, settings.renamed_sensors),
+        subject.trained,
+    )
+    numbers = _lessons(subject, settings.environment_parameters, lessons)
+    if subject.model:
+        if epsilon is not None:
+            logger.warning("evaluation_epsilon has no effect on an ONNX model.")
+        policies = loader.model(subject.model, actions)
+    else:
+        explorations = (
+            (getattr(e.algorithm, "exploration", None) for e in trained.every_behavior)
+            if trained
+            else ()
+        )
+        is_greedy = not any(getattr(each, "evaluation_epsilon", 0) for each in explorations)
+        policies = loader.run(subject.folder, subject.checkpoint, actions, epsilon, is_greedy)
+
+    rival: Opponent
+    if opponent is None:
+        # Teams that were trained together, without self-play, need not be rivals at all.
+        rival = "self" if is_watched or (trained and not trained.has_self_play) else "auto"
+    elif opponent.lower() in ("self", "random"):
+        rival = "self" if opponent.lower() == "self" else "random"
+    elif is_model(path := user_path(opponent)):
+        rival = loader.model(path)
+    elif path.is_file():
+        rival = loader.checkpoint(path)
+    elif path.is_dir():
+        rival = loader.run(existing_run(path))
+    else:
+        raise InputError(
+            f"--opponent is '{opponent}', which does not exist. Give random, self, a run's "
+            "folder, a checkpoint or an .onnx file."
+        )
+    sibling = functools.partial(loader.sibling, subject.folder)
+    limit = trained.max_episode_steps if trained and inherits_limit else None
+    return Match(policies, rival, sibling, episodes, numbers, limit)
+
+
+def _lessons(
+    subject: Subject, parameters: Mapping[str, Parameter], wanted: Sequence[str]
+) -> dict[str, int]:
+    """Those that the run reached, whichever of its policies plays, so that all can be compared."""
+    curricula = {name: each for name, each in parameters.items() if each.curriculum}
+    numbers = {name: len(each.lessons) - 1 for name, each in curricula.items()}
+    if curricula and subject.trained and (state := reached_lessons(subject.folder)):
+        known = {name: each for name, each in curricula.items() if name in state["lessons"]}
+        numbers |= find_lessons(known, state)
+    for text in wanted:
+        if not curricula:
+            raise InputError(
+                "--lesson needs a curriculum, and none is known here. Set the parameter itself, "
+                "as in --set environment_parameters.NAME=2."
+            )
+        name, _, lesson = text.partition("=")
+        if name.strip() in curricula and lesson:
+            meant = {name.strip(): curricula[name.strip()]}
+        else:
+            meant, lesson = curricula, text
+        found = {name: _lesson_number(each, lesson.strip()) for name, each in meant.items()}
+        if all(number is None for number in found.values()):
+            listed = "; ".join(
+                f"'{name}' has "
+                + ", ".join(lesson_title(each, n) for n in range(len(each.lessons)))
+                for name, each in curricula.items()
+            )
+            raise InputError(
+                f"There is no lesson '{text}': {listed}. Give a number, a name or last, alone "
+                "or as PARAMETER=LESSON."
+            )
+        numbers |= {name: number for name, number in found.items() if number is not None}
+    return numbers
+
+
+def _lesson_number(parameter: Parameter, text: str) -> int | None:
+    names = [lesson.name.casefold() for lesson in parameter.lessons]
+    if text in map(str, range(len(names))):
+        return int(text)
+    if text and text.casefold() in names:
+        return names.index(text.casefold())
+    return len(names) - 1 if text.lower() == "last" else None

@@ -1,0 +1,193 @@
+"""From a run's checkpoints to its ONNX files."""
+
+import contextlib
+import dataclasses
+import itertools
+import json
+import logging
+from pathlib import Path
+from typing import Any
+
+from unity_rl.errors import InputError, RunError
+from unity_rl.onnx_export.packages import unknown_package_note
+from unity_rl.runner.selection import Selection, select_checkpoints
+from unity_rl.settings.loading import load_settings
+from unity_rl.storage.folder import is_folder_of, model_path, safe_name, write_bytes
+from unity_rl.storage.ranking import ActionChoice, Shipped, step_of, write_shipped
+from unity_rl.storage.run_settings import read_run_config
+from unity_rl.types import Spec
+
+logger = logging.getLogger(__name__)
+
+
+def run_export(
+    run: Path,
+    choice: str | None,
+    package_version: str | None,
+    actions: ActionChoice | None,
+    out: Path | None,
+) -> dict[str, str]:
+    """The file of each behaviour."""
+    selections = [each.acting(actions) for each in select_checkpoints(run, choice)]
+    if out and not out.is_dir() and len(selections) > 1:
+        names = ", ".join(repr(each.checkpoint.behavior) for each in selections)
+        raise InputError(
+            f"--out names one file, and this run has a model for each of {names}. Give a folder "
+            "that exists, or choose one behaviour with --checkpoint FILE."
+        )
+    models = {}
+    for selection in selections:
+        name, spec = selection.checkpoint.behavior, _with_bounds(selection.checkpoint.spec, run)
+        spec = dataclasses.replace(spec, package_version=package_version or spec.package_version)
+        checkpoint = dataclasses.replace(selection.checkpoint, spec=spec)
+        folder = selection.path.absolute().parent
+        path = model_path(run / (folder.name if is_folder_of(name, folder) else safe_name(name)))
+        if out:
+            path = out / path.name if out.is_dir() else out
+        selection = dataclasses.replace(selection, checkpoint=checkpoint)
+        models[name] = export_policy(selection, run, path.absolute())
+        if note := unknown_package_note(spec, actions == "deterministic"):
+            logger.warning("%s", note)
+    return models
+
+
+def ship(selection: Selection, run: Path, curriculum: dict[str, Any], keeps_model: bool) -> None:
+    """Record a run's choice of policy, and write its model unless the user's own is to stay."""
+    checkpoint, folder = selection.checkpoint, selection.path.parent
+    is_last = checkpoint.steps == selection.last_step
+    logger.info(
+        "'%s' ships %s, with %s actions. %s",
+        checkpoint.behavior,
+        "its last policy" if is_last else f"the policy of step {checkpoint.steps:,}",
+        selection.actions,
+        selection.reason,
+    )
+    record = Shipped(
+        checkpoint=selection.path.name,
+        actions=selection.actions,
+        reason=selection.reason,
+        last_step=selection.last_step,
+        spec=checkpoint.spec.to_dict(),
+        curriculum={key: curriculum[key] for key in ("lessons", "names", "values")},
+        played=list(selection.played),
+        is_final=selection.is_final,
+    )
+    write_shipped(folder, record)
+    if not keeps_model:
+        export_policy(selection, run, model_path(folder))
+
+
+def is_model_of(path: Path, selection: Selection) -> bool:
+    """Whether the file is what ``ship`` would write. One that cannot be read counts as that."""
+    from unity_rl.onnx_export.runtime import OnnxModel
+
+    try:
+        metadata = OnnxModel(path).metadata
+    except InputError:
+        return True
+    own = str(selection.checkpoint.steps), selection.actions
+    package = selection.checkpoint.spec.package_version
+    is_for_package = not package or metadata.get("package_version", package) == package
+    return is_for_package and (metadata.get("step"), metadata.get("actions")) == own
+
+
+def export_policy(selection: Selection, run: Path, path: Path) -> str:
+    checkpoint = selection.checkpoint
+    try:
+        from unity_rl.onnx_export.model import build_model  # a broken onnx must not cost a run
+
+        model = build_model(
+            checkpoint.policy(),
+            checkpoint.spec,
+            deterministic=selection.actions == "deterministic",
+            metadata=_metadata(selection, run),
+        )
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if path == model_path(selection.path.absolute().parent):
+            _keep_if_irreplaceable(path, selection)
+        write_bytes(path, model.SerializeToString())
+    except InputError:
+        raise
+    except OSError as error:
+        raise RunError(
+            f"Cannot write {path}: {error.strerror}. The checkpoints are intact. With export, "
+            "--out writes the model somewhere else."
+        ) from error
+    except Exception as error:
+        raise RunError(
+            f"Cannot export {path}: {type(error).__name__}: {error}. The checkpoints are intact."
+        ) from error
+    logger.info(
+        "Exported step %s, with %s actions, to %s", f"{checkpoint.steps:,}", selection.actions, path
+    )
+    return str(path)
+
+
+def is_exported_since(model: Path, checkpoint: Path) -> bool:
+    if last_step := _step_of_model(model, "last_step"):
+        return last_step == step_of(checkpoint)
+    return model.stat().st_mtime + 2 >= checkpoint.stat().st_mtime  # the first release gave no step
+
+
+def set_model_aside(model: Path) -> Path:
+    """Under a name such as mlagents-learn gives to earlier models."""
+    stem = f"{model.stem}-{_step_of_model(model) or 'earlier'}"
+    names = (f"{stem}{f'-{n}' if n > 1 else ''}.onnx" for n in itertools.count(1))
+    return model.replace(next(path for path in map(model.with_name, names) if not path.exists()))
+
+
+def _keep_if_irreplaceable(model: Path, selection: Selection) -> None:
+    """As when the latest checkpoints were deleted or damaged."""
+    if (step := _step_of_model(model) or 0) > selection.last_step:
+        logger.warning(
+            "%s is of step %s, which no checkpoint has reached, so it is kept as %s.",
+            *(model.name, f"{step:,}", set_model_aside(model).name),
+        )
+
+
+def _step_of_model(path: Path, key: str = "step") -> int | None:
+    with contextlib.suppress(Exception):  # it may be missing, or hold anything
+        import onnx
+
+        entries = onnx.load_from_string(path.read_bytes()).metadata_props
+        return next(int(entry.value) for entry in entries if entry.key == key)
+    return None
+
+
+def _metadata(selection: Selection, run: Path) -> dict[str, str]:
+    """It ships inside the game, so it holds no path of the user's."""
+    checkpoint = selection.checkpoint
+    metadata = {
+        "run": run.resolve().name,
+        "behavior": checkpoint.behavior,
+        "step": str(checkpoint.steps),
+        "last_step": str(selection.last_step),
+    }
+    for key, stored in ("lessons", "lessons"), ("parameters", "values"):
+        if checkpoint.curriculum.get(stored):
+            metadata[key] = json.dumps(checkpoint.curriculum[stored])
+    if score := selection.score():
+        metadata |= score | {"score": f"{score['score']:.6g}"}
+    return {key: text.encode(errors="backslashreplace").decode() for key, text in metadata.items()}
+
+
+def _with_bounds(spec: Spec, run: Path) -> Spec:
+    """Format 4 did not store a Gymnasium task's range of actions, so the task is asked."""
+    if spec.action_bounds or spec.package_version:
+        return spec
+    settings = load_settings(read_run_config(run))
+    if settings.kind != "gym":
+        return spec
+    if str(settings.env).count(":") == 1:  # exporting must not import a module that a file names
+        from unity_rl.pools.opening import temporary_pool
+
+        one_copy = settings.model_copy(update={"num_envs": 1})
+        with contextlib.suppress(InputError), temporary_pool(one_copy) as pool:
+            (task,) = pool.specs.values()
+            if task.fits(spec):
+                return dataclasses.replace(spec, action_bounds=task.action_bounds)
+    logger.warning(
+        "This run does not record the range of its task's actions, so the model gives them as "
+        "the policy does, in [-1, 1] or from 0. To record it, start the run once with --resume."
+    )
+    return spec

@@ -1,0 +1,206 @@
+"""One behaviour's recent returns and evaluations, in the present game and lesson."""
+
+import bisect
+import math
+import random
+import statistics
+from collections import deque
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from unity_rl.rollout.transitions import Episode, group_returns
+
+if TYPE_CHECKING:
+    from unity_rl.storage.checkpoints import Checkpoint
+
+TARGET_EPISODES = 100
+IN_TRAINING = "its last training episodes"  # as the source of a score
+# A short run's last 100 episodes reach back to its first. These say what counts as recent.
+_RECENT_SHARE = 0.1  # of its steps
+_LEAST_RECENT_EPISODES = 10
+# A difference is clear at this many standard errors, and this share of the score.
+_CLEAR_ERRORS = 2.0
+_CLEAR_SHARE = 0.01
+_LARGEST_GOAL, _STRAY_RATIO = 1000.0, 100.0
+
+
+class Score(NamedTuple):
+    mean: float
+    error: float = 0.0  # the standard error of that mean
+
+    @classmethod
+    def of(cls, returns: Sequence[float]) -> "Score":
+        count, mean = len(returns), statistics.fmean(returns)
+        squares = math.fsum((each - mean) ** 2 for each in returns)
+        return cls(mean, math.sqrt(squares / (count - 1) / count) if count > 1 else abs(mean))
+
+    def is_clearly_above(self, other: "Score") -> bool:
+        noise = _CLEAR_ERRORS * math.hypot(self.error, other.error)
+        return self.mean - other.mean > max(noise, _CLEAR_SHARE * abs(other.mean))
+
+
+def sample_of(returns: list[float], most: int) -> list[float]:
+    """When more are scored at once than a mean takes. The last of them would be those of the
+    agents whose episodes are shortest."""
+    return random.Random(0).sample(returns, most) if len(returns) > most else returns
+
+
+def mean_to_decide_by(returns: Iterable[float]) -> float:
+    """Without one stray return, such as 1e9, which must not reach a target or end a lesson."""
+    *rest, highest = ordered = sorted(returns)
+    is_stray = rest and highest > max(_LARGEST_GOAL, _STRAY_RATIO * max(map(abs, rest)))
+    return statistics.fmean(rest if is_stray else ordered)
+
+
+class Returns:
+    """The last 100, each with the step at which it was scored."""
+
+    def __init__(self, values: Sequence[float] = (), steps: Sequence[int] = ()) -> None:
+        self.values = deque(values, maxlen=TARGET_EPISODES)
+        self.steps = deque(steps, maxlen=TARGET_EPISODES)
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def add(self, values: list[float], step: int) -> None:
+        values = sample_of(values, TARGET_EPISODES)
+        self.values.extend(values)
+        self.steps.extend([step] * len(values))
+
+    @property
+    def recent(self) -> Score | None:
+        if not self.values:
+            return None
+        enough = self.steps[-min(_LEAST_RECENT_EPISODES, len(self))]
+        first = bisect.bisect_left(self.steps, min((1 - _RECENT_SHARE) * self.steps[-1], enough))
+        return Score.of(list(self.values)[first:])
+
+    def after(self, step: int) -> Score | None:
+        values = list(self.values)[bisect.bisect_right(self.steps, step) :]
+        return Score.of(values) if len(values) >= _LEAST_RECENT_EPISODES else None
+
+
+class Scores:
+    def __init__(self) -> None:
+        self.ends_episodes = False  # whether the game has been seen to end one by itself
+        self.longest_episode = 0  # in decisions
+        self._all_evaluations: list[float] = []
+        self.restart(0)
+
+    def restart(self, step: int) -> None:
+        """From this step on, the game or the lesson is another, so earlier scores say nothing."""
+        self.since = step
+        self._earlier_evaluations = len(self._all_evaluations)
+        self.evaluation_error = 0.0  # of the latest
+        self.own, self.groups, self.noise_free = Returns(), Returns(), Returns()
+        self._is_warmup = False
+
+    def add(self, episodes: list[Episode], noise_free: list[Episode], step: int) -> None:
+        """Those of warm-up serve only until the policy has played one of its own."""
+        self.ends_episodes = self.ends_episodes or any(not each.was_cut for each in episodes)
+        self.longest_episode = max([self.longest_episode, *(each.length for each in episodes)])
+        self.noise_free.add(
+            [e.total_reward for e in noise_free if not e.is_of_earlier_lesson], step
+        )
+        episodes = [each for each in episodes if not each.is_of_earlier_lesson]
+        trained = [each for each in episodes if not each.in_warmup]
+        if trained and self._is_warmup:
+            self.own, self.groups = Returns(), Returns()
+        if trained or (self.own and not self._is_warmup):
+            episodes = trained
+        if episodes:
+            self._is_warmup = not trained
+            self.own.add([each.total_reward for each in episodes], step)
+            self.groups.add(group_returns(episodes), step)
+
+    def add_evaluation(self, score: Score) -> None:
+        self._all_evaluations.append(score.mean)
+        self.evaluation_error = score.error
+
+    @property
+    def evaluations(self) -> list[float]:
+        return self._all_evaluations[self._earlier_evaluations :]
+
+    @property
+    def evaluation(self) -> Score | None:
+        """The latest."""
+        return Score(self.evaluations[-1], self.evaluation_error) if self.evaluations else None
+
+    @property
+    def training(self) -> Score | None:
+        """The recent return, with that of the agents' groups."""
+        return _together(self.own.recent, self.groups.recent)
+
+    def training_after(self, step: int) -> Score | None:
+        return _together(self.own.after(step), self.groups.after(step))
+
+    @property
+    def mean_of_all(self) -> float | None:
+        """Over the last 100 episodes, with their groups' returns."""
+        if not self.own:
+            return None
+        return mean_to_decide_by(self.own.values) + mean_to_decide_by(self.groups.values or [0])
+
+    def has_reached(self, target: float) -> bool:
+        """Over 100 episodes, and over the recent ones too, in case it has just got worse."""
+        if len(self.own) < TARGET_EPISODES or self._is_warmup:
+            return False
+        if (mean := self.mean_of_all) is None or mean < target:
+            return False
+        recent = self.training
+        return recent is not None and recent.mean >= target
+
+    def summary(self) -> dict[str, Any]:
+        own = self.own.recent
+        summary = {"mean_return": own.mean if own else None}
+        others = {"mean_group_return": self.groups, "noise_free_return": self.noise_free}
+        summary |= {key: each.recent.mean for key, each in others.items() if each.recent}
+        if evaluations := self.evaluations:
+            summary["evaluation_return"] = evaluations[-1]
+            summary["best_evaluation_return"] = max(evaluations)
+        return summary
+
+    def checkpoint_fields(self) -> dict[str, Any]:
+        returns = self._returns()
+        return {name: list(each.values) for name, each in returns.items()} | {
+            "evaluations": list(self._all_evaluations),
+            "scoring": {
+                "since": self.since,
+                "steps": {name: list(each.steps) for name, each in returns.items()},
+                "earlier_evaluations": self._earlier_evaluations,
+                "evaluation_error": self.evaluation_error,
+                "is_warmup": self._is_warmup,
+                "ends_episodes": self.ends_episodes,
+                "longest_episode": self.longest_episode,
+            },
+        }
+
+    @classmethod
+    def of(cls, checkpoint: "Checkpoint") -> "Scores":
+        """The defaults are for format 4, which kept only the values."""
+        scores, stored = cls(), checkpoint.scoring
+        for name, returns in scores._returns().items():
+            values = getattr(checkpoint, name)
+            returns.values += values
+            returns.steps += stored.get("steps", {}).get(name, [checkpoint.steps] * len(values))
+        scores._all_evaluations += checkpoint.evaluations
+        scores.since = stored.get("since", 0)
+        scores._earlier_evaluations = stored.get("earlier_evaluations", 0)
+        scores.evaluation_error = stored.get("evaluation_error", 0.0)
+        scores._is_warmup = stored.get("is_warmup", False)
+        scores.ends_episodes = stored.get("ends_episodes", False)
+        scores.longest_episode = stored.get("longest_episode", 0)
+        return scores
+
+    def _returns(self) -> dict[str, Returns]:
+        return {
+            "recent_returns": self.own,
+            "group_returns": self.groups,
+            "noise_free_returns": self.noise_free,
+        }
+
+
+def _together(own: Score | None, of_groups: Score | None) -> Score | None:
+    if not (own and of_groups):
+        return own
+    return Score(own.mean + of_groups.mean, math.hypot(own.error, of_groups.error))

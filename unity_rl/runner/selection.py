@@ -1,0 +1,259 @@
+"""Choosing by stored scores which checkpoint ships, and whether it draws its actions."""
+
+import dataclasses
+import logging
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from unity_rl.errors import DamagedError, InputError
+from unity_rl.files import user_path
+from unity_rl.pools.opening import game_fingerprint
+from unity_rl.runner.curriculum import describe_lessons
+from unity_rl.runner.scores import IN_TRAINING, Score, Scores
+from unity_rl.settings.loading import load_settings, read_stored_config
+from unity_rl.settings.run import RunSettings
+from unity_rl.storage.checkpoints import Checkpoint, load_checkpoint, load_checkpoints
+from unity_rl.storage.folder import CONFIGURATION
+from unity_rl.storage.ranking import (
+    ActionChoice,
+    Played,
+    Shipped,
+    evaluation_score,
+    highest_scoring,
+    ranked,
+    read_shipped,
+    step_of,
+)
+from unity_rl.types import Spec
+from unity_rl.unity.builds import built_files, find_executable
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Selection:
+    path: Path
+    checkpoint: Checkpoint  # with the spec that the player last announced
+    actions: ActionChoice
+    reason: str
+    last_step: int  # of the behaviour's latest checkpoint
+    played: tuple[Played, ...] = ()
+    is_final: bool = False  # see Shipped
+
+    @property
+    def can_draw(self) -> bool:
+        return self.checkpoint.policy().form != "deterministic"
+
+    def score(self) -> dict[str, Any]:
+        """What was measured of these weights, acting in this way. Empty if nothing was."""
+        if played := _result_of(self.played, self.path.name, self.actions):
+            source = f"{played.episodes} episodes at the run's end"
+            if played.cut_at:
+                source += f", cut at {played.cut_at:,} decisions"
+            return {"score": played.score, "score_source": source}
+        evaluated, training = evaluation_score(self.path), Scores.of(self.checkpoint).training
+        if evaluated is not None and self.actions == "deterministic":
+            return {"score": evaluated, "score_source": "an evaluation during training"}
+        if training and self.actions == "sampled" and not self.checkpoint.self_play:
+            return {"score": training.mean, "score_source": IN_TRAINING}
+        return {}
+
+    def acting(self, actions: ActionChoice | None) -> "Selection":
+        if actions == "sampled" and not self.can_draw:
+            raise InputError(
+                f"'{self.checkpoint.behavior}' was trained with "
+                f"{self.checkpoint.settings.name.upper()}, whose policy always takes its best "
+                "action. Leave out --sampled."
+            )
+        return dataclasses.replace(self, actions=actions or self.actions)
+
+
+def select_checkpoints(run: Path, choice: str | None) -> list[Selection]:
+    """For each behaviour the shipped one, ``best`` or ``latest``; or the file that is named."""
+    if choice is not None and choice.lower() not in ("best", "latest"):
+        return [_select_file(run, choice)]
+    if not (latest := load_latest(run)):
+        if any(run.glob("*/checkpoint.pt")):
+            raise InputError(
+                f"{run} was made by mlagents-learn, whose checkpoints unity-rl cannot load. Train "
+                "afresh. 'unity-rl eval' can play the .onnx files there."
+            )
+        raise InputError(f"{run} holds no checkpoint. Its summary.json says how it ended.")
+    selections = []
+    for path, checkpoint in latest.items():
+        best = select_best(path, checkpoint)
+        # The first release shipped the latest, and its runs go on doing so until they are resumed.
+        is_old = "steps" not in checkpoint.scoring and not read_shipped(path.parent)
+        if choice is None and is_old and best.path != path:
+            logger.info("%s scored higher. To use it, add --checkpoint best.", best.path.name)
+        if choice is None and is_old:
+            best = _in_place_of(best, path, checkpoint).acting("sampled" if best.can_draw else None)
+        elif choice and choice.lower() == "latest":
+            best = _in_place_of(best, path, checkpoint)
+        selections.append(best)
+    return selections
+
+
+def select_best(path: Path, latest: Checkpoint) -> Selection:
+    """The one that the run shipped or, if it has trained since, the best by stored scores."""
+    shipped = read_shipped(path.parent)
+    if shipped and shipped.last_step == latest.steps:
+        chosen = shipped.path_in(path.parent)
+        if chosen and (checkpoint := latest if chosen == path else load_kept(chosen)):
+            checkpoint = dataclasses.replace(checkpoint, spec=Spec.from_dict(shipped.spec))
+            facts = shipped.actions, shipped.reason, latest.steps, tuple(shipped.played)
+            return Selection(chosen, checkpoint, *facts, shipped.is_final)
+        logger.warning("The shipped policy, %s, is gone, so another is used.", shipped.checkpoint)
+    return select_by_scores(path, latest)
+
+
+def select_by_scores(path: Path, latest: Checkpoint) -> Selection:
+    """The latest, unless another is clearly better by the same measure, in the same game and
+    lesson."""
+    shipped = read_shipped(path.parent)
+    if latest.self_play:
+        reason = "Under self-play, returns do not rank policies."
+        return Selection(path, latest, _measured_actions(latest, None), reason, latest.steps)
+    if shipped and (standing := _still_better(shipped, path.parent, latest)):
+        return standing
+    chosen, checkpoint, reason = path, latest, "No other kept one is known to be clearly better."
+    for rival in highest_scoring(path.parent, Scores.of(latest).since):
+        kept = load_kept(rival) if step_of(rival) < latest.steps else None
+        if kept and (why := _why_better(rival, Scores.of(kept), path, Scores.of(latest))):
+            chosen, checkpoint, reason = rival, dataclasses.replace(kept, spec=latest.spec), why
+            break
+    return Selection(
+        chosen, checkpoint, _measured_actions(checkpoint, shipped), reason, latest.steps
+    )
+
+
+def load_kept(path: Path) -> Checkpoint | None:
+    try:
+        return load_checkpoint(path)
+    except DamagedError as error:
+        logger.warning("%s It is passed over.", error)
+        return None
+
+
+def load_latest(run: Path, folders: Iterable[Path] | None = None) -> dict[Path, Checkpoint]:
+    """The latest of each behaviour, or of those with these folders."""
+    latest = load_checkpoints(sorted(run.glob("*/")) if folders is None else folders)
+    if all(each.scoring for each in latest.values()):
+        return latest
+    try:
+        settings = load_settings(read_stored_config(run / CONFIGURATION))
+    except InputError:  # its weights are still of use
+        settings = RunSettings()
+    return {
+        path: each if each.scoring else _completed(path, each, settings)
+        for path, each in latest.items()
+    }
+
+
+def _completed(path: Path, latest: Checkpoint, settings: RunSettings) -> Checkpoint:
+    """Format 4 says neither which game it played nor what its lessons were. Its run folder does."""
+    lessons, scoring = latest.curriculum.get("lessons", {}), {"since": 0}
+    if any(lessons.values()):
+        scoring = {"since": latest.steps, "earlier_evaluations": len(latest.evaluations[:-1])}
+        for earlier in reversed(ranked(path.parent)):
+            if step_of(earlier) >= latest.steps:
+                continue
+            if not (kept := load_kept(earlier)) or kept.curriculum["lessons"] != lessons:
+                break
+            scoring["since"] = kept.steps
+    curriculum = latest.curriculum | describe_lessons(settings.environment_parameters, lessons)
+    shipped = read_shipped(path.parent)
+    if shipped and shipped.last_step == latest.steps:  # the settings may have been edited since
+        curriculum |= shipped.curriculum
+    game = None if _was_rebuilt(settings, path) else game_fingerprint(settings)
+    return dataclasses.replace(latest, scoring=scoring, curriculum=curriculum, game=game)
+
+
+def _was_rebuilt(settings: RunSettings, checkpoint: Path) -> bool:
+    if settings.kind != "build" or not settings.env:
+        return False
+    try:
+        files = built_files(find_executable(settings.env)).values()
+        return any(each.stat().st_mtime > checkpoint.stat().st_mtime for each in files)
+    except (InputError, OSError):
+        return True
+
+
+def _select_file(run: Path, name: str) -> Selection:
+    inside = (folder / name for folder in (run, *sorted(run.glob("*/"))))
+    path = next((each for each in (user_path(name), *inside) if each.is_file()), None)
+    if path is None:
+        raise InputError(f"There is no checkpoint '{name}'. Use best, latest or a file's path.")
+    checkpoint = load_checkpoint(path)
+    for latest_path, latest in load_latest(run).items():
+        if latest_path.parent.samefile(path.parent) and latest.spec.sensor_order(checkpoint.spec):
+            return _in_place_of(select_best(latest_path, latest), path, checkpoint)
+    return Selection(path, checkpoint, _measured_actions(checkpoint, None), "", checkpoint.steps)
+
+
+def _in_place_of(best: Selection, path: Path, checkpoint: Checkpoint) -> Selection:
+    checkpoint = dataclasses.replace(checkpoint, spec=best.checkpoint.spec)
+    return dataclasses.replace(best, path=path, checkpoint=checkpoint, reason="")
+
+
+def _why_better(rival_path: Path, rival: Scores, last_path: Path, last: Scores) -> str | None:
+    """An evaluation outweighs training's returns, which include exploration and lag."""
+    rival_is_evaluated, last_is_evaluated = (
+        evaluation_score(each) is not None for each in (rival_path, last_path)
+    )
+    # The latest evaluation speaks for the steps after it too, unless those have done better.
+    has_recovered = not last_is_evaluated and _is_above(last.training, rival.training)
+    measures = []
+    if rival_is_evaluated and not has_recovered:
+        measures.append(("In evaluation", rival.evaluation, last.evaluation))
+    if not last_is_evaluated:
+        measures.append(("In training", rival.training, last.training))
+    for name, theirs, ours in measures:
+        if theirs and ours and theirs.is_clearly_above(ours):
+            return f"{name} it scored {theirs.mean:.4g}, and the run ended at {ours.mean:.4g}."
+    return None
+
+
+def _still_better(shipped: Shipped, folder: Path, latest: Checkpoint) -> Selection | None:
+    """A policy that has beaten the last one in play stands until training has caught up with it."""
+    path, scores = shipped.path_in(folder), Scores.of(latest)
+    played = _result_of(shipped.played, shipped.checkpoint, shipped.actions)
+    if not (path and played):
+        return None
+    if not step_of(path) < shipped.last_step >= scores.since or not (kept := load_kept(path)):
+        return None
+    training = scores.training_after(shipped.last_step)
+    is_evaluated = any(
+        step_of(each) > shipped.last_step and evaluation_score(each) is not None
+        for each in ranked(folder)
+    )
+    since_then = filter(None, [training, scores.evaluation if is_evaluated else None])
+    if not all(Score(played.score, played.error).is_clearly_above(each) for each in since_then):
+        return None
+    if _is_above(training, Scores.of(kept).training):
+        return None
+    reason = f"It scored {played.score:.4g} when it last shipped, and nothing since has caught up."
+    kept = dataclasses.replace(kept, spec=latest.spec)
+    return Selection(path, kept, shipped.actions, reason, latest.steps, (played,))
+
+
+def _measured_actions(checkpoint: Checkpoint, earlier: Shipped | None) -> ActionChoice:
+    """Training measures the drawn action. Evaluation and the noise-free worker measure the best."""
+    if checkpoint.policy().form == "deterministic":
+        return "deterministic"
+    if checkpoint.self_play:  # an opponent can exploit a policy that never varies
+        return "sampled"
+    scores = Scores.of(checkpoint)
+    if best_action := scores.evaluation or scores.noise_free.recent:
+        return "sampled" if _is_above(scores.training, best_action) else "deterministic"
+    return earlier.actions if earlier else "sampled"
+
+
+def _result_of(played: Iterable[Played], checkpoint: str, actions: ActionChoice) -> Played | None:
+    return next((e for e in played if (e.checkpoint, e.actions) == (checkpoint, actions)), None)
+
+
+def _is_above(score: Score | None, other: Score | None) -> bool:
+    return bool(score and other and score.is_clearly_above(other))

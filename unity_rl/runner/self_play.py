@@ -1,0 +1,235 @@
+"""Self-play: each behaviour's past selves and their Elo ratings, and which team learns."""
+
+import logging
+import statistics
+from collections import Counter, deque
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from torch import Tensor
+
+from unity_rl.errors import InputError
+from unity_rl.models.policy import Policy
+from unity_rl.pools.base import Workers
+from unity_rl.rollout.collector import Controller, Experience
+from unity_rl.rollout.teams import TeamSplitter, behavior_of
+from unity_rl.rollout.transitions import Episode
+from unity_rl.settings.algorithms import SelfPlaySettings
+
+if TYPE_CHECKING:
+    from unity_rl.runner.trainer import BehaviorTrainer
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class Snapshot:
+    weights: Tensor
+    elo: float
+
+
+class OpponentPool:
+    def __init__(self, policy: Policy, settings: SelfPlaySettings, seed: list[int]) -> None:
+        self.settings = settings
+        self.elo = settings.initial_elo
+        self.snapshots = deque([Snapshot(policy.flat_weights(), self.elo)], maxlen=settings.window)
+        self.turn: dict[str, int] = {}  # the league's, which is saved with each of its members
+        self.steps_in_turn = 0
+        self._policy = policy
+        self._opponent = policy.replica().requires_grad_(False)
+        self._playing: Snapshot | None = None  # or it is the latest weights
+        self._random = np.random.default_rng(seed)
+        self._steps_since_snapshot = self._steps_since_swap = 0
+
+    def controller(self) -> Controller:
+        """For the agents of every team but the one that learns."""
+        return Controller(self._opponent, explore=self._opponent.form != "deterministic")
+
+    @property
+    def plays_latest(self) -> bool:
+        return self._playing is None
+
+    @property
+    def opponent_elo(self) -> float:
+        return self._playing.elo if self._playing else self.elo
+
+    def change_opponent_elo(self, change: float) -> None:
+        if self._playing:
+            self._playing.elo += change
+        else:
+            self.elo += change
+
+    def count_own_steps(self, steps: int) -> None:
+        self.steps_in_turn += steps
+        self._steps_since_snapshot += steps
+        if self._steps_since_snapshot >= self.settings.save_steps:
+            self._steps_since_snapshot %= self.settings.save_steps
+            self.snapshots.append(Snapshot(self._policy.flat_weights(), self.elo))
+
+    def count_opponent_steps(self, steps: int) -> None:
+        self._steps_since_swap += steps
+        if self._steps_since_swap >= self.settings.swap_steps:
+            self.swap()
+
+    def swap(self) -> None:
+        self._steps_since_swap, self._playing = 0, None
+        if self._random.random() >= self.settings.play_against_latest_model_ratio:
+            self._playing = self.snapshots[self._random.integers(len(self.snapshots))]
+        weights = self._playing.weights if self._playing else self._policy.flat_weights()
+        self._opponent.load_flat_weights(weights)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "elo": self.elo,
+            "snapshots": [dict(vars(each)) for each in self.snapshots],
+            "turn": self.turn,
+            "steps_in_turn": self.steps_in_turn,
+            "steps_since_snapshot": self._steps_since_snapshot,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.elo, self.turn, self.steps_in_turn = (
+            state["elo"],
+            state["turn"],
+            state["steps_in_turn"],
+        )
+        self._steps_since_snapshot = state["steps_since_snapshot"]
+        self.snapshots.clear()
+        self.snapshots.extend(Snapshot(**each) for each in state["snapshots"])
+        self.swap()
+
+
+def elo_change(rating: float, opponent: float, final_reward: float) -> float:
+    """The result less its expectation, so K is 1. The reward's sign tells a win, draw or loss."""
+    expected = 1 / (1 + 10 ** min((opponent - rating) / 400, 100))
+    return float(np.sign(final_reward) + 1) / 2 - expected
+
+
+# In a game of turns, the second team is heard from only once the first has moved.
+EXCHANGES_TO_FIND_TEAMS = 500
+# A game that has not ended in this many exchanges is taken to have no end.
+LONGEST_GAME = 20_000
+
+
+class SelfPlay:
+    def __init__(
+        self,
+        sides: TeamSplitter,
+        workers: Workers,
+        learners: Mapping[str, "BehaviorTrainer"],
+        noise_free_worker: int | None = None,
+    ) -> None:
+        self._noise_free_worker = noise_free_worker
+        self._sides = sides
+        self._workers = workers
+        self._learners = learners
+        self._turns = 0
+        self._has_teams = self._has_postponed = False
+        self._exchange = self._turn_began = 0.0
+        self._games: Counter[str] = Counter()  # that each behaviour has finished in this turn
+        self._agents: dict[str, int] = {}
+
+    def load(self, states: Iterable[dict[str, Any]]) -> None:
+        """Behaviours save at different times, so the latest turn is taken."""
+        turns = filter(None, (state.get("turn") for state in states))
+        if turn := max(turns, key=lambda each: each["number"], default=None):
+            self._turns, self._sides.chosen_team = turn["number"], turn["team"]
+
+    def referee(
+        self, collected: Mapping[str, Experience], exchange: float
+    ) -> dict[str, Experience]:
+        """Returns what is to be learned from: nothing of the opponents, and nothing at all while
+        the run may yet be refused for having none."""
+        ladders, self._exchange = self._ladders(), exchange
+        self._has_teams = self._has_teams or len(self._sides.teams) > 1
+        if not self._has_teams:
+            if ladders and exchange > EXCHANGES_TO_FIND_TEAMS:
+                raise self._one_team(ladders)
+            return {} if ladders else dict(collected)
+        for side, experience in collected.items():
+            name = behavior_of(side)
+            if side != name:
+                ladders[name].count_opponent_steps(experience.steps)
+            elif name in ladders and not self._learners[name].finished:
+                self._rate(ladders[name], experience.episodes)
+                ladders[name].count_own_steps(experience.steps)
+                self._games[name] += len(experience.scored)
+                self._agents[name] = experience.open_episodes
+        return {name: each for name, each in collected.items() if name == behavior_of(name)}
+
+    def change_team_if_due(self) -> bool:
+        """If it returns true, the players must be reset: no episode may have two masters."""
+        ladders, sides = self._ladders(), self._sides
+        if not self._has_teams:
+            return False
+        unfinished = [name for name in ladders if not self._learners[name].finished]
+        learning = {name: ladders[name] for name in unfinished if not sides.rests(name)}
+        is_due = (each.steps_in_turn >= each.settings.steps_per_turn for each in learning.values())
+        if learning and not any(is_due):
+            return False
+        current = sides.learning_team or 0
+        waiting = {team for name in unfinished for team in sides.teams_of(name)} - {current}
+        if not waiting or self._would_cut_every_game(learning):
+            return False
+        team = sides.chosen_team = min(waiting, key=lambda team: (team < current, team))
+        self._games.clear()
+        self._turn_began = self._exchange
+        self._turns += 1
+        for ladder in ladders.values():
+            ladder.turn, ladder.steps_in_turn = {"number": self._turns, "team": team}, 0
+            ladder.swap()
+        logger.info("Self-play: team %d learns now.", team)
+        return True
+
+    def _ladders(self) -> dict[str, OpponentPool]:
+        return {name: each.ladder for name, each in self._learners.items() if each.ladder}
+
+    def _would_cut_every_game(self, learning: Iterable[str]) -> bool:
+        """A change resets the players, so each agent first gets to see one game through."""
+        if self._exchange - self._turn_began > LONGEST_GAME:
+            return False
+        if all(self._games[name] >= self._agents.get(name, 0) for name in learning):
+            return False
+        if not self._has_postponed:
+            self._has_postponed = True
+            logger.info(
+                "Self-play: self_play.team_change has passed, and the first games are not over. "
+                "Each team learns until they are."
+            )
+        return True
+
+    def _rate(self, ladder: OpponentPool, episodes: list[Episode]) -> None:
+        games = [each for each in episodes if not (each.truncated or each.left_early)]
+        games = [each for each in games if each.worker != self._noise_free_worker]
+        if not games:
+            return
+        own_team, teams_of = {self._sides.learning_team}, self._sides.teams_of
+        rivals = {name: each for name, each in self._ladders().items() if teams_of(name) - own_team}
+        # A win over its own present weights is a loss for them too, so it rates nothing.
+        opponents = [
+            each
+            for name, each in rivals.items()
+            if self._sides.rests(name) or not each.plays_latest
+        ]
+        for name in rivals:  # one that rests has no steps to tell that it has something to save
+            self._learners[name].last_saved = None
+        for game in games if opponents else ():
+            theirs = statistics.fmean(each.opponent_elo for each in rivals.values())
+            change = elo_change(ladder.elo, theirs, game.final_reward)
+            ladder.elo += change
+            for opponent in opponents:
+                opponent.change_opponent_elo(-change / len(opponents))
+
+    def _one_team(self, names: Iterable[str]) -> InputError:
+        found = ", ".join(
+            f"'{name}' on team {' and '.join(map(str, sorted(self._sides.teams_of(name))))}"
+            for name in self._workers.specs
+        )
+        return InputError(
+            f"self_play needs two teams, and is set for {', '.join(map(repr, names))}, of which "
+            f"only team {self._sides.learning_team} has appeared. The scene has {found}. Give the "
+            "opponents another Team Id in their Behavior Parameters, and self_play if they are "
+            "another behaviour; or remove self_play."
+        )

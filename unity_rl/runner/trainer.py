@@ -1,0 +1,385 @@
+"""One behaviour's algorithm, with its counters, its scores and its saving."""
+
+import contextlib
+import dataclasses
+import logging
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from unity_rl.algorithms.base import Algorithm
+from unity_rl.algorithms.off_policy import OffPolicyAlgorithm
+from unity_rl.errors import DivergedError
+from unity_rl.rollout.collector import Controller, Experience
+from unity_rl.rollout.transitions import Episode, Transitions, group_returns
+from unity_rl.runner.curriculum import Curriculum
+from unity_rl.runner.reporting import Reporter
+from unity_rl.runner.scores import TARGET_EPISODES, Score, Scores
+from unity_rl.runner.self_play import OpponentPool
+from unity_rl.settings.run import NOISE_FREE_WORKER, RunSettings
+from unity_rl.storage.checkpoints import Checkpoint
+from unity_rl.storage.events import EventLog
+from unity_rl.storage.folder import INFERENCE, RunFolder
+from unity_rl.storage.ranking import checkpoint_name
+from unity_rl.storage.saving import ReplayFiles, Saver
+
+logger = logging.getLogger(__name__)
+
+_RETRY_PAUSES = (0, 0.5, 2.5)  # seconds before each try at the last save
+
+
+class BehaviorTrainer:
+    learns = True
+
+    def __init__(
+        self,
+        name: str,
+        algorithm: Algorithm,
+        settings: RunSettings,
+        run: RunFolder,
+        resumed: Checkpoint | None = None,
+        curriculum: Curriculum | None = None,
+        game: str | None = None,
+    ) -> None:
+        self.name = name
+        self.algorithm = algorithm
+        self.spec = algorithm.context.spec
+        self.own = settings.for_behavior(name)
+        self.steps = self.episodes = 0
+        self.max_steps: int | None = self.own.max_steps
+        self.lines: list[str] = []  # for the console
+        self.scores = Scores()
+        self.awaits_outcomes = False  # of its last steps, which may end episodes
+        self.evaluation_due = False
+        self.last_saved: Path | None = None  # if nothing has been learned since
+        self._settings = settings
+        self._curriculum = curriculum or Curriculum({})
+        self._game = game
+        self._run = run
+        folder = run.behavior(name)
+        if run.resumed and not self.learns:  # apart from training's curves
+            folder /= INFERENCE
+            folder.mkdir(exist_ok=True)
+        self._evaluated_at: int | None = None
+        self._started = self._saved_at = time.monotonic()
+        if resumed:
+            self._restore(resumed, folder)
+        self._steps_before = self.steps  # the last exchange
+        self.first_step = self.steps  # of this launch
+        self._saved_steps, self._was_interim = self.steps, False
+        replay = algorithm.replay if isinstance(algorithm, OffPolicyAlgorithm) else None
+        saves_replay = self.own.save_replay and self.learns
+        self.saver = Saver(run, folder, self.own.keep_checkpoints, replay if saves_replay else None)
+        algorithm.study_recordings()  # the saver must see it as new, and the ladder as done
+        self.ladder = None
+        if self.own.self_play:
+            seed = [algorithm.context.noise_seed, self.steps]
+            self.ladder = OpponentPool(algorithm.policy, self.own.self_play, seed)
+            if resumed and resumed.self_play:
+                self.ladder.load_state_dict(resumed.self_play)
+
+        first_step = self.steps + 1 if resumed else 0
+        self._events = EventLog(run, folder, first_step)
+        self.reporter = Reporter(
+            name, algorithm, self._events, first_step, settings, self._curriculum, self.ladder
+        )
+
+    @property
+    def finished(self) -> bool:
+        return self.progress >= 1 or self.has_levelled_off
+
+    @property
+    def has_learned(self) -> bool:
+        cloning = self.algorithm.cloning
+        return bool(self.algorithm.updates or (cloning and cloning.has_run))
+
+    @property
+    def progress(self) -> float:
+        return self.steps / self.max_steps if self.max_steps else 0.0
+
+    @property
+    def mean_return(self) -> float | None:
+        score = self.scores.training
+        return score.mean if score else None
+
+    @property
+    def episode_limit(self) -> int | None:
+        """For evaluations. Unity plays on after a cut, so cutting an episode that would end by
+        itself scores only a part of it."""
+        return None if self.scores.ends_episodes else self._settings.max_episode_steps
+
+    @property
+    def solved(self) -> bool:
+        """Only the last lesson is the task."""
+        target, evaluation_target = self.own.target_return, self.own.evaluation.target_return
+        if (target is None and evaluation_target is None) or self._curriculum.pending:
+            return False
+        if evaluation_target is not None and self.scores.evaluations[-1:] >= [evaluation_target]:
+            return True
+        return target is not None and self.scores.has_reached(target)
+
+    @property
+    def has_levelled_off(self) -> bool:
+        patience = self.own.evaluation.patience
+        if patience is None or len(scores := self.scores.evaluations) <= patience:
+            return False
+        gain = max(scores[-patience:]) - max(scores[:-patience])
+        is_level = gain <= self.own.evaluation.min_improvement
+        return is_level and not self._curriculum.may_advance(self.name, max(scores[-patience:]))
+
+    def unmet_targets(self) -> list[str]:
+        """For a run that has ended, a sentence on each."""
+        if self.solved or not self.learns:
+            return []
+        count, measures = len(self.scores.own), {}
+        if (target := self.own.target_return) is not None:
+            measure = "it has no mean return yet"
+            if count:
+                mean = self.scores.mean_of_all
+                measure = f"its mean return over the last {count} episodes was {mean:.4g}, and "
+                is_enough = count == TARGET_EPISODES
+                measure += (
+                    f"of late {self.mean_return:.4g}"
+                    if is_enough
+                    else f"it takes {TARGET_EPISODES}"
+                )
+            measures[f"target_return of {target:g}"] = measure
+        if (target := self.own.evaluation.target_return) is not None:
+            score = self.scores.evaluation
+            measure = f"its last evaluation scored {score.mean:.4g}" if score else "it has none yet"
+            measures[f"evaluation.target_return of {target:g}"] = measure
+        lesson = " A target counts only in the last lesson." if self._curriculum.pending else ""
+        return [
+            f"'{self.name}' did not reach its {key}: {why}.{lesson}"
+            for key, why in measures.items()
+        ]
+
+    def controller(self) -> Controller:
+        controller = self.algorithm.controller()
+        if self.own.deterministic:
+            return dataclasses.replace(controller, explore=False, noise=None)
+        return controller
+
+    def reading_sensors(self, controller: Controller) -> Controller:
+        """In the order that this behaviour's networks were made for."""
+        return dataclasses.replace(controller, sensor_places=self.spec.sensor_places)
+
+    def learn(self, experience: Experience) -> None:
+        if self.awaits_outcomes:
+            self.awaits_outcomes, self.last_saved = False, None
+            self._add_episodes(experience)
+            return
+        self._steps_before = self.steps
+        if self.finished:  # it goes on acting until the other behaviours finish
+            return
+        self.last_saved = None
+        self.steps += experience.steps
+        self.awaits_outcomes = self.progress >= 1
+        self._add_episodes(experience)
+        transitions = experience.transitions
+        if self._settings.noise_free_worker and self.algorithm.on_policy:
+            # Its actions were not drawn from the policy.
+            transitions = transitions[transitions.workers != NOISE_FREE_WORKER]
+        self.reporter.add_transitions(transitions)
+        if experience.staleness is not None:
+            self.reporter.add_staleness(experience.staleness)
+        self._study(transitions)
+
+    def forgo_outcomes(self) -> None:
+        """Those of its last steps will never come."""
+        if self.awaits_outcomes:
+            self.awaits_outcomes = False
+            self.log_and_save()
+
+    def restart_scores(self) -> None:
+        """The game or its lesson has changed."""
+        self.scores.restart(self.steps + (self.last_saved is not None))
+        self._evaluated_at = None
+
+    def log_and_save(self) -> None:
+        """Whatever the last ``learn`` has made due."""
+        if self.awaits_outcomes:
+            return
+        self._log()
+        if not self.learns:
+            return
+        self.saver.keep_up()
+        if self._has_passed(self.own.evaluation.interval):
+            self.evaluation_due = True  # which ends with a save
+        elif self._has_passed(self.own.checkpoint_interval) or (
+            self.finished and self.steps > self._steps_before
+        ):
+            self.save()
+
+    def save_if_overdue(self) -> None:
+        """Call after every exchange, since a behaviour can fall silent with steps unsaved."""
+        if not self.learns or self.evaluation_due:
+            return
+        is_time = time.monotonic() - self._saved_at >= self._settings.checkpoint_seconds
+        if self.saver.must_save_again():
+            self.save(self._was_interim)
+        elif is_time and self.steps > self._saved_steps:
+            self.save(is_interim=not self.finished)
+
+    def save_last(self) -> None:
+        """Return once all that it has learned is on the disk."""
+        self.saver.wait()
+        for pause in _RETRY_PAUSES:
+            if self.last_saved and self.saver.is_on_disk(self.last_saved):
+                break
+            time.sleep(pause)
+            self.save()
+            self.saver.wait()
+        if not self.saver.is_on_disk(self.last_saved):
+            raise self.saver.rescue()
+        logger.info("Saved %s", self.last_saved)
+
+    def record_evaluation(self, score: Score | None, scalars: Mapping[str, float] = {}) -> None:
+        """There is no score if no episode finished."""
+        self.evaluation_due = False
+        if score:
+            self.scores.add_evaluation(score)
+            self._evaluated_at = self.steps
+            self.reporter.write(self.steps, self._seconds, scalars)
+        self.save()
+
+    def save(self, is_interim: bool = False) -> Path:
+        """The file is written on a thread, for which ``saver.wait`` waits."""
+        if not self._settings.mlagents_logs:  # whose points are all a whole interval apart
+            self.reporter.write(self.steps, self._seconds)
+        algorithm, self._saved_at = self.algorithm, time.monotonic()
+        checkpoint = Checkpoint(
+            behavior=self.name,
+            spec=self.spec,
+            settings=self.own.algorithm,
+            steps=self.steps,
+            episodes=self.episodes,
+            algorithm=algorithm.state_dict(),
+            seconds=self._seconds,
+            random=algorithm.random_state(),
+            experience=algorithm.experience_state() if self.own.save_replay else None,
+            curriculum=self._curriculum.state_dict(),
+            self_play=self.ladder.state_dict() if self.ladder else {},
+            game=self._game,
+            settings_files=dict(self._run.settings_files),
+            **self.scores.checkpoint_fields(),
+        )
+        if self.ladder:
+            name = checkpoint_name(self.steps, self.ladder.elo, "elo")
+        elif self._evaluated_at == self.steps:
+            name = checkpoint_name(self.steps, self.scores.evaluations[-1], "eval")
+        else:
+            name = checkpoint_name(self.steps, self.mean_return, "return")
+        self.last_saved = self.saver.save(checkpoint, name, is_interim)
+        self._saved_steps, self._was_interim = self.steps, is_interim
+        self._events.flush()
+        return self.last_saved
+
+    def close(self) -> None:
+        """A run that is shorter than one interval still leaves a point."""
+        self.saver.close()
+        self.algorithm.release_experience()
+        if not self.reporter.has_written and self.steps < self.own.log_interval:
+            with contextlib.suppress(DivergedError):  # it is too late to stop for that
+                self.reporter.write(self.steps, self._seconds)
+        self._events.close()
+
+    def summary(self) -> dict[str, Any]:
+        elo = self.ladder.elo if self.ladder else None
+        return _summarize(self.steps, self.algorithm.updates, self.episodes, self.scores, elo)
+
+    @property
+    def _seconds(self) -> float:
+        return time.monotonic() - self._started
+
+    def _study(self, transitions: Transitions) -> None:
+        self.algorithm.observe(transitions)
+        self.algorithm.update()
+
+    def _log(self) -> None:
+        if not self._has_passed(self.own.log_interval):
+            return
+        step = self.steps
+        if self._settings.mlagents_logs:
+            step -= step % self.own.log_interval
+            self.lines.append(self.reporter.console_line(step, self._seconds, self.learns))
+        self.reporter.write(step, self._seconds)
+
+    def _has_passed(self, interval: int | None) -> bool:
+        return interval is not None and self.steps // interval > self._steps_before // interval
+
+    def _add_episodes(self, experience: Experience) -> None:
+        if not (experience.episodes or experience.scored):
+            return
+        finished, scored = self._apart(experience.episodes), self._apart(experience.scored)
+        self.episodes += len(finished[0])
+        was_cut = self.episode_limit
+        self.scores.add(*scored, self.steps)
+        if was_cut and not self.episode_limit and self.scores.evaluations:
+            self.restart_scores()  # those evaluations were of parts of episodes
+        current = [each for each in scored[0] if not each.is_of_earlier_lesson]
+        returns = [each.total_reward for each in current]
+        self._curriculum.add_returns(self.name, returns, group_returns(current))
+        # mlagents-learn logs episodes as they finish, and its curves are compared with these.
+        self.reporter.add_episodes(*(finished if self._settings.mlagents_logs else scored))
+
+    def _apart(self, episodes: list[Episode]) -> tuple[list[Episode], list[Episode]]:
+        """Those of the workers that explore, and those of the noise-free one."""
+        calm = self._settings.calm_worker
+        return [e for e in episodes if e.worker != calm], [e for e in episodes if e.worker == calm]
+
+    def _restore(self, checkpoint: Checkpoint, folder: Path) -> None:
+        self.steps, self.episodes = checkpoint.steps, checkpoint.episodes
+        self.scores = Scores.of(checkpoint)
+        # Nothing tells whether the scene in the Editor is still the same.
+        is_same_game = checkpoint.game == self._game and self._settings.kind != "editor"
+        if not is_same_game:
+            self._curriculum.forget_returns()
+            self.scores.ends_episodes = False
+        values = self._curriculum.state_dict()["values"]
+        if not is_same_game or checkpoint.curriculum["values"] != values:
+            self.scores.restart(self.steps + 1)
+            logger.info(
+                "The game or its parameters may have changed, so the scores of '%s' start afresh.",
+                self.name,
+            )
+        self._started -= checkpoint.seconds
+        algorithm, experience = self.algorithm, checkpoint.experience
+        algorithm.load_state_dict(checkpoint.algorithm)
+        algorithm.load_random_state(checkpoint.random)
+        pairs = zip(checkpoint.spec.sensors, self.spec.sensors, strict=True)
+        if algorithm.on_policy and any(old.dtype != new.dtype for old, new in pairs):
+            experience = None  # an unfinished rollout, which is soon collected again
+        if lost := algorithm.load_experience(experience, ReplayFiles(folder).read):
+            logger.warning(
+                "%s steps of replay are missing or damaged in %s. The run goes on without them.",
+                *(f"{lost:,}", folder),
+            )
+
+
+def summarize_stored(checkpoint: Checkpoint) -> dict[str, Any]:
+    counts = checkpoint.steps, checkpoint.algorithm["updates"], checkpoint.episodes
+    return _summarize(*counts, Scores.of(checkpoint), checkpoint.self_play.get("elo"))
+
+
+def _summarize(
+    steps: int, updates: int, episodes: int, scores: Scores, elo: float | None
+) -> dict[str, Any]:
+    summary = {"steps": steps, "updates": updates, "episodes": episodes, **scores.summary()}
+    return summary if elo is None else summary | {"elo": elo}
+
+
+class InferenceRunner(BehaviorTrainer):
+    learns = False
+
+    @property
+    def solved(self) -> bool:
+        return False
+
+    def controller(self) -> Controller:
+        policy = self.algorithm.policy
+        return Controller(policy, policy.form != "deterministic" and not self.own.deterministic)
+
+    def _study(self, transitions: Transitions) -> None:
+        pass

@@ -1,0 +1,158 @@
+"""The trainer's side of the conversation with one player."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from google.protobuf.message import DecodeError
+
+from unity_rl.errors import PlayerError, PlayerQuitError, StoppedError
+from unity_rl.settings.run import EnvSettings
+from unity_rl.types import Actions, Statistic, Steps
+from unity_rl.unity import messages
+from unity_rl.unity.dialects import Dialect, ModernDialect, PlayerConfig
+from unity_rl.unity.legacy import LegacyDialect, legacy_version
+from unity_rl.unity.process import PlayerProcess
+from unity_rl.unity.server import PlayerServer
+from unity_rl.unity.side_channels import read_statistics
+
+_EXIT_WAIT_SECONDS = 2.0
+
+
+class Player:
+    """Answers the two calls of the handshake itself; every later call waits for the pool."""
+
+    def __init__(
+        self,
+        index: int,
+        launch: int,
+        port: int | None,
+        seed: int,
+        settings: EnvSettings,
+        briefing: PlayerConfig,
+        deliver: Callable[["Player", bytes], None],
+        report: Callable[[list[Statistic]], None],
+    ) -> None:
+        self.index = index
+        self.launch = launch
+        self.dialect: Dialect = ModernDialect(index, launch, seed, settings, briefing)
+        self.process: PlayerProcess | None = None  # stays None for the Editor
+        self.holds_call = False
+        self.has_decided = False
+        self._seed = seed
+        self._settings = settings
+        self._briefing = briefing
+        self._report = report
+        self._calls = 0
+        self._silent_seconds = 0.0
+        self._seconds_without_decision = 0.0
+        self.server = PlayerServer(port, lambda request: deliver(self, request))
+
+    @property
+    def has_connected(self) -> bool:
+        return self._calls > 0
+
+    @property
+    def is_playing(self) -> bool:
+        return self._calls > 2
+
+    @property
+    def responsive(self) -> bool:
+        """Whether it can be expected to quit when told to. It ignores that during the handshake."""
+        return self.is_playing and self._silent_seconds < self._settings.timeout_wait
+
+    def receive(self, request: bytes) -> dict[str, Steps] | None:
+        """The entries in a call, or None if it was part of the handshake."""
+        output = self._open(request)
+        self._calls += 1
+        self._silent_seconds = 0.0
+        if self._calls == 1:
+            if version := legacy_version(output.rl_initialization_output.communication_version):
+                known = self.index, self.launch, self._seed, self._settings, self._briefing
+                self.dialect = LegacyDialect(version, *known)
+                output = self._open(request)
+            self.server.reply(self.dialect.greet(output))
+            self._seconds_without_decision = 0.0
+            return None
+        decoded = self.dialect.decode(output)
+        if frames := output.rl_output.side_channel:
+            self._report(read_statistics(frames))
+            self._briefing.channels.deliver(frames)
+        if self._calls == 2:
+            self.reset()
+            return None
+        self.holds_call = True
+        if any(steps.decision_count for steps in decoded.values()):
+            self.has_decided = True
+            self._seconds_without_decision = 0.0
+        elif self._seconds_without_decision > self._settings.timeout_wait:
+            raise self._no_decision()
+        return decoded
+
+    def send(self, actions: Mapping[str, Actions]) -> None:
+        self.holds_call = False
+        self.server.reply(self.dialect.encode(actions))
+
+    def reset(self) -> None:
+        self.holds_call = False
+        self.server.reply(self.dialect.reset())
+
+    def add_wait(self, seconds: float) -> None:
+        self._silent_seconds += seconds
+        self._seconds_without_decision += seconds
+
+    def check_health(self) -> None:
+        if self.process and (ending := self.process.exit_description()):
+            when = "before it connected" if self._calls == 0 else "while connected"
+            raise self._failure(f"{ending} {when}.")
+        if self._silent_seconds < self._settings.timeout_wait:
+            return
+        if self._calls == 0:
+            advice = (
+                "Check that the scene has an active Agent whose Behavior Type is Default"
+                if self.process
+                else f"Press Play in the Editor, with its ML-Agents port set to {self.server.port}"
+            )
+            raise self._timeout("never connected", advice)
+        if not self.has_decided:
+            raise self._no_decision()
+        raise self._timeout(
+            "stopped answering", "It is frozen or paused, or its agents no longer ask for decisions"
+        )
+
+    def _open(self, request: bytes) -> Any:
+        try:
+            message = self.dialect.envelope.FromString(request)
+        except DecodeError as error:
+            raise self._failure("sent something that is not an ML-Agents message.") from error
+        if message.header.status != messages.STATUS_CONTINUE:
+            raise self._departure()
+        return message.unity_output
+
+    def _no_decision(self) -> PlayerError:
+        return self._timeout(
+            "connected, but no agent asked for a decision",
+            "Add a Decision Requester to the agent or call RequestDecision(), and set its "
+            "Behavior Type to Default",
+        )
+
+    def _departure(self) -> Exception:
+        self.server.dismiss()
+        if self.process is None:
+            return StoppedError("Play mode was stopped in the Editor.")
+        ending = self.process.exit_description(wait=_EXIT_WAIT_SECONDS)
+        return self._failure(
+            f"closed the connection{f' and {ending}' if ending else ''}. "
+            "Look for a call to Application.Quit, or a closed window.",
+            PlayerQuitError,
+        )
+
+    def _timeout(self, stage: str, advice: str) -> PlayerError:
+        return self._failure(
+            f"{stage} (waited {self._settings.timeout_wait:g} s). {advice}. "
+            "If it only needs more time, raise --timeout-wait."
+        )
+
+    def _failure(self, what: str, kind: type[PlayerError] = PlayerError) -> PlayerError:
+        if self.process is None:
+            return kind(f"The Editor {what}")
+        return kind(f"Player {self.index} {what}\n{self.process.log_tail()}")

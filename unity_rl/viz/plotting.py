@@ -1,0 +1,265 @@
+"""Drawing the curves of several runs on one figure."""
+
+import contextlib
+import json
+import logging
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.backend_bases import FigureCanvasBase
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import EngFormatter
+
+from unity_rl.errors import InputError
+from unity_rl.files import printable, refuse_placeholder, refuse_wrong_file
+from unity_rl.settings.loading import load_settings, read_stored_config
+from unity_rl.settings.run import RunSettings
+from unity_rl.storage.events import (
+    EVALUATION_TAG,
+    LENGTH_TAG,
+    RETURN_TAG,
+    SECONDS_TAG,
+    Point,
+    read_scalars,
+)
+from unity_rl.storage.folder import CONFIGURATION, EVENTS_PREFIX, SUMMARY, replacing
+from unity_rl.storage.ranking import ranked
+from unity_rl.unity.builds import absolute_path
+
+logger = logging.getLogger(__name__)
+
+Curve = tuple[np.ndarray, np.ndarray]  # x and y
+_SHARED_POINTS = 500
+
+
+@dataclass(frozen=True)
+class RunCurves:
+    path: Path
+    settings: str | None  # all but the seed and the run's own place; None if they are not ours
+    game: str | None  # what tells its game from others with these settings, if that is known
+    has_ended: bool  # at its max_steps or its target
+    behaviors: dict[str, dict[str, Curve]]  # by behaviour, then by tag
+
+
+def read_run(run: Path, against: str) -> RunCurves:
+    refuse_wrong_file(run, "a run's folder")
+    files = list(run.glob(f"*/{EVENTS_PREFIX}*"))
+    for path in files:
+        refuse_placeholder(path)
+    folders = sorted({path.parent for path in files})
+    try:
+        logged = {folder.name: read_scalars(folder) for folder in folders}
+    except OSError as error:
+        raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from error
+    if not any(logged.values()):
+        raise InputError(
+            f"{run} holds no TensorBoard points. Give the folder of a run that has trained, such "
+            "as results/reacher."
+        )
+    behaviors = {name: _curves(scalars, against) for name, scalars in logged.items() if scalars}
+    path, summary = absolute_path(str(run)), _summary(run)
+    has_ended = summary.get("status") in ("finished", "solved")
+    try:
+        settings = load_settings(read_stored_config(run / CONFIGURATION))
+    except InputError:
+        return RunCurves(path, None, None, has_ended, behaviors)
+    shared = settings.model_dump_json(exclude={"seed", "run_id", "results_dir", "base_port"})
+    return RunCurves(path, shared, _game(settings, summary, folders), has_ended, behaviors)
+
+
+def group_seeds(runs: Sequence[RunCurves]) -> list[list[RunCurves]]:
+    """Runs share a group only if they are known to differ in nothing but the seed."""
+    groups: dict[object, list[RunCurves]] = {}
+    for run in {run.path.resolve(): run for run in runs}.values():
+        key = run.path if run.game is None else (run.settings, run.game)
+        groups.setdefault(key, []).append(run)
+    return list(groups.values())
+
+
+def smoothed(values: np.ndarray, weight: float) -> np.ndarray:
+    """s_t = Σ w^|k| y_{t+k} / Σ w^|k|, over as many points after t as before it.
+
+    An average of earlier points alone would lag. This one ends at the last value.
+    """
+    places = np.arange(len(values))
+    reach = np.minimum(places, places[::-1])
+
+    def both_sides(series: np.ndarray) -> np.ndarray:
+        return sum_behind(series) + sum_behind(series[::-1])[::-1] - series
+
+    def sum_behind(series: np.ndarray) -> np.ndarray:
+        """Σ w^k y_{t−k}, for k from 0 to t's reach."""
+        running = np.array(list(accumulate(series, lambda s, y: weight * s + y, initial=0.0)))
+        return running[1:] - weight ** (reach + 1) * running[places - reach]
+
+    return both_sides(values) / both_sides(np.ones(len(values)))
+
+
+def across_seeds(
+    curves: Sequence[Curve], have_ended: Sequence[bool]
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """x, and the lowest, median and highest of the curves there.
+
+    A run that has ended keeps its last value, or only the slowest seeds would be left to count.
+    """
+    grid = np.unique(np.concatenate([x for x, _ in curves]))
+    grid = grid[:: -max(1, len(grid) // _SHARED_POINTS)][::-1]
+    values = [
+        np.interp(grid, x, y, left=np.nan, right=y[-1] if has_ended else np.nan)
+        for (x, y), has_ended in zip(curves, have_ended, strict=True)
+    ]
+    return grid, np.nanmin(values, axis=0), np.nanmedian(values, axis=0), np.nanmax(values, axis=0)
+
+
+def _curves(scalars: dict[str, list[Point]], against: str) -> dict[str, Curve]:
+    # Our clock stands still between a stop and a resume. mlagents-learn has only the wall's.
+    clock = {point.step: point.value for point in scalars.get(SECONDS_TAG, [])}
+    start = min(points[0].wall_time for points in scalars.values())
+    curves = {}
+    for tag, points in scalars.items():
+        if finite := [point for point in points if np.isfinite(point.value)]:
+            x = [
+                point.step if against == "steps" else clock.get(point.step, point.wall_time - start)
+                for point in finite
+            ]
+            curves[tag] = np.array(x, float), np.array([point.value for point in finite])
+    return curves
+
+
+def _summary(run: Path) -> dict[str, Any]:
+    """A run that is under way, or was killed, has none."""
+    try:
+        return dict(json.loads((run / SUMMARY).read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return {}
+
+
+def _game(settings: RunSettings, summary: dict[str, Any], folders: list[Path]) -> str | None:
+    """The fingerprint that the run recorded. Today's files may be those of a later build."""
+    if settings.kind in ("gym", "standin") and str(settings.env).count(":") == 1:
+        return settings.env  # it has no files of the user's
+    if summary:
+        return str(game) if (game := summary.get("game")) else None
+    from unity_rl.storage.checkpoints import load_checkpoint  # this loads torch
+
+    for path in (path for folder in folders for path in ranked(folder)[-1:]):
+        with contextlib.suppress(InputError):
+            return load_checkpoint(path).game
+    return None
+
+
+_TITLES = {RETURN_TAG: "Return", EVALUATION_TAG: "Evaluation return", LENGTH_TAG: "Episode length"}
+_COLUMNS = 3
+_NAMED_SEEDS = 3
+
+
+def write_plot(runs: Sequence[Path], out: Path, against: str, smoothing: float) -> None:
+    kind = out.suffix.lower().lstrip(".")
+    if kind not in FigureCanvasBase.get_supported_filetypes() or kind == "pgf":  # that runs LaTeX
+        raise InputError(f"--out is {out}. End its name with .png, .svg or .pdf.")
+    curves = [read_run(run, against) for run in runs]
+    # A $ in a name is not mathematics, and no name may reach LaTeX.
+    with matplotlib.rc_context({"text.parse_math": False, "text.usetex": False}):
+        figure = draw(curves, against, smoothing)
+        try:
+            out.parent.mkdir(parents=True, exist_ok=True)
+            with replacing(out) as file:
+                figure.savefig(file, format=kind, dpi=120)
+        except OSError as error:
+            raise InputError(
+                f"Cannot write {out}: {error.strerror}. Choose another --out."
+            ) from error
+
+
+def draw(runs: Sequence[RunCurves], against: str, smoothing: float) -> Figure:
+    """A panel for each behaviour and quantity. Runs that differ only in seed share a colour."""
+    groups = group_seeds(runs)
+    names = _names([run.path for seeds in groups for run in seeds])
+    _explain_split(groups, names)
+    panels = _panels(runs)
+    if not panels:
+        raise InputError("These runs have finished no episode and no update. Train for longer.")
+    columns = min(len(panels), _COLUMNS)
+    rows = -(-len(panels) // columns)
+    figure = Figure(figsize=(4.5 * columns, 3.2 * rows + 0.5), layout="constrained")
+    for number, (behavior, tag) in enumerate(panels, 1):
+        axes = figure.add_subplot(rows, columns, number)
+        axes.set_title(printable(f"{behavior}: {_TITLES.get(tag, tag.removeprefix('Losses/'))}"))
+        axes.set_xlabel("Steps" if against == "steps" else "Seconds")
+        if against == "steps":
+            axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+        axes.grid(alpha=0.3)
+        for colour, seeds in enumerate(groups):
+            if logged := [run for run in seeds if tag in run.behaviors.get(behavior, {})]:
+                _draw_group(axes, logged, behavior, tag, f"C{colour}", smoothing)
+    figure.legend(
+        [Line2D([], [], color=f"C{colour}") for colour in range(len(groups))],
+        [printable(_label([names[run.path] for run in seeds])) for seeds in groups],
+        loc="outside lower center",
+        ncols=columns,
+        frameon=False,
+    )
+    return figure
+
+
+def _panels(runs: Sequence[RunCurves]) -> list[tuple[str, str]]:
+    tags: dict[str, set[str]] = defaultdict(set)
+    for run in runs:
+        for behavior, curves in run.behaviors.items():
+            tags[behavior] |= curves.keys()
+    return [
+        (behavior, tag)
+        for behavior, logged in tags.items()
+        for tag in (*_TITLES, *sorted(each for each in logged if each.startswith("Losses/")))
+        if tag in logged
+    ]
+
+
+def _draw_group(
+    axes: Axes, seeds: list[RunCurves], behavior: str, tag: str, colour: str, smoothing: float
+) -> None:
+    curves = [run.behaviors[behavior][tag] for run in seeds]
+    for x, y in curves:
+        axes.plot(x, y, color=colour, alpha=0.3, linewidth=0.8)
+    smooth = [(x, smoothed(y, smoothing)) for x, y in curves]
+    x, lowest, median, highest = across_seeds(smooth, [run.has_ended for run in seeds])
+    axes.plot(x, median, color=colour, linewidth=2, marker="o" if len(x) == 1 else "")
+    if len(curves) > 1:
+        axes.fill_between(x, lowest, highest, color=colour, alpha=0.15, linewidth=0)
+
+
+def _names(paths: list[Path]) -> dict[Path, str]:
+    """Each folder's name, with as much of its path as tells it from the others."""
+    names: dict[Path, str] = {}
+    for depth in range(max(len(path.parts) for path in paths), 0, -1):
+        endings = {path: Path(*path.parts[-depth:]).as_posix() for path in paths}
+        counts = Counter(endings.values())
+        names |= {path: ending for path, ending in endings.items() if counts[ending] == 1}
+    return names
+
+
+def _label(seeds: list[str]) -> str:
+    names = ", ".join(seeds[:_NAMED_SEEDS])
+    more = ", ..." if len(seeds) > _NAMED_SEEDS else ""
+    return names if len(seeds) == 1 else f"{names}{more} (median and range of {len(seeds)} seeds)"
+
+
+def _explain_split(groups: list[list[RunCurves]], names: dict[Path, str]) -> None:
+    for settings in dict.fromkeys(first.settings for first, *_ in groups if first.settings):
+        alike = [first for first, *_ in groups if first.settings == settings]
+        if len(alike) > 1:
+            logger.info(
+                "The runs %s have the same settings, but are not drawn as seeds, since %s.",
+                ", ".join(names[run.path] for run in alike),
+                "they played different builds of the game"
+                if all(run.game for run in alike)
+                else "nothing records that they played the same build of the game",
+            )
