@@ -39,7 +39,7 @@ def milliseconds(preset: str, spec: Spec, changes: dict, device: str, tape: bool
         Context(spec, torch.device(device), 10**9, 0, 0, 0, tape=tape), settings
     )
     policy, random = algorithm.policy, np.random.default_rng(0)
-    tracker = Tracker(spec, policy.memory_size, algorithm.controller().notes_groups)
+    tracker = Tracker(spec, policy.memory_size, algorithm.controller().tracks_groups)
     keys, no, first, seconds = np.arange(AGENTS), np.zeros(AGENTS, bool), None, 0.0
     while seconds < SECONDS:
         seen = (255 * random.random((AGENTS, *sensor.shape), np.float32)).astype(sensor.dtype)

@@ -32,7 +32,7 @@ def group_steps(entries, group_of=lambda key: 1):
 
 
 def rollout_of(batches, **options):
-    tracker, parts = Tracker(vector_spec(), notes_groups=True), []
+    tracker, parts = Tracker(vector_spec(), tracks_groups=True), []
     for entries in batches:
         steps = group_steps(entries, **options)
         actions = Actions.zeros(steps.decision_count, vector_spec())
@@ -94,7 +94,7 @@ def test_teammates_in_unitys_own_traffic():
     reader, name, tracker, parts = codec.Codec(worker=0), "Team?team=0", None, []
     for request, reply, _ in exchanges("group"):
         if steps := reader.decode(request.unity_output).get(name):
-            tracker = tracker or Tracker(reader.spec(name), notes_groups=True)
+            tracker = tracker or Tracker(reader.spec(name), tracks_groups=True)
             actions = recorded_actions(reply, name, reader.spec(name), steps.decision_count)
             parts.append(tracker.record(steps, tracker.match(steps), actions)[0])
         if tracker and reply.unity_input.rl_input.command == RESET:
@@ -216,7 +216,7 @@ def train_to_sacrifice(episodes, tape):
     torch.manual_seed(0)
     spec = vector_spec(1, 0, (2,))
     algorithm = make_algorithm("poca", spec, attention_size=8, actor_epochs=3, critic_epochs=3)
-    algorithm.repeater, tracker = FastStep(tape), Tracker(spec, notes_groups=True)
+    algorithm.repeater, tracker = FastStep(tape), Tracker(spec, tracks_groups=True)
 
     def exchange(entries):
         steps = group_steps(entries, group_of=lambda key: 1 + key // 2)

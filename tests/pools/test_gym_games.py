@@ -362,7 +362,7 @@ def test_floats_that_just_pass_1_are_no_bytes_either():
 def test_lent_copies_do_not_depend_on_how_long_they_trained():
     pools = [GymPool("A", Careless, 2, 1) for _ in range(2)]
     play(pools[0], 5)
-    assert np.array_equal(*(observations_of(pool.lend(2, 7)) for pool in pools))
+    assert np.array_equal(*(observations_of(pool.subset(2, 7)) for pool in pools))
 
 
 def test_a_game_leaves_the_programs_own_generators_alone():

@@ -14,8 +14,7 @@ from support import logged_scalars, make_steps, read_summary, vector_spec
 import unity_rl
 from unity_rl import InputError
 from unity_rl.algorithms.registry import ALGORITHMS
-from unity_rl.rollout.collector import Experience
-from unity_rl.rollout.teams import TeamSplitter, opponents_of
+from unity_rl.rollout.collector import Experience, TeamSplitter, opponents_of
 from unity_rl.rollout.transitions import Episode
 from unity_rl.runner.selection import select_checkpoints
 from unity_rl.runner.self_play import OpponentPool, SelfPlay, elo_change

@@ -71,7 +71,7 @@ class POCA(OnPolicyAlgorithm):
         )
 
     def controller(self) -> Controller:
-        return Controller(self.policy, explore=True, notes_groups=True)
+        return Controller(self.policy, explore=True, tracks_groups=True)
 
     def passes_per_row(self, first: Transitions | None) -> int:
         """The critic reads each member of a row's group."""

@@ -187,8 +187,8 @@ class OnPolicyAlgorithm(Algorithm):
         rollout = dataclasses.replace(rollout, numbers=rollout.numbers - shift, previous=previous)
         if rollout.membership:  # so does its clock
             membership = Membership(*rollout.membership)
-            membership.decided[:] -= membership.heard.max()
-            membership.heard[:] -= membership.heard.max()
+            membership.decided_at[:] -= membership.outcome_at.max()
+            membership.outcome_at[:] -= membership.outcome_at.max()
         if sum(each.nbytes for each in tensors_in(state)) < tightest_limit().free:
             with contextlib.suppress(MemoryError):
                 self.rollout.restore(rollout, state["exchange_ends"])

@@ -19,8 +19,7 @@ from unity_rl.distributed.messages import Assignment, LogReader, Orders, Report
 from unity_rl.errors import InputError, UnityRLError
 from unity_rl.pools.base import EnvPool
 from unity_rl.pools.opening import open_pool, player_program
-from unity_rl.rollout.collector import Collector, Controller, Experience
-from unity_rl.rollout.teams import TeamSplitter, behavior_of
+from unity_rl.rollout.collector import Collector, Controller, Experience, TeamSplitter, behavior_of
 from unity_rl.types import Steps
 from unity_rl.unity.watchdog import Watchdog
 

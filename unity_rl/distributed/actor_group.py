@@ -278,8 +278,6 @@ def open_actor_group(
     # One machine takes any number of players, as it does without Ray.
     cpus = math.ceil(settings.worker_count * settings.ray.cpus_per_player)
     with contextlib.closing(Connection(address, cpus, check_stop)) as connection:
-        from unity_rl.distributed.actor_group import ActorGroup
-
         crew = ActorGroup(connection, settings, log_folder, check_stop, channels)
         with contextlib.closing(crew):
             yield crew

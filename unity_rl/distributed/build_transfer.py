@@ -12,8 +12,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import filelock
-import ray
-from ray.exceptions import RayError
 
 from unity_rl.errors import InputError, RunError
 from unity_rl.unity.builds import data_folder, find_executable
@@ -103,6 +101,8 @@ class BuildArchive(NamedTuple):
         return Path(tempfile.gettempdir(), self.name)
 
     def _extract(self, folder: Path) -> None:
+        import ray
+
         shutil.rmtree(folder, ignore_errors=True)
         with tempfile.TemporaryFile() as file:
             for part in self.parts:
@@ -116,6 +116,8 @@ class BuildArchive(NamedTuple):
 
 def pack(files: dict[str, Path], program: str) -> BuildArchive:
     """``files`` are by their names on a node, and ``program`` is one of those names."""
+    import ray  # not at the top: the trainer imports this module, and may not have Ray
+
     try:
         with tempfile.TemporaryFile() as file:
             with tarfile.open(fileobj=file, mode="w", dereference=True) as archive:
@@ -123,6 +125,6 @@ def pack(files: dict[str, Path], program: str) -> BuildArchive:
                     archive.add(path, name)
             file.seek(0)
             parts = list(map(ray.put, iter(lambda: file.read(_PART_BYTES), b"")))
-    except (OSError, RayError) as error:
+    except (OSError, ray.exceptions.RayError) as error:
         raise InputError(f"Cannot pack the build {files[program]}: {error}.") from error
     return BuildArchive(f"unity-rl-build-{secrets.token_hex(8)}", program, parts)

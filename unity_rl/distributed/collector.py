@@ -18,8 +18,13 @@ import numpy as np
 from unity_rl.algorithms.base import Algorithm
 from unity_rl.distributed.actor_group import ActorGroup, Member
 from unity_rl.distributed.messages import Report, replicate, weights_of
-from unity_rl.rollout.collector import Controller, Experience
-from unity_rl.rollout.teams import TeamSplitter, behavior_of, opponents_of
+from unity_rl.rollout.collector import (
+    Controller,
+    Experience,
+    TeamSplitter,
+    behavior_of,
+    opponents_of,
+)
 from unity_rl.rollout.transitions import Transitions
 from unity_rl.settings.run import RunSettings
 from unity_rl.types import Spec, Statistic
@@ -123,7 +128,7 @@ class ClusterCollector:
             name: each.algorithm
             for name, each in self._students.items()
             if each.algorithm.on_policy and each.learns and not each.finished
-            if not (self._sides and self._sides.rests(name))
+            if not (self._sides and self._sides.is_opponent_only(name))
         }
 
     def _take_one_batch(self, parts: dict[str, list[Experience]]) -> None:

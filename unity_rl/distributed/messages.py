@@ -11,20 +11,21 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from queue import Empty, SimpleQueue
-from typing import IO, Any, NamedTuple, cast
+from typing import IO, TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
-import torch
 
 from unity_rl._version import __version__
 from unity_rl.errors import UnityRLError
-from unity_rl.models.policy import Policy
 from unity_rl.rollout.collector import Controller, Experience
 from unity_rl.settings.parameters import Sampler
 from unity_rl.settings.run import RunSettings
 from unity_rl.types import Spec, Statistic
 from unity_rl.unity.process import MOST_BYTES, create_log
 from unity_rl.unity.side_channels import Relay
+
+if TYPE_CHECKING:
+    from unity_rl.models.policy import Policy
 
 
 class MessagePipe:
@@ -135,7 +136,7 @@ class Weights(NamedTuple):
 
 def replicate(controller: Controller, seed: list[int], share: float) -> Controller:
     """With random numbers of its own, and a ``share`` of the warm-up that is left."""
-    policy = cast(Policy, controller.policy).replica().cpu()
+    policy = cast("Policy", controller.policy).replica().cpu()
     warmup, noise = copy.copy(controller.warmup), copy.copy(controller.noise)
     if warmup:
         warmup.remaining = math.ceil(warmup.remaining * share)
@@ -148,11 +149,13 @@ def replicate(controller: Controller, seed: list[int], share: float) -> Controll
 def weights_of(controller: Controller) -> Weights:
     noise = vars(controller.noise) if controller.noise else {}
     levels = {name: value for name, value in noise.items() if isinstance(value, int | float)}
-    return Weights(cast(Policy, controller.policy).flat_weights().numpy(), levels)
+    return Weights(cast("Policy", controller.policy).flat_weights().numpy(), levels)
 
 
 def load_weights(replica: Controller, weights: Weights) -> None:
-    cast(Policy, replica.policy).load_flat_weights(torch.tensor(weights.values))
+    import torch  # not at the top: the driver never loads it, and players launch before it
+
+    cast("Policy", replica.policy).load_flat_weights(torch.tensor(weights.values))
     if replica.noise:
         vars(replica.noise).update(weights.noise)
 

@@ -206,7 +206,7 @@ class GymPool:
         self._actions: np.ndarray | None = None
         self._latest: dict[int, list[np.ndarray]] = {}  # each copy's observations
 
-    def lend(self, copies: int, seed: int) -> "GymPool":
+    def subset(self, copies: int, seed: int) -> "GymPool":
         """Its first copies, seeded anew. A simulator may allow no further ones."""
         lent = shallow_copy(self)
         lent._environments, lent._owned, lent._latest = self._environments[:copies], [], {}

@@ -11,6 +11,7 @@ import numpy as np
 
 from unity_rl.errors import InputError
 from unity_rl.files import user_path
+from unity_rl.rollout.action_table import ActionTable, read_action_table
 from unity_rl.rollout.transitions import Transitions
 from unity_rl.settings.algorithms import RecordingSettings
 from unity_rl.types import Sensor, Spec
@@ -78,7 +79,7 @@ class Recording:
 
 
 class Recordings:
-    """Parts of a run that use the same recording share one copy of it."""
+    """A run's recordings and action tables. Each file is read once, whatever parts use it."""
 
     def __init__(self, image_order: str = "auto", renamed: Mapping[str, str] = {}) -> None:
         """These are the settings ``float_image_order`` and ``renamed_sensors``."""
@@ -86,6 +87,7 @@ class Recordings:
         self._renamed = renamed
         self._files: dict[Path, Demonstration] = {}
         self._loaded: dict[tuple[str, str, Spec], Recording] = {}
+        self._tables: dict[str, ActionTable] = {}
 
     def read(self, name: str) -> dict[Path, Demonstration]:
         paths = find_recordings(user_path(name))
@@ -93,6 +95,11 @@ class Recordings:
             if path not in self._files:
                 self._files[path] = read_demonstration(path)
         return {path: self._files[path] for path in paths}
+
+    def read_table(self, name: str) -> ActionTable:
+        if name not in self._tables:
+            self._tables[name] = read_action_table(name)
+        return self._tables[name]
 
     def load(self, settings: RecordingSettings, spec: Spec) -> Recording:
         key = settings.path, settings.action_record, spec

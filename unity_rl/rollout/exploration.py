@@ -7,7 +7,7 @@ from typing import Protocol
 
 import numpy as np
 
-from unity_rl.rollout.action_table import ActionTable, read_action_table
+from unity_rl.rollout.action_table import ActionTable
 from unity_rl.rollout.demonstrations import Recordings
 from unity_rl.settings.algorithms import NoiseSettings, RecordingSettings, WarmupSettings
 from unity_rl.types import Actions, Spec
@@ -180,7 +180,7 @@ class Warmup:
 
 def _read_table(name: str, spec: Spec, recordings: Recordings) -> ActionTable:
     if not names_recordings(name):
-        return read_action_table(name)
+        return recordings.read_table(name)
     steps = recordings.load(RecordingSettings(path=name), spec).steps
     cells = np.hstack([steps.continuous_actions, steps.discrete_actions])
     return ActionTable(Path(name), [], cells, range(len(cells)))

@@ -90,9 +90,9 @@ _LEAST_WAITING, _WAITING_PER_OVERDUE = 100, 50
 class Tracker:
     """Follows one behaviour. For each batch call ``match``, choose actions, then ``record``."""
 
-    def __init__(self, spec: Spec, memory_size: int = 0, notes_groups: bool = False) -> None:
+    def __init__(self, spec: Spec, memory_size: int = 0, tracks_groups: bool = False) -> None:
         self.slots = Slots(spec, memory_size)
-        self._notes_groups = notes_groups
+        self._tracks_groups = tracks_groups
         self._has_groups = False
         self._slot_of: dict[int, int] = {}
         self._now = 0
@@ -233,7 +233,7 @@ class Tracker:
         state.previous[slots] = numbers
         ended, truncated = steps.ended[rows], steps.truncated[rows]
         membership: tuple[np.ndarray, ...] = ()
-        if self._notes_groups:
+        if self._tracks_groups:
             now = np.full(len(rows), self._now)
             membership = Membership(state.groups[slots], decided[pending], now, rewards)
         rewards = rewards + group_rewards

@@ -10,8 +10,8 @@ import numpy as np
 
 class Membership(NamedTuple):
     groups: np.ndarray  # see group_keys
-    decided: np.ndarray  # when, in its tracker's batches
-    heard: np.ndarray  # when its outcome came
+    decided_at: np.ndarray  # counted in its tracker's batches
+    outcome_at: np.ndarray  # when its reward and next observation came
     own_rewards: np.ndarray  # without its group's
 
 

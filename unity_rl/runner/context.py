@@ -14,7 +14,6 @@ from unity_rl.errors import StoppedError
 from unity_rl.files import user_path
 from unity_rl.pools.base import EnvPool
 from unity_rl.pools.opening import temporary_pool
-from unity_rl.rollout.action_table import read_action_table
 from unity_rl.rollout.demonstrations import Recordings
 from unity_rl.settings.run import EnvSettings, RunSettings
 from unity_rl.unity.demonstrations import names_recordings
@@ -88,7 +87,7 @@ def load_demonstrations(settings: RunSettings, may_be_missing: bool) -> Recordin
                 "The %s %s is missing.", "action table" if is_table else "recording", name
             )
         elif is_table:
-            read_action_table(name)
+            recordings.read_table(name)
         else:
             recordings.read(name)
     return recordings

@@ -8,9 +8,8 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from unity_rl.pools.base import EnvPool
-from unity_rl.rollout.collector import Collector, Controller, Experience
+from unity_rl.rollout.collector import Collector, Controller, Experience, TeamSplitter, behavior_of
 from unity_rl.rollout.exploration import IdlePolicy
-from unity_rl.rollout.teams import TeamSplitter, behavior_of
 from unity_rl.rollout.transitions import Episode, group_returns
 from unity_rl.types import Spec
 
@@ -65,7 +64,7 @@ class EpisodeRunner:
     ) -> None:
         """``cast`` says who plays a behaviour, or None for nobody. ``counts`` holds the episodes
         wanted of each. With ``sides``, only its chosen team is scored."""
-        self.collector = Collector(pool, self._add_behavior, max_episode_steps, sides=sides)
+        self.collector = Collector(pool, self._add_behavior, max_episode_steps, splitter=sides)
         self._pool = pool
         self._cast = cast
         self._counts = counts

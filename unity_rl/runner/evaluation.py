@@ -15,9 +15,8 @@ from typing import Any, Literal, NamedTuple
 from unity_rl.errors import InputError, PlayerQuitError, RunError, StoppedError
 from unity_rl.files import user_path
 from unity_rl.pools.base import EnvPool
-from unity_rl.rollout.collector import Controller
+from unity_rl.rollout.collector import Controller, TeamSplitter, behavior_of
 from unity_rl.rollout.exploration import RandomPolicy
-from unity_rl.rollout.teams import TeamSplitter, behavior_of
 from unity_rl.rollout.transitions import Episode
 from unity_rl.runner.context import open_env
 from unity_rl.runner.curriculum import describe_lessons, find_lessons, lesson_title

@@ -426,7 +426,7 @@ class Exporter:
 
         def open_own_pool(check: Callable[[], None]) -> EnvPool:
             if settings.kind == "gym" and training_pool:
-                return cast("GymPool", training_pool).lend(own.worker_count, seed)
+                return cast("GymPool", training_pool).subset(own.worker_count, seed)
             logs = self._run / EVALUATION_LOGS
             pool = open_pool(own, logs, check, channels=self._occasion.channels)
             pool.set_parameters(curriculum.samplers)

@@ -16,9 +16,14 @@ from unity_rl.errors import (
 )
 from unity_rl.pools.base import EnvPool, Workers
 from unity_rl.pools.opening import game_fingerprint
-from unity_rl.rollout.collector import Collector, Controller, Source
+from unity_rl.rollout.collector import (
+    Collector,
+    Controller,
+    ExperienceSource,
+    TeamSplitter,
+    behavior_of,
+)
 from unity_rl.rollout.demonstrations import Recordings
-from unity_rl.rollout.teams import TeamSplitter, behavior_of
 from unity_rl.runner import hardware
 from unity_rl.runner.console import Progress, Stopwatch
 from unity_rl.runner.context import RunContext
@@ -114,7 +119,7 @@ class Runner:
         if self._league:
             self._league.load(checkpoint.self_play for checkpoint in resumed)
 
-    def _make_collector(self, sides: TeamSplitter | None) -> Source:
+    def _make_collector(self, sides: TeamSplitter | None) -> ExperienceSource:
         settings = self._settings
         if self._occasion.ray is None:
             pool, limit = cast(EnvPool, self._pool), settings.max_episode_steps
@@ -156,7 +161,7 @@ class Runner:
             if self._league and self._league.change_team_if_due():
                 self._reset()
             for name, learner in learners.items():
-                if learner.awaits_outcomes and self._sides and self._sides.rests(name):
+                if learner.awaits_outcomes and self._sides and self._sides.is_opponent_only(name):
                     learner.forgo_outcomes()  # under Ray, its last steps can come after its turn
             if any(learner.evaluation_due for learner in learners.values()):
                 self._evaluate()

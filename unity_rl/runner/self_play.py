@@ -13,8 +13,7 @@ from torch import Tensor
 from unity_rl.errors import InputError
 from unity_rl.models.policy import Policy
 from unity_rl.pools.base import Workers
-from unity_rl.rollout.collector import Controller, Experience
-from unity_rl.rollout.teams import TeamSplitter, behavior_of
+from unity_rl.rollout.collector import Controller, Experience, TeamSplitter, behavior_of
 from unity_rl.rollout.transitions import Episode
 from unity_rl.settings.algorithms import SelfPlaySettings
 
@@ -165,7 +164,7 @@ class SelfPlay:
         if not self._has_teams:
             return False
         unfinished = [name for name in ladders if not self._learners[name].finished]
-        learning = {name: ladders[name] for name in unfinished if not sides.rests(name)}
+        learning = {name: ladders[name] for name in unfinished if not sides.is_opponent_only(name)}
         is_due = (each.steps_in_turn >= each.settings.steps_per_turn for each in learning.values())
         if learning and not any(is_due):
             return False
@@ -211,7 +210,7 @@ class SelfPlay:
         opponents = [
             each
             for name, each in rivals.items()
-            if self._sides.rests(name) or not each.plays_latest
+            if self._sides.is_opponent_only(name) or not each.plays_latest
         ]
         for name in rivals:  # one that rests has no steps to tell that it has something to save
             self._learners[name].last_saved = None
