@@ -17,7 +17,7 @@ from unity_rl.settings.explaining import setting_paths
 from unity_rl.settings.loading import dotted, load_settings, presets, read_config
 from unity_rl.settings.migration import CHANGES, Added, Removed, Renamed, migrate
 from unity_rl.settings.mlagents import behaviors
-from unity_rl.settings.resuming import describe_changes, record_of, resumed_settings
+from unity_rl.settings.resuming import changed_keys, log_changes, record_of, resumed_settings
 from unity_rl.settings.run import FORMAT_VERSION, RunSettings
 from unity_rl.storage.checkpoints import load_checkpoint
 from unity_rl.storage.folder import CONFIGURATION, GIVEN_CONFIG
@@ -69,7 +69,7 @@ def resume(config, flags={}):  # noqa: B006
     new, record = resumed_settings(earlier, read_record(RUN), read_config(config), flags)
     store(new, record)
     values = dotted(new.to_dict().items())
-    return {key: values.get(key) for key in describe_changes(old, new)}
+    return {key: values.get(key) for key in changed_keys(old, new)}
 
 
 def test_the_table_accounts_for_every_setting_since_the_first_release():
@@ -257,3 +257,27 @@ def test_a_record_of_a_later_format_is_refused():
     (RUN / GIVEN_CONFIG).write_text('{"format_version": 99}')
     with pytest.raises(InputError, match=r"given_config.json has format_version 99.*Upgrade"):
         resume("sac")
+
+
+def test_a_resume_lists_each_change_on_a_short_line(caplog):
+    caplog.set_level(logging.INFO, "unity_rl")
+
+    def settings(*thresholds, mass, **others):
+        criteria = [{"behavior": "A", "threshold": each} for each in thresholds]
+        lessons = [{"value": 1, "completion_criteria": each} for each in criteria]
+        parameters = {"wall": {"curriculum": lessons}, "mass": mass}
+        return load_settings({"environment_parameters": parameters} | others)
+
+    old = settings(0.5, mass=2, per_behavior={"A": {}}, self_play={})
+    own = {"A": {}, "B": {"algorithm": {"hidden_sizes": [8, 8], "layer_norm": False}}}
+    log_changes(old, settings(0.7, 1, mass={"sampler_type": "uniform"}, per_behavior=own, seed=1))
+    assert caplog.messages[0].splitlines() == [
+        "Resuming with changes:",
+        "  seed from unset to 1",
+        "  environment_parameters.wall.curriculum.0.completion_criteria.threshold from 0.5 to 0.7",
+        "  environment_parameters.wall.curriculum.1 is added",
+        "  environment_parameters.mass from 2.0 to a uniform sampler",
+        "  self_play is removed",
+        "  per_behavior.B.algorithm.hidden_sizes from [128, 128] to [8, 8]",
+        "  per_behavior.B.algorithm.layer_norm from true to false",
+    ]

@@ -13,7 +13,7 @@ from unity_rl import InputError
 from unity_rl.runner import factory as roster
 from unity_rl.runner import hardware
 from unity_rl.runner.trainer import BehaviorTrainer
-from unity_rl.settings.explaining import is_slip
+from unity_rl.settings.explaining import is_typo
 from unity_rl.settings.loading import load_settings, parse_assignment
 from unity_rl.types import Sensor, Spec
 
@@ -193,7 +193,7 @@ def test_two_behaviours_with_like_names_train_once_both_are_listed(scene, caplog
     assert caplog.text.count("lists 'Archers', which has not appeared. Is 'Archer' meant?") == 1
 
 
-def test_like_names_are_no_slip_if_the_scene_has_both(scene):
+def test_like_names_are_no_typo_if_the_scene_has_both(scene):
     scene.update(Agent1=scene.pop("A"), Agent2=Behavior())
     summary = unity_rl.train(config(max_steps=40, per_behavior={"Agent2": {"max_steps": 80}}))
     assert summary["behaviors"]["Agent2"]["steps"] == 80
@@ -254,7 +254,7 @@ def test_torch_keeps_to_the_threads_asked_for(variables, programs, setting, used
 
 
 @pytest.mark.parametrize(
-    ("slips", "name", "others"),
+    ("typos", "name", "others"),
     [
         ("goalsize Goal-Size gaol_size goal_sizee goal_sise", "goal_size", "goal_speed goal_size2"),
         ("ofset_x", "offset_x", "offset_y offset"),
@@ -263,5 +263,5 @@ def test_torch_keeps_to_the_threads_asked_for(variables, programs, setting, used
         ("a", "A", "B AB"),
     ],
 )
-def test_a_slip_is_told_from_a_name_of_its_own(slips, name, others):
-    assert [each for each in f"{slips} {others}".split() if is_slip(each, name)] == slips.split()
+def test_a_typo_is_told_from_a_name_of_its_own(typos, name, others):
+    assert [each for each in f"{typos} {others}".split() if is_typo(each, name)] == typos.split()

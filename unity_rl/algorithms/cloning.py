@@ -70,10 +70,10 @@ class Cloning:
 
         self._recorded, self._device = recorded, policy.temperature.device
         size = min(settings.batch_size or algorithm.batch_size, len(recorded))
-        dealer = Dealer(recorded.steps, size, algorithm.remembers, self._device)
+        dealer = Dealer(recorded.steps, size, algorithm.memory_settings, self._device)
         self._states = None
-        if algorithm.remembers:
-            self._states = RecordedStates(recorded.steps, algorithm.remembers)
+        if algorithm.memory_settings:
+            self._states = RecordedStates(recorded.steps, algorithm.memory_settings)
         self._batches = itertools.chain.from_iterable(dealer.epoch() for _ in itertools.count())
         samples = min(settings.samples_per_epoch or len(recorded), len(recorded))
         self.updates_per_round = settings.epochs and settings.epochs * max(samples // size, 1)

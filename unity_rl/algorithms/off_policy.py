@@ -218,7 +218,7 @@ class OffPolicyAlgorithm(Algorithm):
             beta = priority.beta + (priority.final_beta - priority.beta) * self.progress
             weights = self.tensor(self.replay.importance_weights(sample.rows, beta))
         windows = last_rows = None
-        if memory := self._settings.remembers:
+        if memory := self._settings.memory_settings:
             assert sample.begins is not None and sample.spans is not None
             windows = window_tensors(sample.begins, memory.sequence_length, self.context.device)
             last_rows = self.tensor(np.arange(-1, len(sample.rows) - 1) + sample.spans)
@@ -252,7 +252,7 @@ class OffPolicyAlgorithm(Algorithm):
     def _sample(self) -> Sample:
         settings = self._settings
         rest = settings.n_step, settings.gamma, self.mirror is None, self.reward_scaler.limit
-        if memory := settings.remembers:
+        if memory := settings.memory_settings:
             sample = self.replay.sample_sequences(
                 settings.batch_size, memory.sequence_length, *rest
             )

@@ -136,7 +136,7 @@ class Actor:
             pool,
             lambda name, _: self._controllers[name],
             settings.max_episode_steps,
-            settings.calm_worker,
+            settings.noise_free_index,
             self._sides if settings.has_self_play else None,
         )
         self._resets, self._samplers = orders.resets, orders.samplers

@@ -85,7 +85,7 @@ class Policy(nn.Module):
         self.repeater = FastStep()
         self.register_buffer("temperature", torch.ones(()), persistent=False)
         self.encoder = Encoder(spec, settings)
-        self.memory_size = settings.remembers.size if settings.remembers else 0
+        self.memory_size = settings.memory_settings.size if settings.memory_settings else 0
         self.memory = Memory(self.encoder.size, self.memory_size) if self.memory_size else None
         self.feature_size = self.encoder.size + self.memory_size // 2
         self.branches = Branches(spec.discrete_branches)

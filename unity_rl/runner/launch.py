@@ -20,7 +20,7 @@ from unity_rl.runner.console import describe_time
 from unity_rl.runner.context import RunContext, deferred_signals, load_demonstrations
 from unity_rl.settings.loading import load_settings
 from unity_rl.settings.private import is_concealed
-from unity_rl.settings.resuming import Record, describe_changes
+from unity_rl.settings.resuming import Record, log_changes
 from unity_rl.settings.run import RunSettings
 from unity_rl.storage.folder import SUMMARY, RunFolder, holds_checkpoints
 from unity_rl.storage.ranking import by_their_name, latest_step
@@ -56,13 +56,8 @@ def run_training(
             f"{folder.path} holds a trained run, which inference never overwrites. Add --resume "
             "to play it, or choose another --run-id."
         )
-    if changes := describe_changes(earlier or settings, settings):
-        logger.info("Resuming with changes: %s.", "; ".join(changes.values()))
-        is_given = any(each.initialize_from for each in settings.every_behavior)
-        if is_given and any(key.endswith("initialize_from") for key in changes):
-            logger.warning("initialize_from has no effect on a behaviour that has a checkpoint.")
-        for key in (key for key in changes if key.endswith("replay_recording.path")):
-            logger.warning("'%s' has no effect, unless the run saved no replay.", key)
+    if earlier:
+        log_changes(earlier, settings)
 
     with contextlib.ExitStack() as stack:
         check_stop = stack.enter_context(deferred_signals())

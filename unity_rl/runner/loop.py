@@ -72,7 +72,7 @@ class Runner:
         sides = TeamSplitter(pool, settings.plays_itself) if settings.has_self_play else None
         self._sides = sides
         self._league = (
-            SelfPlay(sides, pool, self._learners, settings.calm_worker) if sides else None
+            SelfPlay(sides, pool, self._learners, settings.noise_free_index) if sides else None
         )
         self._collector = self._make_collector(sides)
 
@@ -123,7 +123,7 @@ class Runner:
         settings = self._settings
         if self._occasion.ray is None:
             pool, limit = cast(EnvPool, self._pool), settings.max_episode_steps
-            return Collector(pool, self._add_behavior, limit, settings.calm_worker, sides)
+            return Collector(pool, self._add_behavior, limit, settings.noise_free_index, sides)
         from unity_rl.distributed.actor_group import ActorGroup
         from unity_rl.distributed.collector import ClusterCollector
 

@@ -326,7 +326,7 @@ class BehaviorTrainer:
 
     def _apart(self, episodes: list[Episode]) -> tuple[list[Episode], list[Episode]]:
         """Those of the workers that explore, and those of the noise-free one."""
-        calm = self._settings.calm_worker
+        calm = self._settings.noise_free_index
         return [e for e in episodes if e.worker != calm], [e for e in episodes if e.worker == calm]
 
     def _restore(self, checkpoint: Checkpoint, folder: Path) -> None:

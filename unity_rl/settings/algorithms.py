@@ -60,7 +60,7 @@ class NoiseSettings(Section):
         )
 
 
-class ChoiceSettings(Section):
+class ExplorationSettings(Section):
     """How DQN strays from its best action. The level is ε, or the softmax's temperature."""
 
     kind: Literal["epsilon", "softmax"] = "epsilon"
@@ -146,7 +146,7 @@ class LearningSettings(Section):
     loss: Literal["squared", "huber"] = "squared"
 
     @property
-    def remembers(self) -> MemorySettings | None:
+    def memory_settings(self) -> MemorySettings | None:
         return getattr(self, "memory", None)
 
     @property
@@ -159,9 +159,9 @@ class LearningSettings(Section):
 
     @model_validator(mode="after")
     def _a_batch_holds_a_sequence(self) -> Self:
-        if self.remembers and self.remembers.sequence_length > self.batch_size:
+        if self.memory_settings and self.memory_settings.sequence_length > self.batch_size:
             raise ValueError(
-                f"memory.sequence_length ({self.remembers.sequence_length}) must be at most "
+                f"memory.sequence_length ({self.memory_settings.sequence_length}) must be at most "
                 f"batch_size ({self.batch_size})"
             )
         return self
@@ -295,7 +295,7 @@ class DQNSettings(OffPolicySettings):
     learning_rate: Positive = 1e-3
     batch_size: PositiveCount = 128
     double: bool = True
-    exploration: ChoiceSettings = ChoiceSettings()
+    exploration: ExplorationSettings = ExplorationSettings()
     frozen_heads: tuple[Count, ...] = ()
 
     @model_validator(mode="after")

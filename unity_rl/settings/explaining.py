@@ -132,7 +132,7 @@ def _likeness(word: str, choice: str) -> float:
     return difflib.SequenceMatcher(None, word[:100].lower(), choice.lower()).ratio()
 
 
-def is_slip(typed: str, name: str) -> bool:
+def is_typo(typed: str, name: str) -> bool:
     """Whether it differs by letter case, separators, or one letter wrong, left out or moved.
 
     ``Enemy1`` and ``Enemy2``, or ``offset_x`` and ``offset_y``, are names of their own.

@@ -69,7 +69,7 @@ Settings = TypeVar("Settings", bound=EnvSettings)
 
 
 @dataclass(frozen=True)
-class Given:
+class LoadedConfig:
     """A config that has been read, as it was written."""
 
     source: str  # what to call it in messages
@@ -95,10 +95,10 @@ def presets() -> dict[str, Path]:
 
 
 def load_settings(
-    config: Config | Given, overrides: Mapping[str, Any] | None = None
+    config: Config | LoadedConfig, overrides: Mapping[str, Any] | None = None
 ) -> RunSettings:
     """``overrides`` maps dotted keys to values, and beats the config."""
-    given = config if isinstance(config, Given) else read_config(config)
+    given = config if isinstance(config, LoadedConfig) else read_config(config)
     document, changes = given.document, dotted((overrides or {}).items())
     if given.theirs:
         document, changes = given.theirs.translate(changes)
@@ -108,7 +108,7 @@ def load_settings(
     return settings
 
 
-def read_config(config: Config) -> Given:
+def read_config(config: Config) -> LoadedConfig:
     if isinstance(config, Mapping):
         return _as_given("config", Document(dict(config), {}), None)
     path = user_path(config)
@@ -118,7 +118,7 @@ def read_config(config: Config) -> Given:
     return replace(_as_given(str(path), read_yaml(path), path), is_preset=True)
 
 
-def read_stored_config(path: Path, text: str | None = None) -> Given:
+def read_stored_config(path: Path, text: str | None = None) -> LoadedConfig:
     """A run folder's own, or the ``text`` of a copy. One of mlagents-learn's is refused.
 
     Its ``env`` and ``env_args`` must go through ``trusted_launch`` before they are used.
@@ -209,7 +209,7 @@ def _find_preset(name: str) -> Path:
     )
 
 
-def _as_given(source: str, document: Document, path: Path | None) -> Given:
+def _as_given(source: str, document: Document, path: Path | None) -> LoadedConfig:
     if not isinstance(document.data, dict):
         raise InputError(
             f"{source} holds no settings. Write them as 'key: value' lines; "
@@ -217,9 +217,9 @@ def _as_given(source: str, document: Document, path: Path | None) -> Given:
         )
     as_stored, document = document.data, replace(document, data=reveal(document.data))
     if is_theirs(document.data):
-        return Given(source, document, path, TheirFile(document, source))
+        return LoadedConfig(source, document, path, TheirFile(document, source))
     document.refuse_repeats(source)
     # Checked ahead of the keys, because a newer format is likely to have unknown ones.
     if (version := stated_version(document.data) or 0) > FORMAT_VERSION:
         raise newer_format(source, version)
-    return Given(source, document, path, as_stored=as_stored)
+    return LoadedConfig(source, document, path, as_stored=as_stored)

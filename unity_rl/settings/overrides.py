@@ -7,7 +7,7 @@ from typing import Any
 
 from unity_rl.errors import InputError
 from unity_rl.settings.algorithms import SETTINGS_OF, algorithm_name
-from unity_rl.settings.explaining import is_slip, setting_paths
+from unity_rl.settings.explaining import is_typo, setting_paths
 from unity_rl.settings.parameters import Parameter, SamplerParameters
 from unity_rl.settings.run import OFF_BY_DEFAULT, BehaviorSettings, RunSettings
 from unity_rl.settings.yaml_text import KeyPath, assign, section_at
@@ -85,7 +85,7 @@ def _refuse_misspelt_parameters(given: Collection[str], known: Collection[str]) 
         close = [
             others[each] for each in difflib.get_close_matches(name.casefold(), others, 3, 0.7)
         ]
-        meant = next((each for each in close if is_slip(name, each)), None)
+        meant = next((each for each in close if is_typo(name, each)), None)
         parameter, _, key = name.rpartition(".")
         if parameter in others.values() and key in SamplerParameters.model_fields:
             meant = f"{parameter}.sampler_parameters.{key}"

@@ -6,7 +6,7 @@ from typing import Any
 
 from unity_rl.errors import InputError
 from unity_rl.settings.algorithms import LearningSettings, OffPolicySettings
-from unity_rl.settings.explaining import is_slip
+from unity_rl.settings.explaining import is_typo
 from unity_rl.settings.loading import load_settings, validate, warn_of_unused
 from unity_rl.settings.run import (
     GYM_COPIES,
@@ -109,7 +109,7 @@ def refuse_misspelt_behavior(
     for subject, names in (("The config lists", listed), ("A curriculum waits for", watched)):
         for typed in (each for each in names if each not in known):
             plain = typed.partition("?team=")[0]
-            is_same, is_close = plain.casefold() == name.casefold(), is_slip(plain, name)
+            is_same, is_close = plain.casefold() == name.casefold(), is_typo(plain, name)
             if is_same or (is_close and not (typed in listed and name in listed)):
                 advice = "" if is_same else _IF_THERE_ARE_TWO
                 raise InputError(

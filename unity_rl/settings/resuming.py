@@ -8,7 +8,7 @@ import contextlib
 import json
 import logging
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from unity_rl.files import user_path
 from unity_rl.settings.algorithms import algorithm_name
 from unity_rl.settings.fields import Section
 from unity_rl.settings.loading import (
-    Given,
+    LoadedConfig,
     dotted,
     load_settings,
     newer_format,
@@ -48,7 +48,7 @@ _NO_RECORD: Record = {"format_version": FORMAT_VERSION, "config": None, "flags":
 logger = logging.getLogger(__name__)
 
 
-def record_of(given: Given, overrides: Mapping[str, Any]) -> Record:
+def record_of(given: LoadedConfig, overrides: Mapping[str, Any]) -> Record:
     """The config as it was written, and the flags. The next resume finds the user's edits by it."""
     flags = dotted(overrides.items())
     record = {"format_version": FORMAT_VERSION, "config": given.document.data, "flags": flags}
@@ -66,7 +66,7 @@ def parse_record(text: str | bytes, source: str) -> Record | None:
     return None
 
 
-def folder_to_resume(given: Given, overrides: Mapping[str, Any], configuration: str) -> Path:
+def folder_to_resume(given: LoadedConfig, overrides: Mapping[str, Any], configuration: str) -> Path:
     """Only the place is read here: other flags may be valid only with the run's own settings."""
     if given.theirs:
         settings = load_settings(given, overrides)
@@ -82,7 +82,7 @@ def folder_to_resume(given: Given, overrides: Mapping[str, Any], configuration: 
 
 
 def resumed_settings(
-    earlier: Given, record: Record | None, given: Given, overrides: Mapping[str, Any]
+    earlier: LoadedConfig, record: Record | None, given: LoadedConfig, overrides: Mapping[str, Any]
 ) -> tuple[RunSettings, Record]:
     """The settings, and the record to keep. Earlier flags hold until something replaces them.
 
@@ -105,7 +105,7 @@ def resumed_settings(
     return settings, new_record
 
 
-def _is_from(given: Given, key: str, settings: RunSettings, old: RunSettings) -> bool:
+def _is_from(given: LoadedConfig, key: str, settings: RunSettings, old: RunSettings) -> bool:
     """Whether the config that the user named gives this value, and not the run folder alone."""
     value, named = getattr(settings, key), given.document.data.get(key)
     if is_concealed(value):
@@ -141,7 +141,7 @@ def _keeping_checkpoints(settings: RunSettings, old: RunSettings) -> RunSettings
 
 
 def _with_our_edits(
-    earlier: Given, record: Record | None, given: Given, overrides: Mapping[str, Any]
+    earlier: LoadedConfig, record: Record | None, given: LoadedConfig, overrides: Mapping[str, Any]
 ) -> tuple[RunSettings, Record]:
     assert earlier.path
     old, run, new_record = load_settings(earlier), earlier.path.parent, record_of(given, overrides)
@@ -180,7 +180,7 @@ def _with_our_edits(
     supplied = {key: stated[key] for key in values if key in stated and is_concealed(values[key])}
     differences = [
         key
-        for key in describe_changes(kept, settings_of(edited))
+        for key in changed_keys(kept, settings_of(edited))
         if key not in supplied and not _is_same_path(values.get(key), stated.get(key))
     ]
     if differences:
@@ -193,14 +193,77 @@ def _with_our_edits(
     return settings_of(earlier.document.data), new_record
 
 
-def describe_changes(old: RunSettings, new: RunSettings) -> dict[str, str]:
-    """In words, by key."""
+def changed_keys(old: RunSettings, new: RunSettings) -> list[str]:
+    """The dotted keys whose values differ, but for those that a behaviour only inherits."""
     before, after = (dotted(each.model_dump(mode="json").items()) for each in (old, new))
-    return {
-        key: f"{key} from {before.get(key)} to {after.get(key)}"
-        for key in dotted(old.to_dict().items()) | dotted(new.to_dict().items())  # none inherited
+    written = dotted(old.to_dict().items()) | dotted(new.to_dict().items())
+    return [
+        key
+        for key in written
         if before.get(key) != after.get(key) and key not in (*_PLACE, "per_behavior")
+    ]
+
+
+def log_changes(old: RunSettings, new: RunSettings) -> None:
+    """Tell the user what this resume changes, a line for each change."""
+    keys = changed_keys(old, new)
+    lines = [
+        line
+        for key, line in _describe_changes(_compared(old, new), _compared(new, old))
+        if any(f"{each}.".startswith(f"{key}.") or key.startswith(f"{each}.") for each in keys)
+    ]
+    if len(lines) == 1:
+        logger.info("Resuming with changes: %s.", lines[0])
+    elif lines:
+        logger.info("Resuming with changes:\n  %s", "\n  ".join(lines))
+    has_source = any(each.initialize_from for each in new.every_behavior)
+    if has_source and any(key.endswith("initialize_from") for key in keys):
+        logger.warning("initialize_from has no effect on a behaviour that has a checkpoint.")
+    for key in keys:
+        if key.endswith("replay_recording.path"):
+            logger.warning("'%s' has no effect, unless the run saved no replay.", key)
+
+
+def _compared(settings: RunSettings, other: RunSettings) -> dict[str, Any]:
+    """As plain data, with the settings in force for each behaviour that either of them lists."""
+    keys = set(BehaviorSettings.model_fields)
+    behaviors = {
+        name: settings.for_behavior(name).model_dump(mode="json", include=keys)
+        for name in settings.per_behavior | other.per_behavior
     }
+    return settings.model_dump(mode="json") | {"per_behavior": behaviors}
+
+
+def _describe_changes(old: Any, new: Any, key: str = "") -> Iterator[tuple[str, str]]:
+    """Each key with its change in words. A whole section that comes or goes takes one line."""
+    if old == new:
+        return
+    are_sections = isinstance(old, dict) and isinstance(new, dict)
+    if are_sections and old.get("sampler_type") == new.get("sampler_type"):
+        for name in old | new:
+            yield from _describe_changes(old.get(name), new.get(name), f"{key}.{name}".lstrip("."))
+    elif key.endswith(".curriculum") and isinstance(old, list) and isinstance(new, list):
+        yield from _describe_changes(dict(enumerate(old)), dict(enumerate(new)), key)
+    elif old is None and isinstance(new, dict):
+        yield key, f"{key} is added"
+    elif new is None and isinstance(old, dict):
+        yield key, f"{key} is removed"
+    else:
+        yield key, f"{key} from {_in_words(old)} to {_in_words(new)}"
+
+
+def _in_words(value: Any) -> str:
+    if is_concealed(value):
+        return "a value that only the run's maker knows"
+    if isinstance(value, dict):
+        if "sampler_type" in value:
+            return f"a {value['sampler_type']} sampler"
+        return "a curriculum" if "curriculum" in value else "a section"
+    if isinstance(value, list):
+        return f"[{', '.join(map(_in_words, value))}]"
+    if isinstance(value, bool):
+        return str(value).lower()
+    return "unset" if value is None else str(value)
 
 
 def _comparable(config: dict[str, Any], warn: bool = False) -> dict[str, Any]:
@@ -226,7 +289,7 @@ def _with_edits(stored: Any, before: dict[str, Any], now: dict[str, Any]) -> dic
 
 
 def _with_their_edits(
-    old: RunSettings, record: Record | None, given: Given, overrides: Mapping[str, Any]
+    old: RunSettings, record: Record | None, given: LoadedConfig, overrides: Mapping[str, Any]
 ) -> RunSettings:
     """Translate the recorded file and the given one alike. Where they agree, nothing was edited."""
     now, before = load_settings(given, overrides), _translate_again(record)
@@ -257,7 +320,7 @@ def _translate_again(record: Record | None) -> RunSettings | None:
         document = Document(record["config"], {})
         with contextlib.suppress(InputError):
             file = TheirFile(document, "", quiet=True)
-            return load_settings(Given("", document, theirs=file), record["flags"])
+            return load_settings(LoadedConfig("", document, theirs=file), record["flags"])
     return None
 
 

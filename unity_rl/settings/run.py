@@ -263,8 +263,8 @@ class RunSettings(BehaviorSettings, EnvSettings):
         return behaviors
 
     @property
-    def calm_worker(self) -> int | None:
-        """The one that never explores."""
+    def noise_free_index(self) -> int | None:
+        """The number of the worker that never explores, if there is one."""
         return NOISE_FREE_WORKER if self.noise_free_worker else None
 
     @property

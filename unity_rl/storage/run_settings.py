@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from unity_rl.errors import InputError
-from unity_rl.settings.loading import Given, read_stored_config, to_yaml
+from unity_rl.settings.loading import LoadedConfig, read_stored_config, to_yaml
 from unity_rl.settings.private import conceal, remember_launch
 from unity_rl.settings.resuming import Record, parse_record
 from unity_rl.settings.run import RunSettings
@@ -36,7 +36,7 @@ def settings_files(settings: RunSettings, record: Record) -> dict[str, str]:
     return {CONFIGURATION: configuration, GIVEN_CONFIG: given}
 
 
-def read_run_config(run: Path, defaults: Callable[[], dict[str, Any]] = dict) -> Given:
+def read_run_config(run: Path, defaults: Callable[[], dict[str, Any]] = dict) -> LoadedConfig:
     """``defaults`` stand in for what neither the file nor a checkpoint has."""
     path = run / CONFIGURATION
     if not (latest := checkpoints_with_lost_config(run)):
