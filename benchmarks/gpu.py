@@ -1,4 +1,4 @@
-"""Time one gradient step on the CPU and on a GPU, eagerly and from a recording.
+"""Time one gradient step on the CPU and on a GPU.
 
     python benchmarks/gpu.py
 
@@ -29,12 +29,11 @@ ROWS = [
     ("`sac_gpu`", "sac_gpu", VECTOR, {"algorithm.warmup.steps": 0}, 8),
     ("`sac` on 84×84×3", "sac", CAMERA, {"algorithm.replay_size": 10_000}, 8),
 ]
-WAYS = [("cpu", True), ("cuda", False), ("cuda", True)]
 
 
-def milliseconds(preset: str, spec: Spec, changes: dict, device: str, tape: bool) -> float:
+def milliseconds(preset: str, spec: Spec, changes: dict, device: str) -> float:
     settings, (sensor,) = load_settings(preset, changes).algorithm, spec.sensors
-    tape = tape and not (device == "cpu" and sensor.is_image)
+    tape = device == "cpu" and not sensor.is_image
     algorithm = ALGORITHMS[settings.name](
         Context(spec, torch.device(device), 10**9, 0, 0, 0, tape=tape), settings
     )
@@ -61,12 +60,12 @@ def milliseconds(preset: str, spec: Spec, changes: dict, device: str, tape: bool
 def main() -> None:
     torch.set_flush_denormal(True)
     print(f"{describe_machine()}, {torch.cuda.get_device_name()}, torch {torch.__version__}")
-    print("| Work | CPU | CUDA, eager | CUDA graph | Ratio to the CPU |\n|---|---|---|---|---|")
+    print("| Work | CPU | CUDA | Ratio to the CPU |\n|---|---|---|---|")
     for label, preset, spec, changes, threads in ROWS:
         torch.set_num_threads(threads)
-        times = [milliseconds(preset, spec, changes, *way) for way in WAYS]
+        times = [milliseconds(preset, spec, changes, device) for device in ("cpu", "cuda")]
         cells = " | ".join(f"{each:.2f}" for each in times)
-        print(f"| {label} | {cells} | {times[0] / times[2]:.1f} |", flush=True)
+        print(f"| {label} | {cells} | {times[0] / times[1]:.1f} |", flush=True)
 
 
 if __name__ == "__main__":

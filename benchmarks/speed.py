@@ -29,7 +29,6 @@ CONTESTS = {
     "players": scenes.sleeping_players,
     "update": parts.update,
     "kernels": parts.kernels,
-    "compiling": parts.compiling,
     "exchange": scenes.exchange,
     "codec": parts.codec,
     "scaling": parts.scaling,

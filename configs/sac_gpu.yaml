@@ -3,7 +3,6 @@
 max_steps: 20_000_000
 checkpoint_interval: 1_000_000
 log_interval: 50_000
-tape: true  # a CUDA graph for each update
 
 algorithm:
   name: sac

@@ -10,18 +10,17 @@ import numpy as np
 import pytest
 import torch
 from probes import make_algorithm, write_recording
-from support import TINY, make_steps, train_pendulum
+from support import make_steps
 
-import unity_rl
 from unity_rl import tape as repeating
 from unity_rl import tape as tape_module
 from unity_rl.algorithms.off_policy import DeviceReplay
 from unity_rl.pools.gym import GymPool
 from unity_rl.rollout.collector import Collector
 from unity_rl.rollout.tracker import Tracker
-from unity_rl.runner import hardware as speed
+from unity_rl.runner import hardware
 from unity_rl.settings.loading import load_settings
-from unity_rl.tape import Compiled, FastStep, Tape, record
+from unity_rl.tape import FastStep, Tape, record
 from unity_rl.types import Sensor, Spec
 
 CPU = torch.device("cpu")
@@ -72,8 +71,8 @@ def test_a_run_on_tape_is_the_eager_run_bit_for_bit(name, env, settings):
     eager, taped = (trained(name, env, settings, tape=tape) for tape in (False, True))
     torch.testing.assert_close(taped.state_dict(), eager.state_dict(), rtol=0, atol=0)
     assert taped.metrics() == eager.metrics()
-    for repeater in (taped.repeater, taped.policy.repeater):
-        assert repeater.tapes and repeater._programs
+    for fast_step in (taped.fast_step, taped.policy.fast_step):
+        assert fast_step.tapes and fast_step._programs
 
 
 def numbers_of(algorithm):
@@ -90,7 +89,7 @@ def test_the_optional_parts_are_on_tape_too(name, env, settings, caplog):
     torch.testing.assert_close(numbers_of(eager), numbers_of(taped), rtol=0, atol=0)
     assert taped.metrics() == eager.metrics()
     for part in filter(None, (taped, taped.policy, taped.signals, taped.cloning)):
-        assert part.repeater.tapes and part.repeater._programs
+        assert part.fast_step.tapes and part.fast_step._programs
     assert "Going on" not in caplog.text
 
 
@@ -102,7 +101,7 @@ def test_attention_and_goals_are_on_tape_too(name):
     for tape in (False, True):
         torch.manual_seed(0)
         algorithm, tracker = make_algorithm(name, spec, attention_size=8), Tracker(spec)
-        algorithm.repeater, algorithm.policy.repeater = FastStep(tape), FastStep(tape)
+        algorithm.fast_step, algorithm.policy.fast_step = FastStep(tape), FastStep(tape)
         for _ in range(11):
             rows = torch.randn(16, 5, 2) * (torch.rand(16, 5, 1) < 0.5)
             seen = rows.numpy(), torch.randn(16, 3).numpy()
@@ -112,51 +111,7 @@ def test_attention_and_goals_are_on_tape_too(name):
             algorithm.update()
         outcomes.append(algorithm.state_dict())
     torch.testing.assert_close(*outcomes, rtol=0, atol=0)
-    assert algorithm.repeater._programs and algorithm.policy.repeater._programs
-
-
-@pytest.mark.parametrize(("name", "env", "settings"), CASES[:8] + CASES[9:12])
-@pytest.mark.extended
-def test_an_update_compiles_as_one_graph_that_agrees(name, env, settings):
-    algorithm = trained(name, env, settings, exchanges=54)
-    if algorithm.on_policy:
-        batch = algorithm.prepare(algorithm.rollout.transitions())
-    else:
-        batch = algorithm.to_batch(algorithm.replay.sample(64, 2, 0.9))
-    learn = functools.partial(algorithm.learn, batch)
-    torch.compiler.reset()
-    compiled = Compiled(record(learn), backend="eager")  # traced whole, without the C++ compiler
-    before, states = copy.deepcopy(algorithm.state_dict()), []
-    for update in (learn, compiled.play):
-        algorithm.load_state_dict(before)
-        torch.manual_seed(0)
-        result = copy.copy(update())
-        states.append((copy.deepcopy(algorithm.state_dict()), result))
-    torch.testing.assert_close(*states, rtol=1e-4, atol=1e-6)
-
-
-@pytest.mark.skipif(not speed.has_compiler(), reason="needs a C++ compiler")
-@pytest.mark.extended
-def test_compiled_training_agrees_with_eager_training():
-    settings = {"hidden_sizes": [8]}
-    ways = {}, {"tape": True, "compile_from": 3}
-    runs = [trained("ddpg", "Pendulum-v1", settings, 40, **way) for way in ways]
-    assert (runs[1].repeater.compiles, runs[1].updates) == (True, 14)
-    torch.testing.assert_close(*(run.state_dict() for run in runs), rtol=1e-3, atol=1e-5)
-
-
-def test_without_a_compiler_the_run_goes_on_as_if_none_was_asked_for(monkeypatch, caplog):
-    def failing(module, **options):
-        def call(*state):
-            module(*state)
-            raise RuntimeError("No working C++ compiler found")
-
-        return call
-
-    monkeypatch.setattr(torch, "compile", failing)
-    runs = [trained("sac", "Pendulum-v1", {}, 40, compile_from=n) for n in (None, 0)]
-    torch.testing.assert_close(*(run.state_dict() for run in runs), rtol=0, atol=0)
-    assert "without torch.compile, which failed: No working C++ compiler" in caplog.text
+    assert algorithm.fast_step._programs and algorithm.policy.fast_step._programs
 
 
 @pytest.mark.parametrize("seed", range(25))
@@ -207,17 +162,6 @@ def test_ever_new_shapes_take_bounded_memory(monkeypatch):
     assert (len(repeat._programs), len(repeat._calls) < 1002) == (32, True)
 
 
-@pytest.mark.parametrize("name", ["sac", "td3", "cacla"])
-def test_bf16_agrees_roughly_on_one_batch_and_exactly_with_its_tape(name):
-    exact, rough = (trained(name, "Pendulum-v1", {}, 27, bf16=bf16) for bf16 in (False, True))
-    assert exact.updates == 1
-    metrics = exact.metrics(), rough.metrics()
-    assert metrics[0] != metrics[1]
-    assert metrics[0] == pytest.approx(metrics[1], rel=0.02, abs=0.02)
-    runs = [trained(name, "Pendulum-v1", {}, 55, bf16=True, tape=tape) for tape in (False, True)]
-    torch.testing.assert_close(*(run.state_dict() for run in runs), rtol=0, atol=0)
-
-
 def test_mirrored_observations_give_the_same_run():
     def mirror(algorithm):
         algorithm.mirror = DeviceReplay(algorithm.replay, CPU)
@@ -230,62 +174,22 @@ def test_mirrored_observations_give_the_same_run():
     torch.testing.assert_close(*(run.state_dict() for run in runs), rtol=0, atol=0)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize(("name", "env", "settings"), CASES + PARTS)
-def test_a_cuda_graph_agrees_with_eager_mode(name, env, settings):
-    write_recording(RECORDING["path"], [9, 5], size=4, choices=2)
-    device = torch.device("cuda")
-    runs = [trained(name, env, settings, 50, device=device, tape=tape) for tape in (False, True)]
-    assert runs[1].repeater.tapes and runs[1].repeater._programs
-    torch.testing.assert_close(*map(numbers_of, runs), rtol=1e-3, atol=1e-4)
-
-
 @pytest.mark.parametrize(
-    ("changes", "compiler", "method"),
+    ("changes", "device", "chosen", "warning"),
     [
-        ({}, True, "tape"),
-        ({"tape": False}, True, "eager"),
-        ({"algorithm.optimizer": "radam"}, True, "eager"),
-        ({"compile": True}, False, "compile"),
-        ({"max_steps": 1e7}, True, "later"),
-        ({"max_steps": 1e7}, False, "tape"),
-        ({"max_steps": 1e7, "compile": False}, True, "tape"),
+        ({}, "cpu", True, None),
+        ({"tape": False}, "cpu", False, None),
+        ({}, "cuda", False, None),
+        ({"tape": True}, "cuda", False, "only speeds up training on a CPU"),
+        ({"algorithm.optimizer": "radam"}, "cpu", False, None),
+        ({"algorithm.optimizer": "radam", "tape": True}, "cpu", False, "to be adam"),
     ],
 )
-def test_only_long_runs_compile_unasked(changes, compiler, method, monkeypatch):
-    monkeypatch.setattr(speed, "has_compiler", lambda: compiler)
-    spec = Spec((Sensor("a", (3,)),), 1)
-    settings = load_settings("sac", changes)
-    tape = speed.choose_tape(settings, "A", spec, CPU)
-    start = speed.choose_compile_point(settings, "A", tape, CPU)
-    assert {None: "tape" if tape else "eager", 0: "compile"}.get(start, "later") == method
-    nearly_done = settings.max_steps - 1000
-    assert speed.choose_compile_point(settings, "A", tape, CPU, nearly_done) in (None, 0)
-
-
-@pytest.mark.parametrize(
-    ("changes", "native", "chosen"),
-    [
-        ({}, True, False),
-        ({"algorithm.hidden_sizes": [256, 256]}, True, True),
-        ({"algorithm.hidden_sizes": [256, 256]}, False, False),
-        ({"algorithm.hidden_sizes": [256, 256], "bf16": False}, True, False),
-        ({"bf16": True}, False, True),
-    ],
-)
-def test_bf16_is_chosen_for_wide_critics_where_the_hardware_has_it(
-    changes, native, chosen, monkeypatch
-):
-    monkeypatch.setattr(speed, "has_native_bf16", lambda device: native)
-    assert speed.choose_bf16(load_settings("sac", changes), "A", CPU) == chosen
-
-
-def test_the_settings_reach_the_algorithm(caplog):
-    caplog.set_level("INFO")
-    train_pendulum(overrides=TINY | {"bf16": True})
-    assert "updates: tape with bf16" in caplog.text
-    unity_rl.train("dqn", env="gym:CartPole-v1", max_steps=20, overrides={"bf16": True})
-    assert "'bf16' has no effect" in caplog.text
+def test_the_tape_is_for_adam_on_a_cpu(changes, device, chosen, warning, caplog):
+    spec, settings = Spec((Sensor("a", (3,)),), 1), load_settings("sac", changes)
+    assert hardware.choose_tape(settings, "A", spec, torch.device(device)) == chosen
+    assert len(caplog.messages) == bool(warning)
+    assert all("'tape' has no effect" in each and warning in each for each in caplog.messages)
 
 
 def test_a_tape_that_cannot_be_bound_leaves_the_run_as_it_was(monkeypatch, caplog):

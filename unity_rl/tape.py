@@ -3,13 +3,12 @@
 import contextlib
 import functools
 import logging
-import operator
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 logger = logging.getLogger(__name__)
@@ -64,7 +63,7 @@ def rehearsal(state: list[Tensor]) -> Iterator[None]:
     """Undo what is done to these tensors and to the random state, even by a call that fails."""
     before = [tensor.clone() for tensor in state]
     try:
-        with torch.random.fork_rng(devices=list({each.device for each in state if each.is_cuda})):
+        with torch.random.fork_rng(devices=[]):
             yield
     finally:
         for tensor, values in zip(state, before, strict=True):
@@ -97,7 +96,7 @@ def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
 #
 # Each operation writes into the tensor that it made when it was recorded. So little is allocated,
 # views never need to be taken again, and there is no autograd graph and no module to call. The
-# results are those of eager mode, bit for bit, and no compiler is needed.
+# results are those of eager mode, bit for bit.
 
 Step = Callable[[], Any]
 
@@ -253,104 +252,6 @@ def _copy_from(call: Step, result: Any) -> None:
         kept.copy_(new)
 
 
-class Compiled:
-    def __init__(self, recording: Recording, backend: str = "inductor") -> None:
-        """Torch keeps what it builds, so a later run with the same shapes starts sooner."""
-        module, self._state = to_graph(recording)
-        # The kernels of a small update are then called from C++, which costs less than Python.
-        is_cpp = backend == "inductor" and not self._state[0].is_cuda
-        self._function = torch.compile(
-            module,
-            fullgraph=True,
-            dynamic=False,
-            backend=backend,
-            options={"cpp_wrapper": True} if is_cpp else None,
-        )
-        self._form = map_tensors(lambda tensor: torch.empty(0), recording.result)
-        with rehearsal(self._state):  # compiles it now, when a failure can still be survived
-            self.play()
-
-    def play(self) -> Any:
-        with torch.no_grad():
-            results = iter(self._function(*self._state))
-        return map_tensors(lambda _: next(results), self._form)
-
-
-def to_graph(recording: Recording) -> tuple[fx.GraphModule, list[Tensor]]:
-    """The graph, and its inputs: the tensors that the recorded call used but did not make."""
-    graph, state = fx.Graph(), []
-    nodes: dict[tuple[Any, ...], fx.Node] = {}
-
-    def node_of(tensor: Tensor) -> fx.Node:
-        if _identity(tensor) not in nodes:
-            with graph.inserting_after(inputs[-1]) if inputs else graph.inserting_before():
-                inputs.append(graph.placeholder(f"input_{len(inputs)}"))
-            nodes[_identity(tensor)] = inputs[-1]
-            state.append(tensor.detach())
-        return nodes[_identity(tensor)]
-
-    inputs: list[fx.Node] = []
-    for kernel, arguments, keywords, result in recording.operations:
-        if kernel.overloadpacket is torch.ops.aten._fused_adam_:
-            kernel = _adam
-        node = graph.call_function(kernel, *map_tensors(node_of, (arguments, keywords)))
-        if isinstance(result, Tensor):
-            nodes.setdefault(_identity(result), node)
-        for index, part in enumerate(result if isinstance(result, list | tuple) else ()):
-            if part is not None and _identity(part) not in nodes:
-                nodes[_identity(part)] = graph.call_function(operator.getitem, (node, index))
-    graph.output([node_of(tensor) for tensor in tensors_in(recording.result)])
-    return fx.GraphModule(torch.nn.Module(), graph), state
-
-
-def _adam(
-    parameters: list[Tensor],
-    gradients: list[Tensor],
-    means: list[Tensor],
-    squares: list[Tensor],
-    largest_squares: list[Tensor],
-    steps: list[Tensor],
-    *,
-    lr: Tensor,
-    beta1: float,
-    beta2: float,
-    weight_decay: float,
-    eps: float,
-    **_: Any,
-) -> None:
-    """The compiler cannot take torch's fused kernel. Spelled out, it fuses it itself."""
-    step_size, correction = lr.float() / (1 - beta1 ** steps[0]), (1 - beta2 ** steps[0]).rsqrt()
-    for parameter, gradient, mean, square in zip(parameters, gradients, means, squares):  # noqa: B905
-        gradient = gradient + weight_decay * parameter if weight_decay else gradient
-        mean.lerp_(gradient, 1 - beta1)
-        square.lerp_(gradient * gradient, 1 - beta2)
-        parameter.sub_(step_size * mean / (square.sqrt() * correction + eps))
-
-
-def _identity(tensor: Tensor) -> tuple[Any, ...]:
-    """Autograd hands a saved tensor back as another object, so ``id`` will not do."""
-    place = tensor.untyped_storage().data_ptr(), tensor.storage_offset()
-    return *place, tensor.shape, tensor.stride(), tensor.dtype
-
-
-class CudaGraph:
-    def __init__(self, call: Callable[[], Any], device: torch.device) -> None:
-        """Capturing runs nothing. The call must have run before, to set its libraries up.
-
-        No autograd graph of an earlier call may be alive: it would tie in another stream.
-        """
-        self._device = device
-        self._graph = torch.cuda.CUDAGraph()
-        stream = torch.cuda.Stream(device)
-        with torch.cuda.device(device), torch.cuda.graph(self._graph, stream=stream):
-            self._result = map_tensors(torch.Tensor.detach, call())
-
-    def play(self) -> Any:
-        with torch.cuda.device(self._device):
-            self._graph.replay()
-        return self._result
-
-
 Inputs = TypeVar("Inputs")
 Result = TypeVar("Result")
 
@@ -361,10 +262,6 @@ _MOST_RECORDED_BYTES = 2**27  # each tape keeps memory of its own, and lists com
 _MOST_COUNTED_SHAPES = 1000
 
 
-class Program(Protocol):
-    def play(self) -> Any: ...
-
-
 class FastStep:
     """The function must run the same operations whenever its key and its shapes are the same.
 
@@ -373,21 +270,15 @@ class FastStep:
     """
 
     def __init__(self, tapes: bool = False) -> None:
-        """On CUDA, the tape is a CUDA graph."""
         self.tapes = tapes
-        self.compiles = False
-        self._programs: dict[Hashable, tuple[list[Tensor], Program]] = {}
+        self._programs: dict[Hashable, tuple[list[Tensor], Tape]] = {}
         self._calls: Counter[Hashable] = Counter()
         self._recorded_bytes = 0
-
-    def start_compiling(self) -> None:
-        self.compiles = True
-        self._programs.clear()
 
     def __call__(
         self, function: Callable[[Inputs], Result], inputs: Inputs, key: Hashable = None
     ) -> Result:
-        if not (self.tapes or self.compiles):
+        if not self.tapes:
             return function(inputs)
         tensors = tensors_in(inputs)
         signature = (key, *[tensor.shape for tensor in tensors])
@@ -398,40 +289,27 @@ class FastStep:
         if len(self._calls) > _MOST_COUNTED_SHAPES:
             self._calls.clear()
         self._calls[signature] += 1
-        # Compiled results differ in their last bits, so they start at a point that never varies.
-        is_due = self.compiles or self._calls[signature] > CALLS_BEFORE_RECORDING
-        is_full = self._recorded_bytes > _MOST_RECORDED_BYTES and not self.compiles
+        is_due = self._calls[signature] > CALLS_BEFORE_RECORDING
+        is_full = self._recorded_bytes > _MOST_RECORDED_BYTES
         if not is_due or is_full or len(self._programs) >= _MOST_PROGRAMS:
             return map_tensors(Tensor.detach, function(inputs))
         own = map_tensors(Tensor.clone, inputs)
-        result, program = self._prepare(functools.partial(function, own), tensors[0].device)
+        result, program = self._prepare(functools.partial(function, own))
         if program:
             self._programs[signature] = tensors_in(own), program
         return result
 
-    def _prepare(self, call: Callable[[], Any], device: torch.device) -> tuple[Any, Program | None]:
+    def _prepare(self, call: Callable[[], Any]) -> tuple[Any, Tape | None]:
         """Makes this one call, and a program for the later ones. A failure costs only speed."""
         recording = record(call)
         result = map_tensors(lambda tensor: tensor.detach().clone(), recording.result)
         if not recording.is_repeatable:
             logger.warning("Going on in eager mode, since the operations depend on their values.")
-            self.tapes = self.compiles = False
+            self.tapes = False
 
-        program: Program | None = None
-        if self.compiles:
-            logger.info("Compiling an update. The first time, that takes about a minute.")
-            try:
-                program = Compiled(recording)
-            except Exception as error:  # the compiler can fail in any way at all
-                logger.warning(
-                    "Going on without torch.compile, which failed: %s", _first_line(error)
-                )
-                self.compiles = False
+        program = None
         try:
-            if self.tapes and device.type == "cuda":
-                del recording  # with its autograd graph
-                program = CudaGraph(program.play if program else call, device)
-            elif self.tapes and program is None:
+            if self.tapes:
                 program = Tape(recording)
                 self._recorded_bytes += program.nbytes
         except Exception as error:  # these rest on parts of torch that may change

@@ -2,7 +2,6 @@
 
 import re
 import statistics
-import sys
 import tempfile
 import time
 import timeit
@@ -20,7 +19,6 @@ from unity_rl.algorithms.sac import SAC
 from unity_rl.envs import messages
 from unity_rl.envs.reacher import Reacher
 from unity_rl.rollout.tracker import Tracker
-from unity_rl.runner.hardware import choose_bf16
 from unity_rl.settings.run import RunSettings
 from unity_rl.types import Actions, Sensor, Spec
 from unity_rl.unity.codec import Codec
@@ -44,17 +42,12 @@ _KINDS_OF_KERNEL = {
 def update(peers: Peers) -> list[list[str]]:
     """Each figure is the better of one and two threads."""
     torch.set_flush_denormal(True)
-    rows = [
-        ["Layers", "Batch", "Stable-Baselines3", "Eager", "Tape", "Compiled", "Ratio", "Target"]
-    ]
+    rows = [["Layers", "Batch", "Stable-Baselines3", "Eager", "Tape", "Ratio", "Target"]]
     for batch, sizes, target in UPDATES:
         settings, by_threads = PLAIN | {"batch_size": batch, "hidden_sizes": sizes}, []
         for threads in (1, 2):
             torch.set_num_threads(threads)
-            torch.compiler.reset()
-            ways = [
-                _filled(settings, 2000, **way) for way in ({"tape": False}, {}, {"compile_from": 0})
-            ]
+            ways = [_filled(settings, 2000, tape) for tape in (False, True)]
             command = [peers.baselines, PROGRAMS / "baselines.py", "update", threads, batch, *sizes]
             rounds = [
                 [float(measure(command).output), *(_seconds(_updater(way)) for way in ways)]
@@ -63,8 +56,7 @@ def update(peers: Peers) -> list[list[str]]:
             by_threads.append(np.median(rounds, axis=0))
         seconds = np.min(by_threads, axis=0)
         cells = [f"{1000 * each:.2f}" for each in seconds]
-        cells[3] = cells[3] if ways[2].repeater.compiles else "Failed"
-        layers = "×".join(map(str, sizes)) + ", ours in bf16" * ways[0].context.bf16
+        layers = "×".join(map(str, sizes))
         rows.append([layers, str(batch), *cells, f"{seconds[0] / seconds[2]:.1f}", str(target)])
     return rows
 
@@ -77,7 +69,7 @@ def kernels(peers: Peers) -> list[list[str]]:
     for batch, sizes, _ in UPDATES:
         algorithm = _filled(PLAIN | {"batch_size": batch, "hidden_sizes": sizes}, 2000)
         whole = _seconds(_updater(algorithm))
-        ((_, tape),) = algorithm.repeater._programs.values()
+        ((_, tape),) = algorithm.fast_step._programs.values()
         times = np.zeros((100, len(tape._steps)))
         with torch.inference_mode():
             for row, column in np.ndindex(times.shape):
@@ -93,25 +85,6 @@ def kernels(peers: Peers) -> list[list[str]]:
         ends = (f"{1000 * seconds:.2f}" for seconds in (whole, whole - each.sum()))
         rows.append(["×".join(map(str, sizes)), str(batch), next(ends), *cells, next(ends)])
     return rows
-
-
-def compiling(peers: Peers) -> list[list[str]]:
-    with tempfile.TemporaryDirectory() as cache:
-        command = ["env", f"TORCHINDUCTOR_CACHE_DIR={cache}", f"PYTHONPATH={PROGRAMS.parent}"]
-        command += [sys.executable, "-c", "from contests import parts; parts.compile_once()"]
-        return [
-            ["Cache", "Seconds to compile", "Tape (ms)", "Compiled (ms)"],
-            *([name, *measure(command).output.split()] for name in ("Cold", "Warm")),
-        ]
-
-
-def compile_once() -> None:
-    torch.set_flush_denormal(True)
-    torch.set_num_threads(1)
-    ways = _updater(_filled({}, 2000)), _updater(_filled({}, 2000, compile_from=0))
-    wait = timeit.timeit(ways[1], number=1)
-    taped, compiled = np.median([list(map(_seconds, ways)) for _ in range(ROUNDS)], axis=0)
-    print(f"{wait:.0f} {1000 * taped:.2f} {1000 * compiled:.2f}")
 
 
 def codec(peers: Peers) -> list[list[str]]:
@@ -198,12 +171,9 @@ def _stepper(algorithm: SAC, agents: int) -> Callable[[], None]:
     return step
 
 
-def _filled(changes: dict[str, object], steps: int, **way: Any) -> SAC:
+def _filled(changes: dict[str, object], steps: int, tape: bool = True) -> SAC:
     settings = RunSettings(algorithm=changes | {"steps_per_update": 1})
-    bf16 = choose_bf16(settings, NAME, CPU)
-    algorithm = SAC(
-        Context(SPEC, CPU, 10**9, 0, 0, 0, bf16=bf16, **{"tape": True} | way), settings.algorithm
-    )
+    algorithm = SAC(Context(SPEC, CPU, 10**9, 0, 0, 0, tape=tape), settings.algorithm)
     step = _stepper(algorithm, 1000)
     for _ in range(steps // 1000 + 1):
         step()

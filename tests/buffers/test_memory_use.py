@@ -300,7 +300,7 @@ def trained_with_lists(name, slots, counts, tape=False):
         del sizes["rollout_size"]
     algorithm = make_algorithm(name, spec, rnd={"hidden_sizes": [4]}, **sizes | epochs)
     for part in (algorithm, algorithm.policy, algorithm.signals):
-        part.repeater = FastStep(tape)
+        part.fast_step = FastStep(tape)
     for batch in exchanges(
         spec, lambda number: scattered(slots, counts, number), 10 if tape else 4
     ):
@@ -317,14 +317,14 @@ def test_empty_slots_change_nothing_and_stay_off_the_tape(name):
     few, many = (trained_with_lists(name, slots, range(5, 13), tape=True) for slots in (12, 300))
     assert torch.equal(few.policy.flat_weights(), many.policy.flat_weights())
     for part in (many, many.policy, many.signals):
-        recorded = [inputs for inputs, _ in part.repeater._programs.values()]
+        recorded = [inputs for inputs, _ in part.fast_step._programs.values()]
         assert max(each.shape[1] for each in tensors_in(recorded) if each.ndim == 3) == 12
 
 
 def test_long_lists_go_without_a_tape_and_without_a_warning(caplog):
     algorithm = trained_with_lists("ppo", 300, [1, 2, 3, 4, 5, 6, 7, 40], tape=True)
-    assert algorithm.repeater.tapes
-    assert not (algorithm.repeater._programs or caplog.records)
+    assert algorithm.fast_step.tapes
+    assert not (algorithm.fast_step._programs or caplog.records)
 
 
 def test_one_full_list_slows_no_other_and_all_read_as_if_padded():

@@ -135,8 +135,24 @@ def test_a_users_file_with_old_names_is_read(version, future, caplog):
     file = write(f"{version}\n{text}")
     settings = load_settings(file)
     assert (settings.algorithm.gamma, settings.for_behavior("A").algorithm.gamma) == (0.5, 0)
-    assert caplog.messages == ["'turbo' is no longer a setting. Remove it."]
+    assert caplog.messages == ["'turbo' is no longer a setting, so training goes on without it."]
     assert load_settings(file, {"algorithm.gamma": 0.25}).algorithm.gamma == 0.25
+
+
+@pytest.mark.parametrize("value", ["null", "false", "true"])
+@pytest.mark.parametrize("key", ["bf16", "compile"])
+def test_a_removed_accelerator_is_mentioned_only_if_it_was_on(key, value, caplog):
+    told = [f"'{key}' is no longer a setting, so training goes on without it."] * (value == "true")
+    for version in ("", "format_version: 1", f"format_version: {FORMAT_VERSION}"):
+        assert load_settings(write(f"{version}\n{key}: {value}")) == load_settings({})
+        assert caplog.messages == told
+        caplog.clear()
+
+    stored = Path(shutil.copytree(STORED / "sac_reacher", RUN), CONFIGURATION)
+    stored.write_text(stored.read_text().replace(f"{key}: null", f"{key}: {value}"))
+    for _ in range(2):  # the second finds it gone
+        assert resume(STORED / "sac_reacher.yaml") == {}
+        assert (caplog.messages, key in stored.read_text()) == (told, False)
 
 
 def test_a_run_outlives_the_removal_and_renaming_of_its_settings(future, caplog):
@@ -148,7 +164,7 @@ def test_a_run_outlives_the_removal_and_renaming_of_its_settings(future, caplog)
     for file in (run / CONFIGURATION, run / GIVEN_CONFIG):
         file.write_text(file.read_text().replace("hidden_sizes", "widths"))
     with (run / CONFIGURATION).open("a") as file:
-        file.write("fp8: true\n")
+        file.write("fp8: false\n")
     with pytest.raises(InputError):
         load_checkpoint(path)
 

@@ -170,8 +170,6 @@ class Context:
     budget: MemoryBudget | None = None  # which the scene's behaviours share
     mlagents_logs: bool = False  # whether metrics are in the units that mlagents-learn reports
     tape: bool = False
-    bf16: bool = False  # for the hidden layers of critics
-    compile_from: int | None = None  # the first update to be compiled
     recordings: Recordings = dataclasses.field(default_factory=Recordings)
     behavior: str = ""  # for messages
 
@@ -184,9 +182,8 @@ class Algorithm(ABC):
     def __init__(self, context: Context, settings: LearningSettings) -> None:
         self.context = context
         self.policy = self.make_policy(context.spec, settings).to(context.device)
-        self.repeater = FastStep(context.tape)
-        self.policy.repeater = FastStep(context.tape and context.device.type == "cpu")
-        self._compile_from = context.compile_from
+        self.fast_step = FastStep(context.tape)
+        self.policy.fast_step = FastStep(context.tape)
         self.reward_scaler = RewardScaler(settings)
         self.reward_history = RewardHistory()
         self.averages = Averages()
@@ -320,10 +317,7 @@ class Algorithm(ABC):
 
     def repeat(self, learn: Callable[[Inputs], Result], batch: Inputs, key: Hashable) -> Result:
         """One gradient step, by the rules of ``FastStep``."""
-        if self._compile_from is not None and self.updates >= self._compile_from:
-            self._compile_from = None
-            self.repeater.start_compiling()
-        return self.policy.encoder.repeat(self.repeater, learn, batch, key)
+        return self.policy.encoder.repeat(self.fast_step, learn, batch, key)
 
     @abstractmethod
     def state_values(self, observations: list[Tensor], forbidden: Tensor) -> Tensor | None:

@@ -27,7 +27,7 @@ class CACLA(OffPolicyAlgorithm):
         super().__init__(context, settings)
         self.settings = settings
         self.noise = ContinuousNoise(settings.noise, context.noise_seed)
-        self.value = make_critics(1, self.policy.encoder.size, 1, settings, context.bf16)
+        self.value = make_critics(1, self.policy.encoder.size, 1, settings)
         self.value.to(context.device)
         self.target = Target(self.value, settings)
         critic_parameters = [*self.value.parameters(), *self.policy.encoder.parameters()]

@@ -62,7 +62,7 @@ class Cloning:
         tape: bool,
     ) -> None:
         self.settings = settings
-        self.repeater = FastStep(tape)
+        self.fast_step = FastStep(tape)
         self._policy = policy
         self._learning_rate = settings.strength * algorithm.learning_rate
         parameters = (each for each in policy.parameters() if each is not policy.log_deviations)
@@ -90,7 +90,7 @@ class Cloning:
         for dealt, windows in itertools.islice(self._batches, updates):
             rows = dealt.cpu().numpy()
             batch = self._examples(rows)._replace(windows=windows)
-            loss, states = self._policy.encoder.repeat(self.repeater, self._learn, batch)
+            loss, states = self._policy.encoder.repeat(self.fast_step, self._learn, batch)
             total += loss.detach()
             if self._states and states is not None:
                 self._states.keep(rows, states.detach().cpu().numpy())

@@ -32,7 +32,7 @@ class DDPG(OffPolicyAlgorithm):
         self.settings = settings
         self.noise = ContinuousNoise(settings.noise, context.noise_seed)
         inputs = self.policy.encoder.size + context.spec.continuous_actions
-        self.critics = make_critics(1 + settings.twin_critics, inputs, 1, settings, context.bf16)
+        self.critics = make_critics(1 + settings.twin_critics, inputs, 1, settings)
         self.critics.to(context.device)
         self.target_critics = Target(self.critics, settings)
         self.target_actor = Target(self.policy.actor, settings)

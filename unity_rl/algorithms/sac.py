@@ -42,10 +42,10 @@ class SAC(OffPolicyAlgorithm):
         self.settings = settings
         spec, device, features = context.spec, context.device, self.policy.feature_size
         inputs, outputs = features + spec.continuous_actions, sum(spec.discrete_branches) or 1
-        self.critics = make_critics(2, inputs, outputs, settings, context.bf16).to(device)
+        self.critics = make_critics(2, inputs, outputs, settings).to(device)
         self.value = None
         if settings.value_network:
-            self.value = make_critics(1, features, 1, settings, context.bf16).to(device)
+            self.value = make_critics(1, features, 1, settings).to(device)
         self.target = Target(self.value or self.critics, settings)
         sizes = {"Continuous": spec.continuous_actions, "Discrete": spec.discrete_branches}
         start = math.log(settings.temperature)

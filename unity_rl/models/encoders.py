@@ -144,7 +144,7 @@ class Encoder(nn.Module):
 
     def repeat(
         self,
-        repeater: FastStep,
+        fast_step: FastStep,
         function: Callable[[Inputs], Result],
         batch: Inputs,
         key: Hashable = None,
@@ -154,7 +154,7 @@ class Encoder(nn.Module):
         A recording has fixed shapes, so the empty slots of lists are left out beforehand.
         """
         if not self.lists:
-            return repeater(function, batch, key)
+            return fast_step(function, batch, key)
         found = _observations_in(batch)
         trimmed: dict[int, Tensor] = {}
         for index, slots in zip(self.lists, self._slots, strict=True):
@@ -163,7 +163,7 @@ class Encoder(nn.Module):
         batch = map_tensors(lambda tensor: trimmed.get(id(tensor), tensor), batch)
         if are_long([trimmed[id(found[0][index])] for index in self.lists]):
             return map_tensors(Tensor.detach, function(batch))
-        return repeater(function, batch, key)
+        return fast_step(function, batch, key)
 
     def rows_at_once(self, batch_size: int) -> int:
         """For a pass without gradients, which must not need more memory than an update does."""

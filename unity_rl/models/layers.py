@@ -60,10 +60,8 @@ class StackedMLP(nn.Module):
         outputs: int,
         activation: str,
         layer_norm: bool,
-        bf16: bool = False,
     ) -> None:
         super().__init__()
-        self._bf16 = bf16
         self._members = members
         self._activation = ACTIVATIONS[activation]
         self._layer_norm = layer_norm
@@ -74,19 +72,12 @@ class StackedMLP(nn.Module):
         """[batch, inputs] to [members, batch, outputs]"""
         values = values.expand(self._members, -1, -1)
         *hidden_layers, output_layer = self.layers
-        if self._bf16 and hidden_layers:
-            # The output stays float32: 8 bits would be coarser than most TD errors.
-            with torch.autocast(values.device.type, torch.bfloat16, cache_enabled=False):
-                hidden = _hidden(values, hidden_layers, self._activation, self._layer_norm)
-            return output_layer(hidden.float())
         return output_layer(_hidden(values, hidden_layers, self._activation, self._layer_norm))
 
 
-def make_critics(
-    count: int, inputs: int, outputs: int, settings: OffPolicySettings, bf16: bool
-) -> StackedMLP:
+def make_critics(count: int, inputs: int, outputs: int, settings: OffPolicySettings) -> StackedMLP:
     layers = settings.hidden_sizes, outputs, settings.activation, settings.layer_norm
-    return StackedMLP(count, inputs, *layers, bf16)
+    return StackedMLP(count, inputs, *layers)
 
 
 def _hidden(

@@ -82,7 +82,7 @@ class Policy(nn.Module):
     ) -> None:
         super().__init__()
         self.form = form
-        self.repeater = FastStep()
+        self.fast_step = FastStep()
         self.register_buffer("temperature", torch.ones(()), persistent=False)
         self.encoder = Encoder(spec, settings)
         self.memory_size = settings.memory_settings.size if settings.memory_settings else 0
@@ -127,7 +127,7 @@ class Policy(nn.Module):
         if self.temperature.is_cuda:
             inputs = [tensor.to(self.temperature.device) for tensor in inputs]
         decide = functools.partial(self._decide, explore)
-        results = self.encoder.repeat(self.repeater, decide, inputs, key=explore)
+        results = self.encoder.repeat(self.fast_step, decide, inputs, key=explore)
         arrays: list[Any] = [
             None if each is None else each.cpu().numpy().copy() for each in results
         ]
@@ -137,7 +137,7 @@ class Policy(nn.Module):
 
     def replica(self) -> "Policy":
         """A copy, which records its own operations."""
-        return copy.deepcopy(self, {id(self.repeater): FastStep(self.repeater.tapes)})
+        return copy.deepcopy(self, {id(self.fast_step): FastStep(self.fast_step.tapes)})
 
     def flat_weights(self) -> Tensor:
         """Its parameters and buffers, end to end, on the CPU."""

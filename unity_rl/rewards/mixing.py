@@ -56,7 +56,7 @@ class RewardSignals:
             name: _make_signal(name, own, spec, policy, recordings).to(policy.temperature.device)
             for name, own in self._settings.items()
         }
-        self.repeater = FastStep(tape)
+        self.fast_step = FastStep(tape)
         self._encoder = policy.encoder
         self._rows_at_once = policy.encoder.rows_at_once(settings.batch_size)
         self._optimizers = {
@@ -77,7 +77,7 @@ class RewardSignals:
             for start in range(0, len(total), self._rows_at_once):
                 part = moves.rows(slice(start, start + self._rows_at_once))
                 parts.append(
-                    self._encoder.repeat(self.repeater, evaluate, part, key=name)
+                    self._encoder.repeat(self.fast_step, evaluate, part, key=name)
                     .cpu()
                     .numpy()
                     .copy()
@@ -93,7 +93,7 @@ class RewardSignals:
     def learn(self, moves: Moves) -> dict[str, Tensor]:
         for signal in self.signals.values():
             moves = signal.with_examples(moves)
-        return self._encoder.repeat(self.repeater, self._learn, moves)
+        return self._encoder.repeat(self.fast_step, self._learn, moves)
 
     def state_dict(self) -> dict[str, Any]:
         return {

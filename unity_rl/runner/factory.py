@@ -18,7 +18,7 @@ from unity_rl.rollout.demonstrations import Recordings
 from unity_rl.runner import hardware
 from unity_rl.runner.context import RunContext
 from unity_rl.runner.curriculum import Curriculum
-from unity_rl.runner.hardware import choose_bf16, choose_compile_point, choose_tape
+from unity_rl.runner.hardware import choose_tape
 from unity_rl.runner.resume import InitialCheckpoints
 from unity_rl.runner.trainer import BehaviorTrainer, InferenceRunner, summarize_stored
 from unity_rl.settings.algorithms import LearningSettings, OffPolicySettings, WarmupSettings
@@ -86,7 +86,7 @@ class TrainerFactory:
             logger.warning(
                 "'renamed_sensors' has no effect on '%s': it has no earlier weights.", name
             )
-        algorithm = self._make_algorithm(name, spec, resumed.steps if resumed else 0)
+        algorithm = self._make_algorithm(name, spec)
         if initial:
             algorithm.load_weights(initial.algorithm)
 
@@ -174,7 +174,7 @@ class TrainerFactory:
         self.learners[name] = performer
         return performer
 
-    def _make_algorithm(self, name: str, spec: Spec, steps_done: int) -> Algorithm:
+    def _make_algorithm(self, name: str, spec: Spec) -> Algorithm:
         settings = self._settings
         own = settings.for_behavior(name)
         absent = settings.per_behavior.keys() - self._pool.specs.keys()
@@ -196,8 +196,6 @@ class TrainerFactory:
             budget=None if self._occasion.inference else self._budget,
             mlagents_logs=settings.mlagents_logs,
             tape=tape,
-            compile_from=choose_compile_point(settings, name, tape, self._device, steps_done),
-            bf16=choose_bf16(settings, name, self._device),
             recordings=self._recordings,
             behavior=name,
         )
@@ -219,12 +217,9 @@ class TrainerFactory:
             logger.info("Playing '%s' without learning: %s.", name, spec)
             return algorithm
         logger.info(
-            "Training '%s' with %s: %s. Device: %s, torch threads: %d, updates: %s%s.",
+            "Training '%s' with %s: %s. Device: %s, torch threads: %d, updates: %s.",
             *(name, own.algorithm.name.upper(), spec, self._device, torch.get_num_threads()),
-            *(
-                "compiled" if context.compile_from == 0 else "tape" if tape else "eager",
-                " with bf16" if context.bf16 else "",
-            ),
+            "tape" if tape else "eager",
         )
         return algorithm
 

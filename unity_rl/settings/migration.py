@@ -18,6 +18,8 @@ from unity_rl.settings.yaml_text import assign, section_at
 
 logger = logging.getLogger(__name__)
 
+_OFF = ("none", "false", "no", "off", "0")  # a file's values are still text here
+
 
 @dataclass(frozen=True)
 class Added:
@@ -35,6 +37,8 @@ class Renamed:
 
 @dataclass(frozen=True)
 class Removed:
+    """It is dropped from a config of any format, with a warning only if it was turned on."""
+
     key: str
     algorithms: tuple[str, ...] = ()
 
@@ -63,12 +67,14 @@ CHANGES: dict[int, list[Change]] = {
         Added("final_evaluation_seconds", None),  # older runs gain the final evaluation too
         _forget_image_order_of_gym,
         _keep_image_layout_of_gym,
+        Removed("compile"),
+        Removed("bf16"),
     ],
 }
 
 
 def migrate(config: Mapping[str, Any], warn: bool = False) -> dict[str, Any]:
-    """A config in the present format. ``warn`` is for what the user wrote, and can edit.
+    """A config in the present format. ``warn`` tells the user of removed settings.
 
     One with no ``format_version`` may use old names, but what it leaves out has today's default.
     """
@@ -101,7 +107,10 @@ def stated_version(config: Mapping[str, Any]) -> int | None:
 
 def _changes_since(version: int | None) -> list[Change]:
     changes = [
-        each for since in sorted(CHANGES) if since > (version or 0) for each in CHANGES[since]
+        each
+        for since in sorted(CHANGES)
+        for each in CHANGES[since]
+        if since > (version or 0) or isinstance(each, Removed)
     ]
     return changes if version else [each for each in changes if isinstance(each, Renamed | Removed)]
 
@@ -122,8 +131,10 @@ def _apply(
             *parents, name = change.new_key.split(".")
             if name not in section_at(section, parents):
                 assign(section, change.new_key, value)
-        elif warn:
-            logger.warning("'%s' is no longer a setting. Remove it.", change.key)
+        elif warn and str(value).lower() not in _OFF:
+            logger.warning(
+                "'%s' is no longer a setting, so training goes on without it.", change.key
+            )
 
 
 def _sections(data: dict[str, Any], key: str) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:

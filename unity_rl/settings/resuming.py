@@ -89,6 +89,7 @@ def resumed_settings(
     With a file of mlagents-learn's they do not, as with that tool.
     """
     old, new_record = load_settings(earlier), record_of(given, overrides)
+    _comparable(earlier.as_stored | new_record["config"], warn=True)  # tells of removed settings
     if given.theirs and (given.path or given.document.data != NO_CONFIG):
         settings = _with_their_edits(old, record, given, overrides)
     else:
@@ -149,7 +150,7 @@ def _with_our_edits(
     adds_nothing = is_own_configuration or given.theirs is not None
     recorded = record["config"] if record else {}
     before = {} if is_theirs(recorded) else _comparable(recorded)
-    now = before if adds_nothing else _comparable(new_record["config"], warn=True)
+    now = before if adds_nothing else _comparable(new_record["config"])
     edited = _with_edits(earlier.document.data, before, now)
 
     name = (dotted(edited.items()) | dotted(overrides.items())).get("algorithm.name", "sac")

@@ -238,8 +238,6 @@ class RunSettings(BehaviorSettings, EnvSettings):
     wait_for_play: bool = False
     device: str = "auto"
     tape: bool | None = None
-    compile: bool | None = None
-    bf16: bool | None = None
     threads: Annotated[PositiveCount, Field(le=1024)] | None = None
     ray: RaySettings = RaySettings()
     listed_behaviors_only: bool = False
