@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from unity_rl.errors import InputError
+from unity_rl.errors import InputError, naming_arguments
 from unity_rl.files import user_path
 from unity_rl.onnx_export.packages import check_package_version
 from unity_rl.pools.opening import player_program
@@ -40,6 +40,7 @@ PathLike = str | os.PathLike[str]
 logger = logging.getLogger(__name__)
 
 
+@naming_arguments
 def train(
     config: Config,
     *,
@@ -115,12 +116,13 @@ def train(
     limit = settings.max_steps if "max_steps" in changes else None
     if ray is None and settings.ray != RaySettings():
         logger.warning("The settings under 'ray' have no effect without --ray.")
-    occasion = RunContext(
+    context = RunContext(
         resume, force, inference, limit, SideChannelRouter(side_channels), progress, ray
     )
-    return run_training(settings, record, earlier, occasion)
+    return run_training(settings, record, earlier, context)
 
 
+@naming_arguments
 def evaluate(
     run: PathLike,
     *,
@@ -150,8 +152,8 @@ def evaluate(
 
     if not isinstance(episodes, int) or episodes < 1:
         raise InputError(f"episodes must be a whole number of 1 or more, not {episodes!r}.")
-    wishes = RenderOptions(render, _path(video), _path(frames))
-    wishes.refuse_the_impossible()
+    rendering = RenderOptions(render, _path(video), _path(frames))
+    rendering.refuse_the_impossible()
     named = _given(env=env, env_args=env_args, seed=seed, timeout_wait=timeout_wait)
     changes = dotted((overrides or {}).items()) | named
     subject = find_subject(user_path(run), _text(checkpoint), changes)
@@ -175,12 +177,13 @@ def evaluate(
             is_watched=bool(render or video or frames),
             inherits_limit="max_episode_steps" not in changes,
         )
-        result = run_evaluation(match, settings, wishes, SideChannelRouter(side_channels))
+        result = run_evaluation(match, settings, rendering, SideChannelRouter(side_channels))
     if remember_launch(subject.as_stored, settings, changes):
         logger.info("This is now remembered as the run's game, so later commands need no --env.")
     return result
 
 
+@naming_arguments
 def export(
     run: PathLike,
     *,
@@ -203,6 +206,7 @@ def export(
     return {"models": run_export(folder, _text(checkpoint), version, _actions(deterministic), path)}
 
 
+@naming_arguments
 def plot(
     *runs: PathLike, out: PathLike | None = None, against: str = "steps", smoothing: float = 0.6
 ) -> dict[str, Any]:
@@ -224,6 +228,7 @@ def plot(
     return {"plot": str(path)}
 
 
+@naming_arguments
 def check(config: Config, *, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
     """Return a config's resolved settings. Nothing is started; a missing build is a warning."""
     from unity_rl.runner.context import load_demonstrations
@@ -254,6 +259,7 @@ def check(config: Config, *, overrides: Mapping[str, Any] | None = None) -> dict
     return settings.to_dict()
 
 
+@naming_arguments
 def inspect(
     env: PathLike,
     *,

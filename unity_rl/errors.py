@@ -1,6 +1,46 @@
-"""Expected failures. Each message names its cause and what to do about it."""
+"""Expected failures. Each message names its cause and what to do about it.
 
+Messages name the command's flags. ``naming_arguments`` rewords them for callers in Python.
+"""
+
+import functools
+import logging
+import re
+import shlex
+from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
 from errno import ENOMEM
+from typing import Any, ParamSpec, TypeVar
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+IS_COMMAND_LINE = ContextVar("is_command_line", default=False)
+
+_SWITCHES = {
+    **{f"--{name}": f"{name}=True" for name in ("resume", "force", "inference", "render")},
+    "--deterministic": "deterministic=True",
+    "--sampled": "deterministic=False",
+    "--no-graphics": 'overrides={"engine.graphics": False}',
+}
+_FLAGS = (
+    *_SWITCHES,
+    *("--env", "--env-args", "--num-envs", "--max-steps", "--seed", "--timeout-wait", "--set"),
+    *("--run-id", "--results-dir", "--initialize-from", "--ray", "--checkpoint", "--opponent"),
+    *("--lesson", "--video", "--frames", "--out", "--package-version"),
+)
+_WORDING = rf"""(?mx)
+    ^[ \t]+\S.*                                    # kept: a line of the game's log,
+  | (?<!\w)'.*?'(?!\w) | ".*?"                     # quoted text,
+  | \bunity-rl\ (?:train|eval|export)\ .*?(?=[.,](?:\s|$)|$)  # and a whole command
+  | (?P<debug>\ [A-Z][^.\n]*\ --debug\ [^.\n]*\.)  # a caller has the traceback already
+  | (?<!\S)--env-args\ (?P<words>.*[^.\n])$
+  | (?<![^\s(])(?:
+        (?P<switch>{"|".join(_SWITCHES)})
+      | (?P<flag>{"|".join(_FLAGS)})
+        (?:\ (?P<value>"[^"]*"|'[^']*'|best|local|[A-Z]+\b|(?=\S*[\d:/=])\S*[^\s.,;)]))?
+    )(?=[.,;:)]?(?:\s|$))
+"""
 
 
 class UnityRLError(Exception):
@@ -32,8 +72,9 @@ class DivergedError(RunError):
 
     def __init__(self, behavior: str, symptom: str) -> None:
         super().__init__(
-            f"Learning of '{behavior}' has diverged: {symptom}. Earlier checkpoints are kept. "
-            "Lower algorithm.learning_rate, and check the scene for huge rewards."
+            f"Learning of '{behavior}' has diverged: {symptom}. Its networks cannot recover from "
+            "that, but earlier checkpoints are kept. Lower algorithm.learning_rate, and check the "
+            "scene for huge rewards."
         )
         self.behavior = behavior
         self._symptom = symptom
@@ -55,3 +96,89 @@ def is_out_of_memory(error: BaseException) -> bool:
     words = "can't allocate memory", "not enough memory", "out of memory", "bad_alloc"
     is_from_torch = isinstance(error, RuntimeError) and any(each in str(error) for each in words)
     return is_from_torch or isinstance(error, MemoryError) or getattr(error, "errno", 0) == ENOMEM
+
+
+# The texts that each running call was given. It is shared, since a run's threads log too.
+_calls: list[tuple[str, ...]] = []
+
+
+def naming_arguments(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """Make a public function's errors and log messages say ``resume=True`` for ``--resume``."""
+
+    @functools.wraps(function)
+    def call(*arguments: _P.args, **keywords: _P.kwargs) -> _R:
+        if IS_COMMAND_LINE.get():
+            return function(*arguments, **keywords)
+        _reword_log_records()
+        own = tuple(_texts_in([arguments, keywords]))
+        _calls.append(own)
+        try:
+            return function(*arguments, **keywords)
+        except UnityRLError as error:
+            cause = "" if isinstance(error.__cause__, UnityRLError) else str(error.__cause__)
+            error.args = (with_arguments(str(error), (*own, cause)),)
+            raise
+        finally:
+            _calls.remove(own)
+
+    return call
+
+
+def with_arguments(message: str, own_texts: tuple[str, ...] = ()) -> str:
+    """Put arguments in the place of flags, except within the user's own texts, such as paths."""
+    # A game's own argument may be spelled as one of our flags. Messages show those in quotes.
+    kept = [re.escape(text) for text in own_texts if re.search(r"\s--", text)]
+    pattern = _WORDING.replace("(?mx)", "(?mx)" + "".join(f"{text}|" for text in kept))
+    return re.sub(pattern, _as_argument, message)
+
+
+def _as_argument(match: re.Match[str]) -> str:
+    if match["debug"]:
+        return ""
+    if match["switch"]:
+        return f"`{_SWITCHES[match['switch']]}`"
+    if match["words"]:
+        try:
+            return f"`env_args={shlex.split(match['words'])}`"
+        except ValueError:  # an unmatched quote
+            return f"`env_args` {match['words']}"
+    if not match["flag"]:
+        return match[0]
+    name = "overrides" if match["flag"] == "--set" else match["flag"][2:].replace("-", "_")
+    if not (value := (match["value"] or "").strip("\"'")):
+        return f"`{name}`"
+    if name == "overrides":
+        key, _, value = value.partition("=")
+        return f'`overrides={{"{key}": {_as_python(value)}}}`'
+    return f"`{name}={value}`" if value.isalpha() and value.isupper() else f'`{name}="{value}"`'
+
+
+def _as_python(value: str) -> str:
+    """From the YAML of ``--set``. A word in capitals is a placeholder."""
+    if value in ("true", "false", "null"):
+        return "None" if value == "null" else value.capitalize()
+    if value.startswith("{"):
+        return re.sub(r"[^{},:\s][^{},:]*", lambda word: _as_python(word[0]), value)
+    return value if re.fullmatch(r"[A-Z]+|-?[\d.]+", value) else f'"{value}"'
+
+
+def _texts_in(value: Any) -> Iterator[str]:
+    if isinstance(value, Mapping | list | tuple):
+        for each in value.values() if isinstance(value, Mapping) else value:
+            yield from _texts_in(each)
+    elif isinstance(value, str) or hasattr(value, "__fspath__"):
+        yield str(value)
+
+
+@functools.cache
+def _reword_log_records() -> None:
+    """A filter would miss the loggers of modules, and a handler would silence logging's default."""
+    make_record = logging.getLogRecordFactory()
+
+    def make_reworded(*arguments: Any, **keywords: Any) -> logging.LogRecord:
+        record = make_record(*arguments, **keywords)
+        if _calls and str(record.name).startswith("unity_rl.") and "--" in record.getMessage():
+            record.msg, record.args = with_arguments(record.getMessage(), sum(_calls, ())), ()
+        return record
+
+    logging.setLogRecordFactory(make_reworded)

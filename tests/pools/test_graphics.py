@@ -144,7 +144,7 @@ def test_a_broken_build_fails_at_its_second_launch_with_both_logs(build):
 @pytest.mark.parametrize("step", [0, 1])
 def test_with_no_graphics_the_error_names_that_flag(step, build):
     settings = {"engine": {"graphics": False}, "max_restarts": 1}
-    with pytest.raises(unity_rl.RunError, match=r"(?s)last words.*likely cause is --no-graphics"):
+    with pytest.raises(unity_rl.RunError, match=r"(?s)last words.*likely cause is .*graphics"):
         play(build, f"{CRASHES} --at {step}", exchanges=5, **settings)
     assert set(launches()) == {HEADLESS}
 

@@ -144,7 +144,7 @@ def test_a_player_that_quits_is_a_failure(train_fake):
     ],
 )
 def test_a_timeout_names_its_stage(options, stage, train_fake, run):
-    with pytest.raises(unity_rl.RunError, match=f"Player 0 {stage}.*--timeout-wait"):
+    with pytest.raises(unity_rl.RunError, match=f"Player 0 {stage}.*`timeout_wait`"):
         train_fake(options, NO_RESTARTS | {"engine.graphics": False}, timeout_wait=3)
     assert_nothing_is_left(run, 1)
 
@@ -354,7 +354,7 @@ def test_the_editor_may_not_come_back_with_its_sensors_moved(renamed, is_refused
         with pytest.raises(PausedError):
             pool.recv()
         if is_refused:
-            with pytest.raises(unity_rl.InputError, match=r"'A', 'B'.*'[BY]', 'Z'.*--resume"):
+            with pytest.raises(unity_rl.InputError, match=r"'A', 'B'.*'[BY]', 'Z'.*resume=True"):
                 play(renamed)
         else:
             assert len(play(renamed)["Fake"]) == 4

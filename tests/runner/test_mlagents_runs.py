@@ -73,7 +73,8 @@ def test_their_tags_and_console_line(trainer, tags, cli, build):
         "train", config, "--env", build, "--run-id", "x", "--env-args", "--reward", 1
     )
     line = r"\[INFO\] Fake\. Step: 180\. Time Elapsed: \d+\.\d{3} s\. Mean Reward: 10\.000\. "
-    assert re.search(line + r"Std of Reward: 0\.000\. Training\.", output)
+    assert re.search(line + r"Std of Reward: 0\.000\. Training\. Time Left: \d", output)
+    assert "steps/s" not in output
     scalars = logged_scalars(RUN / "Fake")
     shared = "Policy/Entropy", "Policy/Learning Rate", "Losses/Policy Loss", "Losses/Value Loss"
     for tag in (*tags, *shared, "Environment/Lesson Number/mass"):

@@ -110,6 +110,7 @@ def test_inspect(cli, build):
 def test_check_starts_nothing_and_only_warns_of_a_missing_build(cli, tmp_path):
     status, output, errors = cli("check", "sac", "--set", "env=Missing")
     assert (status, list(tmp_path.iterdir())) == (0, [])
+    assert output.startswith("# This config is valid, but it has 1 warning.\n")
     assert "env: Missing" in output
     assert "warning: Found no Unity build" in errors
 

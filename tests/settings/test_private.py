@@ -72,7 +72,7 @@ def test_a_runs_maker_needs_no_flags_even_once_it_has_moved(command, launched, m
 @pytest.mark.parametrize("command", COMMANDS)
 def test_anyone_else_is_asked_for_the_build(command, launched, log_in, caplog):
     log_in()
-    with pytest.raises(InputError, match=r"'Game'.*Add --env"):
+    with pytest.raises(InputError, match=r"'Game'.*Add `env`"):
         COMMANDS[command]()
     assert not launched()
     COMMANDS[command](env="/my/Game")
@@ -84,7 +84,7 @@ def test_anyone_else_is_asked_for_the_build(command, launched, log_in, caplog):
 @pytest.mark.parametrize("env", ["/their/program", "gym:their_module:Game-v0"])
 def test_what_a_run_folder_names_is_never_launched(command, env, launched):
     edit(X, env=env, env_args=["--wipe"])
-    with pytest.raises(InputError, match=f"--env {env} --env-args --wipe"):
+    with pytest.raises(InputError, match=rf"{env}.*env_args=\['--wipe"):
         COMMANDS[command]()
     assert not launched()
     COMMANDS[command](env="/my/Game")
@@ -118,7 +118,7 @@ def test_an_answer_is_remembered_anew_once_its_build_has_moved(launched, log_in)
 
 def test_a_network_path_in_a_run_is_not_opened(launched):
     edit(X, algorithm=STILL | {"gail": {"path": r"\\their-host\share\a.demo"}})
-    with pytest.raises(InputError, match=r"'a\.demo'.*--set algorithm\.gail\.path"):
+    with pytest.raises(InputError, match=r"'a\.demo'.*overrides=..algorithm\.gail\.path"):
         COMMANDS["resume"]()
 
 
@@ -236,7 +236,7 @@ def test_no_secret_and_no_path_is_written(whose, build, tmp_path, log_in):
     assert unity_rl.check(run / "configuration.yaml")["env_args"] == SECRET
     if whose == "ours":
         log_in()
-        with pytest.raises(InputError, match=r"'maze.demo'.*--set algorithm.gail.path=PATH"):
+        with pytest.raises(InputError, match=r"'maze.demo'.*algorithm.gail.path.: PATH"):
             unity_rl.train("sac", run_id="x", resume=True, results_dir=run.parent, env=program)
         unity_rl.train(given, run_id="x", resume=True, **options)
 

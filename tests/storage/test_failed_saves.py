@@ -203,7 +203,7 @@ def test_a_failed_export_fails_the_run_and_leaves_no_stale_model(error, run, cli
 @pytest.mark.parametrize("allocate", [bytearray, torch.empty])
 def test_running_out_of_memory_is_a_clear_error_after_a_save(allocate, run, at_step):
     at_step[70] = lambda: allocate(2**60)
-    with pytest.raises(RunError, match=r"ran out of memory.*--resume"):
+    with pytest.raises(RunError, match=r"ran out of memory.*resume=True"):
         train_pendulum()
     assert steps_in(run / "Pendulum-v1") == [70]
 

@@ -309,7 +309,7 @@ def test_after_a_full_disk_the_previous_checkpoint_resumes(run, monkeypatch):
             raise OSError(errno.ENOSPC, "No space left on device")
         fsync(descriptor)
 
-    with monkeypatch.context() as patch, pytest.raises(RunError, match=r"No space.*--resume"):
+    with monkeypatch.context() as patch, pytest.raises(RunError, match=r"No space.*resume=True"):
         patch.setattr(os, "fsync", full)
         patch.setattr(saving, "RETRY_SECONDS", 0.05)
         patch.setattr(saving, "GIVE_UP_SECONDS", 0.1)

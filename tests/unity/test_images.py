@@ -264,7 +264,7 @@ def test_with_neither_a_camera_scene_is_refused(engine, train_fake, run, monkeyp
     for name in ("DISPLAY", "WAYLAND_DISPLAY"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr(shutil, "which", lambda name: None)
-    with pytest.raises(InputError, match=r"'Camera'.*blank.*Install xvfb.*--no-graphics"):
+    with pytest.raises(InputError, match=r"'Camera'.*blank.*Install xvfb.*engine.graphics"):
         train_fake("--camera", {"engine": engine}, max_steps=80)
     assert not list(run.glob("*/*.pt"))
 

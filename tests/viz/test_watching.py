@@ -160,11 +160,12 @@ def test_event_files_are_those_that_tensorboardx_writes(tmp_path):
 def test_one_line_says_where_the_time_went(cli, build, run):
     options = ["--max-steps", 80, *TINY_FLAGS, "--env-args", "--sleep", 0.05]
     errors = cli("train", "sac", "--env", build, *options)[2]
-    assert re.search(r"Time: players \d+%, bridge \d+%, policy \d+%, learning \d+%", errors)
+    assert re.search(r"Time spent: \d+% waiting for the game, .*\d+% learning", errors)
     assert read_summary(run)["time"].keys() >= {"players", "bridge", "policy", "learning"}
     seconds = {"players": 1, "bridge": 0, "policy": 1, "learning": 8, "saving": 0}
     assert describe_time(seconds, load_settings("sac")) == (
-        "Time: players 10%, bridge 0%, policy 10%, learning 80%. To go faster, raise "
+        "Time spent: 10% waiting for the game, 0% passing observations and actions, "
+        "10% choosing actions, 80% learning. To go faster, raise "
         "algorithm.steps_per_update or lower algorithm.hidden_sizes."
     )
     assert "--num-envs" in describe_time(seconds | {"players": 9}, load_settings("reacher"))
@@ -300,7 +301,7 @@ def test_render_runs_a_build_with_graphics_at_normal_speed(train_fake, run, scre
     assert "-nographics" not in facts["arguments"]
 
     monkeypatch.setattr(audience, "has_display", lambda: False)
-    with pytest.raises(unity_rl.InputError, match="--video"):
+    with pytest.raises(unity_rl.InputError, match="`video"):
         unity_rl.evaluate(run, render=True)
 
 

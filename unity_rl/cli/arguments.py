@@ -11,7 +11,8 @@ from unity_rl._version import __version__
 
 logger = logging.getLogger(__name__)
 
-_SETTINGS = {  # flags with a value, and the setting of each
+# The flags of mlagents-learn.
+_SETTINGS = {  # those with a value, and the setting of each
     "--base-port": "base_port",
     "--num-areas": "num_areas",
     "--max-lifetime-restarts": "max_lifetime_restarts",
@@ -29,8 +30,8 @@ _SWITCHES = {"--no-graphics-monitor": "engine.monitor", "--deterministic": "dete
 _OBSOLETE = {
     "--load": "It is taken as --resume.",
     "--train": "Training is the default.",
-    "--torch": "It is always torch.",
-    "--tensorflow": "It is always torch.",
+    "--torch": "Training always uses PyTorch.",
+    "--tensorflow": "Training always uses PyTorch.",
 }
 _SHARED = [
     *("--env", "--env-args", "--num-envs", "--seed", "--timeout-wait", "--no-graphics", "--debug"),
@@ -39,41 +40,13 @@ _SHARED = [
 _ALL = [*_SETTINGS, *_SWITCHES, *_OBSOLETE, *_SHARED]
 _UNLIMITED_AT_MINUS_ONE = ("max_lifetime_restarts", "max_restarts")
 
-
-def add_their_flags(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("further flags of mlagents-learn").add_argument
-    add("--inference", action="store_true", help="play without learning, until Ctrl+C")
-    for flag, key in _SETTINGS.items():
-        add(flag, dest=flag, metavar="DEVICE" if key == "device" else "N", help=f"sets {key}")
-    for flag, key in _SWITCHES.items():
-        add(flag, dest=flag, action="store_true", help=f"sets {key}")
-    for flag in _OBSOLETE:
-        add(flag, dest=flag, action="store_true", help=argparse.SUPPRESS)
-
-
-def spelled_out(argument: str) -> str:
-    """That tool takes any unambiguous start of a flag. Our own flags must be written in full."""
-    start, equals, value = argument.partition("=")
-    matches = [flag for flag in _ALL if flag.startswith(start)]
-    return matches[0] + equals + value if len(start) > 2 and len(matches) == 1 else argument
-
-
-def their_overrides(arguments: argparse.Namespace) -> dict[str, Any]:
-    given = vars(arguments)
-    for flag in filter(given.get, _OBSOLETE):
-        logger.warning("%s is obsolete. %s", flag, _OBSOLETE[flag])
-    overrides = {key: True for flag, key in _SWITCHES.items() if given[flag]}
-    return overrides | {
-        key: None if given[flag] == "-1" and key in _UNLIMITED_AT_MINUS_ONE else given[flag]
-        for flag, key in _SETTINGS.items()
-        if given[flag] is not None
-    }
-
-
-_ENV_HELP = "the path of a Unity build, editor, gym:ID or standin:NAME"
+_ENV_HELP = (
+    "the game: the path of a Unity build, editor for the Unity Editor, gym:ID for a Gymnasium "
+    "task, or standin:NAME for a built-in test game"
+)
 _CONFIG_HELP = (
-    "a YAML file, ours or mlagents-learn's; an algorithm for any scene (sac, ppo, ddpg, td3, dqn, "
-    "cacla, sac_gpu); or a ready task (reacher, reacher_classic, 3dball, pendulum)"
+    "a YAML file, in our format or mlagents-learn's; an algorithm for any scene (sac, ppo, "
+    "ddpg, td3, dqn, cacla, sac_gpu); or a ready task (reacher, reacher_classic, 3dball, pendulum)"
 )
 
 _OVERVIEW = """\
@@ -92,8 +65,8 @@ examples:
   unity-rl train sac --env gym:Pendulum-v1 --max-steps 5e4
   unity-rl train reacher --set "algorithm.hidden_sizes=[256, 256]"
 
-A flag beats --set, which beats CONFIG. 'unity-rl check CONFIG' lists every setting.
-Ctrl+C saves, exports and exits. --resume carries on from there."""
+A flag overrides --set, and --set overrides CONFIG. 'unity-rl check CONFIG' lists every setting.
+Ctrl+C saves the run, exports its models and exits. --resume carries on from there."""
 
 
 def parse_arguments(arguments: Sequence[str]) -> argparse.Namespace:
@@ -101,7 +74,7 @@ def parse_arguments(arguments: Sequence[str]) -> argparse.Namespace:
     ours, env_args = list(arguments), None
     for index, argument in enumerate(arguments):
         if arguments[0] == "train":
-            ours[index] = spelled_out(argument)
+            ours[index] = _spelled_out(argument)
         flag, equals, first = ours[index].partition("=")
         if flag == "--env-args":
             ours = [*ours[:index], flag]
@@ -148,12 +121,25 @@ def _build_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argume
     add = train.add_argument
     add("config", metavar="CONFIG", nargs="?", help=_CONFIG_HELP)
     add("--env", help=_ENV_HELP)
-    add("--num-envs", metavar="N", help="player processes (default 1), or Gymnasium copies (20)")
-    add("--max-steps", metavar="N", help="decisions to train for, summed over agents and players")
+    add(
+        "--num-envs",
+        metavar="N",
+        help="how many players (running copies of the game) to train on at once (default: 1, or 20 "
+        "for a Gymnasium task)",
+    )
+    add(
+        "--max-steps",
+        metavar="N",
+        help="how many steps to train for; a step is one decision of one agent, in any player",
+    )
     add("--seed", metavar="N", help="makes the run repeatable (default: random, and recorded)")
-    add("--run-id", metavar="ID", help="the name of the run's folder (default: that of CONFIG)")
+    add("--run-id", metavar="ID", help="the name of the run's folder (default: CONFIG's name)")
     add("--results-dir", metavar="DIR", help="where run folders go (default: results)")
-    add("--ray", metavar="ADDRESS|local", help="spread the players over a Ray cluster")
+    add(
+        "--ray",
+        metavar="ADDRESS|local",
+        help="run the players on the machines of a Ray cluster, or on this one with local",
+    )
     add("--initialize-from", metavar="RUN", help="start from the weights of a run or a checkpoint")
     add = train.add_mutually_exclusive_group().add_argument
     add("--resume", action="store_true", help="carry on the run with the same ID")
@@ -166,28 +152,42 @@ def _build_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argume
         help="when the Editor stops, save and wait for Play again",
     )
 
-    add_their_flags(train)
+    _add_mlagents_flags(train)
 
-    evaluate = command("eval", "score a run's policy as it would play in Unity")
+    evaluate = command(
+        "eval", "play a trained policy as Unity would, and report its return (total reward)"
+    )
     add = evaluate.add_argument
     add("run", metavar="RUN", help="the run's folder, such as results/reacher, or an .onnx file")
     add("--env", help=f"{_ENV_HELP} (default: the one it was trained on)")
-    add("--episodes", metavar="N", type=int, default=20, help="per behaviour (default 20)")
-    add("--seed", metavar="N", help="chooses the episodes (default: derived from the run's)")
+    add(
+        "--episodes",
+        metavar="N",
+        type=int,
+        default=20,
+        help="how many episodes to score for each behaviour (default: 20)",
+    )
+    add(
+        "--seed",
+        metavar="N",
+        help="the same seed plays the same episodes (default: derived from the run's seed)",
+    )
     add(
         "--lesson",
         metavar="[PARAMETER=]LESSON",
         action="append",
         default=[],
-        help="a curriculum's lesson, by number or name, or last (default: the one the run reached)",
+        help="the lesson of the curriculum to play: its number, its name or last (default: the "
+        "one that the run reached)",
     )
     add(
         "--opponent",
         metavar="random|self|RUN|FILE",
-        help="who plays the other teams (default: random, where self-play faced its own policy)",
+        help="who plays the other teams (default: random if the behaviour was trained against "
+        "itself, and otherwise the run's own policies)",
     )
     add("--render", action="store_true", help="watch in a window, at normal speed")
-    add("--video", metavar="FILE", help="write an .mp4 or a .gif; needs no display")
+    add("--video", metavar="FILE", help="record an .mp4 or a .gif, even without a display")
     add("--frames", metavar="DIR", help="write each frame as a PNG, by episode and step")
 
     export = command("export", "write a run's policies as ONNX files for Unity")
@@ -197,20 +197,39 @@ def _build_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argume
     add(
         "--package-version",
         metavar="V",
-        help="that of ML-Agents in Unity, such as 2.0.1 (default: the one that the game announced)",
+        help="the version of the ML-Agents package in your Unity project, such as 2.0.1 "
+        "(default: that of the game that was trained)",
     )
 
     plot = command("plot", "draw the returns, episode lengths and losses of runs")
     add = plot.add_argument
-    add("runs", metavar="RUN", nargs="+", help="runs that differ only in seed are drawn as one")
+    add(
+        "runs",
+        metavar="RUN",
+        nargs="+",
+        help="runs' folders; runs that differ only in their seed are averaged into one curve",
+    )
     add("--out", metavar="FILE", help=".png, .svg or .pdf (default: plot.png in the first RUN)")
-    add("--against", choices=["steps", "time"], default="steps", help="(default: steps)")
-    add("--smoothing", metavar="W", type=float, default=0.6, help="0 to below 1 (default 0.6)")
+    add(
+        "--against",
+        choices=["steps", "time"],
+        default="steps",
+        help="what the horizontal axis shows (default: steps)",
+    )
+    add(
+        "--smoothing",
+        metavar="W",
+        type=float,
+        default=0.6,
+        help="how much to smooth the curves, from 0 for none to below 1 (default: 0.6)",
+    )
 
-    check = command("check", "validate a config and print its resolved settings; starts nothing")
+    check = command(
+        "check", "say whether a config is valid and print all its settings, without training"
+    )
     check.add_argument("config", metavar="CONFIG", help=_CONFIG_HELP)
 
-    inspect = command("inspect", "show the sensors and actions of an environment or a model")
+    inspect = command("inspect", "show the sensors and actions of a game, a recording or a model")
     inspect.add_argument("env", metavar="ENV|FILE", help=f"{_ENV_HELP}; or a .demo or .onnx file")
 
     for each in (train, evaluate):
@@ -219,13 +238,13 @@ def _build_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argume
             action="append_const",
             dest="set",
             const="engine.graphics=false",
-            help="stay headless even if the scene has image sensors; cameras then see nothing",
+            help="run without graphics even if the scene has cameras, which then see nothing",
         )
     for each in (evaluate, export):
         each.add_argument(
             "--checkpoint",
             metavar="best|latest|FILE",
-            help="(default: the one that the run shipped)",
+            help="the saved policy to use (default: the one that training chose for the model)",
         )
         add = each.add_mutually_exclusive_group().add_argument
         for flag, value, effect in (
@@ -254,6 +273,45 @@ def _build_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argume
         )
     for each in (train, evaluate, inspect):
         add = each.add_argument
-        add("--timeout-wait", metavar="S", help="seconds to wait for a player (default 60)")
-        add("--env-args", nargs=argparse.REMAINDER, help="pass all that follows to the player")
+        add(
+            "--timeout-wait",
+            metavar="S",
+            help="how many seconds to wait for the game to answer (default: 60)",
+        )
+        add(
+            "--env-args",
+            nargs=argparse.REMAINDER,
+            help="pass all that follows to the game, so put this last",
+        )
     return parser, dict(subparsers.choices)
+
+
+def _add_mlagents_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("further flags of mlagents-learn").add_argument
+    add("--inference", action="store_true", help="play without learning, until Ctrl+C")
+    for flag, key in _SETTINGS.items():
+        add(flag, dest=flag, metavar="DEVICE" if key == "device" else "N", help=f"sets {key}")
+    for flag, key in _SWITCHES.items():
+        add(flag, dest=flag, action="store_true", help=f"sets {key}")
+    for flag in _OBSOLETE:
+        add(flag, dest=flag, action="store_true", help=argparse.SUPPRESS)
+
+
+def _spelled_out(argument: str) -> str:
+    """mlagents-learn takes any unambiguous start of a flag. Our own must be written in full."""
+    start, equals, value = argument.partition("=")
+    matches = [flag for flag in _ALL if flag.startswith(start)]
+    return matches[0] + equals + value if len(start) > 2 and len(matches) == 1 else argument
+
+
+def mlagents_overrides(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The settings that the flags of mlagents-learn stand for."""
+    given = vars(arguments)
+    for flag in filter(given.get, _OBSOLETE):
+        logger.warning("%s is obsolete. %s", flag, _OBSOLETE[flag])
+    overrides = {key: True for flag, key in _SWITCHES.items() if given[flag]}
+    return overrides | {
+        key: None if given[flag] == "-1" and key in _UNLIMITED_AT_MINUS_ONE else given[flag]
+        for flag, key in _SETTINGS.items()
+        if given[flag] is not None
+    }

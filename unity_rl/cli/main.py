@@ -1,16 +1,25 @@
-"""The entry point: logging, and exit statuses."""
+"""The commands. Each calls the Python API, and prints its result as text.
+
+What is slow to import is imported where it is used, so that ``--help`` answers at once.
+"""
 
 import contextlib
 import gc
 import io
+import json
 import logging
+import logging.handlers
 import os
 import sys
-from collections.abc import Iterator, Sequence
-from typing import NoReturn
+from argparse import Namespace
+from collections.abc import Callable, Iterator, Sequence
+from glob import glob
+from pathlib import Path
+from typing import Any, NoReturn
 
-from unity_rl.cli.arguments import parse_arguments
-from unity_rl.errors import InputError, StoppedError, UnityRLError
+import unity_rl
+from unity_rl.cli.arguments import mlagents_overrides, parse_arguments
+from unity_rl.errors import IS_COMMAND_LINE, InputError, StoppedError, UnityRLError
 from unity_rl.files import printable
 
 logger = logging.getLogger("unity_rl")
@@ -23,8 +32,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = parse_arguments(sys.argv[1:] if argv is None else argv)
     with _logging_to_console():
         try:
-            from unity_rl.cli.commands import COMMANDS
-
             _print(COMMANDS[arguments.command](arguments))
         except (StoppedError, KeyboardInterrupt):
             logger.info("Stopped.")
@@ -65,8 +72,204 @@ def _logging_to_console() -> Iterator[None]:
     level = logger.level
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
+    token = IS_COMMAND_LINE.set(True)
     try:
         yield
     finally:
         logger.removeHandler(handler)
         logger.setLevel(level)
+        IS_COMMAND_LINE.reset(token)
+
+
+def train(arguments: Namespace) -> str:
+    from unity_rl.runner.scores import IN_TRAINING
+    from unity_rl.settings.resuming import NO_CONFIG
+
+    options = _environment(arguments)
+    options["overrides"] |= mlagents_overrides(arguments)
+    if arguments.seed == "-1":  # how mlagents-learn asks for a random one
+        arguments.seed = options["overrides"]["seed"] = None
+    summary = unity_rl.train(
+        arguments.config or NO_CONFIG,
+        num_envs=arguments.num_envs,
+        max_steps=arguments.max_steps,
+        seed=arguments.seed,
+        run_id=arguments.run_id,
+        results_dir=arguments.results_dir,
+        initialize_from=arguments.initialize_from,
+        resume=arguments.resume or getattr(arguments, "--load"),
+        force=arguments.force,
+        inference=arguments.inference,
+        ray=arguments.ray,
+        **options,
+    )
+    lines = [f"{summary['status'].capitalize()} after {summary['seconds']:.1f} s."]
+    for name, result in summary["behaviors"].items():
+        score = result["mean_return"]
+        lines.append(
+            f"{name}: {result['steps']:,} steps, {result['updates']:,} updates, "
+            f"{result['episodes']:,} episodes"
+            + ("" if score is None else f", recent mean return {score:.2f}")
+            + _of_teams(result)
+        )
+        if shipped := result.get("shipped"):
+            line = "  Its model holds the policy of step {step:,} with {actions} actions"
+            if shipped.get("score_source", IN_TRAINING) != IN_TRAINING:  # which lags
+                line += ", which scored {score:.2f} in {score_source}"
+            lines.append(line.format(**shipped) + ".")
+    if summary["models"]:
+        lines.append(f'To score the policy: unity-rl eval "{summary["run"]}"')
+    return "\n".join(lines)
+
+
+def evaluate(arguments: Namespace) -> str:
+    with contextlib.redirect_stdout(sys.stderr):  # environments print; the result stands alone
+        result = unity_rl.evaluate(
+            arguments.run,
+            episodes=arguments.episodes,
+            checkpoint=arguments.checkpoint,
+            deterministic=arguments.deterministic,
+            opponent=arguments.opponent,
+            lesson=arguments.lesson,
+            seed=arguments.seed,
+            render=arguments.render,
+            video=arguments.video,
+            frames=arguments.frames,
+            **_environment(arguments),
+        )
+    if arguments.json:
+        return json.dumps(result, indent=2)
+    lines = []
+    for name, scores in result["behaviors"].items():
+        step = "" if scores["step"] is None else f" (step {scores['step']:,})"
+        lines += [
+            "{name}: mean return {mean_return:.2f} over {episodes} episodes (standard deviation "
+            "{std_return:.2f}, from {min_return:.2f} to {max_return:.2f}), "
+            "mean length {mean_length:.0f}".format(name=name, **scores)
+            + _of_teams(scores),
+            f"  played by {scores['policy']}{step}, with {scores['actions']} actions",
+        ]
+        lines += (
+            "  team {team} against {opponent}: {wins} won, {draws} drawn, {losses} lost, "
+            "mean return {mean_return:.2f}".format(team=team, **own)
+            + _of_teams(own)
+            for team, own in scores.get("teams", {}).items()
+        )
+    for name, value in result["parameters"].items():
+        line = f"Parameter '{name}' was {json.dumps(value)}"
+        if lesson := result["lessons"].get(name):
+            line += f", in lesson {lesson['number']}"
+            line += f" ('{lesson['name']}')" if lesson["name"] else ""
+        lines.append(f"{line}.")
+    if result["restarts"] or result["dropped_episodes"]:
+        lines.append(
+            "The score leaves out {dropped_episodes} episodes that failed. The game was "
+            "restarted {restarts} times.".format(**result)
+        )
+    return "\n".join(lines)
+
+
+def export(arguments: Namespace) -> str:
+    names = "checkpoint", "package_version", "deterministic", "out"
+    result = unity_rl.export(arguments.run, **{name: getattr(arguments, name) for name in names})
+    return "\n".join(result["models"].values())
+
+
+def plot(arguments: Namespace) -> str:
+    runs = [
+        run
+        for pattern in arguments.runs  # Windows' shells leave results/* for the program to expand
+        for run in ([pattern] if Path(pattern).exists() else sorted(glob(pattern)) or [pattern])  # noqa: PTH207
+    ]
+    options = {name: getattr(arguments, name) for name in ("out", "against", "smoothing")}
+    return unity_rl.plot(*runs, **options)["plot"]
+
+
+def check(arguments: Namespace) -> str:
+    """The verdict is a comment, so that the output remains a config."""
+    from unity_rl.settings.loading import to_yaml
+
+    warnings = logging.handlers.BufferingHandler(sys.maxsize)
+    warnings.setLevel(logging.WARNING)
+    logger.addHandler(warnings)
+    try:
+        settings = unity_rl.check(arguments.config, overrides=_overrides(arguments))
+    finally:
+        logger.removeHandler(warnings)
+    count = len(warnings.buffer)
+    remark = f", but it has {count} warning{'s' * (count > 1)}" if count else ""
+    return (
+        f"# This config is valid{remark}.\n# These are its settings, with the defaults filled in.\n"
+        + to_yaml(settings, (sys.stdout.encoding or "utf-8").lower()).rstrip()
+    )
+
+
+def inspect(arguments: Namespace) -> str:
+    with contextlib.redirect_stdout(sys.stderr):
+        result = unity_rl.inspect(**_environment(arguments))
+    if arguments.json:
+        return json.dumps(result, indent=2)
+    if "model" in result:
+        return _model_lines(result["model"])
+    lines = []
+    for name, behavior in result["behaviors"].items():
+        lines += [
+            name,
+            *(
+                f"  {key.replace('_', ' ')}: {round(behavior[key], 3)}"
+                for key in ("agents", "steps", "episodes", "total_reward")
+                if key in behavior
+            ),
+            *map(_sensor_line, behavior["sensors"]),
+            f"  continuous actions: {behavior['continuous_actions']}",
+            f"  discrete branches: {behavior['discrete_branches'] or 'none'}",
+        ]
+    return "\n".join(lines)
+
+
+def _model_lines(model: dict[str, Any]) -> str:
+    facts = {
+        "written by": model["producer"],
+        "runs in ML-Agents packages": model["packages"],
+        "actions": model["actions"],
+    } | {key.replace("_", " "): value for key, value in model["metadata"].items()}
+    lines = [f"{key}: {value}" for key, value in facts.items()]
+    for kind in ("input", "output"):
+        shapes = model[f"{kind}s"].items()
+        lines += (f"{kind}: {name} [{', '.join(map(str, shape))}]" for name, shape in shapes)
+    return "\n  ".join([model["path"], *lines])
+
+
+def _of_teams(result: dict[str, Any]) -> str:
+    words = {"mean_group_return": ", mean group return {:.2f}", "elo": ", Elo {:.0f}"}
+    return "".join(text.format(result[key]) for key, text in words.items() if key in result)
+
+
+def _sensor_line(sensor: dict[str, Any]) -> str:
+    role = "" if sensor["role"] == "plain" else f" ({sensor['role']})"
+    return f"  sensor: {sensor['shape']} {sensor['name']}{role}"
+
+
+def _overrides(arguments: Namespace) -> dict[str, Any]:
+    from unity_rl.settings.loading import dotted, parse_assignment
+
+    return dotted(map(parse_assignment, arguments.set or []))
+
+
+def _environment(arguments: Namespace) -> dict[str, Any]:
+    return {
+        "env": arguments.env,
+        "env_args": arguments.env_args,
+        "timeout_wait": arguments.timeout_wait,
+        "overrides": _overrides(arguments),
+    }
+
+
+COMMANDS: dict[str, Callable[[Namespace], str]] = {
+    "train": train,
+    "eval": evaluate,
+    "export": export,
+    "plot": plot,
+    "check": check,
+    "inspect": inspect,
+}

@@ -16,22 +16,41 @@ from unity_rl.settings.run import RunSettings
 
 _BAR_SECONDS = 0.25
 _LINE_SECONDS = 10.0
-_BAR_FORMAT = "{desc} {percentage:3.0f}%|{bar}| {n:,}/{total:,} [{elapsed}{postfix}]"
-_ENDLESS_FORMAT = "{desc} {n:,} [{elapsed}{postfix}]"
+_BAR_FORMAT = "{desc} {percentage:3.0f}%|{bar}| {n:,}/{total:,}{postfix}"
+_ENDLESS_FORMAT = "{desc} {n:,}{postfix}"
+# The parts of a run's time, by their keys in summary.json.
+_ALWAYS_SHOWN = {
+    "players": "waiting for the game",
+    "bridge": "passing observations and actions",
+    "policy": "choosing actions",
+    "learning": "learning",
+}
+_PARTS = _ALWAYS_SHOWN | {"saving": "saving and logging", "evaluation": "evaluating"}
 
 
 class Standing(Protocol):
     steps: int
     max_steps: int | None
-    episodes: int
     lines: list[str]  # that have yet to be shown
 
     @property
     def mean_return(self) -> float | None: ...
 
+    @property
+    def seconds_left(self) -> float | None: ...
+
+    @property
+    def lessons(self) -> str: ...
+
+    @property
+    def elo(self) -> float | None: ...
+
 
 class Progress:
-    def __init__(self, behaviors: Mapping[str, Standing], enabled: bool) -> None:
+    def __init__(
+        self, behaviors: Mapping[str, Standing], enabled: bool, is_like_mlagents: bool
+    ) -> None:
+        self._is_like_mlagents = is_like_mlagents
         self._behaviors = behaviors
         self._enabled = enabled and sys.stdout is not None
         self._use_bars = self._enabled and sys.stdout.isatty()
@@ -69,7 +88,9 @@ class Progress:
         now = time.monotonic()
         self._next_time = now + (_BAR_SECONDS if self._use_bars else _LINE_SECONDS)
         try:
-            for name, standing in self._behaviors.items() if self._enabled else ():
+            for name, standing in (
+                self._behaviors.items() if self._enabled and not self._is_like_mlagents else ()
+            ):
                 then, steps_then = self._marks.get(name, (now, standing.steps))
                 self._marks[name] = now, standing.steps
                 if now > then and standing.steps > steps_then:
@@ -79,12 +100,18 @@ class Progress:
 
     def _show_one(self, name: str, standing: Standing, rate: float) -> None:
         score = standing.mean_return
-        recent = "no mean return yet" if score is None else f"mean return {score:.2f}"
+        left, elo = standing.seconds_left, standing.elo
+        facts = [
+            "" if left is None else f"{tqdm.format_interval(left)} left",
+            "no episode has ended yet" if score is None else f"mean return {score:.2f}",
+            "" if elo is None else f"Elo {elo:.0f}",
+            standing.lessons,
+        ]
+        status = printable(", ".join(filter(None, facts)))
         if not self._use_bars:
             total = f" of {standing.max_steps:,}" if standing.max_steps else ""
             print(
-                f"{printable(name)}: step {standing.steps:,}{total}, "
-                f"{rate:,.0f} steps/s, {standing.episodes:,} episodes, {recent}",
+                f"{printable(name)}: step {standing.steps:,}{total}, {status}, {rate:,.0f} steps/s",
                 flush=True,
             )
             return
@@ -99,10 +126,9 @@ class Progress:
             self._cleanup.callback(self._bars[name].close)
         self._rates[name] = rate = 0.8 * self._rates.get(name, rate) + 0.2 * rate
         self._bars[name].n = min(standing.steps, standing.max_steps or standing.steps)
-        self._bars[name].set_postfix_str(f"{rate:,.0f} steps/s, {recent}")
+        self._bars[name].set_postfix_str(f"{status}, {rate:,.0f} steps/s")
 
 
-_ALWAYS_SHOWN = ("players", "bridge", "policy", "learning")
 _ADVICE_UNDER_RAY = {
     "players": "raise --num-envs, and add nodes for them",
     "bridge": "raise ray.batch_exchanges or ray.players_per_actor",
@@ -112,7 +138,7 @@ _ADVICE_UNDER_RAY = {
 
 class Stopwatch:
     def __init__(self) -> None:
-        self.seconds = dict.fromkeys((*_ALWAYS_SHOWN, "saving", "evaluation"), 0.0)
+        self.seconds = dict.fromkeys(_PARTS, 0.0)
 
     def add(self, seconds: Mapping[str, float]) -> None:
         for part, duration in seconds.items():
@@ -132,7 +158,7 @@ def describe_time(
 ) -> str:
     total = sum(seconds.values())
     shares = [
-        f"{part} {duration / total:.0%}"
+        f"{duration / total:.0%} {_PARTS[part]}"
         for part, duration in seconds.items()
         if part in _ALWAYS_SHOWN or duration >= 0.01 * total
     ]
@@ -140,7 +166,7 @@ def describe_time(
     advice = _advice(largest, settings)
     if uses_ray and largest in _ADVICE_UNDER_RAY:
         advice = _ADVICE_UNDER_RAY[largest]
-    return f"Time: {', '.join(shares)}. To go faster, {advice}."
+    return f"Time spent: {', '.join(shares)}. To go faster, {advice}."
 
 
 def _advice(part: str, settings: RunSettings) -> str:

@@ -56,6 +56,13 @@ class Curriculum:
             and (criteria := earlier[name][number].completion_criteria)
         }
 
+    def describe(self) -> str:
+        """The present lessons, for the progress line. Empty without a curriculum."""
+        names = [name for name, each in self._parameters.items() if each.curriculum]
+        if len(names) == 1:
+            return self._title(names[0])
+        return ", ".join(f"{name} in lesson {self.lessons[name]}" for name in names)
+
     def may_advance(self, behavior: str, best_score: float) -> bool:
         """Whether some lesson can still end, if this behaviour gets no better."""
         return any(

@@ -134,9 +134,10 @@ def _record(learner: BehaviorTrainer, episodes: list[Episode], value: float | No
     of_groups = scores.get("mean_group_return", 0)
     score, best = scores["mean_return"] + of_groups, scores["max_return"] + of_groups
     logger.info(
-        "Evaluated '%s' at step %s: mean return %.2f, best %.2f, length %.0f%s.",
-        *(learner.name, f"{learner.steps:,}", score, best, scores["mean_length"]),
-        "" if value is None else f", mean value {value:.3g}",
+        "Evaluated '%s' at step %s: mean return %.2f over %d episodes of %.0f steps on average. "
+        "The best evaluation so far scored %.2f.",
+        *(learner.name, f"{learner.steps:,}", score, len(episodes), scores["mean_length"]),
+        max([score, *learner.scores.evaluations]),
     )
     learner.record_evaluation(
         Score(score, Score.of([e.total_reward + e.total_group_reward for e in episodes]).error),

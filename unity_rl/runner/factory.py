@@ -216,10 +216,12 @@ class TrainerFactory:
         if self._occasion.inference:
             logger.info("Playing '%s' without learning: %s.", name, spec)
             return algorithm
+        threads = torch.get_num_threads()
+        place = str(self._device)
+        if self._device.type == "cpu":
+            place = f"the CPU with {threads} thread{'s' * (threads > 1)}"
         logger.info(
-            "Training '%s' with %s: %s. Device: %s, torch threads: %d, updates: %s.",
-            *(name, own.algorithm.name.upper(), spec, self._device, torch.get_num_threads()),
-            "tape" if tape else "eager",
+            "Training '%s' with %s on %s: %s.", name, own.algorithm.name.upper(), place, spec
         )
         return algorithm
 

@@ -94,7 +94,9 @@ class Runner:
             hardware.torch_configured(settings.threads or 1, settings.seed or 0, self._device),
             contextlib.ExitStack() as self._after_export,
             contextlib.ExitStack() as self._at_exit,  # runs last to first, whatever fails
-            Progress(self._learners, self._occasion.show_progress) as progress,
+            Progress(
+                self._learners, self._occasion.show_progress, settings.mlagents_logs
+            ) as progress,
         ):
             self._at_exit.push(self._export_at_exit)
             self._at_exit.callback(self._evaluator.close)
@@ -177,7 +179,8 @@ class Runner:
                 if presence.silence(name) > presence.patience and name not in awaited:
                     awaited.add(name)
                     logger.info(
-                        "'%s' has not decided for %s exchanges. The run waits for it.",
+                        "'%s' has asked for no action in %s rounds of decisions. The run waits "
+                        "for it.",
                         *(name, f"{presence.patience:,}"),
                     )
             self._check_stop()

@@ -8,6 +8,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping
 
 import numpy as np
+from tqdm import tqdm
 
 from unity_rl.algorithms.base import Algorithm
 from unity_rl.errors import DivergedError
@@ -111,7 +112,9 @@ class Reporter:
             if not math.isfinite(value):
                 raise DivergedError(self._name, f"'{tag}' is {value}")
 
-    def console_line(self, step: int, seconds: float, is_training: bool) -> str:
+    def console_line(
+        self, step: int, seconds: float, is_training: bool, seconds_left: float | None
+    ) -> str:
         """In the words of mlagents-learn, which scripts look for. Call it before ``write``."""
         parts = [f"[INFO] {self._name}", f"Step: {step}", f"Time Elapsed: {seconds:.3f} s"]
         if returns := self._samples.get(RETURN_TAG):
@@ -125,6 +128,10 @@ class Reporter:
         parts.append("Training" if is_training else "Not Training")
         if self._ladder:
             parts.append(f"ELO: {self._ladder.elo:.3f}")
+        if seconds_left is not None:
+            parts.append(f"Time Left: {tqdm.format_interval(seconds_left)}")
+        if lessons := self._curriculum.describe():
+            parts.append(f"Curriculum: {lessons}")
         return ". ".join(parts) + "."
 
     def _log_scene(self, scalars: dict[str, float], histograms: dict[str, np.ndarray]) -> None:

@@ -180,7 +180,8 @@ def _refuse_other_networks(checkpoint: Checkpoint, settings: LearningSettings, p
         if before != now:
             raise InputError(
                 f"{path} was trained with algorithm.{key} {before}, and this run has {now}. "
-                "Its weights fit only the first: set that, or train afresh."
+                f"Saved weights only fit the network that they were trained in. Set "
+                f"algorithm.{key} back to {before}, or start a new run without them."
             )
 
 

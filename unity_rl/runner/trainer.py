@@ -79,6 +79,7 @@ class BehaviorTrainer:
             if resumed and resumed.self_play:
                 self.ladder.load_state_dict(resumed.self_play)
 
+        self._launched = time.monotonic()
         first_step = self.steps + 1 if resumed else 0
         self._events = EventLog(run, folder, first_step)
         self.reporter = Reporter(
@@ -102,6 +103,22 @@ class BehaviorTrainer:
     def mean_return(self) -> float | None:
         score = self.scores.training
         return score.mean if score else None
+
+    @property
+    def seconds_left(self) -> float | None:
+        """Until ``max_steps``, at the pace of this launch."""
+        if not self.max_steps or self.steps == self.first_step:
+            return None
+        pace = (time.monotonic() - self._launched) / (self.steps - self.first_step)
+        return pace * max(0, self.max_steps - self.steps)
+
+    @property
+    def lessons(self) -> str:
+        return self._curriculum.describe()
+
+    @property
+    def elo(self) -> float | None:
+        return self.ladder.elo if self.ladder else None
 
     @property
     def episode_limit(self) -> int | None:
@@ -303,7 +320,9 @@ class BehaviorTrainer:
         step = self.steps
         if self._settings.mlagents_logs:
             step -= step % self.own.log_interval
-            self.lines.append(self.reporter.console_line(step, self._seconds, self.learns))
+            self.lines.append(
+                self.reporter.console_line(step, self._seconds, self.learns, self.seconds_left)
+            )
         self.reporter.write(step, self._seconds)
 
     def _has_passed(self, interval: int | None) -> bool:
