@@ -21,8 +21,7 @@ from unity_rl.envs.reacher import Reacher
 from unity_rl.rollout.tracker import Tracker
 from unity_rl.settings.run import RunSettings
 from unity_rl.types import Actions, Sensor, Spec
-from unity_rl.unity.codec import Codec
-from unity_rl.unity.messages import Envelope
+from unity_rl.unity.codec import Codec, Envelope
 
 SPEC = Spec((Sensor("vector", (33,)),), 4)
 NAME = Reacher.behavior.name

@@ -13,7 +13,7 @@ import pytest
 
 import unity_rl
 from unity_rl.adapters import UnityVectorEnv
-from unity_rl.pools.base import Findings
+from unity_rl.pools.base import SharedState
 from unity_rl.pools.graphics import Graphics, VirtualDisplay
 from unity_rl.pools.opening import open_pool
 from unity_rl.settings.run import EnvSettings
@@ -127,7 +127,7 @@ def test_the_virtual_display_lets_in_only_those_with_its_cookie():
     ],
 )
 def test_a_scene_without_cameras_does_not_keep_graphics_for_nothing(times, expected):
-    graphics, chosen = Graphics(EnvSettings(env="Game"), Findings(), needs_pictures=True), []
+    graphics, chosen = Graphics(EnvSettings(env="Game"), SharedState(), needs_pictures=True), []
     for count in range(1, len(times) + 1):
         graphics.choose_for_restart(0, graphics.is_on(0), times[:count])
         chosen.append(graphics.is_on(0))

@@ -30,7 +30,7 @@ from unity_rl.pools.opening import open_pool
 from unity_rl.rollout.collector import Collector, Controller
 from unity_rl.settings.run import EngineSettings, EnvSettings
 from unity_rl.types import Actions
-from unity_rl.unity import messages
+from unity_rl.unity import codec, protocol
 from unity_rl.unity.server import PlayerServer
 
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="sends POSIX signals")
@@ -56,7 +56,7 @@ def test_each_player_gets_its_own_port_seed_and_log(train_fake, run):
         expected = ["--mlagents-port", str(each["port"]), "--port", str(each["port"])]
         expected += ["-logFile", str(run / "run_logs" / f"Player-{worker}.log"), "--agents", "3"]
         assert each["arguments"] == ["-nographics", "-batchmode", *expected]
-        engine = messages.engine_side_channel(EngineSettings(time_scale=7))
+        engine = protocol.engine_side_channel(EngineSettings(time_scale=7))
         assert each["side_channel"] == engine.hex()
         assert each["closed"] == 400
     assert np.abs([line["actions"] for lines in actions for line in lines]).max() <= 1
@@ -196,7 +196,7 @@ def test_forked_children_neither_hold_up_players_nor_close_them(ending, build):
         started = [psutil.Process(int(child))]
         if ending == "killed":
             others = [each for each in program.children() if each.pid != int(child)]
-            assert len(others) == 2  # the player and its guardian
+            assert len(others) == 2  # the player and its watchdog
             program.kill()
             wait_until(lambda: not any(is_running(each.pid) for each in others), 20)
         assert program.wait(30) == (0 if ending == "exits" else -signal.SIGKILL)
@@ -241,7 +241,7 @@ def test_a_taken_port_says_what_to_do(holder, train_fake, run):
 
 def test_the_server_listens_on_loopback_only_and_keeps_to_one_player():
     server = PlayerServer(None, lambda request: server.reply(b"%d" % len(request)))
-    hello = messages.Envelope()
+    hello = codec.Envelope()
     hello.unity_output.rl_initialization_output.communication_version = "1.5.0"
 
     def call(request):

@@ -15,7 +15,7 @@ from unity_rl import InputError
 from unity_rl.runner.selection import load_latest
 from unity_rl.settings.run import EngineSettings
 from unity_rl.storage.events import read_events
-from unity_rl.unity import messages
+from unity_rl.unity import protocol
 
 RUN = Path("results/x")
 SIZES = "batch_size: 16, buffer_size: 64"
@@ -52,7 +52,7 @@ def test_every_flag_has_its_effect(cli, build):
     engine = EngineSettings(
         width=20, height=30, quality_level=1, time_scale=4, capture_frame_rate=50
     )
-    assert facts["side_channel"] == messages.engine_side_channel(engine).hex()
+    assert facts["side_channel"] == protocol.engine_side_channel(engine).hex()
     assert (facts["seed"], facts["num_areas"], len(actions[0]["actions"])) == (8, 3, 3)
     assert max(abs(value) for row in actions[0]["actions"] for value in row) < 0.02  # the mean
     stored = unity_rl.check(RUN / "configuration.yaml")

@@ -10,14 +10,17 @@ from mlagents_envs.communicator_objects.unity_rl_input_pb2 import UnityRLInputPr
 
 from unity_rl.errors import InputError, RunError
 from unity_rl.types import Actions, Sensor, Spec, agent_keys, key_ids, key_workers
-from unity_rl.unity.codec import ActionEncoder, Codec, behavior_name
-from unity_rl.unity.entries import (
+from unity_rl.unity.codec import (
+    ActionEncoder,
+    Codec,
     EntryGatherer,
+    Envelope,
     MalformedEntryError,
     UnusualLayoutError,
+    behavior_name,
     decode_entries,
 )
-from unity_rl.unity.messages import Envelope, check_protocol_version
+from unity_rl.unity.protocol import check_protocol_version
 
 SHAPES = [(0,), (1,), (31,), (32,), (3, 4), (5000,)]
 INTEGERS = [0, 1, 61, 106, 127, 128, 16384, 2**31 - 1, -1, -(2**31)]

@@ -22,14 +22,13 @@ from unity_rl.adapters import Pool
 from unity_rl.buffers.capacity import default_capacity
 from unity_rl.buffers.replay import Replay
 from unity_rl.models.encoders import Encoder
-from unity_rl.pools import graphics as display
-from unity_rl.pools.base import Findings
+from unity_rl.pools import graphics
+from unity_rl.pools.base import SharedState
 from unity_rl.pools.gym_spaces import ObservationReader
 from unity_rl.pools.unity import check_image_order
 from unity_rl.settings.algorithms import SACSettings
 from unity_rl.types import Sensor, Spec
-from unity_rl.unity.codec import Codec
-from unity_rl.unity.messages import Envelope
+from unity_rl.unity.codec import Codec, Envelope
 
 
 def png(pixels):
@@ -158,7 +157,7 @@ def test_a_stored_order_that_is_wrong_for_the_build_is_kept_and_told_once(
 def test_only_a_contradiction_is_remarked_on(version, setting, channels, levels, caplog):
     caplog.set_level("INFO", "unity_rl")
     spec = Spec((Sensor("Grid", (channels, 4, 5)),), 1, package_version=version)
-    check_image_order(setting, spec, Findings())
+    check_image_order(setting, spec, SharedState())
     assert [record.levelname for record in caplog.records] == levels
 
 
@@ -244,14 +243,14 @@ def test_a_camera_scene_is_launched_again_with_graphics(train_fake, run, monkeyp
 def test_without_a_display_it_runs_under_xvfb(asked, train_fake, run, monkeypatch):
     for name in ("DISPLAY", "WAYLAND_DISPLAY"):
         monkeypatch.delenv(name, raising=False)
-    servers, close = [], display.VirtualDisplay.close
+    servers, close = [], graphics.VirtualDisplay.close
 
     def recording(self):
         assert Path(f"/tmp/.X11-unix/X{self.name[1:]}").exists()
         servers.append((self.name, self._process.pid))
         close(self)
 
-    monkeypatch.setattr(display.VirtualDisplay, "close", recording)
+    monkeypatch.setattr(graphics.VirtualDisplay, "close", recording)
     train_fake("--camera", {"engine.graphics": asked}, max_steps=80)
     ((name, pid),) = servers
     assert launches(run) == ["headless None"] * (not asked) + [f"graphics {name}"]

@@ -18,8 +18,8 @@ from unity_rl.envs.wire import Fields, field, floats
 from unity_rl.settings.parameters import samplers_at
 from unity_rl.settings.run import EnvSettings
 from unity_rl.types import Actions, key_ids
-from unity_rl.unity.dialects import PlayerConfig
-from unity_rl.unity.legacy import LegacyDialect, legacy_version
+from unity_rl.unity.legacy import LegacyProtocol, legacy_version
+from unity_rl.unity.protocol import PlayerConfig
 from unity_rl.unity.side_channels import SideChannelRouter
 
 
@@ -32,16 +32,16 @@ def brain(version, name, controlled=True):
     return common + field(3, bytes([3, 2])) + field(7, name) + field(8, control)
 
 
-def greeted(version, *brains, **settings):
+def connected(version, *brains, **settings):
     checked = EnvSettings(**settings)
     parameters = samplers_at(checked.environment_parameters, {})
-    dialect = LegacyDialect(
+    protocol = LegacyProtocol(
         version, 0, 0, 7, checked, PlayerConfig(checked.engine, parameters, SideChannelRouter())
     )
     hello = b"".join(field(5, each) for each in brains) + field(6, field(1, field(1, "size")))
-    reply = dialect.greet(dialect.envelope.FromString(field(2, field(2, hello))).unity_output)
+    reply = protocol.handshake(protocol.envelope.FromString(field(2, field(2, hello))).unity_output)
     assert Fields(reply).message(3).message(2).integer(1) == 7
-    return dialect
+    return protocol
 
 
 def entry(agent, seen, reward=0.0, done=0, limit=0, more=b""):
@@ -49,35 +49,35 @@ def entry(agent, seen, reward=0.0, done=0, limit=0, more=b""):
     return field(1, field(1, floats(np.full(4, seen))) + flags + more)
 
 
-def tell(dialect, scene_ended=0, **entries):
+def tell(protocol, scene_ended=0, **entries):
     lists = (field(2, field(1, name) + field(2, each)) for name, each in entries.items())
     output = field(2, field(1, field(1, scene_ended) + b"".join(lists)))
-    return dialect.decode(dialect.envelope.FromString(output).unity_output)
+    return protocol.decode(protocol.envelope.FromString(output).unity_output)
 
 
 @pytest.mark.parametrize("version", range(4, 11))
 def test_only_controlled_brains_are_read_and_every_entry_gets_an_action(version):
-    dialect = greeted(version, brain(version, "A"), brain(version, "Human", False))
+    protocol = connected(version, brain(version, "A"), brain(version, "Human", False))
     mask = field(11, bytes([0, 1, 0, 0, 1])) if version > 4 else b""
-    decoded = tell(dialect, A=entry(-5, 1, more=mask) + entry(9, 2, done=1), Human=entry(1, 0))
+    decoded = tell(protocol, A=entry(-5, 1, more=mask) + entry(9, 2, done=1), Human=entry(1, 0))
     branches = (3,) if version == 4 else (3, 2)
-    assert (list(decoded), dialect.spec("A").discrete_branches) == (["A"], branches)
+    assert (list(decoded), protocol.spec("A").discrete_branches) == (["A"], branches)
     assert decoded["A"].decision_count == 2
     assert decoded["A"].forbidden[0].sum() == 2 * (version > 4)
 
     actions = Actions(np.zeros((2, 0), np.float32), np.array([[2, 1], [1, 0]])[:, : len(branches)])
-    (orders,) = Fields(dialect.encode({"A": actions})).message(3).message(1).messages(1)
+    (orders,) = Fields(protocol.encode({"A": actions})).message(3).message(1).messages(1)
     assert [
         each.reals(1).tolist() for each in orders.message(2).messages(1)
     ] == actions.discrete.tolist()
 
 
 def test_a_done_entry_is_an_ending_with_the_previous_observation_and_then_a_decision():
-    dialect = greeted(4, brain(4, "A"))
-    tell(dialect, A=entry(-5, 1) + entry(9, 2) + entry(3, 3))
-    steps = tell(dialect, A=entry(9, 12, 0.5, 1, 1) + entry(3, 13, 2, 0, 1) + entry(-5, 11, -1, 1))[
-        "A"
-    ]
+    protocol = connected(4, brain(4, "A"))
+    tell(protocol, A=entry(-5, 1) + entry(9, 2) + entry(3, 3))
+    steps = tell(
+        protocol, A=entry(9, 12, 0.5, 1, 1) + entry(3, 13, 2, 0, 1) + entry(-5, 11, -1, 1)
+    )["A"]
     assert key_ids(steps.keys).tolist() == [9, 9, 3, -5, -5]
     assert steps.observations[0][:, 0].tolist() == [2, 12, 13, 1, 11]
     assert steps.rewards.tolist() == [0.5, 0, 2, -1, 0]
@@ -87,10 +87,10 @@ def test_a_done_entry_is_an_ending_with_the_previous_observation_and_then_a_deci
 
 def test_a_scene_wide_ending_ends_every_episode_and_is_answered_with_a_reset(caplog):
     size = {"sampler_type": "uniform", "sampler_parameters": {"min_value": 2, "max_value": 3}}
-    dialect = greeted(4, brain(4, "A"), environment_parameters={"size": size, "sise": 1})
-    steps = tell(dialect, scene_ended=1, A=entry(1, 1, 4, done=1) + entry(2, 2))["A"]
+    protocol = connected(4, brain(4, "A"), environment_parameters={"size": size, "sise": 1})
+    steps = tell(protocol, scene_ended=1, A=entry(1, 1, 4, done=1) + entry(2, 2))["A"]
     assert (steps.ended.tolist(), steps.truncated.tolist()) == ([True, True], [False, True])
-    orders = Fields(dialect.encode({})).message(3).message(1)
+    orders = Fields(protocol.encode({})).message(3).message(1)
     (parameter,) = orders.message(2).messages(1)
     assert (orders.integer(4), orders.integer(3), parameter.content(1)) == (1, 1, b"size")
     assert 2 <= parameter.reals(2)[0] <= 3
@@ -98,19 +98,19 @@ def test_a_scene_wide_ending_ends_every_episode_and_is_answered_with_a_reset(cap
 
 
 def test_grey_jpeg_cameras():
-    dialect = greeted(4, brain(4, "A") + field(4, field(1, 16) + field(2, 8) + field(3, 1)))
+    protocol = connected(4, brain(4, "A") + field(4, field(1, 16) + field(2, 8) + field(3, 1)))
     pixels = np.broadcast_to(np.array([30, 90, 180], np.uint8)[:, None, None], (3, 8, 16))
-    image, _ = tell(dialect, A=entry(1, 0, more=field(2, picture(pixels, "JPEG"))))[
+    image, _ = tell(protocol, A=entry(1, 0, more=field(2, picture(pixels, "JPEG"))))[
         "A"
     ].observations
     np.testing.assert_allclose(image, np.full((1, 1, 8, 16), 100), atol=2)
     with pytest.raises(RunError, match="not a readable JPEG or PNG"):
-        tell(dialect, A=entry(1, 0, more=field(2, b"nonsense")))
+        tell(protocol, A=entry(1, 0, more=field(2, b"nonsense")))
 
 
 def test_a_scene_with_no_brain_to_control_is_refused():
     with pytest.raises(InputError, match=r"brains \(Human\).*External"):
-        greeted(4, brain(4, "Human", False))
+        connected(4, brain(4, "Human", False))
 
 
 @pytest.mark.parametrize("version", ["API-3", "API-11", "API-40"])

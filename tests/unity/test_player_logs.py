@@ -13,7 +13,7 @@ import unity_rl
 from unity_rl.pools.opening import open_pool
 from unity_rl.settings.run import EnvSettings
 from unity_rl.types import Actions
-from unity_rl.unity import process as logs
+from unity_rl.unity import process
 
 CHATTY = "--chatter 1000000 --fail exit --at 12 --launches 1"
 
@@ -32,7 +32,7 @@ def play(build, options, folder=Path("logs"), exchanges=15):
 
 def assert_keeps_both_ends(path):
     text = path.read_text()
-    assert len(text) <= logs.MOST_BYTES
+    assert len(text) <= process.MAX_LOG_BYTES
     assert text.startswith("seed 7\nreset\n")
     assert text.count("has cut the middle") == 1
     assert text.endswith("Debug.Log\nNullReferenceException: the last words\n")
@@ -50,7 +50,7 @@ def test_a_log_keeps_its_start_and_its_end_and_follows_no_link(unity_build):
     Path("precious").write_text("mine")
     Path("logs/Player-0.log").symlink_to("../precious")
     Path("logs/Player-0-failed.log").hardlink_to("precious")
-    assert play(unity_build, CHATTY) < 1.02 * logs.MOST_BYTES
+    assert play(unity_build, CHATTY) < 1.02 * process.MAX_LOG_BYTES
     assert_keeps_both_ends(Path("logs/Player-0-failed.log"))
     assert Path("precious").read_text() == "mine"
 
@@ -59,14 +59,14 @@ def test_a_log_keeps_its_start_and_its_end_and_follows_no_link(unity_build):
 @pytest.mark.parametrize("mode", ["wb", "ab"])
 def test_a_log_that_its_writer_holds_open_takes_little_room(mode):
     path, lines = Path("Player-0.log"), [b"%07d\n" % number for number in range(1_600_001)]
-    with contextlib.closing(logs.LogTrimmer(path)), path.open(mode, buffering=0) as file:
+    with contextlib.closing(process.LogTrimmer(path)), path.open(mode, buffering=0) as file:
         for start in range(0, len(lines), 800_000):
             file.write(b"".join(lines[start : start + 800_000]))
-            wait_until(lambda: 512 * path.stat().st_blocks <= logs.MOST_BYTES)
-    start, end = path.read_bytes().split(logs._CUT)
+            wait_until(lambda: 512 * path.stat().st_blocks <= process.MAX_LOG_BYTES)
+    start, end = path.read_bytes().split(process._CUT)
     assert start == b"".join(lines[: 2**17])
     assert (end[-8:], len(end) >= 2**21, b"\0" in end) == (lines[-1], True, False)
-    assert path.stat().st_size <= logs.MOST_BYTES
+    assert path.stat().st_size <= process.MAX_LOG_BYTES
 
 
 def test_a_launcher_is_given_the_logs_path_and_has_it_cut(build):
@@ -88,7 +88,7 @@ def test_on_a_full_disk_a_player_goes_on_and_its_last_words_are_shown(unity_buil
         def write(self, content):
             raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(logs, "create_log", lambda path: Full())
+    monkeypatch.setattr(process, "create_log", lambda path: Full())
     settings = EnvSettings(env=str(unity_build), env_args=CHATTY.split(), max_restarts=0)
     with contextlib.closing(open_pool(settings, Path("logs"))) as pool:
         pool.reset()
@@ -112,5 +112,5 @@ def test_on_a_full_disk_a_player_goes_on_and_its_last_words_are_shown(unity_buil
 def test_each_engine_is_told_in_its_own_way(file, version, on_windows, elsewhere):
     Path(file).parent.mkdir()
     Path(file).write_bytes(bytes(48) + version + bytes(200))
-    assert logs.standard_output_argument(Path("Game.exe"), "win32") == on_windows
-    assert logs.standard_output_argument(Path("Game.x86_64"), "linux") == elsewhere
+    assert process.standard_output_argument(Path("Game.exe"), "win32") == on_windows
+    assert process.standard_output_argument(Path("Game.x86_64"), "linux") == elsewhere

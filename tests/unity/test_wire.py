@@ -1,4 +1,4 @@
-"""The bridge against recorded traffic of Unity's own SDK."""
+"""The codec against recorded traffic of Unity's own SDK."""
 
 import base64
 import json
@@ -12,8 +12,8 @@ from shared_files import shared_file
 from unity_rl.rollout.tracker import Tracker
 from unity_rl.settings.run import EngineSettings
 from unity_rl.types import Actions, key_ids
-from unity_rl.unity import codec, messages
-from unity_rl.unity.entries import read_spec
+from unity_rl.unity import codec, protocol
+from unity_rl.unity.codec import read_spec
 
 RESET = 1
 
@@ -21,7 +21,7 @@ RESET = 1
 def exchanges(name):
     for line in shared_file(f"wire/{name}.jsonl").read_text().splitlines():
         row = json.loads(line)
-        request = messages.Envelope.FromString(base64.b64decode(row["player"]))
+        request = codec.Envelope.FromString(base64.b64decode(row["player"]))
         yield request, UnityMessageProto.FromString(base64.b64decode(row["trainer"])), row
 
 
@@ -112,11 +112,11 @@ def test_a_buffer_sensor_and_a_goal_are_told_from_plain_sensors():
 
 def test_the_handshake_matches_the_official_clients():
     (_, first, _), (_, second, _), *_ = exchanges("both")
-    ours = UnityMessageProto.FromString(messages.initialization_reply(seed=7))
+    ours = UnityMessageProto.FromString(protocol.initialization_reply(seed=7))
     ours.unity_input.rl_initialization_input.package_version = "1.1.0"
     assert ours == first
 
-    engine = messages.engine_side_channel(EngineSettings(height=96, quality_level=1))
+    engine = protocol.engine_side_channel(EngineSettings(height=96, quality_level=1))
     assert len(engine) == 144
     assert second.unity_input.rl_input.side_channel.startswith(engine)
 

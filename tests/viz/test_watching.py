@@ -26,7 +26,7 @@ from unity_rl.settings.loading import load_settings
 from unity_rl.settings.run import EngineSettings
 from unity_rl.storage.events import EventLog, read_events, read_scalars
 from unity_rl.storage.folder import RunFolder
-from unity_rl.unity import messages
+from unity_rl.unity import codec, protocol
 from unity_rl.unity.side_channels import read_statistics
 from unity_rl.viz import plotting
 from unity_rl.viz import plotting as curves
@@ -110,7 +110,7 @@ def test_recorded_statistics_read_as_the_official_client_read_them():
     kinds, count = ["mean", "latest", "sum", "histogram"], 0
     for line in shared_file("wire/both.jsonl").read_text().splitlines():
         row = json.loads(line)
-        message = messages.Envelope.FromString(base64.b64decode(row["player"]))
+        message = codec.Envelope.FromString(base64.b64decode(row["player"]))
         found = {}
         for name, value, kind in read_statistics(message.unity_output.rl_output.side_channel):
             found.setdefault(name, []).append([pytest.approx(value), kinds.index(kind)])
@@ -297,7 +297,7 @@ def test_render_runs_a_build_with_graphics_at_normal_speed(train_fake, run, scre
     engine = EngineSettings(
         time_scale=1, width=1280, height=720, capture_frame_rate=0, target_frame_rate=60
     )
-    assert facts["side_channel"] == messages.engine_side_channel(engine).hex()
+    assert facts["side_channel"] == protocol.engine_side_channel(engine).hex()
     assert "-nographics" not in facts["arguments"]
 
     monkeypatch.setattr(audience, "has_display", lambda: False)

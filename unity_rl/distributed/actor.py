@@ -50,7 +50,7 @@ class Actor:
         self._assignment: Assignment = pickle.loads(assignment)
         self._parcel = parcel
         self._folder = Path(tempfile.mkdtemp(prefix="unity-rl-"))
-        self._guardian = Watchdog(self._folder)
+        self._watchdog = Watchdog(self._folder)
         self._logs = LogReader(self._folder)
         self._notebook = _Notebook()
         logger = logging.getLogger("unity_rl")
@@ -69,7 +69,7 @@ class Actor:
         if self._pool:
             self._pool.close()
         report = self._with_news(Report(), is_last=True)
-        self._guardian.close()
+        self._watchdog.close()
         return cloudpickle.dumps(report)
 
     def _work(self, orders: Orders, weights: bytes) -> Report:
@@ -94,7 +94,10 @@ class Actor:
     def _with_news(self, report: Report, is_last: bool = False) -> Report:
         restarts = self._pool.restarts if self._pool else 0
         report.restarts, self._restarts = restarts - self._restarts, restarts
-        report.logs, report.frames = self._logs.read(is_last), self._assignment.relay.take_heard()
+        report.logs, report.frames = (
+            self._logs.read(is_last),
+            self._assignment.relay.take_received(),
+        )
         messages, self._notebook.messages = self._notebook.messages, []
         report.messages = [
             (level, self._as_the_learner_sees_it(text), topic) for level, text, topic in messages

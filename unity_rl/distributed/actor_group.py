@@ -19,7 +19,7 @@ from unity_rl.distributed.build_transfer import files_to_ship
 from unity_rl.distributed.connecting import CLOSING_SECONDS, LOCAL, Connection
 from unity_rl.distributed.messages import Assignment, Orders, Report
 from unity_rl.errors import InputError, PlayerError, RunError, UnityRLError
-from unity_rl.pools.base import Workers, count_restart, shared_findings
+from unity_rl.pools.base import Workers, count_restart, shared_state
 from unity_rl.pools.opening import player_program
 from unity_rl.rollout.collector import Controller
 from unity_rl.settings.parameters import Sampler
@@ -199,7 +199,9 @@ class ActorGroup:
         seed = ((settings.seed or 0) + _SEEDS_PER_ACTOR * len(failures)) % 2**31
         own = settings.model_copy(update={"num_envs": len(workers), "seed": seed})
         cpus = len(workers) * settings.ray.cpus_per_player
-        assignment = Assignment(own, workers.start, self._channels.relay(), str(self._log_folder))
+        assignment = Assignment(
+            own, workers.start, self._channels.for_actor(), str(self._log_folder)
+        )
         member = Member(workers, failures, next(self._numbers), self._channels.connect())
         self._connection.send("create", member.number, node, cpus, cloudpickle.dumps(assignment))
         return member
@@ -249,7 +251,7 @@ class ActorGroup:
         self.statistics += report.statistics
         for level, message, topic in report.messages:
             if topic:  # every actor finds the same cameras, and so does evaluation
-                shared_findings(self._channels).log_once(level, message, topic)
+                shared_state(self._channels).log_once(level, message, topic)
             elif message not in self._said:
                 logger.log(level, "%s", message)
         self._said = {message for _, message, _ in report.messages} or self._said

@@ -31,7 +31,7 @@ from unity_rl.errors import RunError, UnityRLError
 from unity_rl.unity.watchdog import wait_for_parent
 
 _QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
-# Ray would kill an actor's guardian, and not the game beneath a launcher script.
+# Ray would kill an actor's watchdog, and not the game beneath a launcher script.
 _SPARE_CHILDREN = {"env_vars": {"RAY_kill_child_processes_on_worker_exit": "false"}}
 
 
@@ -96,7 +96,7 @@ class Driver:
         calls.put(handle.close.remote())
 
     def kill(self, actor: int) -> None:
-        """Its guardians then end its players and remove its folder."""
+        """Its watchdogs then end its players and remove its folder."""
         handle, calls = self._actors.pop(actor)
         calls.put(None)
         ray.kill(handle)

@@ -21,8 +21,8 @@ from unity_rl.rollout.collector import Controller, Experience
 from unity_rl.settings.parameters import Sampler
 from unity_rl.settings.run import RunSettings
 from unity_rl.types import Spec, Statistic
-from unity_rl.unity.process import MOST_BYTES, create_log
-from unity_rl.unity.side_channels import Relay
+from unity_rl.unity.process import MAX_LOG_BYTES, create_log
+from unity_rl.unity.side_channels import RemoteRouter
 
 if TYPE_CHECKING:
     from unity_rl.models.policy import Policy
@@ -100,7 +100,7 @@ class LogReader:
                 file.seek(offset - len(last))
                 if is_new := file.read(len(last)) != last:  # a new launch has written it afresh
                     offset, last = file.seek(0), b""
-                room = max(0, MOST_BYTES - offset)  # the rest comes once the log has been cut
+                room = max(0, MAX_LOG_BYTES - offset)  # the rest comes once the log has been cut
                 content = file.read(room if whole else min(room, _MOST_BYTES_AT_ONCE))
                 if content or is_new:
                     pieces.append(LogPiece(path.name, offset, content))
@@ -164,7 +164,7 @@ def load_weights(replica: Controller, weights: Weights) -> None:
 class Assignment:
     settings: RunSettings  # with this actor's num_envs and seed
     first_worker: int
-    relay: Relay
+    relay: RemoteRouter
     log_folder: str  # at the learner
     version: str = __version__
 

@@ -1,4 +1,4 @@
-"""The interface between environments and what learns from them, and what pools share."""
+"""``EnvPool``, the interface between environments and the trainer, and what all pools share."""
 
 import logging
 import time
@@ -16,62 +16,8 @@ from unity_rl.unity.side_channels import SideChannelRouter
 logger = logging.getLogger(__name__)
 
 
-@dataclass
-class Findings:
-    needs_graphics: bool = False
-    _logged: set[str] = field(default_factory=set)
-
-    def log_once(self, level: int, message: str, topic: str = "") -> None:
-        """Messages on one ``topic`` count as the same."""
-        if (topic or message) not in self._logged:
-            self._logged.add(topic or message)
-            logger.log(level, "%s", message, extra={"topic": topic or message})
-
-
-_by_run: weakref.WeakKeyDictionary[SideChannelRouter, Findings] = weakref.WeakKeyDictionary()
-
-
-def shared_findings(channels: SideChannelRouter) -> Findings:
-    """The pools of one run or adapter are those that share its side channels."""
-    return _by_run.setdefault(channels, Findings())
-
-
-def count_restart(settings: EnvSettings, earlier: Sequence[float], error: UnityRLError) -> str:
-    """In words, or raise if no more are allowed. ``earlier`` holds the times of the others."""
-    most = settings.max_restarts
-    if 0 in (most, settings.max_lifetime_restarts):
-        raise error
-    if reason := reached_limit(settings, earlier):
-        raise PlayerError(
-            f"{error}\n{reason} Fix the cause or raise that, then add --resume."
-        ) from error
-    if most is None:
-        return f"restart {len(earlier) + 1}"
-    return f"{_recent(settings, earlier) + 1} of {most} {_period(settings)}"
-
-
-def reached_limit(settings: EnvSettings, restarts: Sequence[float]) -> str | None:
-    """In words, if these restarts leave room for no other."""
-    for limit, count, span, key in [
-        (settings.max_restarts, _recent(settings, restarts), _period(settings), "max_restarts"),
-        (settings.max_lifetime_restarts, len(restarts), "in all", "max_lifetime_restarts"),
-    ]:
-        if limit is not None and count >= limit:
-            return f"It has been restarted {count} times {span}, which is all that {key} allows."
-    return None
-
-
-def _recent(settings: EnvSettings, restarts: Sequence[float]) -> int:
-    return sum(time.monotonic() - then < settings.restart_period for then in restarts)
-
-
-def _period(settings: EnvSettings) -> str:
-    seconds = settings.restart_period
-    return "within an hour" if seconds == 3600 else f"within {seconds:g} s"
-
-
 class Workers(Protocol):
-    """Players or copies, on this machine or on a cluster.
+    """Unity players or copies of a Gymnasium environment, on this machine or on a cluster.
 
     Behaviours are named without their team. Creating these claims what they need and reports bad
     input, but launches nothing.
@@ -120,3 +66,59 @@ class EnvPool(Workers, Protocol):
 
     def take_statistics(self) -> list[Statistic]:
         """What the scene has reported since the last call."""
+
+
+@dataclass
+class SharedState:
+    """What one pool of a run finds out and the others need not: its evaluation has pools too."""
+
+    needs_graphics: bool = False
+    _logged: set[str] = field(default_factory=set)
+
+    def log_once(self, level: int, message: str, topic: str = "") -> None:
+        """Messages on one ``topic`` count as the same."""
+        if (topic or message) not in self._logged:
+            self._logged.add(topic or message)
+            logger.log(level, "%s", message, extra={"topic": topic or message})
+
+
+_by_run: weakref.WeakKeyDictionary[SideChannelRouter, SharedState] = weakref.WeakKeyDictionary()
+
+
+def shared_state(channels: SideChannelRouter) -> SharedState:
+    """The pools of one run or adapter are those that share its side channels."""
+    return _by_run.setdefault(channels, SharedState())
+
+
+def count_restart(settings: EnvSettings, earlier: Sequence[float], error: UnityRLError) -> str:
+    """Which restart this is, in words. Raises if none is left. ``earlier`` holds their times."""
+    most = settings.max_restarts
+    if 0 in (most, settings.max_lifetime_restarts):
+        raise error
+    if reason := reached_limit(settings, earlier):
+        raise PlayerError(
+            f"{error}\n{reason} Fix the cause or raise that setting, then add --resume."
+        ) from error
+    if most is None:
+        return f"restart {len(earlier) + 1}"
+    return f"{_recent(settings, earlier) + 1} of {most} {_period(settings)}"
+
+
+def reached_limit(settings: EnvSettings, restarts: Sequence[float]) -> str | None:
+    """In words, if these restarts leave room for no other."""
+    for limit, count, span, key in [
+        (settings.max_restarts, _recent(settings, restarts), _period(settings), "max_restarts"),
+        (settings.max_lifetime_restarts, len(restarts), "in all", "max_lifetime_restarts"),
+    ]:
+        if limit is not None and count >= limit:
+            return f"It has been restarted {count} times {span}, which is all that {key} allows."
+    return None
+
+
+def _recent(settings: EnvSettings, restarts: Sequence[float]) -> int:
+    return sum(time.monotonic() - then < settings.restart_period for then in restarts)
+
+
+def _period(settings: EnvSettings) -> str:
+    seconds = settings.restart_period
+    return "within an hour" if seconds == 3600 else f"within {seconds:g} s"

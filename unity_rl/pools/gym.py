@@ -1,4 +1,4 @@
-"""Copies of a Gymnasium environment, each playing the part of a worker with one agent."""
+"""Copies of a Gymnasium environment as an ``EnvPool``. Each is a worker with one agent."""
 
 import contextlib
 import importlib
@@ -24,101 +24,6 @@ from unity_rl.types import Actions, Spec, Statistic, Steps, agent_keys
 _SEEDING_NAMES = {"seed", "seeding", "manual_seed", "default_rng", "RandomState", "Random"}
 
 
-class GlobalGenerators:
-    """Inside ``with``, the module-level generators of numpy, Python and torch are a game's own.
-
-    So neither the trainer nor the calling program shifts the game's draws, or is shifted by them.
-    """
-
-    def __init__(self, seed: int) -> None:
-        # All three are Mersenne Twisters, so one seed would give them related numbers.
-        numpy, python, self._torch_seed = np.random.SeedSequence(seed).generate_state(3).tolist()
-        self._numpy: np.random.BitGenerator = np.random.MT19937(numpy)
-        self._python = random.Random(python).getstate()
-        self._torch_state: Any = None
-        self._torch: Any = None
-        self._outer_numpy: Any = None
-
-    def __enter__(self) -> None:
-        self._torch = sys.modules.get("torch")  # it takes seconds to import, for nothing if unused
-        if self._torch and self._torch_state is None:
-            self._torch_state = self._torch.Generator().manual_seed(self._torch_seed).get_state()
-        self._outer_numpy = mtrand.get_state(legacy=False)
-        self._swap()
-
-    def __exit__(self, *exception: object) -> None:
-        self._swap()
-        if self._outer_numpy["has_gauss"]:  # a swap drops the spare one of a pair of normal draws
-            mtrand.set_state(self._outer_numpy)
-
-    def _swap(self) -> None:
-        numpy, python = mtrand.get_bit_generator(), random.getstate()
-        mtrand.set_bit_generator(self._numpy)
-        random.setstate(self._python)
-        self._numpy, self._python = numpy, python
-        if self._torch:
-            state = self._torch.get_rng_state()
-            self._torch.set_rng_state(self._torch_state)
-            self._torch_state = state
-
-
-def fixed_generators(
-    environments: Sequence[gymnasium.Env[Any, Any]], make: Callable[[], gymnasium.Env[Any, Any]]
-) -> set[str]:
-    """The attributes that its author gave a seed, as for a level that never changes. They are
-    those that two new copies have in the same state."""
-    first = {
-        name: member
-        for name, member in vars(environments[0].unwrapped).items()
-        if isinstance(member, np.random.Generator | np.random.RandomState | random.Random)
-        and not (name == "_np_random" or isinstance(member, random.SystemRandom))
-    }
-    if not first:
-        return set()
-    with contextlib.nullcontext(environments[1]) if environments[1:] else make() as other:
-        second = vars(other.unwrapped)
-        return {
-            name
-            for name, member in first.items()
-            if member is not second.get(name)
-            and pickle.dumps(member) == pickle.dumps(second.get(name))
-        }
-
-
-def seed_members(environment: gymnasium.Env[Any, Any], seed: int, fixed: Collection[str]) -> None:
-    """Seed its spaces and the generators that it holds, since its ``reset`` may ignore a seed."""
-    game = environment.unwrapped
-    for name in ("observation_space", "action_space"):
-        if name not in vars(game) and isinstance(getattr(type(game), name, None), gymnasium.Space):
-            setattr(game, name, deepcopy(getattr(game, name)))  # its class shares that one
-    seeds = np.random.default_rng(seed)
-    for member in (
-        game.np_random,
-        *(each for name, each in vars(game).items() if name not in fixed),
-    ):
-        if isinstance(member, np.random.Generator):
-            bits = member.bit_generator
-            bits.state = type(bits)(int(seeds.integers(2**31))).state
-        elif isinstance(member, gymnasium.Space | np.random.RandomState | random.Random):
-            member.seed(int(seeds.integers(2**31)))
-
-
-def seeds_itself(environment: gymnasium.Env[Any, Any]) -> bool:
-    """Whether its ``reset`` has a call such as ``np.random.seed(seed)``.
-
-    Given None, that call seeds from the operating system, so such a game needs a seed for every
-    episode. Others get only one, as Gymnasium asks: a seed makes some load their simulator again.
-    """
-    classes = type(environment.unwrapped).__mro__
-    own = [vars(each) for each in classes if not each.__module__.startswith("gymnasium.")]
-    reached, waiting = set(), {"reset"}
-    while waiting:  # through its parents' methods, and those that they call
-        reached.add(name := waiting.pop())
-        for code in (getattr(members.get(name), "__code__", None) for members in own):
-            waiting |= set(code.co_names if code else ()) - reached
-    return not _SEEDING_NAMES.isdisjoint(reached)
-
-
 class _Entry(NamedTuple):
     copy: int
     observations: list[np.ndarray]
@@ -127,47 +32,6 @@ class _Entry(NamedTuple):
     truncated: bool
     forbidden: np.ndarray | None  # None if the game gave no mask
     branch_rewards: Any
-
-
-def import_game(env_id: str) -> None:
-    """Ahead of making it, so that a torch which it imports can be seeded for the first copy."""
-    module, _, name = env_id.rpartition(":")
-    # gym:MODULE:ID finds a module in the working folder, however the trainer was started.
-    if module and str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))
-    try:
-        # A level that is drawn on import is then the same in every run and every process.
-        with GlobalGenerators(0):
-            if module:
-                importlib.import_module(module)
-            entry_point = getattr(gymnasium.registry.get(name), "entry_point", None)
-            if isinstance(entry_point, str):
-                importlib.import_module(entry_point.partition(":")[0])
-    except Exception as error:
-        raise _cannot_make(env_id, error) from error
-
-
-def make_environment(
-    env_id: str, max_episode_steps: int | None = None, draws: bool = False
-) -> gymnasium.Env[Any, Any]:
-    options: dict[str, Any] = {"render_mode": "rgb_array"} if draws else {}
-    try:
-        environment = gymnasium.make(env_id, max_episode_steps, disable_env_checker=True, **options)
-    except Exception as error:
-        raise _cannot_make(env_id, error) from error
-    # An entry point that wraps another registered game brings that game's limit along.
-    layer = environment
-    while max_episode_steps and isinstance(layer, gymnasium.Wrapper):
-        if isinstance(layer, gymnasium.wrappers.TimeLimit):
-            layer._max_episode_steps = max(layer._max_episode_steps, max_episode_steps)
-        layer = layer.env
-    return environment
-
-
-def _cannot_make(env_id: str, error: Exception) -> InputError:
-    return InputError(
-        f"Cannot make the Gymnasium environment '{env_id}'. {type(error).__name__}: {error}"
-    )
 
 
 class GymPool:
@@ -187,12 +51,12 @@ class GymPool:
         self._name = name
         with GlobalGenerators(_draw_seed(np.random.default_rng([seed, first_worker, 1]))):
             self._environments = [make() for _ in range(copies)]
-            self._fixed = fixed_generators(self._environments, make)
+            self._fixed = _fixed_generators(self._environments, make)
         first = self._environments[0]
         self._reader = ObservationReader(first.observation_space, frame_stack, image_layout)
         self._writer = ActionWriter(first.action_space)
         self._masks = MaskReader(first, self._writer.discrete_branches)
-        self._seeds_every_episode = seeds_itself(first)
+        self._seeds_every_episode = _seeds_itself(first)
         self._spec = Spec(
             self._reader.sensors,
             self._writer.continuous_actions,
@@ -201,17 +65,17 @@ class GymPool:
         )
         self.specs = {name: self._spec}
         self.teams: dict[str, dict[int, int]] = {}
-        self._owned = self._environments
+        self._owned = self._environments  # those that it closes
         self._seed(seed)
         self._actions: np.ndarray | None = None
         self._latest: dict[int, list[np.ndarray]] = {}  # each copy's observations
 
     def subset(self, copies: int, seed: int) -> "GymPool":
-        """Its first copies, seeded anew. A simulator may allow no further ones."""
-        lent = shallow_copy(self)
-        lent._environments, lent._owned, lent._latest = self._environments[:copies], [], {}
-        lent._seed(seed)
-        return lent
+        """A pool of its first copies, seeded anew, since a simulator may allow no more copies."""
+        pool = shallow_copy(self)
+        pool._environments, pool._owned, pool._latest = self._environments[:copies], [], {}
+        pool._seed(seed)
+        return pool
 
     def start(self) -> None:
         pass  # the copies were made with the pool
@@ -280,7 +144,7 @@ class GymPool:
         self._generators = GlobalGenerators(_draw_seed(self._later_seeds))
         with self._generators:
             for environment in self._environments:
-                seed_members(environment, _draw_seed(self._later_seeds), self._fixed)
+                _seed_members(environment, _draw_seed(self._later_seeds), self._fixed)
 
     def _advance(self) -> list[_Entry]:
         if self._actions is None:
@@ -341,6 +205,142 @@ class GymPool:
             branch_rewards=branch_rewards if branches else None,
             has_final_mask=np.array(ended) & [mask is not None for mask in masks],
         )
+
+
+def import_game(env_id: str) -> None:
+    """Ahead of making it, so that a torch which it imports can be seeded for the first copy."""
+    module, _, name = env_id.rpartition(":")
+    # gym:MODULE:ID finds a module in the working folder, however the trainer was started.
+    if module and str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
+    try:
+        # A level that is drawn on import is then the same in every run and every process.
+        with GlobalGenerators(0):
+            if module:
+                importlib.import_module(module)
+            entry_point = getattr(gymnasium.registry.get(name), "entry_point", None)
+            if isinstance(entry_point, str):
+                importlib.import_module(entry_point.partition(":")[0])
+    except Exception as error:
+        raise _cannot_make(env_id, error) from error
+
+
+def make_environment(
+    env_id: str, max_episode_steps: int | None = None, draws: bool = False
+) -> gymnasium.Env[Any, Any]:
+    options: dict[str, Any] = {"render_mode": "rgb_array"} if draws else {}
+    try:
+        environment = gymnasium.make(env_id, max_episode_steps, disable_env_checker=True, **options)
+    except Exception as error:
+        raise _cannot_make(env_id, error) from error
+    # An entry point that wraps another registered game brings that game's limit along.
+    layer = environment
+    while max_episode_steps and isinstance(layer, gymnasium.Wrapper):
+        if isinstance(layer, gymnasium.wrappers.TimeLimit):
+            layer._max_episode_steps = max(layer._max_episode_steps, max_episode_steps)
+        layer = layer.env
+    return environment
+
+
+def _cannot_make(env_id: str, error: Exception) -> InputError:
+    return InputError(
+        f"Cannot make the Gymnasium environment '{env_id}'. {type(error).__name__}: {error}"
+    )
+
+
+class GlobalGenerators:
+    """Inside ``with``, the module-level generators of numpy, Python and torch are a game's own.
+
+    So neither the trainer nor the calling program shifts the game's draws, or is shifted by them.
+    """
+
+    def __init__(self, seed: int) -> None:
+        # All three are Mersenne Twisters, so one seed would give them related numbers.
+        numpy, python, self._torch_seed = np.random.SeedSequence(seed).generate_state(3).tolist()
+        self._numpy: np.random.BitGenerator = np.random.MT19937(numpy)
+        self._python = random.Random(python).getstate()
+        self._torch_state: Any = None
+        self._torch: Any = None
+        self._outer_numpy: Any = None
+
+    def __enter__(self) -> None:
+        self._torch = sys.modules.get("torch")  # it takes seconds to import, for nothing if unused
+        if self._torch and self._torch_state is None:
+            self._torch_state = self._torch.Generator().manual_seed(self._torch_seed).get_state()
+        self._outer_numpy = mtrand.get_state(legacy=False)
+        self._swap()
+
+    def __exit__(self, *exception: object) -> None:
+        self._swap()
+        if self._outer_numpy["has_gauss"]:  # a swap drops the spare one of a pair of normal draws
+            mtrand.set_state(self._outer_numpy)
+
+    def _swap(self) -> None:
+        numpy, python = mtrand.get_bit_generator(), random.getstate()
+        mtrand.set_bit_generator(self._numpy)
+        random.setstate(self._python)
+        self._numpy, self._python = numpy, python
+        if self._torch:
+            state = self._torch.get_rng_state()
+            self._torch.set_rng_state(self._torch_state)
+            self._torch_state = state
+
+
+def _fixed_generators(
+    environments: Sequence[gymnasium.Env[Any, Any]], make: Callable[[], gymnasium.Env[Any, Any]]
+) -> set[str]:
+    """The attributes that its author gave a seed, as for a level that never changes. They are
+    those that two new copies have in the same state."""
+    first = {
+        name: member
+        for name, member in vars(environments[0].unwrapped).items()
+        if isinstance(member, np.random.Generator | np.random.RandomState | random.Random)
+        and not (name == "_np_random" or isinstance(member, random.SystemRandom))
+    }
+    if not first:
+        return set()
+    with contextlib.nullcontext(environments[1]) if environments[1:] else make() as other:
+        second = vars(other.unwrapped)
+        return {
+            name
+            for name, member in first.items()
+            if member is not second.get(name)
+            and pickle.dumps(member) == pickle.dumps(second.get(name))
+        }
+
+
+def _seed_members(environment: gymnasium.Env[Any, Any], seed: int, fixed: Collection[str]) -> None:
+    """Seed its spaces and the generators that it holds, since its ``reset`` may ignore a seed."""
+    game = environment.unwrapped
+    for name in ("observation_space", "action_space"):
+        if name not in vars(game) and isinstance(getattr(type(game), name, None), gymnasium.Space):
+            setattr(game, name, deepcopy(getattr(game, name)))  # its class shares that one
+    seeds = np.random.default_rng(seed)
+    for member in (
+        game.np_random,
+        *(each for name, each in vars(game).items() if name not in fixed),
+    ):
+        if isinstance(member, np.random.Generator):
+            bits = member.bit_generator
+            bits.state = type(bits)(int(seeds.integers(2**31))).state
+        elif isinstance(member, gymnasium.Space | np.random.RandomState | random.Random):
+            member.seed(int(seeds.integers(2**31)))
+
+
+def _seeds_itself(environment: gymnasium.Env[Any, Any]) -> bool:
+    """Whether its ``reset`` has a call such as ``np.random.seed(seed)``.
+
+    Given None, that call seeds from the operating system, so such a game needs a seed for every
+    episode. Others get only one, as Gymnasium asks: a seed makes some load their simulator again.
+    """
+    classes = type(environment.unwrapped).__mro__
+    own = [vars(each) for each in classes if not each.__module__.startswith("gymnasium.")]
+    reached, waiting = set(), {"reset"}
+    while waiting:  # through its parents' methods, and those that they call
+        reached.add(name := waiting.pop())
+        for code in (getattr(members.get(name), "__code__", None) for members in own):
+            waiting |= set(code.co_names if code else ()) - reached
+    return not _SEEDING_NAMES.isdisjoint(reached)
 
 
 def _draw_seed(random: np.random.Generator) -> int:

@@ -1,4 +1,4 @@
-"""Gymnasium's spaces in the trainer's terms."""
+"""Gymnasium's observations, actions and masks, to and from the trainer's arrays."""
 
 import contextlib
 import functools
@@ -46,9 +46,9 @@ class ObservationReader:
             logger.warning("'gym_image_layout' has no effect: this game observes no image.")
         if layout == "legacy" and self.sensors != ObservationReader(space, frame_stack).sensors:
             logger.warning(
-                "This run misreads the game's images or boards, as it did when it began "
-                "(gym_image_layout is legacy), and its weights fit no other reading. A new run "
-                "reads them properly."
+                "This run began with an earlier unity-rl, which misread this game's images or "
+                "boards. It goes on reading them that way (gym_image_layout is legacy), because "
+                "its policy has learned from them so. A new run reads them properly."
             )
 
     def read(self, observation: Any, previous: list[np.ndarray] | None = None) -> list[np.ndarray]:

@@ -1,4 +1,4 @@
-"""From the ``env`` setting to a pool, and to a digest that tells one game from another."""
+"""From the ``env`` setting to a pool, and to a fingerprint that tells games apart."""
 
 import contextlib
 import functools
@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from unity_rl.errors import InputError, RunError
-from unity_rl.pools.base import EnvPool
+from unity_rl.pools.base import EnvPool, SharedState, shared_state
 from unity_rl.settings.parameters import samplers_at
 from unity_rl.settings.private import keyed_digest
 from unity_rl.settings.run import EnvSettings
@@ -24,9 +24,93 @@ from unity_rl.unity.side_channels import SideChannelRouter
 
 logger = logging.getLogger(__name__)
 
+_GAMES = ("recall", "crowd", "switch", "gate", "nim", "maze")
+STANDINS = {"reacher": "reacher", "3dball": "ball", "camera": "camera"} | {n: n for n in _GAMES}
 _MOST_BYTES_READ = 64 * 2**20
 _SAMPLES_PER_LARGE_FILE = 8
 _HEX_DIGITS = 12
+
+
+def player_program(settings: EnvSettings) -> list[str] | None:
+    """The command that starts a player, or None for an environment that is not launched."""
+    if settings.env is None:
+        raise InputError(
+            "No environment is set. Add --env with the path of a build, editor, gym:ID "
+            "or standin:NAME, such as --env standin:reacher."
+        )
+    if settings.kind == "build":
+        return [str(find_executable(settings.env))]
+    if settings.kind == "standin":
+        name = settings.env.removeprefix("standin:")
+        if name not in STANDINS:
+            raise InputError(f"There is no stand-in '{name}'. Choose from: {', '.join(STANDINS)}.")
+        # -P: a stray numpy.py or grpc.py in the user's folder must not be imported.
+        return [sys.executable, "-P", "-m", f"unity_rl.envs.{STANDINS[name]}"]
+    return None
+
+
+def open_pool(
+    settings: EnvSettings,
+    log_folder: Path,
+    check_stop: Callable[[], None] = lambda: None,
+    *,
+    needs_pictures: bool = True,
+    draws: bool = False,
+    wait_for_play: bool = False,
+    channels: SideChannelRouter | None = None,
+    first_worker: int = 0,
+) -> EnvPool:
+    """``needs_pictures`` is for a build's cameras, and ``draws`` for Gymnasium's ``render``."""
+    # Each kind imports only its own libraries, which shortens start-up.
+    program = player_program(settings)
+    if settings.kind == "gym":
+        if channels:
+            logger.warning("side_channels have no effect on a Gymnasium environment.")
+        from unity_rl.pools.gym import GymPool, import_game, make_environment
+
+        env_id = str(settings.env).removeprefix("gym:")
+        import_game(env_id)
+        make = functools.partial(make_environment, env_id, settings.max_episode_steps, draws)
+        return GymPool(
+            env_id.rpartition(":")[2],
+            make,
+            settings.worker_count,
+            settings.seed or 0,
+            settings.frame_stack,
+            first_worker,
+            settings.gym_image_layout,
+        )
+
+    from unity_rl.pools.graphics import Graphics
+    from unity_rl.pools.supervisor import PlayerSupervisor
+    from unity_rl.pools.unity import UnityPool
+    from unity_rl.unity.protocol import PlayerConfig
+
+    shared = SharedState() if channels is None else shared_state(channels)
+    graphics = Graphics(settings, shared, needs_pictures)
+    parameters = samplers_at(settings.environment_parameters, {})
+    config = PlayerConfig(settings.engine, parameters, channels or SideChannelRouter())
+    supervisor = PlayerSupervisor(
+        settings, program, graphics, log_folder, check_stop, config, wait_for_play, first_worker
+    )
+    return UnityPool(supervisor, settings.float_image_order, shared)
+
+
+@contextlib.contextmanager
+def temporary_pool(settings: EnvSettings, **options: Any) -> Iterator[EnvPool]:
+    """A pool outside any run folder. Its players' logs are kept only if one fails."""
+    logs = Path(tempfile.mkdtemp(prefix="unity-rl-"))
+    keep_logs, owner = False, os.getpid()
+    try:
+        with contextlib.closing(open_pool(settings, logs, **options)) as pool:
+            yield pool
+            keep_logs = pool.restarts > 0 or any(logs.glob("*-failed.log"))
+    except RunError:
+        keep_logs = any(logs.iterdir())
+        raise
+    finally:
+        if not keep_logs and os.getpid() == owner:  # and not a forked child
+            shutil.rmtree(logs, ignore_errors=True)
 
 
 def game_fingerprint(settings: EnvSettings) -> str | None:
@@ -109,90 +193,3 @@ def _find_module(name: str, folders: list[str] | None) -> ModuleSpec:
             if spec := finder.find_spec(name, search):
                 return spec
     raise ModuleNotFoundError(name)
-
-
-_GAMES = ("recall", "crowd", "switch", "gate", "nim", "maze")
-STANDINS = {"reacher": "reacher", "3dball": "ball", "camera": "camera"} | {n: n for n in _GAMES}
-
-
-def player_program(settings: EnvSettings) -> list[str] | None:
-    """The command that starts a player, or None for an environment that is not launched."""
-    if settings.env is None:
-        raise InputError(
-            "No environment is set. Add --env with the path of a build, editor, gym:ID "
-            "or standin:NAME, such as --env standin:reacher."
-        )
-    if settings.kind == "build":
-        return [str(find_executable(settings.env))]
-    if settings.kind == "standin":
-        name = settings.env.removeprefix("standin:")
-        if name not in STANDINS:
-            raise InputError(f"There is no stand-in '{name}'. Choose from: {', '.join(STANDINS)}.")
-        # -P: a stray numpy.py or grpc.py in the user's folder must not be imported.
-        return [sys.executable, "-P", "-m", f"unity_rl.envs.{STANDINS[name]}"]
-    return None
-
-
-def open_pool(
-    settings: EnvSettings,
-    log_folder: Path,
-    check_stop: Callable[[], None] = lambda: None,
-    *,
-    needs_pictures: bool = True,
-    draws: bool = False,
-    wait_for_play: bool = False,
-    channels: SideChannelRouter | None = None,
-    first_worker: int = 0,
-) -> EnvPool:
-    """``needs_pictures`` is for a build's cameras, and ``draws`` for Gymnasium's ``render``."""
-    # Each kind imports only its own libraries, which shortens start-up.
-    program = player_program(settings)
-    if settings.kind == "gym":
-        if channels:
-            logger.warning("side_channels have no effect on a Gymnasium environment.")
-        from unity_rl.pools.gym import GymPool, import_game, make_environment
-
-        env_id = str(settings.env).removeprefix("gym:")
-        import_game(env_id)
-        make = functools.partial(make_environment, env_id, settings.max_episode_steps, draws)
-        return GymPool(
-            env_id.rpartition(":")[2],
-            make,
-            settings.worker_count,
-            settings.seed or 0,
-            settings.frame_stack,
-            first_worker,
-            settings.gym_image_layout,
-        )
-
-    from unity_rl.pools.base import Findings, shared_findings
-    from unity_rl.pools.graphics import Graphics
-    from unity_rl.pools.supervisor import PlayerSupervisor
-    from unity_rl.pools.unity import UnityPool
-    from unity_rl.unity.dialects import PlayerConfig
-
-    findings = Findings() if channels is None else shared_findings(channels)
-    graphics = Graphics(settings, findings, needs_pictures)
-    parameters = samplers_at(settings.environment_parameters, {})
-    briefing = PlayerConfig(settings.engine, parameters, channels or SideChannelRouter())
-    fleet = PlayerSupervisor(
-        settings, program, graphics, log_folder, check_stop, briefing, wait_for_play, first_worker
-    )
-    return UnityPool(fleet, settings.float_image_order, findings)
-
-
-@contextlib.contextmanager
-def temporary_pool(settings: EnvSettings, **options: Any) -> Iterator[EnvPool]:
-    """One outside any run folder. Its players' logs are kept only if one fails."""
-    logs = Path(tempfile.mkdtemp(prefix="unity-rl-"))
-    keep_logs, owner = False, os.getpid()
-    try:
-        with contextlib.closing(open_pool(settings, logs, **options)) as pool:
-            yield pool
-            keep_logs = pool.restarts > 0 or any(logs.glob("*-failed.log"))
-    except RunError:
-        keep_logs = any(logs.iterdir())
-        raise
-    finally:
-        if not keep_logs and os.getpid() == owner:  # and not a forked child
-            shutil.rmtree(logs, ignore_errors=True)

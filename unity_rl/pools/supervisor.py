@@ -1,4 +1,4 @@
-"""A pool's players through their lives: launching, waiting, replacing the failed, and closing."""
+"""Keeps a pool's players running: launches them, waits for them, and replaces the failed."""
 
 import contextlib
 import logging
@@ -14,9 +14,9 @@ from unity_rl.pools.base import count_restart
 from unity_rl.pools.graphics import Graphics
 from unity_rl.settings.run import EnvSettings
 from unity_rl.types import Statistic, Steps
-from unity_rl.unity.dialects import PlayerConfig
 from unity_rl.unity.player import Player
 from unity_rl.unity.process import Launch, PlayerProcess, make_log_folder
+from unity_rl.unity.protocol import PlayerConfig
 from unity_rl.unity.server import refuse_forked_child
 from unity_rl.unity.watchdog import Watchdog
 
@@ -40,13 +40,13 @@ class PlayerSupervisor:
         graphics: Graphics,
         log_folder: Path,
         check_stop: Callable[[], None],
-        briefing: PlayerConfig,
+        config: PlayerConfig,
         wait_for_play: bool = False,
         first_worker: int = 0,
     ) -> None:
         """With no ``program``, serve the Editor. ``check_stop`` may raise to end a wait."""
         self.size = settings.worker_count
-        self.briefing = briefing
+        self.config = config
         self._workers = range(first_worker, first_worker + self.size)
         self.restarts = 0
         self.waited_seconds = 0.0
@@ -59,13 +59,13 @@ class PlayerSupervisor:
         self._check_stop = check_stop
         self._wait_for_play = wait_for_play and program is None
         self._owner = os.getpid()
-        self._guardian: Watchdog | None = None
+        self._watchdog: Watchdog | None = None
         self._inbox: SimpleQueue[tuple[Player, bytes]] = SimpleQueue()
         self._failures: dict[int, list[float]] = {index: [] for index in self._workers}  # times
         self._headless_crashes: set[float] = set()  # among those
-        self._excused: set[float] = set()  # those that do not count toward max_restarts
+        self._uncounted: set[float] = set()  # those that do not count toward max_restarts
         self._calls: Calls = {}
-        self._last_look = time.monotonic()
+        self._last_poll = time.monotonic()
         self.players: list[Player] = []
         self._listen(launch_number=0)
 
@@ -75,7 +75,7 @@ class PlayerSupervisor:
             logger.info("Listening on port %d. Press Play in the Unity Editor.", port)
             return
         make_log_folder(self._log_folder)
-        self._guardian = self._guardian or Watchdog()
+        self._watchdog = self._watchdog or Watchdog()
         self._graphics.start(self._workers)
         for player in self.players:
             self._start(player)
@@ -96,7 +96,7 @@ class PlayerSupervisor:
                 self._check_stop()
             for player in call[:1] if call else self.players:
                 try:
-                    self._attend(player, call[1] if call else None, calls)
+                    self._receive_or_check(player, call[1] if call else None, calls)
                 except (PlayerError, StoppedError) as error:
                     calls.pop(player, None)
                     is_silent = call is None  # it crashed or froze
@@ -113,8 +113,8 @@ class PlayerSupervisor:
         if not self._graphics.turn_on_for_images(image_sensors, self._workers):
             return False
         have_graphics = [bool(each.process and each.process.has_graphics) for each in self.players]
-        if any(have_graphics):  # given on trial, and now a camera explains the crashes
-            self._excused |= self._headless_crashes
+        if any(have_graphics):  # tried after crashes, and now a camera explains the crashes
+            self._uncounted |= self._headless_crashes
         if all(have_graphics):
             return False
         self._relaunch_all()
@@ -124,10 +124,10 @@ class PlayerSupervisor:
         if os.getpid() != self._owner:  # a forked child is exiting, and its parent plays on
             return
         with contextlib.ExitStack() as cleanup:  # runs last to first, whatever fails
-            if self._guardian:
-                cleanup.callback(self._guardian.close)
+            if self._watchdog:
+                cleanup.callback(self._watchdog.close)
             cleanup.callback(self._graphics.close)
-            self._guardian = None
+            self._watchdog = None
             self._close_players()
 
     def _is_rejoining(self, player: Player) -> bool:
@@ -152,15 +152,15 @@ class PlayerSupervisor:
         # Updates do not count toward a timeout, unless the player is one that nothing waits for.
         for player in awaited:
             if player.has_connected or not self._wait_for_play:
-                since = self._last_look if self._is_optional(player) else started
+                since = self._last_poll if self._is_optional(player) else started
                 player.add_wait(min(now - since, _LONGEST_COUNTED_WAIT))
-        self._last_look = now
+        self._last_poll = now
         return call
 
-    def _attend(self, player: Player, request: bytes | None, calls: Calls) -> None:
+    def _receive_or_check(self, player: Player, request: bytes | None, calls: Calls) -> None:
         if request is None:
             player.check_health()
-        elif player in self.players:  # not the last words of one since replaced
+        elif player in self.players:  # and not one that has been replaced since
             entries = player.receive(request)
             if entries is not None:
                 calls[player] = entries
@@ -199,19 +199,19 @@ class PlayerSupervisor:
         elif not self._has_started(player):
             raise error
         else:
-            counted = [each for each in failures if each not in self._excused]
+            counted = [each for each in failures if each not in self._uncounted]
             count = count_restart(self._settings, counted, error)
 
         failures.append(time.monotonic())
         if process and is_silent and not process.has_graphics:
             self._headless_crashes.add(failures[-1])
         self.lost_workers.append(player.index)
-        player.server.dismiss()
+        player.server.tell_to_quit()
         if process:
             process.close(grace=0)
         player.server.close()
-        successor = self._new_player(player.index, player.launch + 1)
-        self.players[self.players.index(player)] = successor
+        replacement = self._new_player(player.index, player.launch + 1)
+        self.players[self.players.index(player)] = replacement
         if process is None:
             raise PausedError(str(error)) from error
         self.restarts += 1
@@ -219,7 +219,7 @@ class PlayerSupervisor:
         if is_silent:
             notes += self._graphics.choose_for_restart(player.index, process.has_graphics, failures)
         logger.warning("%s Launching it again (%s).%s", _first_line(error), count, notes)
-        self._start(successor)
+        self._start(replacement)
 
     def _listen(self, launch_number: int) -> None:
         try:
@@ -241,25 +241,25 @@ class PlayerSupervisor:
             base_port + index if base_port else None,
             seed % 2**31,
             settings,
-            self.briefing,
+            self.config,
             deliver=lambda player, request: self._inbox.put((player, request)),
             report=self.statistics.extend,
         )
 
     def _start(self, player: Player) -> None:
-        assert self._program and self._guardian
+        assert self._program and self._watchdog
         log = self._log_folder / f"Player-{player.index}.log"
         graphics = self._graphics.is_on(player.index)
         launch = Launch(
             self._program, self._settings.env_args, graphics, self._graphics.display_variables
         )
-        player.process = PlayerProcess(launch, player.server.port, log, self._guardian)
+        player.process = PlayerProcess(launch, player.server.port, log, self._watchdog)
 
     def _close_players(self) -> None:
         players, self.players = self.players, []
         with contextlib.ExitStack() as cleanup:
             for player in players:
-                player.server.dismiss()
+                player.server.tell_to_quit()
                 cleanup.callback(player.server.close)
             deadline = time.monotonic() + _QUIT_GRACE_SECONDS
             for player in players:

@@ -125,7 +125,7 @@ def _describe_missing(given: Path, system: str) -> str:
     expected = {"Windows": ".exe", "macOS": ".app", "Linux": ".x86_64"}[system]
     return (
         f"Found no Unity build at {given}. Give --env the game's {expected} or the folder that "
-        "holds it; or else editor, gym:ID or standin:NAME."
+        "holds it. It also takes editor, gym:ID or standin:NAME."
     )
 
 

@@ -22,8 +22,7 @@ from unity_rl.errors import InputError
 from unity_rl.files import refuse_wrong_file, user_path
 from unity_rl.limits import size_text, tightest_limit
 from unity_rl.types import Actions, Spec, Steps
-from unity_rl.unity.codec import behavior_name
-from unity_rl.unity.entries import MalformedEntryError, decode_entries, read_spec
+from unity_rl.unity.codec import MalformedEntryError, behavior_name, decode_entries, read_spec
 from unity_rl.unity.images import CHANNELS_FIRST, arrange_floats, decode_pngs, order_matters
 
 MAX_BYTES = 2 * 1024**3
@@ -118,7 +117,7 @@ def read_demonstration(path: Path) -> Demonstration:
     except OSError as error:
         raise InputError(f"Cannot read the recording {path}: {error.strerror}.") from error
     except (MalformedEntryError, DecodeError) as error:
-        reason = error if isinstance(error, MalformedEntryError) else "a record makes no sense"
+        reason = error if isinstance(error, MalformedEntryError) else "a step in it is unreadable"
         raise InputError(
             f"Cannot read the recording {path}: {reason}. It is damaged, or from a release as "
             "old as 0.9. Record it again, and leave Play mode before copying it."

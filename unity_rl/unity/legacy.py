@@ -15,18 +15,22 @@ from unity_rl.errors import InputError, RunError
 from unity_rl.settings.parameters import Sampler
 from unity_rl.settings.run import EnvSettings
 from unity_rl.types import Actions, Sensor, Spec, Steps, agent_keys
-from unity_rl.unity.codec import STREAMS_PER_LAUNCH
-from unity_rl.unity.dialects import PlayerConfig
-from unity_rl.unity.entries import MalformedEntryError, check_actions
+from unity_rl.unity.codec import (
+    STATUS_CONTINUE,
+    STREAMS_PER_LAUNCH,
+    MalformedEntryError,
+    check_actions,
+)
 from unity_rl.unity.images import BadImageError, decode_picture
-from unity_rl.unity.messages import STATUS_CONTINUE
+from unity_rl.unity.protocol import PlayerConfig
 
 logger = logging.getLogger(__name__)
 
-# The messages of API-4 to API-10, as far as we read or write them.
-#
-# A map is declared as its list of entries, which is the same on the wire.
+_EXTERNAL = 2  # the brain type that a trainer controls. From API-6 on, a flag says so.
+_SPARE_REMEMBERED = 1024  # ids beyond the present agents' whose last entries are kept
 
+# The messages of API-4 to API-10, as far as we read or write them. A map is declared as its list
+# of entries, which is the same on the wire.
 _BRAIN = {
     1: "int32 vector_size",
     2: "int32 stacks",
@@ -37,16 +41,16 @@ _BRAIN = {
 _SCHEMA = {
     "Envelope": {1: "Header header", 2: "Output unity_output", 3: "Input unity_input"},
     "Header": {1: "int32 status"},
-    "Output": {1: "Report rl_output", 2: "Hello rl_initialization_output"},
-    "Hello": {5: "bytes[] brains", 6: "Parameters parameters"},
+    "Output": {1: "RLOutput rl_output", 2: "Handshake rl_initialization_output"},
+    "Handshake": {5: "bytes[] brains", 6: "Parameters parameters"},
     "Parameters": {1: "Parameter[] entries"},
     "Parameter": {1: "string name", 2: "float value"},
     "FirstBrain": _BRAIN | {8: "string name", 9: "int32 control"},  # API-4
     "Brain": _BRAIN | {7: "string name", 8: "int32 control"},
     "Camera": {1: "int32 width", 2: "int32 height", 3: "bool is_grey"},
     # No build fills the side channel. It is declared so that both generations read alike.
-    "Report": {1: "bool global_done", 2: "BrainReport[] brains", 3: "bytes side_channel"},
-    "BrainReport": {1: "string name", 2: "Agents agents"},
+    "RLOutput": {1: "bool global_done", 2: "BrainOutput[] brains", 3: "bytes side_channel"},
+    "BrainOutput": {1: "string name", 2: "Agents agents"},
     "Agents": {1: "Agent[] entries"},
     "Agent": {
         1: "float[] vector",
@@ -57,15 +61,15 @@ _SCHEMA = {
         10: "int32 id",
         11: "bool[] forbidden",
     },
-    "Input": {1: "Orders rl_input", 2: "Seed rl_initialization_input"},
+    "Input": {1: "RLInput rl_input", 2: "Seed rl_initialization_input"},
     "Seed": {1: "int32 seed"},
-    "Orders": {
-        1: "BrainOrders[] brains",
+    "RLInput": {
+        1: "BrainInput[] brains",
         2: "Parameters parameters",
         3: "bool is_training",
         4: "int32 command",
     },
-    "BrainOrders": {1: "string name", 2: "Actions actions"},
+    "BrainInput": {1: "string name", 2: "Actions actions"},
     "Actions": {1: "Action[] entries"},
     "Action": {1: "float[] values"},
 }
@@ -92,10 +96,146 @@ def _build_classes(*names: str) -> list[Any]:
 Envelope, FirstBrain, Brain = _build_classes("Envelope", "FirstBrain", "Brain")
 
 
-_SPARE_REMEMBERED = 1024
+def legacy_version(version: str) -> int | None:
+    match = re.fullmatch(r"API-([4-9]|10)", version)
+    return int(match[1]) if match else None
+
+
+class LegacyProtocol:
+    envelope = Envelope
+    listens_only_at_reset = True
+
+    def __init__(
+        self,
+        version: int,
+        worker: int,
+        launch: int,
+        seed: int,
+        settings: EnvSettings,
+        config: PlayerConfig,
+    ) -> None:
+        self.scene_ended = False
+        self._version = version
+        self._worker, self._launch, self._seed = worker, launch, seed
+        self._settings = settings
+        self._config = config
+        self._brains: dict[str, Any] = {}  # those that we control
+        self._readers: dict[str, BrainReader] = {}
+        self._declared: list[str] = []  # the scene's parameters
+        self._generators: dict[int, np.random.Generator] = {}  # by seed
+        self._warnings: set[str] = set()
+
+    def spec(self, name: str) -> Spec:
+        return self._readers[name].spec
+
+    def handshake(self, output: Any) -> bytes:
+        initialization = output.rl_initialization_output
+        kind = FirstBrain if self._version == 4 else Brain
+        try:
+            brains = list(map(kind.FromString, initialization.brains))
+        except DecodeError as error:
+            raise RunError(
+                f"The game says that it uses ML-Agents API-{self._version}, but it describes its "
+                "brains in another form. Rebuild it with an unmodified ML-Agents package."
+            ) from error
+        control = _EXTERNAL if self._version <= 5 else 1
+        self._brains = {brain.name: brain for brain in brains if brain.control == control}
+        if not self._brains:
+            raise InputError(
+                f"None of the scene's brains ({', '.join(brain.name for brain in brains)}) takes "
+                "a trainer's actions. Set its type to External, or tick Control in the Academy."
+            )
+        self._declared = [entry.name for entry in initialization.parameters.entries]
+        self._warn_of_what_it_lacks()
+        reply = self._reply()
+        reply.unity_input.rl_initialization_input.seed = self._seed
+        reply.unity_input.rl_initialization_input.SetInParent()
+        return reply.SerializeToString()
+
+    def decode(self, output: Any) -> dict[str, Steps]:
+        self.scene_ended = output.rl_output.global_done
+        decoded = {}
+        for brain in sorted(output.rl_output.brains, key=lambda each: each.name):
+            name, entries = brain.name, brain.agents.entries
+            if name not in self._brains or not entries:
+                continue
+            try:
+                if name not in self._readers:
+                    stream = self._launch * STREAMS_PER_LAUNCH + len(self._readers)
+                    reader = BrainReader(self._brains[name], entries[0], self._worker, stream)
+                    self._readers[name] = reader
+                decoded[name] = self._readers[name].read(entries, self.scene_ended)
+            except MalformedEntryError as error:
+                raise RunError(
+                    f"Player {self._worker}, brain '{name}': {error}. Give all the agents of a "
+                    "brain the observations that it declares, and rebuild."
+                ) from error
+        return decoded
+
+    def encode(self, actions: Mapping[str, Actions]) -> bytes:
+        if self.scene_ended:
+            return self.reset()
+        reply = self._reply()
+        rl_input = reply.unity_input.rl_input
+        rl_input.SetInParent()
+        for name, batch in actions.items():
+            entries = rl_input.brains.add(name=name).actions.entries
+            for row in np.hstack([batch.continuous.clip(-1, 1), batch.discrete]).tolist():
+                entries.add(values=row)
+        return reply.SerializeToString()
+
+    def reset(self) -> bytes:
+        reply = self._reply()
+        rl_input = reply.unity_input.rl_input
+        rl_input.command = RESET
+        rl_input.is_training = self._config.engine.time_scale > 1
+        rl_input.parameters.SetInParent()
+        for name, sampler in self._config.parameters.items():
+            if name in self._declared:
+                rl_input.parameters.entries.add(name=name, value=self._draw(name, sampler))
+            else:
+                declared = ", ".join(self._declared) or "none"
+                self._warn(f"has no parameter '{name}'. Its parameters are: {declared}")
+        return reply.SerializeToString()
+
+    def _reply(self) -> Any:
+        return self.envelope(header={"status": STATUS_CONTINUE})
+
+    def _draw(self, name: str, sampler: Sampler) -> float:
+        given = sampler.sampler_parameters
+        if sampler.sampler_type == "constant":
+            return given.value
+        self._warn(f"cannot draw random values, so '{name}' changes only when the scene is reset")
+        seed = self._seed if given.seed < 0 else given.seed
+        random = self._generators.setdefault(seed, np.random.default_rng(seed))
+        if sampler.sampler_type == "gaussian":
+            return random.normal(given.mean, given.st_dev)
+        is_single = sampler.sampler_type == "uniform"
+        ranges = np.array([(given.min_value, given.max_value)] if is_single else given.intervals)
+        widths = ranges[:, 1] - ranges[:, 0]
+        low, high = random.choice(ranges, p=widths / widths.sum() if widths.any() else None)
+        return random.uniform(low, high)
+
+    def _warn_of_what_it_lacks(self) -> None:
+        settings, engine = self._settings, self._settings.engine
+        screen = "width", "height", "quality_level", "target_frame_rate", "capture_frame_rate"
+        keys = [*settings.idle(True, "", "num_areas")]
+        if engine.time_scale > 1:  # 1 chooses the build's own settings for watching
+            keys += (f"engine.{key}" for key in engine.idle(True, "", "time_scale", *screen))
+        if self._config.channels:
+            keys.append("side_channels")
+        if keys:
+            self._warn(f"is too old for these settings, so they have no effect: {', '.join(keys)}")
+
+    def _warn(self, problem: str) -> None:
+        if self._worker == self._launch == 0 and problem not in self._warnings:
+            self._warnings.add(problem)
+            logger.warning("This build (ML-Agents API-%d) %s.", self._version, problem)
 
 
 class BrainReader:
+    """The entries of one brain, which is what those releases call a behaviour."""
+
     def __init__(self, brain: Any, first_entry: Any, worker: int, stream: int) -> None:
         sensors = [
             Sensor(f"Camera{number}", (1 if each.is_grey else 3, each.height, each.width), "uint8")
@@ -139,7 +279,7 @@ class BrainReader:
         steps.forbidden[steps.ended] = False
         steps.keys[:] = agent_keys(self._worker, self._stream, steps.keys)
 
-        if len(self._previous) > len(ids) + _SPARE_REMEMBERED:  # destroyed agents say no goodbye
+        if len(self._previous) > len(ids) + _SPARE_REMEMBERED:  # destroyed agents send no ending
             self._previous.clear()
         self._previous.update((key, (sent, row)) for row, key in enumerate(ids))
         return steps
@@ -176,140 +316,3 @@ class BrainReader:
             group_ids=np.zeros(count, np.int32),
             group_rewards=np.zeros(count, np.float32),
         )
-
-
-_EXTERNAL = 2  # the brain type that a trainer controls. From API-6 on, a flag says so.
-
-
-def legacy_version(version: str) -> int | None:
-    match = re.fullmatch(r"API-([4-9]|10)", version)
-    return int(match[1]) if match else None
-
-
-class LegacyDialect:
-    envelope = Envelope
-    listens_only_at_reset = True
-
-    def __init__(
-        self,
-        version: int,
-        worker: int,
-        launch: int,
-        seed: int,
-        settings: EnvSettings,
-        briefing: PlayerConfig,
-    ) -> None:
-        self.scene_ended = False
-        self._version = version
-        self._worker, self._launch, self._seed = worker, launch, seed
-        self._settings = settings
-        self._briefing = briefing
-        self._brains: dict[str, Any] = {}  # those that we control
-        self._readers: dict[str, BrainReader] = {}
-        self._declared: list[str] = []  # the scene's parameters
-        self._generators: dict[int, np.random.Generator] = {}  # by seed
-        self._warnings: set[str] = set()
-
-    def spec(self, name: str) -> Spec:
-        return self._readers[name].spec
-
-    def greet(self, output: Any) -> bytes:
-        hello = output.rl_initialization_output
-        kind = FirstBrain if self._version == 4 else Brain
-        try:
-            brains = list(map(kind.FromString, hello.brains))
-        except DecodeError as error:
-            raise RunError(f"The player's brains are not those of API-{self._version}.") from error
-        control = _EXTERNAL if self._version <= 5 else 1
-        self._brains = {brain.name: brain for brain in brains if brain.control == control}
-        if not self._brains:
-            raise InputError(
-                f"None of the scene's brains ({', '.join(brain.name for brain in brains)}) takes "
-                "a trainer's actions. Set its type to External, or tick Control in the Academy."
-            )
-        self._declared = [entry.name for entry in hello.parameters.entries]
-        self._warn_of_what_it_lacks()
-        reply = self._reply()
-        reply.unity_input.rl_initialization_input.seed = self._seed
-        reply.unity_input.rl_initialization_input.SetInParent()
-        return reply.SerializeToString()
-
-    def decode(self, output: Any) -> dict[str, Steps]:
-        self.scene_ended = output.rl_output.global_done
-        decoded = {}
-        for report in sorted(output.rl_output.brains, key=lambda each: each.name):
-            name, entries = report.name, report.agents.entries
-            if name not in self._brains or not entries:
-                continue
-            try:
-                if name not in self._readers:
-                    stream = self._launch * STREAMS_PER_LAUNCH + len(self._readers)
-                    reader = BrainReader(self._brains[name], entries[0], self._worker, stream)
-                    self._readers[name] = reader
-                decoded[name] = self._readers[name].read(entries, self.scene_ended)
-            except MalformedEntryError as error:
-                raise RunError(
-                    f"Player {self._worker}, brain '{name}': {error}. Give all the agents of a "
-                    "brain the observations that it declares, and rebuild."
-                ) from error
-        return decoded
-
-    def encode(self, actions: Mapping[str, Actions]) -> bytes:
-        if self.scene_ended:
-            return self.reset()
-        reply = self._reply()
-        orders = reply.unity_input.rl_input
-        orders.SetInParent()
-        for name, batch in actions.items():
-            entries = orders.brains.add(name=name).actions.entries
-            for row in np.hstack([batch.continuous.clip(-1, 1), batch.discrete]).tolist():
-                entries.add(values=row)
-        return reply.SerializeToString()
-
-    def reset(self) -> bytes:
-        reply = self._reply()
-        orders = reply.unity_input.rl_input
-        orders.command = RESET
-        orders.is_training = self._briefing.engine.time_scale > 1
-        orders.parameters.SetInParent()
-        for name, sampler in self._briefing.parameters.items():
-            if name in self._declared:
-                orders.parameters.entries.add(name=name, value=self._draw(name, sampler))
-            else:
-                declared = ", ".join(self._declared) or "none"
-                self._warn(f"has no parameter '{name}'. Its parameters are: {declared}")
-        return reply.SerializeToString()
-
-    def _reply(self) -> Any:
-        return self.envelope(header={"status": STATUS_CONTINUE})
-
-    def _draw(self, name: str, sampler: Sampler) -> float:
-        given = sampler.sampler_parameters
-        if sampler.sampler_type == "constant":
-            return given.value
-        self._warn(f"cannot sample, so '{name}' is drawn only when the whole scene is reset")
-        seed = self._seed if given.seed < 0 else given.seed
-        random = self._generators.setdefault(seed, np.random.default_rng(seed))
-        if sampler.sampler_type == "gaussian":
-            return random.normal(given.mean, given.st_dev)
-        is_single = sampler.sampler_type == "uniform"
-        ranges = np.array([(given.min_value, given.max_value)] if is_single else given.intervals)
-        widths = ranges[:, 1] - ranges[:, 0]
-        low, high = random.choice(ranges, p=widths / widths.sum() if widths.any() else None)
-        return random.uniform(low, high)
-
-    def _warn_of_what_it_lacks(self) -> None:
-        settings, engine = self._settings, self._settings.engine
-        screen = "width", "height", "quality_level", "target_frame_rate", "capture_frame_rate"
-        keys = [*settings.idle(True, "", "num_areas")]
-        if engine.time_scale > 1:  # 1 chooses the build's own settings for watching
-            keys += (f"engine.{key}" for key in engine.idle(True, "", "time_scale", *screen))
-        if self._briefing.channels:
-            keys.append("side_channels")
-        if keys:
-            self._warn(f"cannot be told {', '.join(keys)}")
-
-    def _warn(self, problem: str) -> None:
-        if self._worker == self._launch == 0 and problem not in self._warnings:
-            self._warnings.add(problem)
-            logger.warning("This API-%d build %s.", self._version, problem)

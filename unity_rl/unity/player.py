@@ -1,4 +1,4 @@
-"""The trainer's side of the conversation with one player."""
+"""One running copy of the game, as the trainer sees it: its handshake, calls and timeouts."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -8,10 +8,10 @@ from google.protobuf.message import DecodeError
 from unity_rl.errors import PlayerError, PlayerQuitError, StoppedError
 from unity_rl.settings.run import EnvSettings
 from unity_rl.types import Actions, Statistic, Steps
-from unity_rl.unity import messages
-from unity_rl.unity.dialects import Dialect, ModernDialect, PlayerConfig
-from unity_rl.unity.legacy import LegacyDialect, legacy_version
+from unity_rl.unity.codec import STATUS_CONTINUE
+from unity_rl.unity.legacy import LegacyProtocol, legacy_version
 from unity_rl.unity.process import PlayerProcess
+from unity_rl.unity.protocol import ModernProtocol, PlayerConfig, WireProtocol
 from unity_rl.unity.server import PlayerServer
 from unity_rl.unity.side_channels import read_statistics
 
@@ -28,19 +28,19 @@ class Player:
         port: int | None,
         seed: int,
         settings: EnvSettings,
-        briefing: PlayerConfig,
+        config: PlayerConfig,
         deliver: Callable[["Player", bytes], None],
         report: Callable[[list[Statistic]], None],
     ) -> None:
         self.index = index
         self.launch = launch
-        self.dialect: Dialect = ModernDialect(index, launch, seed, settings, briefing)
+        self.protocol: WireProtocol = ModernProtocol(index, launch, seed, settings, config)
         self.process: PlayerProcess | None = None  # stays None for the Editor
-        self.holds_call = False
+        self.holds_call = False  # it is waiting for actions or a reset
         self.has_decided = False
         self._seed = seed
         self._settings = settings
-        self._briefing = briefing
+        self._config = config
         self._report = report
         self._calls = 0
         self._silent_seconds = 0.0
@@ -62,21 +62,21 @@ class Player:
 
     def receive(self, request: bytes) -> dict[str, Steps] | None:
         """The entries in a call, or None if it was part of the handshake."""
-        output = self._open(request)
+        output = self._parse(request)
         self._calls += 1
         self._silent_seconds = 0.0
         if self._calls == 1:
             if version := legacy_version(output.rl_initialization_output.communication_version):
-                known = self.index, self.launch, self._seed, self._settings, self._briefing
-                self.dialect = LegacyDialect(version, *known)
-                output = self._open(request)
-            self.server.reply(self.dialect.greet(output))
+                known = self.index, self.launch, self._seed, self._settings, self._config
+                self.protocol = LegacyProtocol(version, *known)
+                output = self._parse(request)
+            self.server.reply(self.protocol.handshake(output))
             self._seconds_without_decision = 0.0
             return None
-        decoded = self.dialect.decode(output)
+        decoded = self.protocol.decode(output)
         if frames := output.rl_output.side_channel:
             self._report(read_statistics(frames))
-            self._briefing.channels.deliver(frames)
+            self._config.channels.deliver(frames)
         if self._calls == 2:
             self.reset()
             return None
@@ -85,16 +85,16 @@ class Player:
             self.has_decided = True
             self._seconds_without_decision = 0.0
         elif self._seconds_without_decision > self._settings.timeout_wait:
-            raise self._no_decision()
+            raise self._no_decision_error()
         return decoded
 
     def send(self, actions: Mapping[str, Actions]) -> None:
         self.holds_call = False
-        self.server.reply(self.dialect.encode(actions))
+        self.server.reply(self.protocol.encode(actions))
 
     def reset(self) -> None:
         self.holds_call = False
-        self.server.reply(self.dialect.reset())
+        self.server.reply(self.protocol.reset())
 
     def add_wait(self, seconds: float) -> None:
         self._silent_seconds += seconds
@@ -103,7 +103,7 @@ class Player:
     def check_health(self) -> None:
         if self.process and (ending := self.process.exit_description()):
             when = "before it connected" if self._calls == 0 else "while connected"
-            raise self._failure(f"{ending} {when}.")
+            raise self._error(f"{ending} {when}.")
         if self._silent_seconds < self._settings.timeout_wait:
             return
         if self._calls == 0:
@@ -112,47 +112,47 @@ class Player:
                 if self.process
                 else f"Press Play in the Editor, with its ML-Agents port set to {self.server.port}"
             )
-            raise self._timeout("never connected", advice)
+            raise self._timeout_error("never connected", advice)
         if not self.has_decided:
-            raise self._no_decision()
-        raise self._timeout(
+            raise self._no_decision_error()
+        raise self._timeout_error(
             "stopped answering", "It is frozen or paused, or its agents no longer ask for decisions"
         )
 
-    def _open(self, request: bytes) -> Any:
+    def _parse(self, request: bytes) -> Any:
         try:
-            message = self.dialect.envelope.FromString(request)
+            message = self.protocol.envelope.FromString(request)
         except DecodeError as error:
-            raise self._failure("sent something that is not an ML-Agents message.") from error
-        if message.header.status != messages.STATUS_CONTINUE:
-            raise self._departure()
+            raise self._error("sent something that is not an ML-Agents message.") from error
+        if message.header.status != STATUS_CONTINUE:
+            raise self._quit_error()
         return message.unity_output
 
-    def _no_decision(self) -> PlayerError:
-        return self._timeout(
+    def _no_decision_error(self) -> PlayerError:
+        return self._timeout_error(
             "connected, but no agent asked for a decision",
             "Add a Decision Requester to the agent or call RequestDecision(), and set its "
             "Behavior Type to Default",
         )
 
-    def _departure(self) -> Exception:
-        self.server.dismiss()
+    def _quit_error(self) -> Exception:
+        self.server.tell_to_quit()
         if self.process is None:
             return StoppedError("Play mode was stopped in the Editor.")
         ending = self.process.exit_description(wait=_EXIT_WAIT_SECONDS)
-        return self._failure(
+        return self._error(
             f"closed the connection{f' and {ending}' if ending else ''}. "
             "Look for a call to Application.Quit, or a closed window.",
             PlayerQuitError,
         )
 
-    def _timeout(self, stage: str, advice: str) -> PlayerError:
-        return self._failure(
+    def _timeout_error(self, stage: str, advice: str) -> PlayerError:
+        return self._error(
             f"{stage} (waited {self._settings.timeout_wait:g} s). {advice}. "
             "If it only needs more time, raise --timeout-wait."
         )
 
-    def _failure(self, what: str, kind: type[PlayerError] = PlayerError) -> PlayerError:
+    def _error(self, what: str, kind: type[PlayerError] = PlayerError) -> PlayerError:
         if self.process is None:
             return kind(f"The Editor {what}")
         return kind(f"Player {self.index} {what}\n{self.process.log_tail()}")

@@ -1,4 +1,4 @@
-"""A player's operating-system process and its log."""
+"""A player's operating-system process, and its log, which is kept to a few megabytes."""
 
 import contextlib
 import logging
@@ -20,7 +20,7 @@ from unity_rl.unity.watchdog import Watchdog, detached, kill_tree
 
 logger = logging.getLogger(__name__)
 
-MOST_BYTES = 5 * 1024**2
+MAX_LOG_BYTES = 5 * 1024**2
 _START_BYTES = 1024**2
 _END_BYTES = 2 * 1024**2  # what is left of the end just after a cut
 _CUT = b"\n[unity-rl has cut the middle out of this log, to keep it from filling the disk.]\n"
@@ -28,6 +28,120 @@ _READ_BYTES = 64 * 1024
 _WATCH_SECONDS = 0.1
 _TAIL_LINES = 20
 _TAIL_BYTES = 4096
+_LAST_OUTPUT_SECONDS = 2.0  # something that the player started may keep its output open
+
+
+@dataclass(frozen=True)
+class Launch:
+    """How to start a player."""
+
+    program: Sequence[str]
+    user_arguments: Sequence[str]
+    graphics: bool
+    variables: Mapping[str, str] = field(default_factory=dict)  # added to its environment
+
+
+class PlayerProcess:
+    def __init__(self, launch: Launch, port: int, log: Path, watchdog: Watchdog) -> None:
+        self.has_graphics = launch.graphics
+        command = [*launch.program]
+        if not launch.graphics:
+            command += ["-nographics", "-batchmode"]
+        command += ["--mlagents-port", str(port)]
+        if not any(each.partition("=")[0] == "--port" for each in launch.user_arguments):
+            command += ["--port", str(port)]  # what builds up to API-10 look for
+        lowered = [argument.lower() for argument in launch.user_arguments]
+        self._log = log = log.absolute()
+        self._own_log: Path | None = None  # a file that the player writes itself
+        if "-logfile" in lowered[:-1]:
+            chosen = launch.user_arguments[lowered.index("-logfile") + 1]
+            self._own_log = None if chosen in ("-", "/dev/stdout") else Path(chosen)
+        elif argument := standard_output_argument(Path(command[0])):
+            command += ["-logFile", argument]
+        else:
+            log.unlink(missing_ok=True)  # it may be a link
+            self._own_log = log
+            command += ["-logFile", str(log)]
+        command += launch.user_arguments
+
+        self._watchdog = watchdog
+        try:
+            self._process = psutil.Popen(
+                command,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                bufsize=0,
+                env=_environment(launch),
+                **detached(),
+            )
+        except OSError as error:
+            raise InputError(
+                f"Cannot start {command[0]}: {error.strerror}. Check that it is a complete "
+                "Unity build for this operating system and processor."
+            ) from error
+        watchdog.watch(self._process.pid)
+        # The loader and the crash handler write to the console, before and after Unity's own log.
+        console = log.with_suffix(".out") if self._own_log else log
+        self._console = LogWriter(self._process.stdout, console)
+        self._trimmer = LogTrimmer(log) if self._own_log == log else None
+
+    def exit_description(self, wait: float = 0.0) -> str | None:
+        """How the process ended, or None while it runs."""
+        code = self._process.poll()
+        if code is None and wait:
+            with contextlib.suppress(psutil.TimeoutExpired):
+                code = self._process.wait(wait)
+        if code is None:
+            return None
+        if code < 0:
+            names = {member.value: member.name for member in signal.Signals}
+            return f"was killed by signal {-code} ({names.get(-code, 'unnamed')})"
+        return f"exited with code {code}" + (f" (0x{code:X})" if code > 255 else "")
+
+    def log_tail(self) -> str:
+        if self._process.poll() is not None:
+            self._console.wait(_LAST_OUTPUT_SECONDS)
+        tails = [(self._own_log, _read_tail(self._own_log))] if self._own_log else []
+        tails.append((self._console.path, self._console.tail()))
+        shown = [f"The end of {path}:\n{tail}" for path, tail in tails if tail]
+        return "\n".join(shown) or f"It wrote nothing to {self._own_log or self._log}."
+
+    def set_log_aside(self) -> Path | None:
+        """Keep a closed player's log from the next launch, which would overwrite it."""
+        kept = self._log.with_stem(f"{self._log.stem}-failed")
+        if self._own_log:
+            with contextlib.suppress(OSError):
+                self._console.path.replace(kept.with_suffix(".out"))
+        try:
+            if self._own_log and self._own_log != self._log:  # the user's file stays where it is
+                LogWriter(self._own_log.open("rb"), kept).wait()
+            else:
+                self._log.replace(kept)
+        except OSError:
+            return None
+        return kept
+
+    def close(self, grace: float) -> None:
+        self.exit_description(wait=grace)
+        kill_tree(self._process)
+        self.exit_description(wait=5.0)
+        self._watchdog.release(self._process.pid)
+        self._console.wait(_LAST_OUTPUT_SECONDS)
+        with contextlib.suppress(OSError):
+            if self._own_log and self._console.path.stat().st_size == 0:
+                self._console.path.unlink()
+        if self._trimmer:
+            self._trimmer.close()
+
+
+def _environment(launch: Launch) -> dict[str, str]:
+    # gRPC honours http_proxy even for localhost, which would send the player astray.
+    # Its older releases read only no_proxy.
+    loopback = "localhost,127.0.0.1,::1"
+    no_proxy = ",".join(filter(None, [os.environ.get("no_proxy"), loopback]))
+    environment = os.environ | {"no_grpc_proxy": loopback, "no_proxy": no_proxy}
+    return {**environment, **launch.variables}
 
 
 def standard_output_argument(program: Path, platform: str = sys.platform) -> str | None:
@@ -58,9 +172,9 @@ def create_log(path: Path) -> BinaryIO:
     return path.open("x+b", buffering=0)
 
 
-def shorten(file: BinaryIO) -> None:
-    """Cut the middle out of one that is too long, and go to its end."""
-    if file.seek(0, os.SEEK_END) > MOST_BYTES:
+def shorten_log(file: BinaryIO) -> None:
+    """Cut the middle out of a log that is too long, and go to its end."""
+    if file.seek(0, os.SEEK_END) > MAX_LOG_BYTES:
         file.seek(-_END_BYTES, os.SEEK_END)
         _, gap, end = file.read().rpartition(b"\0")
         if gap:  # which a writer left by going on at its old position after the last cut
@@ -81,7 +195,9 @@ class LogWriter:
         try:
             self._file = create_log(path)
         except OSError as error:
-            logger.warning("Cannot write %s: %s. The player runs without it.", path, error.strerror)
+            logger.warning(
+                "Cannot write %s: %s. The player runs with no log.", path, error.strerror
+            )
         self._thread = threading.Thread(target=self._copy, args=(source,), daemon=True)
         self._thread.start()
 
@@ -98,7 +214,7 @@ class LogWriter:
                 if self._file:
                     with contextlib.suppress(OSError):  # a player whose pipe is not read freezes
                         self._file.write(chunk)
-                        shorten(self._file)
+                        shorten_log(self._file)
 
 
 class LogTrimmer:
@@ -119,15 +235,15 @@ class LogTrimmer:
     def _watch(self) -> None:
         while sys.platform != "win32" and not self._is_closed.wait(_WATCH_SECONDS):
             with contextlib.suppress(OSError):
-                if 512 * self._path.stat().st_blocks > MOST_BYTES:
+                if 512 * self._path.stat().st_blocks > MAX_LOG_BYTES:
                     self._cut()
 
     def _cut(self) -> None:
         with contextlib.suppress(OSError), self._path.open("r+b") as file:
-            shorten(file)
+            shorten_log(file)
 
 
-def read_tail(path: Path) -> str:
+def _read_tail(path: Path) -> str:
     try:
         with path.open("rb") as file:
             file.seek(max(0, path.stat().st_size - _TAIL_BYTES))
@@ -139,119 +255,3 @@ def read_tail(path: Path) -> str:
 def _last_lines(content: bytes) -> str:
     lines = content.replace(b"\0", b"").decode(errors="replace").splitlines()
     return "\n".join([f"    {line}" for line in lines if line.strip()][-_TAIL_LINES:])
-
-
-_LAST_OUTPUT_SECONDS = 2.0  # something that the player started may keep its output open
-
-
-@dataclass(frozen=True)
-class Launch:
-    """How to start a player."""
-
-    program: Sequence[str]
-    user_arguments: Sequence[str]
-    graphics: bool
-    variables: Mapping[str, str] = field(default_factory=dict)  # added to its environment
-
-
-class PlayerProcess:
-    def __init__(self, launch: Launch, port: int, log: Path, guardian: Watchdog) -> None:
-        self.has_graphics = launch.graphics
-        command = [*launch.program]
-        if not launch.graphics:
-            command += ["-nographics", "-batchmode"]
-        command += ["--mlagents-port", str(port)]
-        if not any(each.partition("=")[0] == "--port" for each in launch.user_arguments):
-            command += ["--port", str(port)]  # what builds up to API-10 look for
-        lowered = [argument.lower() for argument in launch.user_arguments]
-        self._log = log = log.absolute()
-        self._own_log: Path | None = None  # a file that the player writes itself
-        if "-logfile" in lowered[:-1]:
-            chosen = launch.user_arguments[lowered.index("-logfile") + 1]
-            self._own_log = None if chosen in ("-", "/dev/stdout") else Path(chosen)
-        elif argument := standard_output_argument(Path(command[0])):
-            command += ["-logFile", argument]
-        else:
-            log.unlink(missing_ok=True)  # it may be a link
-            self._own_log = log
-            command += ["-logFile", str(log)]
-        command += launch.user_arguments
-
-        self._guardian = guardian
-        try:
-            self._process = psutil.Popen(
-                command,
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                bufsize=0,
-                env=_environment(launch),
-                **detached(),
-            )
-        except OSError as error:
-            raise InputError(
-                f"Cannot start {command[0]}: {error.strerror}. Check that it is a complete "
-                "Unity build for this operating system and processor."
-            ) from error
-        guardian.watch(self._process.pid)
-        # The loader and the crash handler write to the console, before and after Unity's own log.
-        console = log.with_suffix(".out") if self._own_log else log
-        self._console = LogWriter(self._process.stdout, console)
-        self._trimmer = LogTrimmer(log) if self._own_log == log else None
-
-    def exit_description(self, wait: float = 0.0) -> str | None:
-        """How the process ended, or None while it runs."""
-        code = self._process.poll()
-        if code is None and wait:
-            with contextlib.suppress(psutil.TimeoutExpired):
-                code = self._process.wait(wait)
-        if code is None:
-            return None
-        if code < 0:
-            names = {member.value: member.name for member in signal.Signals}
-            return f"was killed by signal {-code} ({names.get(-code, 'unnamed')})"
-        return f"exited with code {code}" + (f" (0x{code:X})" if code > 255 else "")
-
-    def log_tail(self) -> str:
-        if self._process.poll() is not None:
-            self._console.wait(_LAST_OUTPUT_SECONDS)
-        tails = [(self._own_log, read_tail(self._own_log))] if self._own_log else []
-        tails.append((self._console.path, self._console.tail()))
-        shown = [f"The end of {path}:\n{tail}" for path, tail in tails if tail]
-        return "\n".join(shown) or f"It wrote nothing to {self._own_log or self._log}."
-
-    def set_log_aside(self) -> Path | None:
-        """Keep a closed player's log from the next launch, which would overwrite it."""
-        kept = self._log.with_stem(f"{self._log.stem}-failed")
-        if self._own_log:
-            with contextlib.suppress(OSError):
-                self._console.path.replace(kept.with_suffix(".out"))
-        try:
-            if self._own_log and self._own_log != self._log:  # the user's file stays where it is
-                LogWriter(self._own_log.open("rb"), kept).wait()
-            else:
-                self._log.replace(kept)
-        except OSError:
-            return None
-        return kept
-
-    def close(self, grace: float) -> None:
-        self.exit_description(wait=grace)
-        kill_tree(self._process)
-        self.exit_description(wait=5.0)
-        self._guardian.release(self._process.pid)
-        self._console.wait(_LAST_OUTPUT_SECONDS)
-        with contextlib.suppress(OSError):
-            if self._own_log and self._console.path.stat().st_size == 0:
-                self._console.path.unlink()
-        if self._trimmer:
-            self._trimmer.close()
-
-
-def _environment(launch: Launch) -> dict[str, str]:
-    # gRPC honours http_proxy even for localhost, which would send the player astray.
-    # Its older releases read only no_proxy.
-    loopback = "localhost,127.0.0.1,::1"
-    no_proxy = ",".join(filter(None, [os.environ.get("no_proxy"), loopback]))
-    environment = os.environ | {"no_grpc_proxy": loopback, "no_proxy": no_proxy}
-    return {**environment, **launch.variables}

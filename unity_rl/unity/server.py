@@ -1,4 +1,4 @@
-"""The gRPC endpoint that one player dials."""
+"""The gRPC server that one player connects to."""
 
 import contextlib
 import os
@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from queue import SimpleQueue
 
 from unity_rl.errors import InputError, RunError
-from unity_rl.unity import messages
+from unity_rl.unity.codec import STATUS_CLOSE, Envelope
 
 # gRPC reads these when it loads. Its fork handlers and its own log lines only add noise when a
 # player is launched or a port is taken.
@@ -28,12 +28,16 @@ _OPTIONS = (
 )
 _FREE_PORT_ATTEMPTS = 20
 _LONGEST_SENDING_SECONDS = 0.002
+_CLOSE_REPLY = Envelope(header={"status": STATUS_CLOSE}).SerializeToString()
+
+_open_servers: weakref.WeakSet["PlayerServer"] = weakref.WeakSet()
+_serving_processes: list[int] = []  # the one that started gRPC's threads, once it has
 
 
 class PlayerServer:
     """Hands each call's bytes to ``deliver`` and holds the call until ``reply``.
 
-    It listens on both loopback addresses, because the player dials ``localhost`` and would
+    It listens on both loopback addresses, because the player calls ``localhost`` and would
     otherwise reach whatever else holds the same port on the other one.
     """
 
@@ -46,7 +50,7 @@ class PlayerServer:
         self._sent = threading.Event()
         self._peer: str | None = None
         self._closing = False
-        self._executor = ThreadPoolExecutor(2, "unity-rl-player")  # one to turn strangers away
+        self._executor = ThreadPoolExecutor(2, "unity-rl-player")  # one refuses other callers
         self._server, self.port = self._listen_on(port) if port else self._listen_on_free_port()
         _open_servers.add(self)
 
@@ -55,23 +59,23 @@ class PlayerServer:
         self._sent.clear()
         self._replies.put(message)
 
-    def let_reply_leave(self) -> None:
-        """gRPC's thread needs the interpreter to send it. Busy, the caller would keep that."""
+    def wait_until_sent(self) -> None:
+        """gRPC's thread needs the GIL to send it, which a busy caller would keep."""
         self._sent.wait(_LONGEST_SENDING_SECONDS)
 
-    def dismiss(self) -> None:
+    def tell_to_quit(self) -> None:
         """Answer the call that is held, and any later one, by telling the player to quit."""
         self._closing = True
-        self._replies.put(messages.close_reply())
+        self._replies.put(_CLOSE_REPLY)
 
     def close(self) -> None:
-        self.dismiss()
+        self.tell_to_quit()
         self._server.stop(grace=0.5).wait()
         self._executor.shutdown()
 
     def _exchange(self, request: bytes, context: grpc.ServicerContext) -> bytes:
         if self._closing:
-            return messages.close_reply()
+            return _CLOSE_REPLY
         if not self._is_our_player(request, context.peer()):
             context.abort(grpc.StatusCode.ALREADY_EXISTS, "This port already has its player.")
         self._deliver(request)
@@ -85,7 +89,7 @@ class PlayerServer:
         """The first caller is ours. It may reconnect, but it never shakes hands twice."""
         with self._lock:
             if peer != self._peer and self._peer is not None:
-                output = messages.Envelope.FromString(request).unity_output
+                output = Envelope.FromString(request).unity_output
                 if output.rl_initialization_output.communication_version:
                     return False
             self._peer = peer
@@ -105,7 +109,10 @@ class PlayerServer:
         for _ in range(_FREE_PORT_ATTEMPTS):
             if bound := self._bind(0):
                 return bound
-        raise RunError("Cannot listen on any loopback port. Check the firewall, and num_envs.")
+        raise RunError(
+            "Cannot open a port on this machine (127.0.0.1) for a player to connect to. Check that "
+            "the firewall allows that, or lower num_envs."
+        )
 
     def _bind(self, port: int) -> tuple[grpc.Server, int] | None:
         exchange = grpc.unary_unary_rpc_method_handler(self._exchange)
@@ -128,11 +135,6 @@ class PlayerServer:
         return server, port
 
 
-_open_servers: weakref.WeakSet[PlayerServer] = weakref.WeakSet()
-
-_serving_processes: list[int] = []  # the one that started gRPC's threads, once it has
-
-
 def refuse_forked_child() -> None:
     """A fork copies gRPC's state but not its threads, so the child would wait for ever."""
     if _serving_processes not in ([], [os.getpid()]):
@@ -144,13 +146,13 @@ def refuse_forked_child() -> None:
         )
 
 
-def _dismiss_all() -> None:
+def _tell_all_to_quit() -> None:
     for server in list(_open_servers):
-        server.dismiss()
+        server.tell_to_quit()
 
 
 # Python joins its threads before it runs atexit, so a call still held would keep it from exiting.
-threading._register_atexit(_dismiss_all)  # type: ignore[attr-defined]
+threading._register_atexit(_tell_all_to_quit)  # type: ignore[attr-defined]
 
 
 def _has_listener(port: int) -> bool:

@@ -1,4 +1,4 @@
-"""A user's side channels, connected to any number of players."""
+"""Side channels: messages that travel beside the steps, between Python and every player."""
 
 import contextlib
 import itertools
@@ -20,21 +20,6 @@ from unity_rl.types import Statistic
 logger = logging.getLogger(__name__)
 
 _AGGREGATIONS: Final = ("mean", "latest", "sum", "histogram")
-
-
-def read_statistics(frames: bytes) -> list[Statistic]:
-    """Other channels and malformed messages are skipped."""
-    statistics = []
-    for payload in (each for key, each in split_frames(frames) if key == STATISTICS_CHANNEL):
-        with contextlib.suppress(struct.error, IndexError):
-            length = min(struct.unpack_from("<I", payload)[0], len(payload))
-            name, value, kind = struct.unpack_from(f"<{length}sfI", payload, 4)
-            if name:
-                text = name.decode(errors="replace")
-                statistics.append(Statistic(text, value, _AGGREGATIONS[kind]))
-    return statistics
-
-
 STATISTICS_CHANNEL = uuid.UUID("a1d8f7b7-cec8-50f9-b78b-d3e165a78520").bytes_le
 _FRAME_HEADER = struct.Struct("<16sI")
 _MOST_WARNINGS = 10
@@ -51,7 +36,7 @@ class Outbox:
 
 
 class SideChannelRouter:
-    """A queued message goes to every player, and a channel hears them all.
+    """A queued message goes to every player, and a channel receives from them all.
 
     A player that starts late or again gets the earlier messages in their order, but only the
     latest value of each property and parameter.
@@ -72,7 +57,7 @@ class SideChannelRouter:
         # Their messages begin with the name of the value that they set.
         self._keyed = {key for key, each in self._channels.items() if isinstance(each, kinds)}
         self._outboxes: weakref.WeakSet[Outbox] = weakref.WeakSet()
-        self._standing: dict[Hashable, bytes] = {}
+        self._history: dict[Hashable, bytes] = {}  # what a player that starts now is sent
         self._numbers = itertools.count()  # the keys there of messages that set no named value
         self._recent: dict[bytes, deque[int]] = defaultdict(deque)  # by channel
         self._recent_bytes: Counter[bytes] = Counter()
@@ -87,11 +72,11 @@ class SideChannelRouter:
         for key in [key for key, has_warned in self._has_dropped.items() if not has_warned]:
             self._has_dropped[key] = True
             logger.warning(
-                "Side channel %s has sent too much to repeat it all. A player that starts now gets "
-                "what was queued before the first reset, and the last %d messages.",
+                "Side channel %s has sent too many messages to repeat them all. A player that "
+                "starts now gets those from before the first reset, and the last %d messages.",
                 *(uuid.UUID(bytes_le=key), len(self._recent[key])),
             )
-        outbox = Outbox(self._standing.values())
+        outbox = Outbox(self._history.values())
         self._outboxes.add(outbox)
         return outbox
 
@@ -107,7 +92,7 @@ class SideChannelRouter:
     def deliver(self, frames: bytes) -> None:
         for key, payload in split_frames(frames):
             if key in self._channels:
-                _hand_over(self._channels[key], payload)
+                _call_channel(self._channels[key], payload)
             elif key not in self._unknown and len(self._unknown) <= _MOST_WARNINGS:
                 self._unknown.add(key)
                 logger.warning(
@@ -116,52 +101,52 @@ class SideChannelRouter:
                     uuid.UUID(bytes_le=key),
                 )
 
-    def relay(self) -> "Relay":
-        return Relay(self._keyed, bool(self))
+    def for_actor(self) -> "RemoteRouter":
+        return RemoteRouter(self._keyed, bool(self))
 
     def _post(self, key: bytes, payload: bytes) -> None:
         frame = _FRAME_HEADER.pack(key, len(payload)) + payload
         for outbox in self._outboxes:
             outbox.frames.append(frame)
         if key in self._keyed:
-            self._standing[key, IncomingMessage(payload).read_string()] = frame
+            self._history[key, IncomingMessage(payload).read_string()] = frame
             return
         number = next(self._numbers)
-        self._standing[number] = frame
+        self._history[number] = frame
         if self.is_opening:
             return
         recent, sizes = self._recent[key], self._recent_bytes
         recent.append(number)
         sizes[key] += len(frame)
         while len(recent) > (_MOST_KEPT_MESSAGES if sizes[key] <= _MOST_KEPT_BYTES else 1):
-            sizes[key] -= len(self._standing.pop(recent.popleft()))
+            sizes[key] -= len(self._history.pop(recent.popleft()))
             self._has_dropped.setdefault(key, False)
 
 
-class Relay(SideChannelRouter):
-    """Stands in for a switchboard on another machine."""
+class RemoteRouter(SideChannelRouter):
+    """A Ray actor's router. The channels stay with the trainer, and it passes their bytes on."""
 
     def __init__(self, keyed: set[bytes], has_channels: bool) -> None:
         super().__init__()
         self._keyed, self._has_channels = keyed, has_channels
-        self._heard: list[bytes] = []
+        self._received: list[bytes] = []
 
     def __bool__(self) -> bool:
         return self._has_channels
 
     def __reduce__(self) -> tuple[type, tuple[set[bytes], bool]]:
-        return Relay, (self._keyed, self._has_channels)
+        return RemoteRouter, (self._keyed, self._has_channels)
 
     def post(self, frames: bytes) -> None:
         for key, payload in split_frames(frames):
             self._post(key, payload)
 
     def deliver(self, frames: bytes) -> None:
-        self._heard.append(frames)
+        self._received.append(frames)
 
-    def take_heard(self) -> bytes:
-        heard, self._heard = self._heard, []
-        return b"".join(heard)
+    def take_received(self) -> bytes:
+        received, self._received = self._received, []
+        return b"".join(received)
 
 
 def split_frames(frames: bytes) -> Iterator[tuple[bytes, bytes]]:
@@ -174,7 +159,20 @@ def split_frames(frames: bytes) -> Iterator[tuple[bytes, bytes]]:
             yield channel, frames[position - size : position]
 
 
-def _hand_over(channel: SideChannel, payload: bytes) -> None:
+def read_statistics(frames: bytes) -> list[Statistic]:
+    """What Unity's ``StatsRecorder`` sent. Malformed messages are skipped."""
+    statistics = []
+    for payload in (each for key, each in split_frames(frames) if key == STATISTICS_CHANNEL):
+        with contextlib.suppress(struct.error, IndexError):
+            length = min(struct.unpack_from("<I", payload)[0], len(payload))
+            name, value, kind = struct.unpack_from(f"<{length}sfI", payload, 4)
+            if name:
+                text = name.decode(errors="replace")
+                statistics.append(Statistic(text, value, _AGGREGATIONS[kind]))
+    return statistics
+
+
+def _call_channel(channel: SideChannel, payload: bytes) -> None:
     try:
         channel.on_message_received(IncomingMessage(payload))
     except Exception as error:

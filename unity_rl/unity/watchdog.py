@@ -75,11 +75,11 @@ class Watchdog:
 
     def _write(self, line: str) -> None:
         assert self._process.stdin is not None
-        with contextlib.suppress(OSError):  # losing the guardian is no reason to lose the run
+        with contextlib.suppress(OSError):  # losing the watchdog is no reason to lose the run
             self._process.stdin.write(line.encode())
 
 
-def _stand_guard(trainer: int, folders: list[str]) -> None:
+def _watch_trainer(trainer: int, folders: list[str]) -> None:
     watched = {}
 
     def read() -> None:
@@ -102,5 +102,5 @@ def _stand_guard(trainer: int, folders: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    _stand_guard(int(sys.argv[1]), sys.argv[2:])
+    _watch_trainer(int(sys.argv[1]), sys.argv[2:])
     os._exit(0)  # the reader may still be waiting
