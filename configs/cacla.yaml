@@ -1,5 +1,5 @@
-# CACLA, for a scene it has never seen: add --env.
-# These are its defaults. docs/algorithms explains each; 'unity-rl check cacla' lists the rest.
+# CACLA, for your own scene: add --env.
+# These are its defaults. docs/reference.md explains each; 'unity-rl check cacla' lists the rest.
 max_steps: 1_000_000
 
 algorithm:

@@ -1,5 +1,5 @@
-# Deep Deterministic Policy Gradient, for a scene it has never seen: add --env.
-# These are its defaults. docs/algorithms explains each; 'unity-rl check ddpg' lists the rest.
+# Deep Deterministic Policy Gradient, for your own scene: add --env.
+# These are its defaults. docs/reference.md explains each; 'unity-rl check ddpg' lists the rest.
 max_steps: 1_000_000
 
 algorithm:

@@ -1,5 +1,5 @@
-# MA-POCA, for groups of agents in a scene it has never seen: add --env.
-# These are its defaults. docs/algorithms explains each; 'unity-rl check poca' lists the rest.
+# MA-POCA, for groups of agents in your own scene: add --env.
+# These are its defaults. docs/reference.md explains each; 'unity-rl check poca' lists the rest.
 max_steps: 1_000_000
 
 algorithm:

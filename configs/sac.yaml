@@ -1,5 +1,5 @@
-# Soft Actor-Critic for a scene it has never seen: add --env. These values are also the defaults.
-# docs/algorithms/sac.md explains each, and 'unity-rl check sac' lists the rest.
+# Soft Actor-Critic for your own scene: add --env. These values are also the defaults.
+# docs/reference.md explains each, and 'unity-rl check sac' lists the rest.
 max_steps: 1_000_000
 
 algorithm:

@@ -2,6 +2,7 @@ import contextlib
 import io
 import random
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -12,8 +13,10 @@ from unity_rl import InputError
 from unity_rl.cli.main import main
 from unity_rl.settings.algorithms import SETTINGS_OF
 from unity_rl.settings.explaining import setting_paths
-from unity_rl.settings.loading import dotted, parse_assignment, presets, to_yaml
+from unity_rl.settings.loading import dotted, load_settings, parse_assignment, presets, to_yaml
+from unity_rl.settings.resolving import unused_in_scene
 from unity_rl.settings.run import RunSettings
+from unity_rl.types import Sensor, Spec
 
 CONFIG = "# réglages\nmax_steps: 1e5\nrun_id: 007\nalgorithm:\n  learning_rate: 3e-4\n"
 PATHS = list(setting_paths(RunSettings))
@@ -136,7 +139,7 @@ def test_any_misspelt_key_names_the_right_one():
         ("per_behavior: {A: {algorithm: {gama: 1}}}", "mean 'per_behavior.A.algorithm.gamma'"),
         ("per_behavior: {'A?team=0': {}}", "without its"),
         ("per_behavior: {A: 3}", "a section"),
-        ("noise_free_worker: true", "no worker to explore"),
+        ("noise_free_worker: true", "only player from exploring"),
         ("algorithm: {replay_size: 10}", "at least twice batch_size"),
         ("algorithm: 3", "a section"),
         ("run_id: ../elsewhere", "plain folder name"),
@@ -222,7 +225,27 @@ def test_a_setting_without_effect_is_warned_of(preset, key, value, caplog):
     assert f"'{key}' has no effect" in caplog.text
 
 
-def test_every_setting_is_documented():
-    docs = ROOT / "docs"
-    text = "".join(path.read_text(encoding="utf-8") for path in docs.rglob("*.md"))
-    assert [path for path in PATHS if not re.search(rf"[`.]{path[-1]}`", text)] == []
+@pytest.mark.parametrize(
+    ("algorithm", "unused"),
+    [
+        (
+            {"name": "ppo", "initial_deviation": 1, "attention_size": 8},
+            "attention_size initial_deviation",
+        ),
+        ({"name": "poca", "attention_size": 8, "visual_encoder": "nature"}, "visual_encoder"),
+        ({"warmup": {"distribution": "gaussian"}}, "warmup.distribution"),
+        ({"warmup": {"distribution": "policy"}, "target_entropy_fraction": 0.5}, ""),
+    ],
+)
+def test_a_setting_that_the_scene_has_no_use_for_is_found(algorithm, unused):
+    settings = load_settings({"algorithm": algorithm})
+    assert not settings.unused()
+    spec = Spec((Sensor("rays", (4,)),), 0, (3,))
+    assert list(unused_in_scene(settings.algorithm, spec)) == unused.split()
+
+
+def test_the_reference_is_current_and_has_every_setting():
+    script = runpy.run_path(str(ROOT / "docs" / "make_reference.py"))
+    text = script["PATH"].read_text(encoding="utf-8")
+    assert text == script["reference"](), "Run python docs/make_reference.py."
+    assert [path for path in PATHS if not re.search(rf"\| `(\w+\.)?{path[-1]}` \|", text)] == []

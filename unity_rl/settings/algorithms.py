@@ -15,135 +15,447 @@ from unity_rl.settings.fields import (
     NonNegative,
     Positive,
     PositiveCount,
+    Scope,
     Section,
+    When,
+    setting,
 )
 
 StepsPerUpdate = Annotated[float, Field(ge=0.001)]
+Schedule = Literal["constant", "linear"]
+Tau = Annotated[float, Field(gt=0, le=1)]
+
+_HAS_CONTINUOUS_ACTIONS = When(
+    "the behaviour has continuous actions", lambda s: s.spec.continuous_actions, in_scene=True
+)
+_ACTS_AT_RANDOM = When(
+    "`distribution` is not `policy`", lambda s: s.section.distribution != "policy"
+)
+_STARTS_UNTRAINED = When(
+    "there is no `initialize_from`, whose policy would act in warm-up",
+    lambda s: not s.behavior.initialize_from,
+)
+_EXPLORES = When("`deterministic` is false", lambda s: not s.behavior.deterministic)
+_IS_ON_POLICY = When(
+    "the algorithm is `ppo` or `poca`", lambda s: isinstance(s.parent, OnPolicySettings)
+)
+_LEARNS_TEMPERATURE = When("`learn_temperature` is true", lambda s: s.section.learn_temperature)
+
+
+def _is_linear(schedule: str) -> When:
+    return When(f"`{schedule}` is `linear`", lambda s: getattr(s.section, schedule) == "linear")
+
+
+def _has_strength(name: str) -> When:
+    return When("its `strength` is above 0", lambda s: getattr(s.section, name).strength)
+
+
+def _has_sensor(scope: Scope, role: str) -> bool:
+    return any(sensor.role == role for sensor in scope.spec.sensors)
+
+
+def _uses_attention(scope: Scope) -> bool:
+    attends = _has_sensor(scope, "entities") and scope.section.entity_encoder == "attention"
+    return attends or scope.section.name == "poca"
+
+
+def _keeps_reward_scale(scope: Scope) -> bool:
+    """Normalising undoes any scale. A registered algorithm's rewards are not normalised."""
+    own = scope.section
+    is_normalized = own.normalize_rewards and isinstance(own, BuiltInSettings)
+    return not is_normalized or bool(own.signals) or own.reward_scale == 0
 
 
 class WarmupSettings(Section):
-    steps: Count = 1000
-    distribution: Literal["uniform", "gaussian", "policy"] = "uniform"
-    gaussian_sigma: NonNegative = 1.0
-    table: Annotated[str, Field(min_length=1)] | None = None
-    table_columns: tuple[Annotated[str, Field(coerce_numbers_to_str=True)], ...] = ()
-    ou_sigma: NonNegative = 0.0
-    ou_theta: Fraction = 0.15
-    steps_per_update: StepsPerUpdate | None = None
+    conditions = (When("`warmup.steps` is above 0", lambda s: s.section.steps, exempt=("steps",)),)
 
-    def unused(self) -> dict[str, str]:
-        others = [name for name in type(self).model_fields if name != "steps"]
-        return (
-            super().unused()
-            | self.idle(
-                self.distribution != "gaussian", "distribution is not gaussian", "gaussian_sigma"
-            )
-            | self.idle(self.ou_sigma == 0, "ou_sigma is 0", "ou_theta")
-            | self.idle(self.table is None, "no table is set", "table_columns")
-            | self.idle(self.distribution == "policy", "the policy acts", "table", "ou_sigma")
-            | self.idle(self.steps == 0, "steps is 0", *others)
-        )
+    steps: Count = setting(
+        1000,
+        "How many steps of random actions fill replay before learning starts, summed over all "
+        "agents. Raise it if random play seldom finds a reward. Discrete actions are drawn evenly "
+        "from those that are allowed.",
+        usual="1,000 to 20,000",
+    )
+    distribution: Literal["uniform", "gaussian", "policy"] = setting(
+        "uniform",
+        "How continuous actions are drawn: `uniform`, or `gaussian` and then clipped to ±1. With "
+        "`policy`, the policy acts as usual and only the updates wait.",
+        When(
+            "it is `policy`, or the behaviour has continuous actions",
+            lambda s: s.section.distribution == "policy" or s.spec.continuous_actions,
+            in_scene=True,
+        ),
+    )
+    gaussian_sigma: NonNegative = setting(
+        1.0,
+        "The standard deviation of those draws. Lower it for gentler actions.",
+        When("`distribution` is `gaussian`", lambda s: s.section.distribution == "gaussian"),
+        _STARTS_UNTRAINED,
+        usual="0.2 to 1",
+    )
+    table: Annotated[str, Field(min_length=1)] | None = setting(
+        None,
+        "A `.csv` or `.npy` file with one sample action in each row, or a `.demo` file or a folder "
+        "of them. Warm-up draws whole rows from it at random, which helps where random actions get "
+        "nowhere.",
+        _ACTS_AT_RANDOM,
+        _STARTS_UNTRAINED,
+    )
+    table_columns: tuple[Annotated[str, Field(coerce_numbers_to_str=True)], ...] = setting(
+        (),
+        "The columns of the table to use, by name or by number from 0. An empty list uses them "
+        "all.",
+        When("`table` is set", lambda s: s.section.table),
+    )
+    ou_sigma: NonNegative = setting(
+        0.0,
+        "The size of a drifting (Ornstein-Uhlenbeck) noise that is added to the actions: x ← x − "
+        "θx + σN(0, 1). Use it where only a sustained push moves anything. Each agent has its own, "
+        "which is reset when its episode ends.",
+        _ACTS_AT_RANDOM,
+        _STARTS_UNTRAINED,
+        _HAS_CONTINUOUS_ACTIONS,
+        usual="0 to 0.3",
+    )
+    ou_theta: Fraction = setting(
+        0.15,
+        "How fast that noise returns to 0, which is θ above. Lower values drift for longer.",
+        When("`ou_sigma` is above 0", lambda s: s.section.ou_sigma),
+        usual="0.03 to 0.2",
+    )
+    steps_per_update: StepsPerUpdate | None = setting(
+        None,
+        "Learn during warm-up too, with one update for this many steps. Set it if warm-up is long.",
+        unset="No updates",
+    )
 
 
 class NoiseSettings(Section):
     """Noise added to continuous actions."""
 
-    kind: Literal["gaussian", "ou"] = "gaussian"
-    sigma: NonNegative = 0.3
-    theta: Fraction = 0.15
-    decay: Fraction = 1.0
-    floor: NonNegative = 0.05
-
-    def unused(self) -> dict[str, str]:
-        return self.idle(self.kind != "ou", "kind is gaussian", "theta") | self.idle(
-            self.decay == 1, "decay is 1", "floor"
-        )
+    kind: Literal["gaussian", "ou"] = setting(
+        "gaussian",
+        "`gaussian` noise is drawn anew at each step. `ou` (Ornstein-Uhlenbeck) noise drifts, "
+        "which suits bodies that need a sustained push; each agent has its own, which is reset "
+        "when its episode ends.",
+    )
+    sigma: NonNegative = setting(
+        0.3,
+        "The standard deviation of each draw, for actions that run from −1 to 1. Raise it if "
+        "agents never find the reward.",
+        usual="0.1 to 0.5",
+    )
+    theta: Fraction = setting(
+        0.15,
+        "How fast the noise returns to 0.",
+        When("`kind` is `ou`", lambda s: s.section.kind == "ou"),
+        usual="0.03 to 0.2",
+    )
+    decay: Fraction = setting(
+        1.0,
+        "`sigma` is multiplied by this whenever an episode ends, on any player. Set it just below "
+        "1 to explore less as training goes on.",
+        usual="0.999 to 1",
+    )
+    floor: NonNegative = setting(
+        0.05,
+        "The value of `sigma` at which that decay stops.",
+        When("`decay` is below 1", lambda s: s.section.decay < 1),
+    )
 
 
 class ExplorationSettings(Section):
     """How DQN strays from its best action. The level is ε, or the softmax's temperature."""
 
-    kind: Literal["epsilon", "softmax"] = "epsilon"
-    start: NonNegative = 1.0
-    end: NonNegative = 0.03
-    steps: PositiveCount = 20_000
-    evaluation_epsilon: Fraction = 0.0
+    kind: Literal["epsilon", "softmax"] = setting(
+        "epsilon",
+        "With `epsilon`, each branch takes a random action with the chance ε. With `softmax`, "
+        "actions are drawn by their scaled values, and a higher temperature makes that more "
+        "random.",
+    )
+    start: NonNegative = setting(1.0, "ε, or the temperature, at the start of the run.")
+    end: NonNegative = setting(
+        0.03,
+        "ε, or the temperature, from `steps` on. ε falls linearly, and a temperature falls "
+        "geometrically.",
+        usual="0.01 to 0.1",
+    )
+    steps: PositiveCount = setting(
+        20_000,
+        "How many steps that fall takes, counted from the start of the run. Raise it if rewards "
+        "are hard to find.",
+        usual="10,000 to 500,000",
+    )
+    evaluation_epsilon: Fraction = setting(
+        0.0,
+        "ε in `unity-rl eval`, whose `--set` can also change it. A little keeps an agent from "
+        "getting stuck in a loop.",
+        usual="0 to 0.05",
+    )
 
 
 class MemorySettings(Section):
-    size: Annotated[PositiveCount, Field(le=8192, multiple_of=2)] = 128
-    sequence_length: Annotated[PositiveCount, Field(le=1024)] = 16
+    size: Annotated[PositiveCount, Field(le=8192, multiple_of=2)] = setting(
+        128,
+        "How many numbers each agent remembers. Half are the LSTM's output and half its cell, as "
+        "in ML-Agents.",
+        usual="32 to 256",
+    )
+    sequence_length: Annotated[PositiveCount, Field(le=1024)] = setting(
+        16,
+        "How many steps back learning can reach, which is at most `batch_size`. Make it longer "
+        "than the gap between a clue and its use; updates get slower as it grows.",
+        usual="8 to 128",
+    )
 
 
 class RecordingSettings(Section):
-    path: Annotated[str, Field(min_length=1)]
-    action_record: Literal["auto", "same", "next"] = "auto"
+    path: Annotated[str, Field(min_length=1)] = setting(
+        ..., "A `.demo` file of up to 2 GiB, or a folder of them. Subfolders are not searched."
+    )
+    action_record: Literal["auto", "same", "next"] = setting(
+        "auto",
+        "Whether the action that answers an observation is in the `same` record of the file or in "
+        "the `next`. `auto` tells from how the file was written, so set it only if the log shows a "
+        "wrong choice.",
+    )
 
 
 class CloningSettings(RecordingSettings):
-    strength: NonNegative = 1.0
-    steps: PositiveCount | None = None
-    initial_updates: Count = 500
-    batch_size: PositiveCount | None = None
-    epochs: PositiveCount | None = None
-    samples_per_epoch: PositiveCount | None = None
-
-    def unused(self) -> dict[str, str]:
-        return self.idle(self.epochs is None, "epochs is not set", "samples_per_epoch")
+    strength: NonNegative = setting(
+        1.0,
+        "Cloning's learning rate, as a multiple of the algorithm's. Lower it if the recorded play "
+        "is poor.",
+        usual="0.1 to 1",
+    )
+    steps: PositiveCount | None = setting(
+        None,
+        "Cloning's learning rate falls to 0 by this step, which frees the policy to do better than "
+        "the recording.",
+        unset="It never falls",
+    )
+    initial_updates: Count = setting(
+        500,
+        "How many updates on the recording a new policy gets before its first step. Weights from "
+        "`--resume` or `--initialize-from` are kept as they are.",
+        usual="0 to 5,000",
+    )
+    batch_size: PositiveCount | None = setting(
+        None, "How many recorded steps each of cloning's updates uses.", unset="The algorithm's"
+    )
+    epochs: PositiveCount | None = setting(
+        None,
+        "How many passes over the recording follow each rollout. Without it, one batch is cloned "
+        "with each of the algorithm's updates.",
+        _IS_ON_POLICY,
+        usual="1 to 10",
+    )
+    samples_per_epoch: PositiveCount | None = setting(
+        None,
+        "The most recorded steps that each such pass uses. Set it if a long recording slows "
+        "training.",
+        _IS_ON_POLICY,
+        When("`epochs` is set", lambda s: s.section.epochs),
+        unset="All",
+    )
 
 
 class SignalSettings(Section):
-    strength: NonNegative = 0.02
-    hidden_sizes: Annotated[Layers, Field(min_length=1)] = (64, 64)
-    learning_rate: Positive = 1e-3
+    strength: NonNegative = setting(
+        0.02,
+        "The signal's weight beside the scene's rewards. Raise it until it changes how agents act, "
+        "but keep it too small to drown those rewards.",
+        usual="0.001 to 0.1",
+    )
+    hidden_sizes: Annotated[Layers, Field(min_length=1)] = setting(
+        (64, 64),
+        "The width of each layer of the signal's networks. They read sensors as the policy does, "
+        "but without memory.",
+    )
+    learning_rate: Positive = setting(
+        1e-3,
+        "How fast the signal's networks learn. Lower it if their loss swings.",
+        usual="0.0001 to 0.001",
+    )
 
 
 class GAILSettings(SignalSettings, RecordingSettings):
-    use_actions: bool = False
-    use_vail: bool = False
+    use_actions: bool = setting(
+        False,
+        "Reward agents for taking the recorded actions, and not only for reaching the recorded "
+        "states.",
+    )
+    use_vail: bool = setting(
+        False,
+        "Limit what the discriminator, the network that tells agents from the recording, can see "
+        "to 0.5 nats of information (Peng et al., 2018). Try it if GAIL is unstable.",
+    )
 
 
 class SelfPlaySettings(Section):
-    save_steps: PositiveCount = 20_000
-    team_change: PositiveCount | None = None
-    swap_steps: PositiveCount = 2000
-    window: Annotated[PositiveCount, Field(le=1000)] = 10
-    play_against_latest_model_ratio: Fraction = 0.5
-    initial_elo: float = 1200.0
+    save_steps: PositiveCount = setting(
+        20_000,
+        "The learning team's steps between snapshots, which are the saved policies that serve as "
+        "opponents. Higher values give opponents of a wider range of skill.",
+        usual="10,000 to 100,000",
+    )
+    team_change: PositiveCount | None = setting(
+        None,
+        "The learning team's steps before the next team learns. A change resets the players, so it "
+        "waits until each of the team's agents has seen a game end.",
+        unset="5 × `save_steps`",
+        usual="4 to 10 times `save_steps`",
+    )
+    swap_steps: PositiveCount = setting(
+        2000,
+        "The opponents' steps between changes of their policy. Raise it for steadier learning.",
+        usual="2,000 to 100,000",
+    )
+    window: Annotated[PositiveCount, Field(le=1000)] = setting(
+        10,
+        "How many snapshots are kept. More give more varied opponents, and so a policy that is "
+        "harder to exploit.",
+        usual="5 to 30",
+    )
+    play_against_latest_model_ratio: Fraction = setting(
+        0.5,
+        "The chance that the opponents' next policy is the present one, and not a snapshot. Higher "
+        "values give harder opponents and less steady learning.",
+    )
+    initial_elo: float = setting(
+        1200.0, "The Elo rating at which a new run starts. It changes only what is reported."
+    )
 
     @property
     def steps_per_turn(self) -> int:
         return self.team_change or 5 * self.save_steps
 
 
-Schedule = Literal["constant", "linear"]
-Tau = Annotated[float, Field(gt=0, le=1)]
-NStep = Annotated[PositiveCount, Field(le=100)]
-_CONSTANT = "its schedule is constant"
-
-
 class LearningSettings(Section):
     """What every algorithm has."""
 
-    name: str
-    hidden_sizes: Layers = (128, 128)
-    activation: Literal["silu", "relu", "tanh"] = "silu"
-    visual_encoder: Literal["small", "nature", "resnet", "match3", "fully_connected"] = "small"
-    entity_encoder: Literal["attention", "flat"] = "attention"
-    attention_size: Annotated[PositiveCount, Field(le=4096, multiple_of=4)] = 64
-    goal_conditioning: Literal["hyper", "none"] = "hyper"
-    normalize_observations: bool = True
-    normalize_rewards: bool = True
-    reward_clip: Positive | None = None
-    reward_scale: NonNegative = 1.0
-    gamma: Fraction = 0.99
-    batch_size: PositiveCount = 256
-    optimizer: Literal["adam", "radam", "rmsprop"] = "adam"
-    learning_rate: Positive = 2e-3
-    learning_rate_schedule: Schedule = "constant"
-    final_learning_rate: NonNegative | None = None
-    max_gradient_norm: Positive | None = None
-    loss: Literal["squared", "huber"] = "squared"
+    name: str = setting(
+        ...,
+        "The algorithm: `sac`, `ppo`, `poca`, `ddpg`, `td3`, `dqn`, `cacla`, or one that you have "
+        "registered.",
+    )
+    hidden_sizes: Layers = setting(
+        (128, 128),
+        "The width of each layer of the actor, which chooses actions, and of each critic, which "
+        "estimates future rewards. There can be 16 layers of 8,192 units. Larger networks can "
+        "learn harder tasks, and are slower.",
+        usual="`[64, 64]` to `[512, 512]`",
+    )
+    activation: Literal["silu", "relu", "tanh"] = setting(
+        "silu", "The function between those layers. It seldom needs changing."
+    )
+    visual_encoder: Literal["small", "nature", "resnet", "match3", "fully_connected"] = setting(
+        "small",
+        "The network that reads each image. `nature` and `resnet` are larger and slower than "
+        "`small`, `match3` is for boards, and `fully_connected` is for tiny images.",
+        When(
+            "the behaviour has an image sensor",
+            lambda s: any(each.is_image for each in s.spec.sensors),
+            in_scene=True,
+        ),
+    )
+    entity_encoder: Literal["attention", "flat"] = setting(
+        "attention",
+        "How BufferSensors are read. `attention` ignores the order of their rows. `flat` reads "
+        "them as one long vector, which is quicker for a few rows in a fixed order.",
+        When(
+            "the behaviour has a BufferSensor", lambda s: _has_sensor(s, "entities"), in_scene=True
+        ),
+    )
+    attention_size: Annotated[PositiveCount, Field(le=4096, multiple_of=4)] = setting(
+        64,
+        "The width of the attention that reads BufferSensors, and of the attention in POCA's "
+        "critic.",
+        When(
+            "the algorithm is `poca`, or a BufferSensor is read with `attention`",
+            _uses_attention,
+            in_scene=True,
+        ),
+        usual="32 to 128",
+    )
+    goal_conditioning: Literal["hyper", "none"] = setting(
+        "hyper",
+        "With `hyper`, goal sensors make the weights of one more layer, so that a goal can change "
+        "how everything else is read. `none` leaves that layer out.",
+        When("the behaviour has a goal sensor", lambda s: _has_sensor(s, "goal"), in_scene=True),
+    )
+    normalize_observations: bool = setting(
+        True,
+        "Bring vector observations to a standard size, so that the scene may use any units. The "
+        "exported model does the same.",
+        When(
+            "the behaviour has a sensor that is not an image",
+            lambda s: not all(each.is_image for each in s.spec.sensors),
+            in_scene=True,
+        ),
+    )
+    normalize_rewards: bool = setting(
+        True, "Scale rewards to a standard size, so that the other settings suit any scene."
+    )
+    reward_clip: Positive | None = setting(
+        None,
+        "Clip each reward to ± this before learning from it. Reported returns are not clipped.",
+    )
+    reward_scale: NonNegative = setting(
+        1.0,
+        "Multiply the scene's rewards by this, after any clipping. Set it to 0 to learn from "
+        "reward signals or recordings alone.",
+        When(
+            "it is 0, `normalize_rewards` is false, or there is a reward signal to weigh it "
+            "against",
+            _keeps_reward_scale,
+        ),
+    )
+    gamma: Fraction = setting(
+        0.99,
+        "The discount: how much a reward counts for each step that it lies ahead. An agent looks "
+        "about 1 / (1 − `gamma`) steps ahead, so lower it where rewards follow actions closely, "
+        "and raise it where they come late.",
+        usual="0.9 to 0.995",
+    )
+    batch_size: PositiveCount = setting(
+        256,
+        "How many steps each update learns from. Larger batches give steadier and slower updates.",
+        usual="64 to 1,024",
+    )
+    optimizer: Literal["adam", "radam", "rmsprop"] = setting(
+        "adam",
+        "The rule by which an update changes the weights. `adam` is the quickest to run, and "
+        "seldom needs changing.",
+    )
+    learning_rate: Positive = setting(
+        2e-3,
+        "How far each update moves the weights; only the actor's, where there is a "
+        "`critic_learning_rate`. Lower it if the return rises and then collapses.",
+        usual="0.0001 to 0.003",
+    )
+    learning_rate_schedule: Schedule = setting(
+        "constant",
+        "`linear` lowers the learning rate steadily, to reach `final_learning_rate` at "
+        "`max_steps`. That lets a policy settle toward the end.",
+    )
+    final_learning_rate: NonNegative | None = setting(
+        None,
+        "The learning rate at `max_steps`.",
+        _is_linear("learning_rate_schedule"),
+        unset="A hundredth of `learning_rate`",
+    )
+    max_gradient_norm: Positive | None = setting(
+        None,
+        "Shorten each optimiser's gradient to at most this length, so that one odd batch cannot "
+        "wreck the policy.",
+        usual="0.5 to 10",
+    )
+    loss: Literal["squared", "huber"] = setting(
+        "squared",
+        "How critics measure their errors. `huber` gives less weight to large ones, which helps if "
+        "a few rewards are far larger than the rest.",
+    )
 
     @property
     def memory_settings(self) -> MemorySettings | None:
@@ -166,61 +478,120 @@ class LearningSettings(Section):
             )
         return self
 
-    def unused(self) -> dict[str, str]:
-        is_constant = self.learning_rate_schedule == "constant"
-        is_undone = self.normalize_rewards and not self.signals and self.reward_scale != 0
-        return (
-            super().unused()
-            | self.idle(is_constant, _CONSTANT, "final_learning_rate")
-            | self.idle(is_undone, "normalize_rewards undoes it", "reward_scale")
-        )
-
 
 class BuiltInSettings(LearningSettings):
-    """What a user's own algorithm lacks."""
+    """What every built-in algorithm has, and a registered one lacks."""
 
-    curiosity: SignalSettings | None = None
-    rnd: SignalSettings | None = None
-    gail: GAILSettings | None = None
-    cloning: CloningSettings | None = None
-
-    def unused(self) -> dict[str, str]:
-        parts = {**self.signals, "cloning": self.cloning}
-        weak = [name for name, part in parts.items() if part and not part.strength]
-        return super().unused() | dict.fromkeys(weak, "its strength is 0")
+    curiosity: SignalSettings | None = setting(
+        None,
+        "A [reward signal](#reward-signals) that adds reward when the agent cannot yet predict "
+        "what its action will do, which pushes it to explore.",
+        _has_strength("curiosity"),
+        unset="Off",
+    )
+    rnd: SignalSettings | None = setting(
+        None,
+        "A [reward signal](#reward-signals) that adds reward in states which the agent has seldom "
+        "seen.",
+        _has_strength("rnd"),
+        unset="Off",
+    )
+    gail: GAILSettings | None = setting(
+        None,
+        "A [reward signal](#reward-signals) that adds reward for play which looks like a "
+        "recording.",
+        _has_strength("gail"),
+        unset="Off",
+    )
+    cloning: CloningSettings | None = setting(
+        None,
+        "Train the policy to give the actions of a [recording](#recordings). DQN cannot do this.",
+        _has_strength("cloning"),
+        unset="Off",
+    )
 
 
 class PrioritySettings(Section):
-    enabled: bool = False
-    alpha: Fraction = 0.6
-    beta: Fraction = 0.4
-    final_beta: Fraction = 1.0
+    conditions = (
+        When(
+            "`prioritized_replay.enabled` is true", lambda s: s.section.enabled, exempt=("enabled",)
+        ),
+    )
 
-    def unused(self) -> dict[str, str]:
-        return self.idle(not self.enabled, "enabled is false", "alpha", "beta", "final_beta")
+    enabled: bool = setting(
+        False,
+        "Learn more often from the steps whose value the critic got most wrong. Try it where "
+        "rewards are rare. New steps get the highest priority so far.",
+    )
+    alpha: Fraction = setting(
+        0.6,
+        "A step is drawn in proportion to its error to this power, so 0 draws all alike.",
+        usual="0.4 to 0.7",
+    )
+    beta: Fraction = setting(
+        0.4,
+        "How fully the bias of such draws is corrected at the start: the exponent of the "
+        "importance weights, which are divided by the largest in their batch.",
+        usual="0.4 to 0.6",
+    )
+    final_beta: Fraction = setting(1.0, "The value that `beta` reaches at `max_steps`.")
 
 
 class OffPolicySettings(BuiltInSettings):
     """What every algorithm that learns from replay has."""
 
-    layer_norm: bool = True
-    replay_size: PositiveCount | None = None
-    steps_per_update: StepsPerUpdate = 10.0
-    n_step: NStep = 3
-    tau: Tau = 0.02
-    target_update_interval: PositiveCount = 1
-    prioritized_replay: PrioritySettings = PrioritySettings()
-    warmup: WarmupSettings = WarmupSettings()
-    replay_recording: RecordingSettings | None = None
-    steps_per_signal_update: StepsPerUpdate | None = None
-
-    def unused(self) -> dict[str, str]:
-        unused = self.idle(not self.signals, "there is no reward signal", "steps_per_signal_update")
-        if self.cloning:
-            reason = "one batch is cloned with each update"
-            keys = self.cloning.idle(True, reason, "epochs", "samples_per_epoch")
-            unused |= {f"cloning.{key}": reason for key in keys}
-        return super().unused() | unused
+    layer_norm: bool = setting(
+        True, "Normalise each layer of the critics, which keeps their estimates from running away."
+    )
+    replay_size: PositiveCount | None = setting(
+        None,
+        "How many observations replay keeps, which is at least twice `batch_size`. The automatic "
+        "size is 1,000,000, or as many as fit in 2.4 GB or in two thirds of the free memory. Keep "
+        "it small for CACLA, whose critic values the policy that filled replay.",
+        unset="Automatic",
+        usual="50,000 to 1,000,000",
+    )
+    steps_per_update: StepsPerUpdate = setting(
+        10.0,
+        "How many steps are played for each update; it may be a fraction. Lower it to learn more "
+        "from each step if the game is the slow part, and raise it if learning is.",
+        usual="1 to 30",
+    )
+    n_step: Annotated[PositiveCount, Field(le=100)] = setting(
+        3,
+        "How many real rewards are summed before the critic's estimate takes over. More pass a "
+        "late reward back sooner, but are not corrected for having come from an older policy.",
+        usual="1 to 5",
+    )
+    tau: Tau = setting(
+        0.02,
+        "How far a target network, the slow copy that a critic learns toward, moves to its source "
+        "each time. 1 copies it whole. Lower it if the value loss keeps growing.",
+        usual="0.005 to 0.05",
+    )
+    target_update_interval: PositiveCount = setting(
+        1,
+        "How many updates pass between those moves. For DDPG and TD3 it counts the actor's "
+        "updates. Raise it together with `tau: 1`.",
+    )
+    prioritized_replay: PrioritySettings = setting(
+        PrioritySettings(), "Which steps are drawn from replay. It does not work with `memory`."
+    )
+    warmup: WarmupSettings = setting(
+        WarmupSettings(), "The random steps at the start. See [warm-up](#warm-up)."
+    )
+    replay_recording: RecordingSettings | None = setting(
+        None,
+        "Put the steps of a [recording](#recordings), with their rewards, into an empty replay. "
+        "They are overwritten in time like any others.",
+        unset="Off",
+    )
+    steps_per_signal_update: StepsPerUpdate | None = setting(
+        None,
+        "How many steps are played for each update of the reward signals.",
+        When("there is a reward signal", lambda s: s.section.signals),
+        unset="`steps_per_update`",
+    )
 
     @model_validator(mode="after")
     def _replay_holds_a_batch(self) -> Self:
@@ -235,12 +606,41 @@ class OffPolicySettings(BuiltInSettings):
 
 class SACSettings(OffPolicySettings):
     name: Literal["sac"] = "sac"
-    temperature: Positive = 0.03
-    learn_temperature: bool = True
-    target_entropy_per_action: Annotated[float, Field(le=0.69)] = -1.0
-    target_entropy_fraction: Fraction = 0.15
-    value_network: bool = False
-    memory: MemorySettings | None = None
+    temperature: Positive = setting(
+        0.03,
+        "How much the policy is rewarded for acting randomly (the entropy weight α), or the value "
+        "at which that starts. Raise it if agents settle too early on one way to play.",
+        usual="0.01 to 1",
+    )
+    learn_temperature: bool = setting(
+        True,
+        "Tune the temperature so that the policy's entropy, which measures how random it is, stays "
+        "near a target. Continuous and discrete actions each have their own.",
+    )
+    target_entropy_per_action: Annotated[float, Field(le=0.69)] = setting(
+        -1.0,
+        "The target for each continuous action; 0.69 is that of a wholly random one. Raise it to "
+        "explore more.",
+        _LEARNS_TEMPERATURE,
+        _HAS_CONTINUOUS_ACTIONS,
+        usual="−2 to 0",
+    )
+    target_entropy_fraction: Fraction = setting(
+        0.15,
+        "The target for discrete actions, as a share of the entropy of an even choice among those "
+        "allowed. Raise it to explore more.",
+        _LEARNS_TEMPERATURE,
+        When(
+            "the behaviour has discrete actions", lambda s: s.spec.discrete_branches, in_scene=True
+        ),
+        usual="0.05 to 0.5",
+    )
+    value_network: bool = setting(
+        False,
+        "Use SAC's original form, in which a state-value network and its slow copy replace the "
+        "target critics. It is there for comparisons.",
+    )
+    memory: MemorySettings | None = setting(None, "Give the policy [memory](#memory).", unset="Off")
 
     @model_validator(mode="after")
     def _sequences_have_no_priorities(self) -> Self:
@@ -248,28 +648,47 @@ class SACSettings(OffPolicySettings):
             raise ValueError("memory does not work with prioritized_replay: turn one of them off")
         return self
 
-    def unused(self) -> dict[str, str]:
-        targets = "target_entropy_per_action", "target_entropy_fraction"
-        fixed = self.idle(not self.learn_temperature, "learn_temperature is false", *targets)
-        return super().unused() | fixed
-
 
 class DDPGSettings(OffPolicySettings):
     name: Literal["ddpg", "td3"] = "ddpg"
     learning_rate: Positive = 1e-3
-    critic_learning_rate: Positive = 2e-3
-    critic_weight_decay: NonNegative = 0.0
-    saturation_penalty: NonNegative = 1e-3
-    noise: NoiseSettings = NoiseSettings()
-    twin_critics: bool = False
-    target_noise: NonNegative = 0.0
-    target_noise_clip: NonNegative = 0.5
-    actor_interval: PositiveCount = 1
-
-    def unused(self) -> dict[str, str]:
-        return super().unused() | self.idle(
-            self.target_noise == 0, "target_noise is 0", "target_noise_clip"
-        )
+    critic_learning_rate: Positive = setting(
+        2e-3, "How far each update moves the critics' weights.", usual="0.0003 to 0.003"
+    )
+    critic_weight_decay: NonNegative = setting(
+        0.0,
+        "An L2 penalty that keeps the critics' weights small. Try it if their values grow without "
+        "bound.",
+        usual="0 to 0.01",
+    )
+    saturation_penalty: NonNegative = setting(
+        1e-3,
+        "A penalty on the square of each action before tanh limits it to ±1. Raise it if actions "
+        "get stuck at their limits.",
+        usual="0 to 0.01",
+    )
+    noise: NoiseSettings = setting(
+        NoiseSettings(), "The noise that is added to actions in order to explore.", _EXPLORES
+    )
+    twin_critics: bool = setting(
+        False, "Train two critics and learn toward the lower of them, which curbs overestimates."
+    )
+    target_noise: NonNegative = setting(
+        0.0,
+        "The standard deviation of the noise on the action at which a critic's target is taken. It "
+        "keeps the actor from exploiting a narrow error of the critic.",
+        usual="0 to 0.3",
+    )
+    target_noise_clip: NonNegative = setting(
+        0.5,
+        "The limit on that noise.",
+        When("`target_noise` is above 0", lambda s: s.section.target_noise),
+    )
+    actor_interval: PositiveCount = setting(
+        1,
+        "How many updates of the critics there are for each update of the actor and the targets.",
+        usual="1 to 3",
+    )
 
 
 class TD3Settings(DDPGSettings):
@@ -284,33 +703,58 @@ class TD3Settings(DDPGSettings):
 class CACLASettings(OffPolicySettings):
     name: Literal["cacla"] = "cacla"
     learning_rate: Positive = 1e-3
-    critic_learning_rate: Positive = 2e-3
-    # The critic values the policy that filled replay, so replay must stay recent.
+    critic_learning_rate: Positive = setting(
+        2e-3, "How far each update moves the critic's weights.", usual="0.0003 to 0.003"
+    )
     replay_size: PositiveCount | None = 10_000
-    noise: NoiseSettings = NoiseSettings(sigma=0.5)
+    noise: NoiseSettings = setting(
+        NoiseSettings(sigma=0.5),
+        "The noise that is added to actions in order to explore. Its keys are [those of "
+        "DDPG](#ddpg-and-td3).",
+        _EXPLORES,
+    )
 
 
 class DQNSettings(OffPolicySettings):
     name: Literal["dqn"] = "dqn"
     learning_rate: Positive = 1e-3
     batch_size: PositiveCount = 128
-    double: bool = True
-    exploration: ExplorationSettings = ExplorationSettings()
-    frozen_heads: tuple[Count, ...] = ()
+    double: bool = setting(
+        True,
+        "Choose the target's action with the network that is learning (double DQN), which curbs "
+        "overestimates.",
+    )
+    exploration: ExplorationSettings = setting(
+        ExplorationSettings(), "How often DQN strays from its best action.", _EXPLORES
+    )
+    frozen_heads: tuple[Count, ...] = setting(
+        (),
+        "The action branches, counted from 0, that add nothing to the loss. They still act, and "
+        "the layers under them still change.",
+    )
 
     @model_validator(mode="after")
     def _levels_suit_their_kind(self) -> Self:
         levels = self.exploration.start, self.exploration.end
         if self.exploration.kind == "epsilon" and max(levels) > 1:
-            raise ValueError("exploration.start and end are probabilities: use 0 to 1")
+            raise ValueError(
+                "with the kind epsilon, exploration.start and exploration.end are chances: use "
+                "values from 0 to 1"
+            )
         if self.exploration.kind == "softmax" and min(levels) == 0:
-            raise ValueError("exploration.start and end are temperatures: use more than 0")
+            raise ValueError(
+                "with the kind softmax, exploration.start and exploration.end are temperatures: "
+                "use values above 0"
+            )
         return self
 
     @model_validator(mode="after")
     def _values_are_not_cloned(self) -> Self:
         if self.cloning:
-            raise ValueError("dqn has no actor for cloning to train: use replay_recording, or sac")
+            raise ValueError(
+                "dqn cannot learn by cloning: give the recording as replay_recording instead, or "
+                "use sac"
+            )
         return self
 
 
@@ -318,22 +762,84 @@ class OnPolicySettings(BuiltInSettings):
     """What every algorithm that learns from rollouts has."""
 
     learning_rate: Positive = 1e-3
-    critic_learning_rate: Positive = 2e-3
+    critic_learning_rate: Positive = setting(
+        2e-3, "How far each update moves the critic's weights.", usual="0.0003 to 0.003"
+    )
     max_gradient_norm: Positive | None = 0.5
-    rollout_size: PositiveCount = 2048
-    actor_epochs: PositiveCount = 6
-    critic_epochs: PositiveCount = 6
-    gae_lambda: Fraction = 0.95
-    horizon: PositiveCount | None = None
-    action_ratios: Literal["joint", "separate"] = "joint"
-    clip: Positive = 0.2
-    clip_schedule: Schedule = "constant"
-    final_clip: NonNegative | None = None
-    entropy_weight: NonNegative = 0.003
-    entropy_schedule: Schedule = "constant"
-    final_entropy_weight: NonNegative | None = None
-    initial_deviation: Annotated[float, Field(ge=0.001, le=5)] = 0.6
-    memory: MemorySettings | None = None
+    rollout_size: PositiveCount = setting(
+        2048,
+        "How many steps, from all agents, are collected between two rounds of learning; at least "
+        "`batch_size`. With hundreds of agents, raise it so that each gives a few dozen steps.",
+        usual="2,048 to 50,000",
+    )
+    actor_epochs: PositiveCount = setting(
+        6,
+        "How many passes the actor makes over each rollout. More learn more from each step, and "
+        "less steadily.",
+        usual="3 to 10",
+    )
+    critic_epochs: PositiveCount = setting(
+        6, "How many passes the critic makes over each rollout.", usual="3 to 10"
+    )
+    gae_lambda: Fraction = setting(
+        0.95,
+        "How far an action is judged by the real rewards that followed, and not by the critic's "
+        "estimate (λ of generalised advantage estimation). Higher values are less biased and more "
+        "noisy.",
+        usual="0.9 to 0.97",
+    )
+    horizon: PositiveCount | None = setting(
+        None,
+        "Cut each episode after every so many steps when actions are judged, and use the critic's "
+        "estimate from there on. ML-Agents calls it `time_horizon`.",
+        usual="32 to 2,048",
+    )
+    action_ratios: Literal["joint", "separate"] = setting(
+        "joint",
+        "Whether `clip` limits the change of the whole action (`joint`, as in the paper), or of "
+        "each continuous action and each branch (`separate`, as in `mlagents-learn`), which lets "
+        "the policy move further.",
+    )
+    clip: Positive = setting(
+        0.2,
+        "How much likelier or less likely one round of learning may make an action (ε). Lower it "
+        "for steadier and slower learning.",
+        usual="0.1 to 0.3",
+    )
+    clip_schedule: Schedule = setting(
+        "constant", "`linear` changes `clip` steadily, to reach `final_clip` at `max_steps`."
+    )
+    final_clip: NonNegative | None = setting(
+        None,
+        "The value of `clip` at `max_steps`.",
+        _is_linear("clip_schedule"),
+        unset="A hundredth of `clip`",
+    )
+    entropy_weight: NonNegative = setting(
+        0.003,
+        "How much the policy is rewarded for staying random. Raise it if `Policy/Entropy` falls "
+        "before the return rises, and lower it if that never falls.",
+        usual="0.0001 to 0.01",
+    )
+    entropy_schedule: Schedule = setting(
+        "constant",
+        "`linear` changes `entropy_weight` steadily, to reach `final_entropy_weight` at "
+        "`max_steps`.",
+    )
+    final_entropy_weight: NonNegative | None = setting(
+        None,
+        "The value of `entropy_weight` at `max_steps`.",
+        _is_linear("entropy_schedule"),
+        unset="A hundredth of `entropy_weight`",
+    )
+    initial_deviation: Annotated[float, Field(ge=0.001, le=5)] = setting(
+        0.6,
+        "The standard deviation of continuous actions at the start. It is then learned, and does "
+        "not depend on the observation. Lower it if wild actions end episodes at once.",
+        _HAS_CONTINUOUS_ACTIONS,
+        usual="0.3 to 1",
+    )
+    memory: MemorySettings | None = setting(None, "Give the policy [memory](#memory).", unset="Off")
 
     @model_validator(mode="after")
     def _rollout_holds_a_batch(self) -> Self:
@@ -344,22 +850,21 @@ class OnPolicySettings(BuiltInSettings):
             )
         return self
 
-    def unused(self) -> dict[str, str]:
-        return (
-            super().unused()
-            | self.idle(self.clip_schedule == "constant", _CONSTANT, "final_clip")
-            | self.idle(self.entropy_schedule == "constant", _CONSTANT, "final_entropy_weight")
-        )
-
 
 class PPOSettings(OnPolicySettings):
     name: Literal["ppo"] = "ppo"
-    shared_body: bool = False
-    value_weight: Positive = 0.5
-
-    def unused(self) -> dict[str, str]:
-        apart = self.idle(not self.shared_body, "shared_body is false", "value_weight")
-        return super().unused() | apart
+    shared_body: bool = setting(
+        False,
+        "Make the critic one more output on the actor's layers, which saves time with cameras. "
+        "Those layers follow the actor's learning rate and epochs, and the critic's apply to its "
+        "output layer.",
+    )
+    value_weight: Positive = setting(
+        0.5,
+        "The weight of the critic's loss on those shared layers.",
+        When("`shared_body` is true", lambda s: s.section.shared_body),
+        usual="0.25 to 1",
+    )
 
 
 class POCASettings(OnPolicySettings):
@@ -369,14 +874,21 @@ class POCASettings(OnPolicySettings):
 class CustomSettings(LearningSettings):
     """Those of a user's own algorithm. We make its policy, and it does the rest."""
 
-    options: dict[str, JsonValue] = Field(default={})
+    conditions = (
+        When(
+            "the algorithm is a built-in one. A registered algorithm gets its `options` instead",
+            lambda _: False,
+            exempt=(
+                *("name", "options", "hidden_sizes", "activation", "visual_encoder"),
+                *("entity_encoder", "attention_size", "goal_conditioning"),
+                *("normalize_observations", "reward_clip", "reward_scale"),
+            ),
+        ),
+    )
 
-    def unused(self) -> dict[str, str]:
-        ours = {"hidden_sizes", "activation", "visual_encoder", "normalize_observations"}
-        ours |= {"entity_encoder", "attention_size", "goal_conditioning"}
-        ours |= {"name", "options", "reward_clip", "reward_scale"}
-        others = [name for name in type(self).model_fields if name not in ours]
-        return self.idle(True, "a registered algorithm gets only its options", *others)
+    options: dict[str, JsonValue] = setting(
+        {}, "The keyword arguments that your algorithm's class is given."
+    )
 
 
 REGISTERED: dict[str, Callable[..., Any]] = {}

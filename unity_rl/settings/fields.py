@@ -1,7 +1,13 @@
-"""The value types that settings are built from."""
+"""How a setting is declared: its type, its meaning, and the conditions under which it applies.
 
+The warnings that a setting has no effect come from these declarations, and so does
+docs/reference.md. After changing one, run ``python docs/make_reference.py``.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from decimal import Decimal, InvalidOperation
-from typing import Annotated, Any, Literal, get_args, get_origin
+from typing import Annotated, Any, ClassVar, Literal, get_args, get_origin
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator
 
@@ -26,10 +32,52 @@ Fraction = Annotated[float, Field(ge=0, le=1)]
 Layers = Annotated[tuple[Annotated[PositiveCount, Field(le=8192)], ...], Field(max_length=16)]
 
 
+@dataclass(frozen=True)
+class Scope:
+    """What a condition can look at."""
+
+    section: Any  # the one that holds the setting
+    parent: Any = None  # the section around that
+    behavior: Any = None  # the BehaviorSettings in force
+    run: Any = None  # the RunSettings, or the EnvSettings where nothing trains
+    spec: Any = None  # the behaviour's sensors and actions, once the scene has shown them
+
+
+@dataclass(frozen=True)
+class When:
+    """A condition under which a setting has an effect."""
+
+    text: str  # completes "It applies only when ..."
+    holds: Callable[[Scope], Any]
+    in_scene: bool = False  # it reads the spec, so it is checked as each behaviour appears
+    even_by_default: bool = False  # warn even if the user has not changed the setting
+    exempt: tuple[str, ...] = ()  # of a whole section's condition, the keys that apply anyway
+    hint: Callable[[Scope], str] | None = None  # a sentence more for the warning
+
+
+@dataclass(frozen=True)
+class Declaration:
+    meaning: str
+    conditions: tuple[When, ...]
+    usual: str  # a range of values, as guidance
+    unset: str  # what a default of None amounts to
+
+
+def setting(default: Any, meaning: str, *conditions: When, usual: str = "", unset: str = "") -> Any:
+    """Declare a setting. A ``default`` of ``...`` makes it required.
+
+    A subclass may give it another default with a plain assignment, and keeps this declaration.
+    """
+    field = Field(default)
+    field.metadata.append(Declaration(meaning, conditions, usual, unset))
+    return field
+
+
 class Section(BaseModel):
-    """A group of settings. docs/settings.md describes each one, and a test keeps it complete."""
+    """A group of settings, which is one mapping of a config file."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+    conditions: ClassVar[tuple[When, ...]] = ()  # those that all its settings share
 
     @field_validator("*", mode="before")
     @classmethod
@@ -40,17 +88,40 @@ class Section(BaseModel):
         kinds = (each for each in (kind, *get_args(kind)) if get_origin(each) is Literal)
         return value.lower() if any(value.lower() in get_args(each) for each in kinds) else value
 
-    def unused(self) -> dict[str, str]:
-        """Settings that were changed but can have no effect, each with the reason."""
-        return {
-            f"{name}.{key}": reason
-            for name, section in self
-            if isinstance(section, Section)
-            for key, reason in section.unused().items()
-        }
+    @classmethod
+    def declaration(cls, name: str) -> Declaration:
+        for owner in cls.__mro__:
+            if issubclass(owner, Section) and name in owner.model_fields:
+                for each in owner.model_fields[name].metadata:
+                    if isinstance(each, Declaration):
+                        return each
+        raise TypeError(f"Declare {cls.__name__}.{name} with setting().")
 
-    def idle(self, condition: bool, reason: str, *names: str) -> dict[str, str]:
-        """If the condition holds, those of the named settings that differ from their defaults."""
-        fields = type(self).model_fields
-        changed = (name for name in names if getattr(self, name) != fields[name].default)
-        return dict.fromkeys(changed, reason) if condition else {}
+
+def unused_settings(scope: Scope) -> dict[str, str]:
+    """The changed settings that can have no effect, by dotted key, each with the reason.
+
+    With a spec, only the conditions on the scene are checked, and without one only the others.
+    """
+    unused, section = {}, scope.section
+    for name, value in section:
+        is_changed = value != type(section).model_fields[name].default
+        for condition in (*section.conditions, *section.declaration(name).conditions):
+            is_due = condition.in_scene == (scope.spec is not None) and name not in condition.exempt
+            if is_due and (is_changed or condition.even_by_default) and not condition.holds(scope):
+                hint = f". {condition.hint(scope)}" if condition.hint else ""
+                unused[name] = f"it applies only when {condition.text}{hint}".replace("`", "")
+                break
+        if name != "per_behavior":  # each behaviour has a scope of its own
+            for key, inner in _sections_in(name, value):
+                found = unused_settings(replace(scope, section=inner, parent=section))
+                unused |= {f"{key}.{each}": reason for each, reason in found.items()}
+    return unused
+
+
+def _sections_in(key: str, value: Any) -> Iterator[tuple[str, Section]]:
+    if isinstance(value, Section):
+        yield key, value
+    elif isinstance(value, dict | tuple):
+        items = value.items() if isinstance(value, dict) else enumerate(value)
+        yield from ((f"{key}.{name}", each) for name, each in items if isinstance(each, Section))

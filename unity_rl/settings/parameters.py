@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_serializer, model_validator
 
-from unity_rl.settings.fields import Count, Integer, Section
+from unity_rl.settings.fields import Count, Integer, Scope, Section, When, setting
 
 Real = Annotated[float, Field(ge=-3.4e38, le=3.4e38)]  # a float32 on the wire
 
@@ -17,21 +17,40 @@ _KEYS_OF_SAMPLER = {
 }
 
 
+def _can_appear(scope: Scope) -> bool:
+    is_limited = getattr(scope.run, "listed_behaviors_only", False)
+    return not is_limited or scope.section.behavior in scope.run.per_behavior
+
+
 class SamplerParameters(Section):
-    value: Real = 0.0
-    min_value: Real = 0.0
-    max_value: Real = 1.0
-    mean: Real = 1.0
-    st_dev: Annotated[Real, Field(ge=0)] = 1.0
-    intervals: Annotated[tuple[tuple[Real, Real], ...], Field(min_length=1)] = ((0.0, 1.0),)
-    seed: Annotated[Integer, Field(ge=-1, lt=2**31)] = -1  # -1 follows the player's
+    value: Real = setting(0.0, "For `constant`: the value.")
+    min_value: Real = setting(0.0, "For `uniform`: the lowest value.")
+    max_value: Real = setting(1.0, "For `uniform`: the highest value.")
+    mean: Real = setting(1.0, "For `gaussian`: the mean.")
+    st_dev: Annotated[Real, Field(ge=0)] = setting(1.0, "For `gaussian`: the standard deviation.")
+    intervals: Annotated[tuple[tuple[Real, Real], ...], Field(min_length=1)] = setting(
+        ((0.0, 1.0),),
+        "For `multirangeuniform`: the ranges to draw from, each as its lowest and its highest "
+        "value.",
+    )
+    seed: Annotated[Integer, Field(ge=-1, lt=2**31)] = setting(
+        -1,
+        "The seed of the draws. With −1 it is the player's seed plus the parameter's place in the "
+        "list, so that players draw differently.",
+    )
 
 
 class Sampler(Section):
     """A plain number stands for a constant."""
 
-    sampler_type: Literal["constant", "uniform", "gaussian", "multirangeuniform"] = "constant"
-    sampler_parameters: SamplerParameters = SamplerParameters()
+    sampler_type: Literal["constant", "uniform", "gaussian", "multirangeuniform"] = setting(
+        "constant",
+        "How the player draws the value, which it does anew at every read. Varying a parameter "
+        "gives a policy that copes with all its values.",
+    )
+    sampler_parameters: SamplerParameters = setting(
+        SamplerParameters(), "The numbers that this kind of sampler takes."
+    )
 
     @model_validator(mode="before")
     @classmethod
@@ -60,12 +79,38 @@ class Sampler(Section):
 
 
 class CompletionCriteria(Section):
-    behavior: str
-    measure: Literal["reward", "progress"] = "reward"
-    threshold: float = 0.0
-    min_lesson_length: Count = 0
-    signal_smoothing: bool = True
-    require_reset: bool = False
+    behavior: str = setting(
+        ...,
+        "The behaviour whose results count. A misspelt name stops the run.",
+        When(
+            "the config lists that behaviour, or other behaviours are allowed "
+            "(`listed_behaviors_only` is false)",
+            _can_appear,
+            hint=lambda s: f"The config lists {', '.join(map(repr, s.run.per_behavior))}",
+        ),
+    )
+    measure: Literal["reward", "progress"] = setting(
+        "reward",
+        "`reward` is the mean of the agents' own recent returns, without their groups'. `progress` "
+        "is the behaviour's steps as a share of `max_steps`.",
+    )
+    threshold: float = setting(0.0, "The lesson ends once the measure exceeds this.")
+    min_lesson_length: Count = setting(
+        0,
+        "How many episodes must end first. The behaviour's largest is also how many returns are "
+        "averaged, so raise it if lessons are passed by luck.",
+        usual="20 to 200",
+    )
+    signal_smoothing: bool = setting(
+        True,
+        "Smooth the `reward` measure, by keeping a quarter of its previous value at each round of "
+        "decisions. The plain mean must pass too.",
+    )
+    require_reset: bool = setting(
+        False,
+        "Reset the players when the lesson ends. Use it if the scene cannot take a new value in "
+        "the middle of an episode.",
+    )
 
     @model_validator(mode="after")
     def _progress_is_a_fraction(self) -> Self:
@@ -75,13 +120,25 @@ class CompletionCriteria(Section):
 
 
 class Lesson(Section):
-    name: Annotated[str, Field(coerce_numbers_to_str=True)] = ""
-    value: Sampler
-    completion_criteria: CompletionCriteria | None = None
+    name: Annotated[str, Field(coerce_numbers_to_str=True)] = setting(
+        "",
+        "A name for the log. A resumed run also finds its lesson by it, if you have edited the "
+        "curriculum.",
+    )
+    value: Sampler = setting(..., "The parameter's value in this lesson, as a number or a sampler.")
+    completion_criteria: CompletionCriteria | None = setting(
+        None,
+        "When to go on to the next lesson. Every lesson but the last needs it.",
+        When("another lesson follows", lambda s: s.section is not s.parent.curriculum[-1]),
+    )
 
 
 class Parameter(Sampler):
-    curriculum: Annotated[tuple[Lesson, ...], Field(min_length=1)] | None = None
+    curriculum: Annotated[tuple[Lesson, ...], Field(min_length=1)] | None = setting(
+        None,
+        "A list of lessons, in place of a sampler. Use it to begin with an easy task and make it "
+        "harder as agents succeed.",
+    )
 
     @property
     def lessons(self) -> tuple[Lesson, ...]:
@@ -103,12 +160,6 @@ class Parameter(Sampler):
         if self.curriculum:
             return {"curriculum": [lesson.model_dump(mode="json") for lesson in self.curriculum]}
         return Sampler._shortest_form(self)
-
-    def unused(self) -> dict[str, str]:
-        if self.lessons[-1].completion_criteria is None:
-            return {}
-        key = f"curriculum.{len(self.lessons) - 1}.completion_criteria"
-        return {key: "no lesson follows the last"}
 
 
 def samplers_at(

@@ -5,8 +5,9 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from unity_rl.errors import InputError
-from unity_rl.settings.algorithms import LearningSettings, OffPolicySettings
+from unity_rl.settings.algorithms import LearningSettings
 from unity_rl.settings.explaining import is_typo
+from unity_rl.settings.fields import Scope, unused_settings
 from unity_rl.settings.loading import load_settings, validate, warn_of_unused
 from unity_rl.settings.run import (
     GYM_COPIES,
@@ -123,25 +124,5 @@ def refuse_misspelt_behavior(
 
 
 def unused_in_scene(settings: LearningSettings, spec: Spec) -> dict[str, str]:
-    def idle(condition: bool, reason: str, *names: str) -> dict[str, str]:
-        known = [name for name in names if name in type(settings).model_fields]
-        return settings.idle(condition, reason, *known)
-
-    images = [sensor.is_image for sensor in spec.sensors]
-    roles = {sensor.role for sensor in spec.sensors}
-    attends = "entities" in roles and settings.entity_encoder == "attention"
-    discrete_only = not spec.continuous_actions, "it has no continuous actions"
-    unused = (
-        idle(not any(images), "it has no image sensors", "visual_encoder")
-        | idle("entities" not in roles, "it has no BufferSensor", "entity_encoder")
-        | idle(not attends and settings.name != "poca", "it uses no attention", "attention_size")
-        | idle("goal" not in roles, "it has no goal sensors", "goal_conditioning")
-        | idle(all(images), "it has only image sensors", "normalize_observations")
-        | idle(*discrete_only, "initial_deviation", "target_entropy_per_action")
-        | idle(not spec.discrete_branches, "it has no discrete actions", "target_entropy_fraction")
-    )
-    if isinstance(settings, OffPolicySettings):
-        is_random = settings.warmup.distribution != "policy"
-        warmup = settings.warmup.idle(*discrete_only, "ou_sigma", *["distribution"] * is_random)
-        unused |= {f"warmup.{key}": reason for key, reason in warmup.items()}
-    return unused
+    """The changed settings of an algorithm that this behaviour has no use for, with the reasons."""
+    return unused_settings(Scope(settings, spec=spec))

@@ -15,7 +15,18 @@ from unity_rl.settings.algorithms import (
     SelfPlaySettings,
     algorithm_name,
 )
-from unity_rl.settings.fields import Count, Integer, NonNegative, Positive, PositiveCount, Section
+from unity_rl.settings.fields import (
+    Count,
+    Integer,
+    NonNegative,
+    Positive,
+    PositiveCount,
+    Scope,
+    Section,
+    When,
+    setting,
+    unused_settings,
+)
 from unity_rl.settings.parameters import Parameter
 from unity_rl.settings.yaml_text import merged
 
@@ -32,42 +43,176 @@ _OUR_FLAGS = (
 EnvKind = Literal["build", "editor", "gym", "standin"]
 _Int32 = Annotated[Count, Field(lt=2**31)]
 
+_HAS_PLAYERS = When("`env` is not a Gymnasium environment", lambda s: s.run.kind != "gym")
+_IS_GYM = When("`env` is a Gymnasium environment", lambda s: s.run.kind == "gym")
+_IS_LAUNCHED = When("`env` is not `editor`", lambda s: s.run.kind != "editor")
+
+
+def _has_something_to_learn(scope: Scope) -> bool:
+    algorithm = scope.section.algorithm
+    return bool(algorithm.reward_scale or algorithm.signals or getattr(algorithm, "cloning", None))
+
+
+def _reaches_an_update(scope: Scope) -> bool:
+    algorithm, max_steps = scope.section.algorithm, scope.section.max_steps
+    if (cloning := getattr(algorithm, "cloning", None)) and cloning.initial_updates:
+        return True  # those come before the first step
+    if isinstance(algorithm, OffPolicySettings):
+        return max_steps > algorithm.warmup.steps or algorithm.warmup.steps_per_update is not None
+    return not isinstance(algorithm, OnPolicySettings) or max_steps > algorithm.rollout_size
+
 
 class EngineSettings(Section):
-    graphics: bool | None = None
-    monitor: bool = False
-    time_scale: Annotated[float, Field(ge=1, le=1e6)] = 20.0
-    width: Annotated[_Int32, Field(gt=0)] = 84
-    height: Annotated[_Int32, Field(gt=0)] = 84
-    quality_level: _Int32 = 5
-    target_frame_rate: Annotated[Integer, Field(ge=-1, lt=2**31)] = -1
-    capture_frame_rate: _Int32 = 60
+    conditions = (
+        When(
+            "`env` is a build or the Editor. Stand-ins and Gymnasium always run at full speed",
+            lambda s: s.run.kind in ("build", "editor"),
+        ),
+    )
 
-    def unused(self) -> dict[str, str]:
-        return self.idle(self.graphics is False, "graphics is false", "monitor")
+    graphics: bool | None = setting(
+        None,
+        "`true` starts a build with graphics, and `false` never does. By default a build starts "
+        "without, which is faster, and is launched again with them if it turns out to have an "
+        "image sensor.",
+        _IS_LAUNCHED,
+        unset="Automatic",
+    )
+    monitor: bool = setting(
+        False,
+        "Give the first player a window, so that you can watch it train. The others have none.",
+        _IS_LAUNCHED,
+        When("`engine.graphics` is not false", lambda s: s.section.graphics is not False),
+    )
+    time_scale: Annotated[float, Field(ge=1, le=1e6)] = setting(
+        20.0,
+        "How many times faster than real time the game runs. The Editor allows up to 100. Lower it "
+        "if the game's physics go wrong at speed.",
+        usual="1 to 100",
+    )
+    width: Annotated[_Int32, Field(gt=0)] = setting(84, "The width of the window, in pixels.")
+    height: Annotated[_Int32, Field(gt=0)] = setting(84, "The height of the window, in pixels.")
+    quality_level: _Int32 = setting(
+        5, "The number of one of the project's quality levels. Lower ones render faster."
+    )
+    target_frame_rate: Annotated[Integer, Field(ge=-1, lt=2**31)] = setting(
+        -1, "The most frames that Unity draws in a second. −1 is no limit."
+    )
+    capture_frame_rate: _Int32 = setting(
+        60,
+        "How many frames make one second of game time before `time_scale`, however long they take "
+        "to compute. 0 follows the real clock.",
+    )
 
 
 class EnvSettings(Section):
-    """What it takes to open a pool."""
+    """What to play, and how to start it. Evaluation and the adapters need only these."""
 
-    env: Annotated[str, Field(min_length=1)] | None = None
-    env_args: tuple[str, ...] = ()
-    num_envs: Annotated[PositiveCount, Field(le=4096)] | None = None
-    num_areas: Annotated[_Int32, Field(gt=0)] = 1
-    seed: _Int32 | None = None
-    base_port: Annotated[PositiveCount, Field(le=65535)] | None = None
-    timeout_wait: Positive = 60.0
-    max_restarts: Count | None = 10
-    restart_period: Positive = 3600.0
-    max_lifetime_restarts: Count | None = None
-    lockstep: bool = True
-    max_episode_steps: PositiveCount | None = None
-    frame_stack: Annotated[PositiveCount, Field(le=64)] = 1
-    float_image_order: Literal["auto", "hwc", "chw"] = "auto"
-    gym_image_layout: Literal["auto", "hwc", "chw", "legacy"] = "auto"
-    renamed_sensors: dict[str, str] = Field(default={})
-    engine: EngineSettings = EngineSettings()
-    environment_parameters: dict[str, Parameter] = Field(default={})
+    env: Annotated[str, Field(min_length=1)] | None = setting(
+        None,
+        "What to play: the path of a build, `editor` for the Unity Editor, `gym:ID` for a "
+        "Gymnasium environment, or `standin:NAME` for one of the scenes that come with unity-rl.",
+    )
+    env_args: tuple[str, ...] = setting(
+        (), "Further command-line arguments for each player.", _HAS_PLAYERS, _IS_LAUNCHED
+    )
+    num_envs: Annotated[PositiveCount, Field(le=4096)] | None = setting(
+        None,
+        "How many players, or copies of a Gymnasium environment, run at once. Raise it while the "
+        "game is the slow part and cores are free.",
+        unset="1 player, or 20 Gymnasium copies",
+        usual="1 to the number of cores",
+    )
+    num_areas: Annotated[_Int32, Field(gt=0)] = setting(
+        1,
+        "How many training areas a scene with a `TrainingAreaReplicator` makes. More areas cost "
+        "less than more players.",
+        _HAS_PLAYERS,
+    )
+    seed: _Int32 | None = setting(
+        None,
+        "The seed of the networks, of exploration and of the players. Set it to repeat a run.",
+        unset="Random, and recorded",
+    )
+    base_port: Annotated[PositiveCount, Field(le=65535)] | None = setting(
+        None,
+        "The first player's port, to which each further player adds 1. Set it only if the ports "
+        "must be known.",
+        _HAS_PLAYERS,
+        unset="Free ports, or 5004 for the Editor",
+    )
+    timeout_wait: Positive = setting(
+        60.0,
+        "How many seconds a player may take to connect, and to give each answer. Raise it for a "
+        "game that loads slowly.",
+        _HAS_PLAYERS,
+    )
+    max_restarts: Count | None = setting(
+        10,
+        "How often a player that crashes or freezes is launched again within any `restart_period`. "
+        "`null` is no limit.",
+        _HAS_PLAYERS,
+        _IS_LAUNCHED,
+    )
+    restart_period: Positive = setting(
+        3600.0,
+        "That period, in seconds.",
+        _HAS_PLAYERS,
+        _IS_LAUNCHED,
+        When("`max_restarts` is not null", lambda s: s.section.max_restarts is not None),
+    )
+    max_lifetime_restarts: Count | None = setting(
+        None,
+        "How often each player may be launched again in all.",
+        _HAS_PLAYERS,
+        _IS_LAUNCHED,
+        unset="No limit",
+    )
+    lockstep: bool = setting(
+        True,
+        "Wait for every player at each round of decisions, so that a seeded run repeats exactly. "
+        "With `false`, whichever players are ready are answered, and a slow one holds up no other.",
+        _HAS_PLAYERS,
+    )
+    max_episode_steps: PositiveCount | None = setting(
+        None,
+        "Cut episodes after this many steps, as a time limit. A Gymnasium copy is reset, and this "
+        "replaces the limit that it was registered with. Unity cannot reset one agent, so the "
+        "agent goes on from where it is, in a new episode; evaluations play whole episodes if the "
+        "game ends them.",
+    )
+    frame_stack: Annotated[PositiveCount, Field(le=64)] = setting(
+        1,
+        "Give the policy this many of the latest observations together, so that it can see motion. "
+        "In Unity, stack them in the sensor's Inspector instead.",
+        _IS_GYM,
+        usual="1 to 4",
+    )
+    float_image_order: Literal["auto", "hwc", "chw"] = setting(
+        "auto",
+        "The order in which Unity sends uncompressed images: channels last (`hwc`) or first "
+        "(`chw`). `auto` goes by the version of the game's ML-Agents package, so set it only if "
+        "images come out scrambled.",
+        _HAS_PLAYERS,
+    )
+    gym_image_layout: Literal["auto", "hwc", "chw", "legacy"] = setting(
+        "auto",
+        "Whether an image has its channels last (`hwc`) or first (`chw`). Set it if `unity-rl "
+        "inspect` shows a wrong shape. Runs from before this setting have `legacy`.",
+        _IS_GYM,
+    )
+    renamed_sensors: dict[str, str] = setting(
+        {},
+        "The new name of each sensor that was renamed since the policy was trained, as in `{Left: "
+        "Port}`. It is needed only if several sensors of one shape were renamed.",
+    )
+    engine: EngineSettings = setting(EngineSettings(), "How Unity runs. See [engine](#engine).")
+    environment_parameters: dict[str, Parameter] = setting(
+        {},
+        "Numbers that the scene reads, by name. See [environment "
+        "parameters](#environment-parameters).",
+        _HAS_PLAYERS,
+    )
 
     @property
     def kind(self) -> EnvKind:
@@ -106,76 +251,145 @@ class EnvSettings(Section):
         return self
 
     def unused(self) -> dict[str, str]:
-        gym, standin, editor = (self.kind == kind for kind in ("gym", "standin", "editor"))
-        no_player = "a Gymnasium environment has no player process"
-        not_launched = "the Editor is not launched by the trainer"
-        no_engine = no_player if gym else "a stand-in has no engine and always runs at full speed"
-        engine = self.engine.idle(gym or standin, no_engine, *EngineSettings.model_fields)
-        engine |= self.engine.idle(editor, not_launched, "graphics", "monitor")
-        return (
-            super().unused()
-            | {f"engine.{key}": reason for key, reason in engine.items()}
-            | self.idle(
-                gym, no_player, "env_args", "base_port", "timeout_wait", "float_image_order"
-            )
-            | {
-                f"environment_parameters.{name}.{key}": reason
-                for name, parameter in self.environment_parameters.items()
-                for key, reason in parameter.unused().items()
-            }
-            | self.idle(gym, no_player, "lockstep", "environment_parameters", "num_areas")
-            | self.idle(gym, no_player, *RESTART_SETTINGS)
-            | self.idle(editor, not_launched, "env_args", *RESTART_SETTINGS)
-            | self.idle(self.max_restarts is None, "max_restarts is null", "restart_period")
-            | {
-                flag: "it follows --env-args, so it goes to the game. Put it before --env-args"
-                for flag in _OUR_FLAGS
-                if any(each.partition("=")[0] == flag for each in self.env_args)
-            }
-            | self.idle(
-                not gym, "Unity stacks observations in the sensor's Inspector", "frame_stack"
-            )
-            | self.idle(not gym, "a Unity sensor declares its own layout", "gym_image_layout")
-        )
+        """What the user gave but can have no effect, by dotted key or flag, with the reason."""
+        given = {each.partition("=")[0] for each in self.env_args}
+        reason = "it follows --env-args, so it goes to the game. Put it before --env-args"
+        misplaced = {flag: reason for flag in _OUR_FLAGS if flag in given}
+        return unused_settings(Scope(self, behavior=self, run=self)) | misplaced
 
 
 class EvaluationSettings(Section):
     """Playing without exploration, every so often during training."""
 
-    interval: PositiveCount | None = None
-    episodes: PositiveCount = 10
-    max_episode_steps: PositiveCount = 10_000
-    target_return: float | None = None
-    patience: PositiveCount | None = None
-    min_improvement: NonNegative = 0.0
+    conditions = (
+        When("`evaluation.interval` is set", lambda s: s.section.interval, exempt=("interval",)),
+    )
 
-    def unused(self) -> dict[str, str]:
-        off = self.idle(self.interval is None, "interval is not set", *type(self).model_fields)
-        return self.idle(self.patience is None, "patience is not set", "min_improvement") | off
+    interval: PositiveCount | None = setting(
+        None,
+        "How many steps pass between evaluations. Training waits for each.",
+        When("it is at most `max_steps`", lambda s: s.section.interval <= s.behavior.max_steps),
+        unset="No evaluations",
+        usual="10,000 to 200,000",
+    )
+    episodes: PositiveCount = setting(
+        10,
+        "How many episodes each evaluation plays. Raise it if returns vary a lot.",
+        usual="10 to 100",
+    )
+    max_episode_steps: PositiveCount = setting(
+        10_000,
+        "Cut an evaluation's episodes after this many steps, so that an endless one cannot hold up "
+        "training.",
+    )
+    target_return: float | None = setting(
+        None, "Stop, with the status `solved`, once an evaluation's mean return reaches this."
+    )
+    patience: PositiveCount | None = setting(
+        None,
+        "Stop, with the status `finished`, after this many evaluations in a row that do not beat "
+        "the best before them. It does not work with `self_play`.",
+        usual="5 to 20",
+    )
+    min_improvement: NonNegative = setting(
+        0.0,
+        "By how much an evaluation must beat the best in order to count.",
+        When("`evaluation.patience` is set", lambda s: s.section.patience),
+    )
 
 
 class RaySettings(Section):
-    cpus_per_player: Annotated[float, Field(ge=0.001, le=1024)] = 1.0
-    players_per_actor: PositiveCount = 4
-    batch_exchanges: Annotated[PositiveCount, Field(le=10_000)] = 16
-    max_staleness: PositiveCount = 500
-    ship_build: bool = False
+    cpus_per_player: Annotated[float, Field(ge=0.001, le=1024)] = setting(
+        1.0,
+        "How many CPUs each player reserves. Use a fraction to fit more players of a light game on "
+        "a machine.",
+        usual="0.25 to 2",
+    )
+    players_per_actor: PositiveCount = setting(
+        4,
+        "How many players share one Ray actor, which is a process with its own copy of the policy.",
+        usual="1 to 8",
+    )
+    batch_exchanges: Annotated[PositiveCount, Field(le=10_000)] = setting(
+        16,
+        "How many rounds of decisions an actor plays before it sends its steps to the trainer. "
+        "Lower it to keep the actors' policies fresher, and raise it if the network is slow.",
+        usual="4 to 64",
+    )
+    max_staleness: PositiveCount = setting(
+        500,
+        "Once the trainer has made this many updates while it waits for one actor's steps, it asks "
+        "the others for no more until those come.",
+    )
+    ship_build: bool = setting(
+        False,
+        "Send the build to the other machines, so that it need not be at the same path on each.",
+        When("`env` is a build", lambda s: s.run.kind == "build"),
+    )
 
 
 class BehaviorSettings(Section):
     """What can differ between the behaviours of one scene."""
 
-    max_steps: PositiveCount = 1_000_000
-    target_return: float | None = None
-    initialize_from: Annotated[str, Field(min_length=1)] | None = None
-    deterministic: bool = False
-    log_interval: PositiveCount = 2000
-    checkpoint_interval: PositiveCount = 50_000
-    keep_checkpoints: Count = 3
-    save_replay: bool = True
-    evaluation: EvaluationSettings = EvaluationSettings()
-    self_play: SelfPlaySettings | None = None
-    algorithm: AlgorithmSettings = SACSettings()
+    max_steps: PositiveCount = setting(
+        1_000_000,
+        "How many steps each behaviour trains for, summed over its agents and players. To train "
+        "on, raise it and add `--resume`.",
+        usual="100,000 to 50,000,000",
+    )
+    target_return: float | None = setting(
+        None,
+        "Stop once the last 100 training episodes average this return, their groups' returns "
+        "included.",
+    )
+    initialize_from: Annotated[str, Field(min_length=1)] | None = setting(
+        None,
+        "Start from the weights of another run, given by its name or its path, or of a checkpoint.",
+    )
+    deterministic: bool = setting(
+        False,
+        "Always take the best action, even while training, once warm-up is over. Agents then "
+        "explore nothing, so it seldom helps learning.",
+    )
+    log_interval: PositiveCount = setting(
+        2000, "How many steps pass between points in TensorBoard."
+    )
+    checkpoint_interval: PositiveCount = setting(
+        50_000, "How many steps pass between checkpoints, the saves from which a run can resume."
+    )
+    keep_checkpoints: Count = setting(
+        3, "How many of the latest checkpoints are kept, besides the best. 0 keeps them all."
+    )
+    save_replay: bool = setting(
+        True,
+        "Save replay, or an unfinished rollout, so that a resumed run still has those steps. Turn "
+        "it off to save disk space.",
+    )
+    evaluation: EvaluationSettings = setting(
+        EvaluationSettings(),
+        "Score the policy without exploration every so often. See [evaluation](#evaluation).",
+    )
+    self_play: SelfPlaySettings | None = setting(
+        None,
+        "Train one team against earlier versions of the policy. See [self-play](#self-play).",
+        unset="Off",
+    )
+    algorithm: AlgorithmSettings = setting(
+        SACSettings(),
+        "The algorithm and its settings. See [all algorithms](#all-algorithms).",
+        When(
+            "there is something to learn from: a `reward_scale` above 0, a reward signal or "
+            "`cloning`",
+            _has_something_to_learn,
+            even_by_default=True,
+        ),
+        When(
+            "the run lasts until its first update, which needs a `max_steps` above `rollout_size` "
+            "or `warmup.steps`",
+            _reaches_an_update,
+            even_by_default=True,
+        ),
+    )
 
     @field_validator("initialize_from")
     @classmethod
@@ -193,29 +407,6 @@ class BehaviorSettings(Section):
             )
         return self
 
-    def unused(self) -> dict[str, str]:
-        algorithm, unused = self.algorithm, super().unused()
-        if (self.evaluation.interval or 0) > self.max_steps:
-            unused["evaluation"] = "max_steps ends the run before its interval has passed"
-        if isinstance(algorithm, OnPolicySettings) and self.max_steps <= algorithm.rollout_size:
-            unused["algorithm"] = "max_steps ends the run before its first rollout is full"
-        if isinstance(algorithm, OffPolicySettings):
-            warmup = algorithm.warmup
-            if self.max_steps <= warmup.steps and warmup.steps_per_update is None:
-                unused["algorithm"] = "max_steps ends the run during warm-up, before any update"
-            copied = bool(self.initialize_from), "the policy from initialize_from acts in warm-up"
-            keys = warmup.idle(*copied, "table", "gaussian_sigma", "ou_sigma")
-            unused |= {f"algorithm.warmup.{key}": reason for key, reason in keys.items()}
-            noises = type(algorithm).model_fields.keys() & {"noise", "exploration"}
-            keys = algorithm.idle(self.deterministic, "deterministic is true", *noises)
-            unused |= {f"algorithm.{key}": reason for key, reason in keys.items()}
-        cloning = getattr(algorithm, "cloning", None)
-        if cloning and cloning.initial_updates:
-            unused.pop("algorithm", None)  # those come first
-        if not (algorithm.reward_scale or algorithm.signals or cloning):
-            unused["algorithm"] = "reward_scale is 0, and there is nothing else to learn from"
-        return unused
-
 
 # The settings that are None until they are given. Among them is every part, such as self_play.
 OFF_BY_DEFAULT = frozenset(
@@ -227,21 +418,73 @@ OFF_BY_DEFAULT = frozenset(
 
 
 class RunSettings(BehaviorSettings, EnvSettings):
-    format_version: PositiveCount = FORMAT_VERSION
-    run_id: str | None = None
-    results_dir: Annotated[str, Field(min_length=1)] = "results"
-    noise_free_worker: bool = False
-    checkpoint_seconds: Positive = 300.0
-    final_evaluation_seconds: NonNegative | None = None
-    mlagents_logs: bool = False
-    histograms: bool = False
-    wait_for_play: bool = False
-    device: str = "auto"
-    tape: bool | None = None
-    threads: Annotated[PositiveCount, Field(le=1024)] | None = None
-    ray: RaySettings = RaySettings()
-    listed_behaviors_only: bool = False
-    per_behavior: dict[str, BehaviorSettings] = Field(default_factory=dict)
+    format_version: PositiveCount = setting(
+        FORMAT_VERSION,
+        "The format of the config. You can leave it out, and a file of an earlier format is still "
+        "read.",
+    )
+    run_id: str | None = setting(None, "The name of the run's folder.", unset="The config's name")
+    results_dir: Annotated[str, Field(min_length=1)] = setting(
+        "results", "The folder that holds the runs' folders."
+    )
+    noise_free_worker: bool = setting(
+        False,
+        "The first player or Gymnasium copy never explores, and its returns are reported apart, "
+        "which shows how good the policy is without noise. PPO and POCA do not learn from it. It "
+        "needs `num_envs` of 2 or more.",
+    )
+    checkpoint_seconds: Positive = setting(
+        300.0, "The longest time between two checkpoints, in seconds."
+    )
+    final_evaluation_seconds: NonNegative | None = setting(
+        None,
+        "The longest time that a run spends at its end on playing its checkpoints, to choose the "
+        "one to export. 0 plays nothing.",
+        unset="Automatic",
+    )
+    mlagents_logs: bool = setting(
+        False,
+        "Log as `mlagents-learn` does, so that curves and scripts carry over. A config for that "
+        "tool turns it on.",
+    )
+    histograms: bool = setting(
+        False, "Also log histograms of actions, values and weights to TensorBoard."
+    )
+    wait_for_play: bool = setting(
+        False,
+        "When you press Stop in the Editor, wait for Play again instead of ending the run.",
+        When("`env` is `editor`", lambda s: s.run.kind == "editor"),
+    )
+    device: str = setting(
+        "auto",
+        "Where the networks run: `cpu`, `cuda` or `cuda:N`. `auto` takes CUDA if torch has it. "
+        "Nothing has been run on CUDA yet, and small networks may well be faster on the CPU.",
+    )
+    tape: bool | None = setting(
+        None,
+        "Record an update's operations once and then play them back, which is faster and gives the "
+        "same results. By default this is done on a CPU, for behaviours without images that use "
+        "`adam`. `false` runs plain torch.",
+        unset="Automatic",
+    )
+    threads: Annotated[PositiveCount, Field(le=1024)] | None = setting(
+        None,
+        "How many threads torch uses. By default it takes the cores that the players leave, but "
+        "fewer for small networks, and never more than `OMP_NUM_THREADS`, `MKL_NUM_THREADS` or "
+        "your program's `torch.set_num_threads` allows.",
+        unset="Automatic",
+    )
+    ray: RaySettings = setting(
+        RaySettings(), "How players are spread over many machines. See [Ray](#ray)."
+    )
+    listed_behaviors_only: bool = setting(
+        False, "Stop if the scene has a behaviour that `per_behavior` does not list."
+    )
+    per_behavior: dict[str, BehaviorSettings] = setting(
+        {},
+        "Settings for single behaviours, by name. Each inherits the run's, but one with another "
+        "algorithm starts from that algorithm's defaults.",
+    )
 
     def for_behavior(self, name: str) -> BehaviorSettings:
         return self.per_behavior.get(name, self)
@@ -257,7 +500,9 @@ class RunSettings(BehaviorSettings, EnvSettings):
     def _names_have_no_team(cls, behaviors: dict[str, Any]) -> dict[str, Any]:
         for name in behaviors:
             if "?team=" in name:
-                raise ValueError(f"teams share one policy, so write '{name}' without its ?team=")
+                raise ValueError(
+                    f"all teams share one policy, so write '{name}' without its ?team="
+                )
         return behaviors
 
     @property
@@ -308,7 +553,10 @@ class RunSettings(BehaviorSettings, EnvSettings):
     @model_validator(mode="after")
     def _some_worker_explores(self) -> Self:
         if self.noise_free_worker and self.worker_count < 2:
-            raise ValueError("noise_free_worker leaves no worker to explore: raise num_envs")
+            raise ValueError(
+                "noise_free_worker stops the only player from exploring: raise num_envs to 2 or "
+                "more"
+            )
         return self
 
     @model_validator(mode="after")
@@ -322,10 +570,14 @@ class RunSettings(BehaviorSettings, EnvSettings):
         evaluates = any(each.evaluation.interval for each in self.every_behavior)
         if evaluates and self.kind in ("build", "standin"):
             if self.base_port and self.base_port + self.worker_count > 65535:
-                raise ValueError("evaluation's player would pass port 65535: lower base_port")
+                raise ValueError(
+                    "evaluation starts one more player, whose port would pass 65535: lower "
+                    "base_port"
+                )
             if "-logfile" in map(str.lower, self.env_args):
                 raise ValueError(
-                    "evaluation has a player of its own: remove -logFile from env_args"
+                    "evaluation starts one more player, which would write to the same log: remove "
+                    "-logFile from env_args"
                 )
         return self
 
@@ -355,27 +607,13 @@ class RunSettings(BehaviorSettings, EnvSettings):
         return device
 
     def unused(self) -> dict[str, str]:
-        unused = self.idle(self.kind != "editor", "env is not editor", "wait_for_play")
-        for name, parameter in self.environment_parameters.items():
-            for criteria in filter(None, (each.completion_criteria for each in parameter.lessons)):
-                if self.listed_behaviors_only and criteria.behavior not in self.per_behavior:
-                    unused[f"environment_parameters.{name}.curriculum"] = (
-                        f"it waits for '{criteria.behavior}', and the behaviours are "
-                        + ", ".join(map(repr, self.per_behavior))
-                    )
-        shipping = self.ray.idle(self.kind != "build", "env is not a build", "ship_build")
-        unused |= {f"ray.{key}": reason for key, reason in shipping.items()}
-        inherited = super().unused()
-        return (
-            inherited
-            | unused
-            | {
-                f"per_behavior.{name}.{key}": reason
-                for name, behavior in self.per_behavior.items()
-                for key, reason in behavior.unused().items()
-                if inherited.get(key) != reason
-            }
-        )
+        shared = super().unused()
+        return shared | {
+            f"per_behavior.{name}.{key}": reason
+            for name, own in self.per_behavior.items()
+            for key, reason in unused_settings(Scope(own, behavior=own, run=self)).items()
+            if shared.get(key) != reason
+        }
 
 
 def without_completion(run_id: str) -> str:
