@@ -107,7 +107,7 @@ def use_recording(path: str, kind: str, reader: str) -> list[float]:
     else:
         name, changes = READERS[reader]
         spec = Spec((RECORDED[kind],), 2)
-        make_algorithm(name, spec, {f"{reader}.path": path} | changes)[0].study_recordings()
+        make_algorithm(name, spec, {f"{reader}.path": path} | changes)[0].learn_from_recordings()
     return [peak_megabytes(), time.process_time() - started]
 
 

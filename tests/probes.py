@@ -8,8 +8,8 @@ import torch
 from gymnasium import spaces
 
 from unity_rl.algorithms.base import Context
-from unity_rl.algorithms.off_policy import Batch
 from unity_rl.algorithms.registry import ALGORITHMS
+from unity_rl.buffers.replay import ReplayBatch
 from unity_rl.envs.game import Agent, Entry, Sensor, Side
 from unity_rl.envs.recorder import record
 from unity_rl.pools.gym import GymPool
@@ -122,15 +122,17 @@ def two_transitions(branches=(), **changes):
     """From s = 1 and 2, with a = 0 and 1 and r = 1 and 2, to s' = 4. The second is an ending."""
     continuous = torch.zeros(2, 0) if branches else torch.tensor([[0.0], [1.0]])
     allowed = torch.zeros(2, sum(branches), dtype=torch.bool)
-    batch = Batch(
+    batch = ReplayBatch(
         observations=[torch.tensor([[1.0], [2.0]])],
         forbidden=allowed,
         continuous_actions=continuous,
         discrete_actions=torch.tensor([[0], [1]]).expand(2, len(branches)),
         rewards=torch.tensor([1.0, 2.0]),
-        discounts=torch.tensor([0.5, 0.0]),
+        steps=torch.tensor([1, 1]),
+        terminated=torch.tensor([False, True]),
         next_observations=[torch.tensor([[4.0], [4.0]])],
         next_forbidden=allowed,
+        rows=torch.arange(2),
     )
     return batch._replace(**changes)
 

@@ -14,7 +14,7 @@ from support import make_steps
 
 from unity_rl import tape as repeating
 from unity_rl import tape as tape_module
-from unity_rl.algorithms.off_policy import DeviceReplay
+from unity_rl.buffers.replay import DeviceReplay
 from unity_rl.pools.gym import GymPool
 from unity_rl.rollout.collector import Collector
 from unity_rl.rollout.tracker import Tracker
@@ -57,7 +57,7 @@ def trained(name, env, settings, exchanges=90, prepare=lambda algorithm: None, *
     torch.manual_seed(0)
     algorithm = type(plain)(dataclasses.replace(plain.context, **context), plain.settings)
     prepare(algorithm)
-    algorithm.study_recordings()
+    algorithm.learn_from_recordings()
     collector = Collector(pool, lambda *_: algorithm.controller())
     collector.reset()
     for _ in range(exchanges):
@@ -164,7 +164,7 @@ def test_ever_new_shapes_take_bounded_memory(monkeypatch):
 
 def test_mirrored_observations_give_the_same_run():
     def mirror(algorithm):
-        algorithm.mirror = DeviceReplay(algorithm.replay, CPU)
+        algorithm.replay.device_copy = DeviceReplay(algorithm.replay, CPU)
 
     settings = {"replay_size": 150}  # the ring wraps
     runs = (

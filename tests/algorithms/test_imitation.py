@@ -15,7 +15,7 @@ from support import TINY, vector_spec
 
 import unity_rl
 from unity_rl import InputError
-from unity_rl.algorithms.cloning import Examples
+from unity_rl.buffers.rollout import RolloutBatch
 from unity_rl.envs import maze
 from unity_rl.envs.game import Agent, Entry, Sensor, Side
 from unity_rl.envs.recorder import record
@@ -120,10 +120,10 @@ def test_a_folder_fills_replay_with_each_files_own_episodes():
         Path("demos", other).write_text("not a recording")
     algorithm = make_algorithm("dqn", COUNTING, replay_recording={"path": "demos"})
     for _ in range(2):  # as when it resumes with its replay
-        algorithm.study_recordings()
+        algorithm.learn_from_recordings()
     assert (algorithm.replay.transition_count, algorithm.transitions) == (9, 0)
     sample = algorithm.replay.sample(300, 9, 1)
-    seen, last = sample.observations[0][:, 0], sample.next_observations[0][:, 0]
+    seen, last = (each[0][:, 0].numpy() for each in (sample.observations, sample.next_observations))
     assert set(zip(seen, last, strict=True)) == {
         (count, end) for start, end in [(0, 3), (10, 12), (50, 54)] for count in range(start, end)
     }
@@ -174,7 +174,7 @@ def test_the_cloning_loss_by_hand(name, mean):
     biases = [2.0, *[0.0] * (name == "sac"), 0, math.log(3), 99]
     set_linear(cloning._policy.actor.head, [0.0] * len(biases), biases)
     forbidden = torch.tensor([[False, False, True]] * 2)
-    batch = Examples([], forbidden, torch.tensor([[0.0], [1.0]]), torch.tensor([[0], [1]]))
+    batch = RolloutBatch([], forbidden, torch.tensor([[0.0], [1.0]]), torch.tensor([[0], [1]]))
     expected = (mean**2 + (mean - 1) ** 2 - math.log(0.25) - math.log(0.75)) / 2
     assert cloning.loss(torch.zeros(2, 1), batch).item() == pytest.approx(expected)
 
@@ -185,7 +185,7 @@ def test_cloning_fades_out_over_its_steps():
         settings = {"path": path, "steps": 100, "strength": 0.5}
         algorithm = make_algorithm("ppo", COUNTING, cloning=settings, learning_rate=0.1)
         algorithm.transitions, before = steps, algorithm.policy.flat_weights()
-        algorithm.clone(1)  # Adam's first step is the rate
+        algorithm.run_cloning(1)  # Adam's first step is the rate
         moves.append((algorithm.policy.flat_weights() - before).abs().max().item())
         assert ("Losses/Pretraining Loss" in algorithm.metrics()) == (steps < 100)
     assert moves == pytest.approx([0.05, 0.0125, 0, 0], abs=1e-5)
@@ -198,10 +198,10 @@ def test_cloning_fades_out_over_its_steps():
 )
 def test_recordings_leave_loaded_weights_as_they_are(name, part, load):
     source = make_algorithm(name, COUNTING)
-    source.policy.encoder.observe([np.float32([[-3], [5]])])
+    source.policy.encoder.update_normalizers([np.float32([[-3], [5]])])
     algorithm = make_algorithm(name, COUNTING, **{part: {"path": write_recording("a.demo", [9])}})
     getattr(algorithm, load)(source.state_dict())
-    algorithm.study_recordings()
+    algorithm.learn_from_recordings()
     assert torch.equal(algorithm.policy.flat_weights(), source.policy.flat_weights())
     if name == "ppo":  # nor does its normaliser move during the first rollout
         algorithm.observe(transitions_of("a.demo"))
@@ -225,7 +225,7 @@ def test_a_clone_with_memory_counts_past_the_length_of_its_windows():
     settings = {"memory": {"size": 16, "sequence_length": 3}, "learning_rate": 0.02}
     cloning = {"path": "a.demo", "initial_updates": 200}
     algorithm = make_algorithm("ppo", COUNTING, cloning=cloning, **settings)
-    algorithm.study_recordings()
+    algorithm.learn_from_recordings()
     blank, memory, chosen = np.zeros((1, 1), np.float32), np.zeros((1, 16), np.float32), []
     for _ in answers:
         actions = algorithm.policy.act((blank, memory), np.zeros((1, 3), bool), explore=False)

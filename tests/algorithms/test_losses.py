@@ -15,15 +15,15 @@ from reference_tracker import irregular_batches
 from support import track, vector_spec
 
 from unity_rl import InputError
-from unity_rl.algorithms import ppo, sac
-from unity_rl.algorithms.ppo import Minibatch
+from unity_rl.algorithms import sac
+from unity_rl.buffers.rollout import RolloutBatch
 from unity_rl.buffers.sequences import cut_chains, discounted_sums, successor_rows
 from unity_rl.rollout.tracker import Tracker
 from unity_rl.rollout.transitions import Transitions
 
 
 def linear(name, actions=1, branches=(), **settings):
-    spec = vector_spec(1, actions, branches)
+    spec, settings = vector_spec(1, actions, branches), {"gamma": 0.5} | settings
     return make_algorithm(name, spec, hidden_sizes=[], normalize_observations=False, **settings)
 
 
@@ -111,11 +111,11 @@ def test_td3_smooths_takes_the_lower_critic_and_delays_the_actor():
     targets = {round(algorithm.targets(two_transitions())[0].item(), 4) for _ in range(30)}
     assert targets == {1 + 0.5 * (4 - 0.5), 1 + 0.5 * (4 + 2)}
 
-    stepped = []
-    for algorithm.updates in range(4):
+    stepped, algorithm.sample, algorithm.schedule.take = [], two_transitions, lambda: 1
+    for _ in range(4):
         before = algorithm.target_critics.network.layers[0].bias.clone()
-        stepped.append("Policy Loss" in reported(algorithm, two_transitions()))
-        algorithm.update_targets()
+        algorithm.update()
+        stepped.append("Losses/Policy Loss" in algorithm.metrics())
         assert torch.equal(before, algorithm.target_critics.network.layers[0].bias) != stepped[-1]
     assert stepped == [True, False, True, False]
 
@@ -168,11 +168,17 @@ def test_dqn_exploration_decays_over_the_stated_steps(kind, halfway):
     assert levels == approx([1, halfway, 0.04, 0.04])
 
 
+@pytest.mark.parametrize("memory", [None, {"size": 2, "sequence_length": 4}])
+def test_a_target_is_discounted_by_its_steps_unless_it_terminated(memory):
+    batch = two_transitions(steps=torch.tensor([1, 3, 2]), terminated=torch.tensor([0, 0, 1]) > 0)
+    assert linear("sac", n_step=3, memory=memory).discounts(batch).tolist() == [0.5, 0.125, 0]
+
+
 def test_rewards_are_clipped_for_learning():
     algorithm, tracker = linear("ddpg", reward_clip=1), Tracker(vector_spec())
     for reward in (0, 9, -9, 0.5):
         algorithm.observe(track(tracker, [(0, 0, reward, None)])[0])
-    assert set(algorithm._sample().rewards.tolist()) == {1, -1, 0.5}
+    assert set(algorithm.sample().rewards.tolist()) == {1, -1, 0.5}
 
 
 def test_ppo():
@@ -180,7 +186,7 @@ def test_ppo():
     set_linear(algorithm.policy.actor.head, [0.0, 0], [0.0, 0])
     set_linear(algorithm.critic[1].head, [1.0], [0.0])
     ratios = torch.tensor([2.0, 2, 0.5, 0.5])
-    batch = Minibatch(
+    batch = RolloutBatch(
         observations=[torch.ones(4, 1)],
         forbidden=torch.zeros(4, 2, dtype=torch.bool),
         continuous_actions=torch.zeros(4, 0),
@@ -199,7 +205,7 @@ def hybrid_batch(ratios, advantages):
     """Two continuous actions at 0 and a choice of 0, with these ratios under ``even_policy``."""
     now = torch.tensor([-0.5 * math.log(2 * math.pi)] * 2 + [math.log(0.5)])
     count = len(advantages)
-    return Minibatch(
+    return RolloutBatch(
         observations=[torch.ones(count, 1)],
         forbidden=torch.zeros(count, 2, dtype=torch.bool),
         continuous_actions=torch.zeros(count, 2),
@@ -220,7 +226,7 @@ def even_policy(name, **settings):
 def test_separate_ratios_are_each_clipped_and_then_averaged(name):
     algorithm = even_policy(name, action_ratios="separate", clip=0.2, entropy_weight=0.1)
     batch = hybrid_batch([[2.0, 1.1, 0.5], [2.0, 1.1, 0.5]], [1.0, -2.0])
-    loss, metrics = ppo.actor_loss(algorithm, algorithm.policy(torch.ones(2, 1)), batch)
+    loss, metrics = algorithm.actor_loss(algorithm.policy(torch.ones(2, 1)), batch)
     policy_loss = -((1.2 + 1.1 + 0.5) - 2 * (2 + 1.1 + 0.8)) / 6
     entropy = 1.41894 + math.log(2)  # the mean of two unit Gaussians', and the branch's
     assert metrics["Losses/Policy Loss"].item() == approx(policy_loss)
@@ -247,7 +253,7 @@ def test_separate_ratios_start_from_the_policy_that_acted(lag):
 
 @pytest.mark.parametrize("ratios", ["joint", "separate"])
 def test_ppo_logs_in_the_units_of_mlagents(ratios):
-    settings = {"initial_deviation": 1 / 3, "normalize_rewards": True, "logs": True}
+    settings = {"initial_deviation": 1 / 3, "normalize_rewards": True, "logs": True, "gamma": 0.8}
     algorithm = even_policy("ppo", action_ratios=ratios, **settings)
     set_linear(algorithm.critic[1].head, [0.0], [1.0])
     algorithm.reward_scaler.update(np.float32([6]))  # the critic's unit is 6 / √(1 − 0.8²) = 10

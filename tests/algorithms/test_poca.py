@@ -45,11 +45,11 @@ def returns(batches, gamma, gae_lambda=1):
     settings = {"gamma": gamma, "gae_lambda": gae_lambda}
     algorithm, rollout = make_algorithm("poca", vector_spec(), **settings), rollout_of(batches)
 
-    def judge(groups):
+    def evaluate_groups(groups):
         values = (groups.observations[0].view(groups.present.shape) * groups.present).sum(dim=1)
         return values, values
 
-    algorithm.judge = judge
+    algorithm.evaluate_groups = evaluate_groups
     found = algorithm.prepare(rollout).returns.tolist()
     return dict(zip(rollout.observations[0][:, 0].tolist(), found, strict=True))
 

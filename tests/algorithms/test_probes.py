@@ -9,7 +9,7 @@ from gymnasium import spaces
 from probes import best_action, best_actions, make_algorithm, train_on_probe, value
 
 from unity_rl.storage.checkpoints import Checkpoint, load_checkpoint, serialize
-from unity_rl.tape import map_tensors
+from unity_rl.tape import map_tensors, tensors_in
 
 CONTINUOUS = ["sac", "ppo", "ddpg", "td3", "cacla"]
 DISCRETE = ["sac-discrete", "ppo-discrete", "dqn"]
@@ -141,7 +141,7 @@ def next_batch(algorithm):
     if algorithm.on_policy:
         rollout = algorithm.rollout.transitions()
         return algorithm.prepare(rollout)
-    return algorithm.to_batch(algorithm.replay.sample(64, 1, 0.9))
+    return algorithm.sample()
 
 
 @everything
@@ -179,12 +179,12 @@ def test_every_tensor_of_an_update_is_on_the_chosen_device(name, settings, monke
         "unity_rl.models.optimizers.Optimizer.step",
         lambda self, gradients: stepped.extend([*self.parameters, *gradients]),
     )
-    if algorithm.on_policy:
-        algorithm.learn(map_tensors(lambda tensor: tensor.to("meta"), next_batch(source)))
-    else:
-        algorithm.replay = source.replay
-        algorithm.learn(next_batch(algorithm))
+    algorithm.learn(map_tensors(lambda tensor: tensor.to("meta"), next_batch(source)))
     assert {tensor.device.type for tensor in stepped} == {"meta"}
+    if not algorithm.on_policy:
+        held = source.replay.held
+        algorithm.replay.restore(held, [(held.start, source.replay.copy_rows(held))], None)
+        assert all(each.is_meta for each in tensors_in(algorithm.sample()._replace(rows=None)))
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")

@@ -18,10 +18,9 @@ from support import make_steps, vector_spec
 
 import unity_rl
 from unity_rl import InputError, RunError, limits
-from unity_rl.algorithms import ppo as on_policy
 from unity_rl.algorithms.ppo import PPO
 from unity_rl.buffers import capacity
-from unity_rl.buffers.replay import Replay
+from unity_rl.buffers.replay import ReplayBuffer
 from unity_rl.buffers.rollout import RolloutBuffer
 from unity_rl.limits import MemoryLimit
 from unity_rl.rollout import transitions as entities
@@ -257,7 +256,8 @@ def test_a_failed_allocation_while_storing_leaves_a_state_that_resumes(name, mon
         seen = resumed.replay.sample(100, 1, 0.9)
         assert resumed.replay.transition_count == resumed.transitions == 16
     before, after = (
-        each[0].any(axis=2).sum(axis=1) for each in (seen.observations, seen.next_observations)
+        np.asarray(each[0]).any(axis=2).sum(axis=1)
+        for each in (seen.observations, seen.next_observations)
     )
     assert set(zip(before, after, strict=True)) == {(1, 2), (2, 3)}
 
@@ -286,7 +286,7 @@ def test_a_stored_rollout_that_no_longer_fits_does_not_stop_a_resume(monkeypatch
     algorithm, resumed = (make_algorithm("ppo", vector_spec()) for _ in range(2))
     for batch in exchanges(vector_spec(), lambda _: (np.ones((AGENTS, 1), np.float32),), 2):
         algorithm.observe(batch)
-    monkeypatch.setattr(on_policy, "tightest_limit", lambda: MemoryLimit("", 100, 0))
+    monkeypatch.setattr("unity_rl.buffers.rollout.tightest_limit", lambda: MemoryLimit("", 100, 0))
     resumed.load_experience(algorithm.experience_state(), read_rows=None)
     assert resumed.steps_until_update == 64
     assert "The 16 steps" in caplog.text
@@ -348,14 +348,14 @@ def test_one_full_list_slows_no_other_and_all_read_as_if_padded():
 
 def test_replay_holds_only_filled_slots():
     def filled(slots):
-        replay = Replay(list_spec(slots), 2000, seed=0, lists=[0])
+        replay = ReplayBuffer(list_spec(slots), 2000, seed=0, lists=[0])
         for batch in exchanges(list_spec(slots), lambda n: scattered(slots, range(AGENTS), n), 300):
             replay.add(batch)
         return replay
 
     few, (many, peak) = filled(8), traced(lambda: filled(400))
     assert peak < 0.1 * 2000 * 400 * 3 * 4
-    np.testing.assert_equal(*(each.sample(50, 2, 0.9).next_observations for each in (few, many)))
+    assert torch.equal(*(each.sample(50, 2, 0.9).next_observations[0] for each in (few, many)))
     assert many.copy_rows(many.held)["sensor_0"].shape == (2000, 7, 3)
 
 

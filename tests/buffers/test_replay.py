@@ -5,16 +5,24 @@ import pytest
 from reference_tracker import as_rows, irregular_batches
 from support import track, vector_spec
 
-from unity_rl.buffers.replay import Replay, SumTree
+from unity_rl.buffers.replay import ReplayBuffer, SumTree
 from unity_rl.rollout.tracker import Tracker
+from unity_rl.tape import map_tensors
 from unity_rl.types import Sensor, Spec
 
 
 def filled(batches, capacity=100, **options):
-    tracker, replay = Tracker(vector_spec()), Replay(vector_spec(), capacity, seed=0, **options)
+    tracker, replay = (
+        Tracker(vector_spec()),
+        ReplayBuffer(vector_spec(), capacity, seed=0, **options),
+    )
     for entries in batches:
         replay.add(track(tracker, entries)[0])
     return replay
+
+
+def as_arrays(batch):
+    return map_tensors(lambda tensor: tensor.numpy(), batch)
 
 
 def sampled(replay, n_step, gamma, count=200):
@@ -23,7 +31,7 @@ def sampled(replay, n_step, gamma, count=200):
         sample.observations[0][:, 0],
         sample.continuous_actions[:, 0],
         sample.rewards,
-        sample.discounts,
+        gamma**sample.steps * ~sample.terminated,
         sample.next_observations[0][:, 0],
     )
     return list(zip(*(column.tolist() for column in columns), strict=True))
@@ -45,7 +53,7 @@ def test_two_step_returns_by_hand(ending, expected):
 @pytest.mark.parametrize("capacity", [2, 17, 200, 100_000])
 @pytest.mark.parametrize(("seed", "exponent"), [(0, None), (1, None), (2, 0.6), (3, 1.0)])
 def test_samples_follow_one_episode_however_often_the_ring_wraps(seed, exponent, capacity):
-    tracker, replay = Tracker(vector_spec()), Replay(vector_spec(), capacity, seed, exponent)
+    tracker, replay = Tracker(vector_spec()), ReplayBuffer(vector_spec(), capacity, seed, exponent)
     outcome = {}
     for entries in irregular_batches(seed, batches=60):
         transitions = track(tracker, entries)[0]
@@ -84,28 +92,29 @@ def numbered_episodes(seed, exchanges):
 
 @pytest.mark.parametrize("n_step", [1, 3, 20])
 def test_sequences_are_consecutive_steps_of_one_episode_however_often_the_ring_wraps(n_step):
-    tracker, replay = Tracker(vector_spec()), Replay(vector_spec(), 1010, seed=0)
+    tracker, replay = Tracker(vector_spec()), ReplayBuffer(vector_spec(), 1010, seed=0)
     terminal, lengths = set(), set()
     for index, entries in enumerate(numbered_episodes(n_step, 1000)):
         replay.add(track(tracker, entries)[0])
         terminal |= {state for _, state, _, ending in entries if ending == "terminal"}
         if index % 20 != 5:
             continue
-        sample = replay.sample_sequences(64, 16, n_step, 0.5)
+        sample = as_arrays(replay.sample_sequences(64, 16, n_step, 0.5))
+        begins = sample.windows.starts.flatten()[sample.windows.places]
         states = sample.observations[0][:, 0]
-        assert (len(states), sample.begins[0]) == (64, True)
+        assert (len(states), begins[0]) == (64, True)
         assert np.array_equal(sample.continuous_actions[:, 0], -states)
         expected = []
-        for run in np.split(states.astype(int), np.flatnonzero(sample.begins)[1:]):
+        for run in np.split(states.astype(int), np.flatnonzero(begins)[1:]):
             assert (np.diff(run) == 1).all()
             lengths.add(len(run))
             for state in run:
                 span = min(n_step, run[-1] + 1 - state)
                 total = sum(0.5**k * (state + k + 1) for k in range(span))
-                expected.append((span, total, 0.5**span * (state + span not in terminal)))
-        actual = np.column_stack([sample.spans, sample.rewards, sample.discounts])
+                expected.append((span, total, state + span in terminal))
+        actual = np.column_stack([sample.steps, sample.rewards, sample.terminated])
         np.testing.assert_allclose(actual, expected, rtol=1e-5)
-        assert np.array_equal(sample.next_observations[0][:, 0], states + sample.spans)
+        assert np.array_equal(sample.next_observations[0][:, 0], states + sample.steps)
     assert (min(lengths), max(lengths), replay.held.start > 3000) == (1, 16, True)
 
 
@@ -125,6 +134,7 @@ def test_the_steps_within_a_return_are_those_that_it_sums(in_sequences, n_step):
     else:
         sample = replay.sample(300, n_step, 0.5)
     steps, counted = replay.steps_within(sample, n_step)
+    steps = as_arrays(steps)
     before, after = (each[0][:, 0] for each in (steps.observations, steps.next_observations))
     assert np.array_equal(after, before + 1)
     assert np.array_equal(steps.continuous_actions[:, 0], -before)
@@ -154,7 +164,10 @@ def test_prioritised_sampling_and_its_weights():
 
 
 def test_a_new_transition_gets_the_highest_priority_so_far():
-    tracker, replay = Tracker(vector_spec()), Replay(vector_spec(), 100, 0, priority_exponent=1)
+    tracker, replay = (
+        Tracker(vector_spec()),
+        ReplayBuffer(vector_spec(), 100, 0, priority_exponent=1),
+    )
     for value in range(4):
         if value == 3:
             replay.prioritize(np.arange(2), np.float32([9, 2]))
@@ -189,7 +202,9 @@ def test_a_batch_with_no_transitions_adds_nothing():
 @pytest.mark.parametrize(("before", "now"), [("uint8", "float32"), ("float32", "uint8")])
 def test_replay_follows_a_camera_whose_compression_is_changed(before, now):
     pixels = {"uint8": [0, 51, 255], "float32": [0, 0.2, 1]}
-    old, new = (Replay(Spec((Sensor("Eye", (1, 1, 3), each),), 1), 8, 0) for each in (before, now))
+    old, new = (
+        ReplayBuffer(Spec((Sensor("Eye", (1, 1, 3), each),), 1), 8, 0) for each in (before, now)
+    )
     part = old.copy_rows(range(1))
     part["sensor_0"][:] = pixels[before]
     assert new.restore(range(1), [(0, part)], None) == 0

@@ -83,7 +83,7 @@ def test_a_replica_follows_the_weights_and_the_noise_with_random_numbers_of_its_
     forbidden = np.zeros((50, sum(spec.discrete_branches)), bool)
     for _ in range(12):  # until it acts from a tape
         first.policy.act(seen, forbidden, False)
-    algorithm.policy.encoder.observe([seen[0] * 3])
+    algorithm.policy.encoder.update_normalizers([seen[0] * 3])
     for parameter in algorithm.policy.parameters():
         parameter.data.normal_(std=0.3)
     algorithm.episodes, algorithm.transitions = 2, 10_000

@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn import functional
 
 from unity_rl.models.encoders import Encoder
-from unity_rl.models.layers import HEADS, SetAttention
+from unity_rl.models.layers import ATTENTION_HEADS, SetAttention
 from unity_rl.settings.algorithms import PPOSettings
 from unity_rl.types import Sensor, Spec
 
@@ -24,7 +24,7 @@ def make_encoder(*sensors, **settings):
 @torch.no_grad()
 def test_attention_equals_torchs_own_over_the_members_that_are_present(count):
     torch.manual_seed(0)
-    ours, theirs = SetAttention(12), nn.MultiheadAttention(12, HEADS)
+    ours, theirs = SetAttention(12), nn.MultiheadAttention(12, ATTENTION_HEADS)
     theirs.in_proj_weight, theirs.in_proj_bias = ours.queries_keys_values.parameters()
     theirs.out_proj.load_state_dict(ours.output.state_dict())
     members, present = torch.randn(20, count, 12), torch.rand(20, count) < 0.6
@@ -38,7 +38,7 @@ def test_attention_equals_torchs_own_over_the_members_that_are_present(count):
 def test_neither_the_order_of_rows_nor_their_padding_matters():
     encoder, own, rows = make_encoder(OWN, ROWS), torch.randn(4, 3), torch.randn(4, 6, 2) + 3
     rows[:, 3:] = 0
-    encoder.observe([own.numpy(), rows.numpy()])
+    encoder.update_normalizers([own.numpy(), rows.numpy()])
     features = encoder([own, rows])
     torch.testing.assert_close(encoder([own, rows[:, [4, 2, 5, 0, 3, 1]]]), features)
     torch.testing.assert_close(encoder([own, rows[:, :3]]), features)
@@ -48,7 +48,7 @@ def test_neither_the_order_of_rows_nor_their_padding_matters():
 
 def test_an_empty_set_gives_zeros_and_finite_gradients():
     encoder, rows = make_encoder(ROWS), torch.zeros(2, 6, 2)
-    encoder.observe([rows.numpy()])
+    encoder.update_normalizers([rows.numpy()])
     rows[1, 0, 0] = 1e-9
     features = encoder([rows])
     assert features.any(dim=1).tolist() == [False, True]
@@ -58,12 +58,12 @@ def test_an_empty_set_gives_zeros_and_finite_gradients():
 
 def test_rows_are_normalised_without_their_padding_and_alike_in_a_twin():
     encoder, rows = make_encoder(ROWS), np.zeros((2, 6, 2), np.float32)
-    twin = encoder.twin()
+    duplicate = encoder.duplicate()
     rows[0, 0], rows[1, 4] = (1, 0), (5, 2)
-    encoder.observe([rows])
-    (normalizer,) = twin.entities.normalizers
+    encoder.update_normalizers([rows])
+    (normalizer,) = duplicate.entities.normalizers
     assert (normalizer.mean.tolist(), normalizer.scale.tolist()) == ([3, 1], [0.5, 1])
-    assert not set(twin.parameters()) & set(encoder.parameters())
+    assert not set(duplicate.parameters()) & set(encoder.parameters())
 
 
 @pytest.mark.parametrize("goal", [GOAL, Sensor("map", (1, 5, 5), role="goal")])

@@ -11,7 +11,7 @@ from support import track, vector_spec
 from torch import nn
 from torch.nn import functional
 
-from unity_rl.buffers.rollout import Dealer, window_tensors
+from unity_rl.buffers.rollout import shuffled_rows
 from unity_rl.buffers.sequences import pack
 from unity_rl.models.layers import Memory
 from unity_rl.pools.gym import GymPool
@@ -61,8 +61,8 @@ def test_packing_keeps_each_run_whole_in_a_shape_that_depends_only_on_the_count(
     random = np.random.default_rng(0)
     for length in random.integers(1, 12, size=300):
         begins = random_begins(random, length)
-        rows, starts, places = pack(begins, length)
-        assert rows.shape == starts.shape == pack(np.ones_like(begins), length).rows.shape
+        rows, starts, places = (each.numpy() for each in pack(begins, length, CPU))
+        assert rows.shape == starts.shape == pack(np.ones_like(begins), length, CPU).rows.shape
         assert rows.flatten()[places].tolist() == list(range(len(begins)))
         assert np.array_equal(starts.flatten()[places], begins)
         assert (np.diff(places)[~begins[1:]] == rows.shape[1]).all()
@@ -81,7 +81,7 @@ def test_windows_give_the_states_and_gradients_of_a_plain_loop(length):
     results = [
         (states, torch.autograd.grad((states * weights).sum(), [features, *memory.parameters()]))
         for states in (
-            memory(features, stored, window_tensors(begins, length, CPU)),
+            memory(features, stored, pack(begins, length, CPU)),
             torch.cat(looped),
         )
     ]
@@ -89,17 +89,17 @@ def test_windows_give_the_states_and_gradients_of_a_plain_loop(length):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_an_epoch_deals_each_row_once_in_runs_of_one_episode(seed):
+def test_an_epoch_draws_each_row_once_in_runs_of_one_episode(seed):
     tracker = Tracker(vector_spec())
     parts = [track(tracker, entries)[0] for entries in irregular_batches(seed, 40)]
-    rollout, dealt, longest = Transitions.concatenate(parts[5:]), [], 0
-    for rows, windows in Dealer(rollout, 16, MemorySettings(sequence_length=4), CPU).epoch():
+    rollout, drawn, longest = Transitions.concatenate(parts[5:]), [], 0
+    for rows, windows in shuffled_rows(rollout, 16, MemorySettings(sequence_length=4), CPU):
         batch, begins = rollout[rows.numpy()], windows.starts.flatten()[windows.places].numpy()
         assert (len(batch), begins[0]) == (16, True)
         assert (batch.previous[1:] == batch.numbers[:-1])[~begins[1:]].all()
         longest = max(longest, np.diff(np.flatnonzero(begins), append=16).max())
-        dealt += rows.tolist()
-    assert (len(dealt), len(set(dealt)), longest) == (len(rollout) // 16 * 16, len(dealt), 4)
+        drawn += rows.tolist()
+    assert (len(drawn), len(set(drawn)), longest) == (len(rollout) // 16 * 16, len(drawn), 4)
 
 
 @pytest.mark.parametrize("name", ["ppo", "sac"])
@@ -116,10 +116,11 @@ def test_each_agent_carries_its_own_state_until_its_episode_ends(name):
 
 @pytest.mark.parametrize("name", ["ppo", "poca"])
 def test_recomputed_probabilities_are_the_recorded_ones_and_empty_places_add_nothing(name):
-    algorithm, rollout = played(name, horizon=32)
+    algorithm, rollout = played(name, horizon=32, batch_size=32)
     policy, whole = algorithm.policy, algorithm.prepare(rollout)
-    for rows, windows in Dealer(rollout, 32, algorithm.settings.memory, CPU).epoch():
-        batch = algorithm.select(whole, rows)._replace(windows=windows)
+    algorithm.rollout.add(rollout)
+    for batch in algorithm.minibatches(algorithm.rollout, whole):
+        windows = batch.windows
         batch.observations[-1][~windows.starts.flatten()[windows.places]] = 9  # not to be read
         outputs = policy(policy.encode(batch.observations, windows)[0])
         actions = batch.continuous_actions, batch.discrete_actions
@@ -140,7 +141,7 @@ def test_recomputed_probabilities_are_the_recorded_ones_and_empty_places_add_not
 def test_sac_bootstraps_from_the_state_that_the_present_lstm_reaches():
     algorithm, rollout = played("sac", n_step=3, learning_rate=1e-12)
     algorithm.replay.add(rollout)
-    batch = algorithm.to_batch(algorithm.replay.sample_sequences(64, 8, 3, 0.8))
+    batch = algorithm.sample()
     torch.manual_seed(0)
     expected = algorithm.critic_errors(algorithm.policy.encode(batch.observations)[0], batch)
     batch.next_observations[-1].fill_(9)

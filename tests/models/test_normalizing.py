@@ -71,7 +71,7 @@ def resumed(source, **changes):
 
 
 def learned_rewards(algorithm):
-    return algorithm.to_batch(algorithm._sample()).rewards.numpy()
+    return algorithm.sample().rewards.numpy()
 
 
 @pytest.mark.parametrize(
@@ -295,7 +295,7 @@ def test_changed_reward_settings_apply_to_all_of_replay(before, after, rewards, 
 @pytest.mark.parametrize(("scale", "steps"), [(1, 1), (0.01, 0)])
 def test_optimisers_forget_gradients_in_other_units(scale, steps):
     source = feed(make_algorithm("ddpg", vector_spec()), np.tile([1, 7], (20, 1)))
-    source.learn(source.to_batch(source._sample()))
+    source.learn(source.sample())
     state = resumed(source, reward_scale=scale).critic_optimizer.state_dict()
     assert (state["steps"][0].item(), state["squares"][0].any().item()) == (steps, bool(steps))
 

@@ -63,7 +63,7 @@ def make_policy(name, spec, random, **settings):
     torch.manual_seed(0)
     policy = ALGORITHMS[name].make_policy(spec, SETTINGS_OF[name](**settings))
     policy.actor.head.reset_parameters()  # some start near zero, where anything would match
-    policy.encoder.observe(observations(spec, 50, random))
+    policy.encoder.update_normalizers(observations(spec, 50, random))
     return policy
 
 

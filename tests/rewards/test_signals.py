@@ -11,7 +11,7 @@ from pytest import approx
 from support import track, vector_spec
 
 import unity_rl
-from unity_rl.rewards.base import Moves
+from unity_rl.buffers.rollout import RolloutBatch
 from unity_rl.rewards.mixing import Standardizer
 from unity_rl.rollout.tracker import Tracker
 from unity_rl.rollout.transitions import Transitions
@@ -26,13 +26,14 @@ def make_signals(spec=CHOICES, **settings):
     return make_algorithm("ppo", spec, normalize_observations=False, **settings).signals
 
 
-def moves(before, after=None, choices=None, continuous=None):
+def batch_of(before, after=None, choices=None, continuous=None):
     def column(values):
         return torch.as_tensor(values, dtype=torch.float32)[:, None]
 
     count = len(before)
-    return Moves(
+    return RolloutBatch(
         [column(before)],
+        torch.zeros(count, 0, dtype=torch.bool),
         torch.zeros(count, 0) if continuous is None else column(continuous),
         column([0] * count if choices is None else choices).long(),
         [column(before if after is None else after)],
@@ -48,7 +49,7 @@ def test_curiosity_by_hand():
     curiosity = signals.signals["curiosity"]
     set_linear(curiosity.features.head, [100.0, -100], [0.0, 0])  # φ = ±(1, −1), once normalised
     give_only(curiosity.inverse_model.head, [0.5, 0, math.log(3)])
-    given = moves([1, 1], [1, -1], [0, 1], continuous=[7, 0.5])  # the scene got 1, and not 7
+    given = batch_of([1, 1], [1, -1], [0, 1], continuous=[7, 0.5])  # the scene got 1, and not 7
     give_only(curiosity.forward_model.head, [1.0, 0])
     assert curiosity.rewards(given).tolist() == approx([0.5, 2.5])
 
@@ -64,15 +65,15 @@ def test_rnd_by_hand():
     set_linear(rnd.target.layers[0], [1.0, 1], [0.0, 0])
     set_linear(rnd.target.head, [[1.0, 0], [0, 2]], [0.0, 0])
     give_only(rnd.predictor.head, [1.0, 0])
-    assert rnd.rewards(moves([9, 9], [1, 2])).tolist() == [0 + 4, 1 + 16]
+    assert rnd.rewards(batch_of([9, 9], [1, 2])).tolist() == [0 + 4, 1 + 16]
 
 
 @pytest.mark.parametrize("name", ["curiosity", "rnd"])
 def test_novelty_falls_where_an_agent_has_been(name):
     signals = make_signals(**{name: {"hidden_sizes": [16, 16], "learning_rate": 0.01}})
     signal, states, choices = signals.signals[name], torch.rand(64), torch.arange(64) % 3
-    seen = moves(states, states + (choices - 1) / 4, choices)
-    unseen = moves(states, -2 - states, choices)
+    seen = batch_of(states, states + (choices - 1) / 4, choices)
+    unseen = batch_of(states, -2 - states, choices)
     before = signal.rewards(seen).mean()
     fixed = copy.deepcopy(signal.target.state_dict()) if name == "rnd" else None
     for _ in range(150):
@@ -87,9 +88,9 @@ def test_gail_by_hand():
     gail = signals.signals["gail"]
     gail.discriminator = torch.nn.Linear(1, 1)
     set_linear(gail.discriminator, [2.0], [0.0])
-    given = moves([0, math.log(3) / 2])  # D is 0.5 and 0.75
-    assert signals.compute_rewards(given)[0] == approx([0.5 * math.log(2), 0.5 * math.log(4)])
-    loss, metrics = gail.loss(given._replace(expert=moves([1, 1])))
+    given = batch_of([0, math.log(3) / 2])  # D is 0.5 and 0.75
+    assert signals.compute_rewards(given)["gail"] == approx([0.5 * math.log(2), 0.5 * math.log(4)])
+    loss, metrics = gail.loss(given, expert=batch_of([1, 1]))
     cross_entropy = (math.log(2) + math.log(4)) / 2 + math.log(1 + math.exp(-2))
     assert metrics["Losses/GAIL Loss"].item() == approx(cross_entropy)
     assert loss.item() == approx(cross_entropy + 2**2)
@@ -99,28 +100,29 @@ def test_gail_by_hand():
 def test_vails_bottleneck_tightens_only_past_its_limit(mean, beta):
     gail = make_signals(gail={"hidden_sizes": [1], "use_vail": True}).signals["gail"]
     give_only(gail.discriminator.head, [mean, 0])
-    _, metrics = gail.loss(gail.with_examples(moves([0, 1])))
+    _, metrics = gail.loss(batch_of([0, 1]), gail.sample_expert(2))
     assert metrics["Losses/GAIL KL Loss"].item() == approx(mean**2 / 2)
     assert gail.beta.item() == approx(beta)
 
 
 @pytest.mark.parametrize("use_vail", [False, True])
 @pytest.mark.parametrize("use_actions", [False, True])
-def test_gail_pays_for_what_is_like_the_recording(use_actions, use_vail):
+def test_gail_rewards_what_is_like_the_recording(use_actions, use_vail):
     settings = {"use_actions": use_actions, "use_vail": use_vail, "learning_rate": 0.01}
     signals = make_signals(gail=settings | {"hidden_sizes": [16]})
     for _ in range(100):
-        signals.learn(moves(torch.randint(-3, 3, (64,)), choices=torch.randint(3, (64,))))
-    like, other_action, elsewhere = signals.compute_rewards(moves([0, 0, -3], choices=[0, 2, 0]))[0]
+        signals.learn(batch_of(torch.randint(-3, 3, (64,)), choices=torch.randint(3, (64,))))
+    rewards = signals.compute_rewards(batch_of([0, 0, -3], choices=[0, 2, 0]))
+    like, other_action, elsewhere = rewards["gail"]
     assert like > 1.2 * elsewhere
     assert like > other_action if use_actions else like == approx(other_action)
 
 
 @pytest.mark.parametrize("scale", [1e-8, 1, 1e8])
-def test_novelty_is_paid_in_deviations_from_its_recent_mean(scale):
+def test_novelty_is_measured_in_deviations_from_its_recent_mean(scale):
     standardize = Standardizer()
     assert standardize(np.float32([1, 5]) * scale) == approx([-1, 1], rel=1e-5)
-    for _ in range(3):  # once little is new, little is paid
+    for _ in range(3):  # once little is new, rewards are small
         faded = standardize(np.tile(np.float32([1, 1.001]), 2048) * scale)
     assert 0 < faded[1] == approx(-faded[0], rel=0.01)
     assert faded[1] < 0.05
@@ -128,47 +130,53 @@ def test_novelty_is_paid_in_deviations_from_its_recent_mean(scale):
     assert not Standardizer()(np.full(3, scale, np.float32)).round(3).any()
 
 
-def paid_the_next_state(name, **settings):
-    """One episode, 1 → 2 → 4 → 8, in which the scene pays 100 a step."""
+def rewarding_the_next_state(name, **settings):
+    """One episode, 1 → 2 → 4 → 8, in which the scene gives 100 a step."""
     algorithm, tracker = (
         make_algorithm(name, vector_spec(), rnd={}, **settings),
         Tracker(vector_spec()),
     )
-    metrics = {"Policy/Rnd Reward": torch.zeros(())}
-    algorithm.signals.compute_rewards = lambda moves: (
-        moves.next_observations[0][:, 0].numpy(),
-        metrics,
-    )
+    algorithm.signals.compute_rewards = lambda batch: {
+        "rnd": batch.next_observations[0][:, 0].numpy() - 1,
+        "gail": np.ones(len(batch.forbidden), np.float32),
+    }
     entries = [(0, state, 100, "terminal" if state == 8 else None) for state in (1, 2, 4, 8)]
     return algorithm, Transitions.concatenate([track(tracker, [each])[0] for each in entries])
 
 
 def test_a_rollout_gets_the_signals_rewards_on_top_of_the_scenes():
-    algorithm, rollout = paid_the_next_state("ppo", batch_size=3)
-    assert algorithm._with_signals(rollout).rewards.tolist() == [102, 104, 108]
+    algorithm, rollout = rewarding_the_next_state("ppo", batch_size=3, rollout_size=3)
+    prepare, rewards = algorithm.prepare, []
+    algorithm.prepare = lambda steps: rewards.extend(steps.rewards) or prepare(steps)
+    algorithm.observe(rollout)
+    algorithm.update()
+    assert rewards == [102, 104, 108]
+    assert algorithm.metrics()["Policy/Gail Reward"] == 1
 
 
 def test_replay_sums_the_signals_rewards_over_n_steps():
-    algorithm, steps = paid_the_next_state("td3", n_step=2, gamma=0.5)
+    algorithm, steps = rewarding_the_next_state("td3", n_step=2, gamma=0.5)
     algorithm.observe(steps)
-    sample = algorithm._with_signals(algorithm._sample())
-    found = set(zip(sample.observations[0][:, 0], sample.rewards, strict=True))
+    sample = algorithm.sample()
+    found = set(zip(sample.observations[0][:, 0].tolist(), sample.rewards.tolist(), strict=True))
     assert found == {(1, 102 + 52), (2, 104 + 54), (4, 108)}
 
 
 def test_signals_go_on_from_a_checkpoint_unless_their_networks_changed(caplog):
-    settings, given = {"curiosity": {}, "rnd": {}, "gail": {}}, moves([0, 1, 2], [1, 2, 0])
+    settings, given = {"curiosity": {}, "rnd": {}, "gail": {}}, batch_of([0, 1, 2], [1, 2, 0])
     original, restored = make_signals(**settings), make_signals(**settings)
     original.learn(given)
-    original.compute_rewards(moves([5, 9]))
+    original.compute_rewards(batch_of([5, 9]))
     restored.load_state_dict(copy.deepcopy(original.state_dict()))
     for signals in (original, restored):
         torch.manual_seed(1)
         signals.learn(given)
-    assert np.array_equal(restored.compute_rewards(given)[0], original.compute_rewards(given)[0])
+    rewards = original.compute_rewards(given)
+    assert rewards.keys() == settings.keys()
+    np.testing.assert_equal(restored.compute_rewards(given), rewards)
     assert not caplog.text
     make_signals(rnd={"hidden_sizes": [3]}).load_state_dict(original.state_dict())
-    assert "no such rnd networks" in caplog.text
+    assert "reward signal 'rnd'" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -44,7 +44,7 @@ def target(name, pool, limit=None):
     transitions = collector.collect()["A"].transitions
     assert transitions.truncated.all()
     algorithm.observe(transitions)
-    batch = algorithm.to_batch(algorithm.replay.sample(1, n_step=1, gamma=0.5))
+    batch = algorithm.replay.sample(1, n_step=1, gamma=0.5)
     if name == "dqn":
         for head in algorithm.value_layers():
             head.weight.zero_()

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from support import vector_spec
 
-from unity_rl.algorithms.base import UpdateSchedule
+from unity_rl.algorithms.off_policy import UpdateSchedule
 from unity_rl.pools.gym import GymPool, make_environment
 from unity_rl.rollout.collector import Collector, Controller
 from unity_rl.rollout.exploration import ContinuousNoise, EpsilonNoise, Warmup

@@ -55,7 +55,7 @@ def test_general_presets_learn_an_unseen_build(name, build):
     ],
 )
 def test_an_algorithm_that_cannot_serve_a_scene_names_those_that_can(name, options, able, build):
-    with pytest.raises(unity_rl.InputError, match=rf"{name} cannot serve.*These can: {able}\."):
+    with pytest.raises(unity_rl.InputError, match=rf"{name} cannot learn.*algorithms: {able}\."):
         unity_rl.train(name, env=build, env_args=options.split())
 
 

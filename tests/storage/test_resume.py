@@ -28,7 +28,7 @@ import unity_rl
 from unity_rl import InputError, RunError
 from unity_rl.algorithms.base import Context
 from unity_rl.algorithms.registry import ALGORITHMS
-from unity_rl.buffers.replay import Replay
+from unity_rl.buffers.replay import ReplayBuffer
 from unity_rl.pools.gym import GymPool
 from unity_rl.rollout.collector import Collector
 from unity_rl.rollout.tracker import Tracker
@@ -129,7 +129,7 @@ def test_a_save_and_load_gives_identical_next_updates(name, env, more, tmp_path)
 def test_replay_saved_in_parts_comes_back_whole_at_any_capacity(seed, tmp_path):
     random = np.random.default_rng(seed)
     capacity, new_capacity = random.integers(20, 90, size=2).tolist()
-    tracker, replay = Tracker(vector_spec()), Replay(vector_spec(), capacity, 0)
+    tracker, replay = Tracker(vector_spec()), ReplayBuffer(vector_spec(), capacity, 0)
     files, saved, serial = ReplayFiles(tmp_path), 0, itertools.count(1)
     for exchange in range(60):
         endings = random.choice([None, None, None, "terminal", "truncated"], size=4)
@@ -144,11 +144,11 @@ def test_replay_saved_in_parts_comes_back_whole_at_any_capacity(seed, tmp_path):
     def transitions(replay):
         sample = replay.sample(3000, n_step=3, gamma=0.9)
         columns = (*sample.observations, sample.continuous_actions, *sample.next_observations)
-        rows = np.column_stack([*columns, sample.rewards, sample.discounts])
+        rows = np.column_stack([*columns, sample.rewards, sample.steps, sample.terminated])
         return set(map(tuple, rows.tolist()))
 
     for size in (capacity, new_capacity):
-        restored = Replay(vector_spec(), size, 0)
+        restored = ReplayBuffer(vector_spec(), size, 0)
         assert restored.restore(replay.held, files.read(replay.held), None) == 0
         assert len(restored.held) == min(size, len(replay.held))
         assert transitions(restored) <= transitions(replay)

@@ -121,7 +121,7 @@ def test_signals_and_cloning_can_be_added_and_removed_on_resuming(algorithm, dem
         state = load_checkpoint(latest_path()).algorithm
         assert state["signals"].keys() == parts.keys() - {"cloning"}
         assert ("cloning" in state) == ("cloning" in parts)
-        assert "no such rnd networks, so they start anew" in caplog.text
+        assert "without the reward signal 'rnd'" in caplog.text
         assert state["updates"] > updates
         updates = state["updates"]
     with pytest.raises(InputError, match=r"algorithm\.memory\.size unset, and this run has 4"):

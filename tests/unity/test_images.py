@@ -20,7 +20,7 @@ import unity_rl
 from unity_rl import InputError, RunError
 from unity_rl.adapters import Pool
 from unity_rl.buffers.capacity import default_capacity
-from unity_rl.buffers.replay import Replay
+from unity_rl.buffers.replay import ReplayBuffer
 from unity_rl.models.encoders import Encoder
 from unity_rl.pools import graphics
 from unity_rl.pools.base import SharedState
@@ -222,7 +222,7 @@ def test_the_small_cnn_takes_any_size_and_the_nature_cnn_says_when_it_cannot(sha
 
 def test_a_hundred_thousand_camera_steps_take_under_two_and_a_half_gigabytes():
     spec = Spec((Sensor("camera", (3, 84, 84), "uint8"),), 2, (3, 3))
-    replay = Replay(spec, 1000, seed=0, priority_exponent=0.6)
+    replay = ReplayBuffer(spec, 1000, seed=0, priority_exponent=0.6)
     arrays = [value for value in vars(replay).values() if isinstance(value, np.ndarray)]
     assert 100 * sum(array.nbytes for array in arrays + replay.observations) < 2.2e9
     assert 100_000 < default_capacity(spec) < 120_000

@@ -4,67 +4,50 @@ No learning rule lives here. Each algorithm's file holds all of its own.
 """
 
 import dataclasses
+import functools
 import json
 import logging
-import math
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import Any, ClassVar
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from unity_rl.algorithms.cloning import Cloning
-from unity_rl.buffers.capacity import MemoryBudget, Need, observation_bytes
-from unity_rl.models.layers import are_long
+from unity_rl.buffers.capacity import MemoryBudget, Need
+from unity_rl.buffers.replay import SavedRows
+from unity_rl.models.memory_use import network_needs, with_filled_slots
 from unity_rl.models.optimizers import Optimizer
 from unity_rl.models.policy import Policy
 from unity_rl.rewards.mixing import RewardSignals, reward_tag
 from unity_rl.rewards.scaling import RewardHistory, RewardScaler
+from unity_rl.rewards.signals import Batch
 from unity_rl.rollout.collector import Controller
 from unity_rl.rollout.demonstrations import Recordings
 from unity_rl.rollout.transitions import Transitions
-from unity_rl.settings.algorithms import (
-    BuiltInSettings,
-    LearningSettings,
-    OffPolicySettings,
-    WarmupSettings,
-)
+from unity_rl.settings.algorithms import BuiltInSettings, LearningSettings
 from unity_rl.tape import FastStep, Inputs, Result
 from unity_rl.types import Spec
 
 logger = logging.getLogger(__name__)
 
+VALUE_TAG = "Policy/Extrinsic Value"
+ENTROPY_TAG = "Policy/Entropy"
+CRITIC_LOSS_TAGS = tuple(f"Losses/{each} Loss" for each in ("Value", "Baseline", "Q1", "Q2"))
+NORMALIZER_BATCHES = 16  # normalisers take a rollout or a recording in so many parts
+RECORDED_STEPS_AT_ONCE = 256
+_MOST_WARNINGS = 5
 
-class UpdateSchedule:
-    """Counts updates per transition, so that adding workers does not change the algorithm."""
+RowReader = Callable[[range], SavedRows]  # reads those rows of replay from a run's files
 
-    def __init__(self, steps_per_update: float, warmup: WarmupSettings) -> None:
-        self._steps_per_update = steps_per_update
-        self._warmup = warmup
-        self._transitions = 0
-        self._owed = 0.0
 
-    def add(self, transitions: int, can_update: bool) -> None:
-        """Nothing is owed for transitions that came too early, so there is no catching up."""
-        in_warmup = min(max(self._warmup.steps - self._transitions, 0), transitions)
-        self._transitions += transitions
-        if can_update:
-            self._owed += in_warmup / (self._warmup.steps_per_update or math.inf)
-            self._owed += (transitions - in_warmup) / self._steps_per_update
+class Saved(Protocol):
+    def state_dict(self) -> dict[str, Any]: ...
 
-    def take(self) -> int:
-        due = int(self._owed + 1e-9)  # ten tenths fall just short of 1
-        self._owed -= due
-        return due
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"transitions": self._transitions, "owed": self._owed}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._transitions, self._owed = state["transitions"], state["owed"]
+    def load_state_dict(self, state: dict[str, Any], /) -> object: ...
 
 
 class Averages:
@@ -89,78 +72,10 @@ class Averages:
         return {tag: total / counts[tag] for tag, total in sums.items()}
 
 
-# An update's peak, over what its forward passes keep for the backward one. Recording a tape holds
-# on to every intermediate result.
-_EAGER_PEAK, _TAPE_PEAK = 2, 5
-_HEADS_WITH_REPLAY = 3  # twin critics and their targets, which share the policy's encoder
-_COPIES_OF_WEIGHTS = 8  # with Adam's two averages, gradients, and what a checkpoint copies
-_COPIES_OF_OBSERVATIONS = 4  # before and after the step, as drawn and as gathered for teammates
-
-
-def with_filled_slots(spec: Spec, lists: Sequence[int], seen: Sequence[np.ndarray]) -> Spec:
-    """With lists as long as these are on average, or of one slot if none has been seen."""
-    sensors = list(spec.sensors)
-    for index in lists:
-        slots = math.ceil(seen[index].any(axis=2).sum(axis=1).mean()) if seen else 1
-        shape = max(slots, 1), sensors[index].shape[1]
-        sensors[index] = dataclasses.replace(sensors[index], shape=shape)
-    return dataclasses.replace(spec, sensors=tuple(sensors))
-
-
-def network_needs(
-    policy: Policy, spec: Spec, settings: LearningSettings, passes: int, tape: bool
-) -> list[Need]:
-    """``passes`` is how many networks of about the policy's size an update runs for each row."""
-    kept, weights = 0.0, 0
-    if not policy.temperature.is_cuda:  # or both are in the GPU's memory
-        rows = [torch.from_numpy(np.ones((2, *each.shape), each.dtype)) for each in spec.sensors]
-        is_taped = tape and not are_long([rows[index] for index in policy.encoder.lists])
-        features = torch.zeros(2, policy.feature_size)
-        heads = _HEADS_WITH_REPLAY if isinstance(settings, OffPolicySettings) else 1
-        kept = _kept_bytes(policy, lambda: policy.encode(rows))
-        kept += heads * _kept_bytes(policy, lambda: policy(features))
-        kept *= (_TAPE_PEAK if is_taped else _EAGER_PEAK) / len(features)
-        weights = sum(each.nbytes for each in policy.parameters())
-    row = _COPIES_OF_OBSERVATIONS * observation_bytes(spec)
-    networks, size = 2 + len(settings.signals), settings.batch_size
-    needs = [
-        Need("the networks", _COPIES_OF_WEIGHTS * networks * weights, "hidden_sizes"),
-        Need("the updates", int(size * (row + passes * kept)), "batch_size", size),
-    ]
-    cloning = settings.cloning if isinstance(settings, BuiltInSettings) else None
-    if cloning and (size := cloning.batch_size or 0) > settings.batch_size:
-        needs.append(Need("the cloning", int(size * (row + kept)), "cloning.batch_size", size))
-    return needs
-
-
-def _kept_bytes(policy: Policy, forward: Callable[[], object]) -> int:
-    sizes = {}
-
-    def note(tensor: Tensor) -> Tensor:
-        storage = tensor.untyped_storage()
-        sizes[storage.data_ptr()] = storage.nbytes()
-        return tensor.detach()
-
-    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(note, lambda each: each):
-        forward()
-    weights = {each.untyped_storage().data_ptr() for each in policy.parameters()}
-    return sum(size for place, size in sizes.items() if place not in weights)
-
-
-VALUE_TAG = "Policy/Extrinsic Value"
-ENTROPY_TAG = "Policy/Entropy"
-CRITIC_LOSS_TAGS = tuple(f"Losses/{each} Loss" for each in ("Value", "Baseline", "Q1", "Q2"))
-_OPTIONAL = ("signals", "cloning")
-BATCHES_OF_MANY_STEPS = 16  # normalisers take a rollout or a recording in so many parts
-RECORDED_STEPS_AT_ONCE = 256
-_MOST_WARNINGS = 5
-
-# From row numbers of replay, to the saved parts that hold them, each with its first number.
-RowReader = Callable[[range], Iterable[tuple[int, Mapping[str, np.ndarray]]]]
-
-
 @dataclasses.dataclass(frozen=True)
 class Context:
+    """What an algorithm is told about its behaviour and its run."""
+
     spec: Spec
     device: torch.device
     max_steps: int  # where schedules end
@@ -175,26 +90,34 @@ class Context:
 
 
 class Algorithm(ABC):
-    continuous: ClassVar[bool]
+    """The loop calls ``observe`` with each round of decisions, and then ``update``.
+
+    A subclass names what it saves by adding to ``networks``, ``optimizers`` and ``generators``.
+    Their keys are those of the checkpoint, so they never change.
+    """
+
+    continuous: ClassVar[bool]  # the kinds of action that it can learn
     discrete: ClassVar[bool]
     on_policy: ClassVar[bool] = False
 
     def __init__(self, context: Context, settings: LearningSettings) -> None:
         self.context = context
+        self.settings = settings
         self.policy = self.make_policy(context.spec, settings).to(context.device)
         self.fast_step = FastStep(context.tape)
         self.policy.fast_step = FastStep(context.tape)
         self.reward_scaler = RewardScaler(settings)
         self.reward_history = RewardHistory()
         self.averages = Averages()
+        self.networks: dict[str, Saved] = {"policy": self.policy}
+        self.optimizers: dict[str, Optimizer] = {}  # the policy's comes first
+        self.generators: dict[str, np.random.Generator] = {}
         self.transitions = 0
         self.episodes = 0
         self.updates = 0
         self._last_reported = 0, 0  # transitions and episodes, when signals' rewards last were
         self._is_loaded = False
-        self._learning_settings = settings
         self._has_seen_steps = False
-        self._is_on_cpu = context.device.type == "cpu"
         self._has_schedule = settings.learning_rate_schedule != "constant"
         self._loaded_rewards: dict[str, Any] = {}  # the scaler's state, as it was loaded
         self._warnings = 0
@@ -213,55 +136,85 @@ class Algorithm(ABC):
                 self.policy, self._recordings["cloning"], settings.cloning, settings, context.tape
             )
 
+    # What each algorithm provides.
+
     @staticmethod
     @abstractmethod
     def make_policy(spec: Spec, settings: Any) -> Policy: ...
+
+    @abstractmethod
+    def controller(self) -> Controller:
+        """How to act while training."""
 
     @classmethod
     def evaluation_controller(cls, policy: Policy, settings: Any, seed: int) -> Controller:
         return Controller(policy, explore=False)
 
     @abstractmethod
-    def controller(self) -> Controller:
-        """How to act while training."""
+    def store(self, transitions: Transitions) -> None: ...
 
-    def claim_memory(self, first: Transitions | None = None) -> None:
-        """Refuses a run that cannot fit. Only its ``first`` steps show how full its lists are, and
-        how large its groups."""
-        context, policy, settings = self.context, self.policy, self._learning_settings
-        if context.budget:
-            seen = first.observations if first else ()
-            spec = with_filled_slots(context.spec, policy.encoder.lists, seen)
-            spec, passes = spec.with_memory(policy.memory_size), self.passes_per_row(first)
-            needs = network_needs(policy, spec, settings, passes, context.tape)
-            context.budget.claim(context.behavior, needs + self.storage_needs(spec, settings))
+    @abstractmethod
+    def update(self) -> None:
+        """Run the gradient steps that are due, if any."""
+
+    @property
+    def steps_until_update(self) -> int | None:
+        """If it learns from whole rollouts."""
+        return None
+
+    def rewards_of(self, transitions: Transitions) -> np.ndarray:
+        """Those that it learns from, in the scene's units."""
+        return transitions.rewards
+
+    def state_values(self, observations: list[Tensor], forbidden: Tensor) -> Tensor | None:
+        """[batch], in scaled rewards, if it has a critic that can say."""
+        return None
+
+    def value_layers(self) -> list[nn.Module]:
+        """The last layers of its critics and their targets."""
+        return []
 
     def passes_per_row(self, first: Transitions | None) -> int:
         """Through a network of about the policy's size, in one update."""
         return 2
 
-    def storage_needs(self, spec: Spec, settings: Any) -> list[Need]:
-        """It is first called before a subclass is set up."""
+    def storage_needs(self, spec: Spec) -> list[Need]:
+        """The memory of its buffer. This is first called before a subclass is set up."""
         return []
 
-    def study_recordings(self) -> None:
+    def experience_state(self) -> dict[str, Any]:
+        """What a checkpoint holds of the experience that is still to be learned from.
+
+        Nothing large is copied, and training does not change what is returned.
+        """
+        return {}
+
+    def load_experience(self, state: dict[str, Any] | None, read_rows: RowReader) -> int:
+        """Call after ``load_state_dict``. Returns how many stored steps could not be read."""
+        return 0
+
+    def release_experience(self) -> None:  # noqa: B027
+        """After the last save, so that reading that checkpoint back finds room."""
+
+    # What the loop calls.
+
+    def learn_from_recordings(self) -> None:
         """Call before the first step, once any checkpoint is loaded."""
-        if self._is_loaded:  # both of these would change how the loaded policy plays
+        if self._is_loaded:  # normalising and cloning would change how the loaded policy plays
             if self.cloning and self.cloning.settings.initial_updates and not self.transitions:
-                logger.info("Skipping cloning.initial_updates, to keep the weights that it loaded.")
+                logger.info(
+                    "Skipping cloning.initial_updates, since those updates would overwrite what "
+                    "the loaded policy has learned."
+                )
             return
         for recorded in {id(each): each for each in self._recordings.values()}.values():
             # Shuffled, since a goal may last one episode.
             rows = np.random.default_rng(0).permutation(len(recorded))
-            parts = max(BATCHES_OF_MANY_STEPS, len(rows) // RECORDED_STEPS_AT_ONCE)
+            parts = max(NORMALIZER_BATCHES, len(rows) // RECORDED_STEPS_AT_ONCE)
             for part in np.array_split(rows, parts):
                 self.update_normalizers(recorded.observations(part, self.policy.encoder.images))
         if self.cloning:
-            self.clone(self.cloning.settings.initial_updates)
-
-    def clone(self, updates: int) -> None:
-        if self.cloning and (metrics := self.cloning.run(updates, self.transitions)):
-            self.averages.add(metrics)
+            self.run_cloning(self.cloning.settings.initial_updates)
 
     def observe(self, transitions: Transitions) -> None:
         endings = int(np.count_nonzero(transitions.terminated | transitions.truncated))
@@ -277,52 +230,6 @@ class Algorithm(ABC):
         self.episodes += endings
         self.follow_schedules()
 
-    def rewards_of(self, transitions: Transitions) -> np.ndarray:
-        """Those that it learns from, in the scene's units."""
-        return transitions.rewards
-
-    def update_normalizers(self, observations: Sequence[np.ndarray]) -> None:
-        for index, (column, value) in self.policy.encoder.observe(observations).items():
-            name = self.context.spec.sensors[index].name
-            self._warn_of_outlier(f"observation {index} ('{name}') is {value:g} at index {column}")
-
-    def value_layers(self) -> list[nn.Module]:
-        """The last layers of its critics and their targets."""
-        return []
-
-    @torch.no_grad()
-    def rescale_values(self, ratio: float) -> None:
-        for layer in self.value_layers():
-            for parameter in layer.parameters():
-                parameter.mul_(ratio)
-        for part in vars(self).values():
-            if isinstance(part, Optimizer):  # it remembers the size of the old units' gradients
-                part.reset()
-
-    def follow_reward_units(self, ratio: float) -> None:
-        """The scene pays ``ratio`` times what it did when the loaded checkpoint was saved."""
-        logger.warning(
-            "Behaviour '%s' now gets rewards about %.2g times as large as when its checkpoint was "
-            "saved, so training goes on in the new units.",
-            *(self.context.behavior, ratio),
-        )
-        self.reward_scaler.change_units(self._loaded_rewards, ratio)
-
-    @abstractmethod
-    def store(self, transitions: Transitions) -> None: ...
-
-    @abstractmethod
-    def update(self) -> None:
-        """Run the gradient steps that are owed, if any."""
-
-    def repeat(self, learn: Callable[[Inputs], Result], batch: Inputs, key: Hashable) -> Result:
-        """One gradient step, by the rules of ``FastStep``."""
-        return self.policy.encoder.repeat(self.fast_step, learn, batch, key)
-
-    @abstractmethod
-    def state_values(self, observations: list[Tensor], forbidden: Tensor) -> Tensor | None:
-        """[batch], in scaled rewards, if it has a critic that can say."""
-
     @torch.no_grad()
     def estimate_values(
         self, observations: Sequence[np.ndarray], forbidden: np.ndarray
@@ -335,25 +242,6 @@ class Algorithm(ABC):
             return None
         return values.cpu().numpy().astype(np.float64) / self.reward_scaler.scale
 
-    @property
-    def steps_until_update(self) -> int | None:
-        """If it learns from whole rollouts."""
-        return None
-
-    @property
-    def progress(self) -> float:
-        return min(self.transitions / self.context.max_steps, 1.0)
-
-    def follow_schedules(self) -> None:
-        if self._has_schedule:
-            for part in vars(self).values():
-                if isinstance(part, Optimizer):
-                    part.follow_schedule(self.progress)
-
-    def tensor(self, array: np.ndarray) -> Tensor:
-        tensor = torch.from_numpy(array)
-        return tensor if self._is_on_cpu else tensor.to(self.context.device)
-
     def metrics(self) -> dict[str, float]:
         """Means since the last call, by TensorBoard tag."""
         metrics = self.averages.take()
@@ -361,64 +249,132 @@ class Algorithm(ABC):
             metrics[VALUE_TAG] /= self.reward_scaler.scale
         if self.context.mlagents_logs:
             metrics |= self._in_mlagents_units(metrics)
-        parts = vars(self)
-        if optimizer := parts.get("actor_optimizer") or parts.get("optimizer"):
+        if optimizer := next(iter(self.optimizers.values()), None):
             metrics["Policy/Learning Rate"] = optimizer.learning_rate
         return metrics
 
     def state_dict(self) -> dict[str, Any]:
-        """The counters, and every attribute that has a ``state_dict``: tensors and plain data."""
-        counters = {name: getattr(self, name) for name in ("transitions", "episodes", "updates")}
-        return counters | {name: part.state_dict() for name, part in self._parts().items()}
+        """Tensors and plain data."""
+        parts = {**self._learned_parts(), **self.optimizers, **self._optional_parts()}
+        return {
+            "transitions": self.transitions,
+            "episodes": self.episodes,
+            "updates": self.updates,
+        } | {key: part.state_dict() for key, part in parts.items()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        for name, part in self._parts().items():  # the optional ones may have been added since
-            part.load_state_dict(state.get(name, {}) if name in _OPTIONAL else state[name])
+        for key, optimizer in self.optimizers.items():
+            optimizer.load_state_dict(state[key])
+        for key, part in self._optional_parts().items():  # they may have been turned on since
+            part.load_state_dict(state.get(key, {}))
+        self._load_learned_parts(state)
         self.transitions, self.episodes = state["transitions"], state["episodes"]
         self.updates = state["updates"]
-        self._finish_loading(state)
         self._last_reported = self.transitions, self.episodes
         self.follow_schedules()
 
     def load_weights(self, state: dict[str, Any]) -> None:
         """Another run's networks and normalisers, without its optimisers, schedules or counters."""
-        for name, part in self._parts().items():
-            if not isinstance(part, Optimizer | UpdateSchedule) and name not in _OPTIONAL:
-                part.load_state_dict(state[name])
-        self._finish_loading(state)
+        self._load_learned_parts(state)
 
     def random_state(self) -> dict[str, Any]:
         state: dict[str, Any] = {"torch": torch.get_rng_state()}
         if self.context.device.type == "cuda":
             state["cuda"] = torch.cuda.get_rng_state(self.context.device)
-        for name, generator in self._generators().items():
-            state[name] = json.dumps(generator.bit_generator.state)  # it holds 128-bit numbers
+        for key, generator in self.generators.items():
+            state[key] = json.dumps(generator.bit_generator.state)  # it holds 128-bit numbers
         return state
 
     def load_random_state(self, state: dict[str, Any]) -> None:
         torch.set_rng_state(state["torch"])
         if self.context.device.type == "cuda" and "cuda" in state:
             torch.cuda.set_rng_state(state["cuda"], self.context.device)
-        for name, generator in self._generators().items():
-            generator.bit_generator.state = json.loads(state[name])
+        for key, generator in self.generators.items():
+            generator.bit_generator.state = json.loads(state[key])
 
-    @abstractmethod
-    def experience_state(self) -> dict[str, Any]:
-        """What a checkpoint holds of the experience that is still to be learned from.
+    # What the algorithms share.
 
-        Nothing large is copied, and training does not change what is returned.
-        """
+    @property
+    def progress(self) -> float:
+        return min(self.transitions / self.context.max_steps, 1.0)
 
-    @abstractmethod
-    def load_experience(self, state: dict[str, Any] | None, read_rows: RowReader) -> int:
-        """Call after ``load_state_dict``. Returns how many stored steps could not be read."""
+    def tensor(self, array: np.ndarray) -> Tensor:
+        return torch.from_numpy(array).to(self.context.device)
 
-    def release_experience(self) -> None:  # noqa: B027
-        """After the last save, so that reading that checkpoint back finds room."""
+    def run_step(
+        self, learn: Callable[[Inputs], Result], batch: Inputs, key: Hashable = None
+    ) -> Result:
+        """``learn(batch)``, by the rules of ``FastStep``. ``key`` tells apart the calls that run
+        different operations."""
+        return self.policy.encoder.run_step(self.fast_step, learn, batch, key)
 
-    def _finish_loading(self, state: dict[str, Any]) -> None:
-        """The critics learned under the checkpoint's ``reward_scale`` and ``normalize_rewards``."""
+    def follow_schedules(self) -> None:
+        if self._has_schedule:
+            for optimizer in self.optimizers.values():
+                optimizer.follow_schedule(self.progress)
+
+    def update_normalizers(self, observations: Sequence[np.ndarray]) -> None:
+        for index, (column, value) in self.policy.encoder.update_normalizers(observations).items():
+            name = self.context.spec.sensors[index].name
+            self._warn_of_outlier(f"observation {index} ('{name}') is {value:g} at index {column}")
+
+    def signal_rewards(self, batch: Batch) -> np.ndarray:
+        """[batch], the sum of the reward signals. The mean size of each is logged."""
+        assert self.signals is not None
+        rewards = self.signals.compute_rewards(batch)
+        sizes = {reward_tag(name): np.abs(each).mean() for name, each in rewards.items()}
+        self.averages.add({tag: torch.tensor(size) for tag, size in sizes.items()})
+        return functools.reduce(np.add, rewards.values())
+
+    def run_cloning(self, updates: int) -> None:
+        if self.cloning and (metrics := self.cloning.run(updates, self.transitions)):
+            self.averages.add(metrics)
+
+    def claim_memory(self, first: Transitions | None = None) -> None:
+        """Refuses a run that cannot fit. Only its ``first`` steps show how full its lists are, and
+        how large its groups."""
+        context, policy = self.context, self.policy
+        if context.budget:
+            seen = first.observations if first else ()
+            spec = with_filled_slots(context.spec, policy.encoder.lists, seen)
+            spec, passes = spec.with_memory(policy.memory_size), self.passes_per_row(first)
+            needs = network_needs(policy, spec, self.settings, passes, context.tape)
+            context.budget.claim(context.behavior, needs + self.storage_needs(spec))
+
+    @torch.no_grad()
+    def rescale_values(self, ratio: float) -> None:
+        for layer in self.value_layers():
+            for parameter in layer.parameters():
+                parameter.mul_(ratio)
+        for optimizer in self.optimizers.values():  # they hold the old units' gradients
+            optimizer.reset()
+
+    def follow_reward_units(self, ratio: float) -> None:
+        """The scene's rewards are ``ratio`` times what they were when the checkpoint was saved."""
+        logger.warning(
+            "Behaviour '%s' now gets rewards about %.2g times as large as when its checkpoint was "
+            "saved. Training adjusts to the new size. If you did not mean to change the rewards, "
+            "check where the scene gives them.",
+            *(self.context.behavior, ratio),
+        )
+        self.reward_scaler.change_units(self._loaded_rewards, ratio)
+
+    def _learned_parts(self) -> dict[str, Saved]:
+        rewards: dict[str, Saved] = {
+            "reward_scaler": self.reward_scaler,
+            "reward_history": self.reward_history,
+        }
+        return self.networks | rewards
+
+    def _optional_parts(self) -> dict[str, Saved]:
+        parts: dict[str, Saved | None] = {"signals": self.signals, "cloning": self.cloning}
+        return {key: part for key, part in parts.items() if part}
+
+    def _load_learned_parts(self, state: dict[str, Any]) -> None:
+        for key, part in self._learned_parts().items():
+            part.load_state_dict(state[key])
         self._is_loaded, self._loaded_rewards = True, self.reward_scaler.state_dict()
+        # The critics learned under the checkpoint's reward_scale and normalize_rewards.
         if (ratio := self.reward_scaler.ratio_to(state["reward_scaler"])) != 1:
             self.rescale_values(ratio)
 
@@ -434,8 +390,8 @@ class Algorithm(ABC):
         if self._warnings <= _MOST_WARNINGS:
             logger.warning(
                 "Behaviour '%s': %s, far beyond its usual size. Training limits its effect unless "
-                "it keeps occurring. If it is not meant, look for a division by a tiny number or "
-                "unstable physics where the scene computes it.",
+                "it keeps occurring. If you did not intend it, look for a division by a tiny "
+                "number or unstable physics where the scene computes it.",
                 *(self.context.behavior, what),
             )
 
@@ -453,10 +409,3 @@ class Algorithm(ABC):
                 self._last_reported = self.transitions, self.episodes
             converted |= {tag: metrics[tag] * float(steps / max(episodes, 1)) for tag in tags}
         return converted
-
-    def _generators(self) -> dict[str, np.random.Generator]:
-        found = {name: getattr(part, "random", None) for name, part in vars(self).items()}
-        return {name: each for name, each in found.items() if isinstance(each, np.random.Generator)}
-
-    def _parts(self) -> dict[str, Any]:
-        return {name: part for name, part in vars(self).items() if hasattr(part, "state_dict")}

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor, nn
 
 from unity_rl.algorithms.base import VALUE_TAG, Context
-from unity_rl.algorithms.off_policy import Batch, OffPolicyAlgorithm
+from unity_rl.algorithms.off_policy import OffPolicyAlgorithm
+from unity_rl.buffers.replay import ReplayBatch
 from unity_rl.models.layers import make_critics
 from unity_rl.models.optimizers import Optimizer, Target, minimize, regression_loss
 from unity_rl.models.policy import Policy
@@ -16,6 +17,7 @@ from unity_rl.types import Spec
 
 class CACLA(OffPolicyAlgorithm):
     continuous, discrete = True, False
+    settings: CACLASettings
 
     @staticmethod
     def make_policy(spec: Spec, settings: CACLASettings) -> Policy:
@@ -25,29 +27,42 @@ class CACLA(OffPolicyAlgorithm):
 
     def __init__(self, context: Context, settings: CACLASettings) -> None:
         super().__init__(context, settings)
-        self.settings = settings
         self.noise = ContinuousNoise(settings.noise, context.noise_seed)
         self.value = make_critics(1, self.policy.encoder.size, 1, settings)
         self.value.to(context.device)
         self.target = Target(self.value, settings)
-        critic_parameters = [*self.value.parameters(), *self.policy.encoder.parameters()]
+        critic_parameters = [*self.value.parameters(), *self.policy.body_parameters()]
         self.critic_optimizer = Optimizer(
             critic_parameters, settings, settings.critic_learning_rate
         )
         self.actor_optimizer = Optimizer(
             self.policy.actor.parameters(), settings, settings.learning_rate
         )
+        self.networks |= {"value": self.value, "target": self.target}
+        self.optimizers |= {
+            "actor_optimizer": self.actor_optimizer,
+            "critic_optimizer": self.critic_optimizer,
+        }
+        self.generators["noise"] = self.noise.random
 
     def controller(self) -> Controller:
         return Controller(self.policy, explore=False, warmup=self.warmup, noise=self.noise)
 
-    def learn(self, batch: Batch) -> tuple[dict[str, Tensor], Tensor]:
+    def update(self) -> None:
+        for _ in range(self.schedule.take()):
+            batch = self.sample()
+            metrics, errors = self.run_step(self.learn, batch)
+            self.target.step()
+            self.finish_update(batch, metrics, errors)
+
+    def learn(self, batch: ReplayBatch) -> tuple[dict[str, Tensor], Tensor]:
+        """One gradient step. Returns metrics and TD errors."""
         # δ = r + γ^k V̄(s') − V(s)
         with torch.no_grad():
             next_values = self.target.network(self.policy.encoder(batch.next_observations))
         features = self.policy.encoder(batch.observations)
         values = self.value(features).flatten()
-        errors = batch.rewards + batch.discounts * next_values.flatten() - values
+        errors = batch.rewards + self.discounts(batch) * next_values.flatten() - values
         critic_loss = regression_loss(errors, self.settings.loss, batch.weights)
 
         # The actor moves toward each action that turned out better than expected, by the same

@@ -1,28 +1,20 @@
 """Behavioural cloning: training a policy to give a recording's actions, beside its algorithm."""
 
 import itertools
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from unity_rl.buffers.rollout import Dealer
-from unity_rl.buffers.sequences import Windows, run_starts, successor_rows
+from unity_rl.buffers.rollout import RolloutBatch, shuffled_rows
+from unity_rl.buffers.sequences import run_starts, successor_rows
 from unity_rl.models.optimizers import Optimizer
 from unity_rl.models.policy import Policy
 from unity_rl.rollout.demonstrations import Recording
 from unity_rl.rollout.transitions import Transitions
 from unity_rl.settings.algorithms import CloningSettings, LearningSettings, MemorySettings
 from unity_rl.tape import FastStep
-
-
-class Examples(NamedTuple):
-    observations: list[Tensor]
-    forbidden: Tensor
-    continuous_actions: Tensor
-    discrete_actions: Tensor
-    windows: Windows[Tensor] | None = None
 
 
 class RecordedStates:
@@ -70,11 +62,11 @@ class Cloning:
 
         self._recorded, self._device = recorded, policy.temperature.device
         size = min(settings.batch_size or algorithm.batch_size, len(recorded))
-        dealer = Dealer(recorded.steps, size, algorithm.memory_settings, self._device)
-        self._states = None
-        if algorithm.memory_settings:
-            self._states = RecordedStates(recorded.steps, algorithm.memory_settings)
-        self._batches = itertools.chain.from_iterable(dealer.epoch() for _ in itertools.count())
+        memory = algorithm.memory_settings
+        self._states = RecordedStates(recorded.steps, memory) if memory else None
+        self._batches = itertools.chain.from_iterable(
+            shuffled_rows(recorded.steps, size, memory, self._device) for _ in itertools.count()
+        )
         samples = min(settings.samples_per_epoch or len(recorded), len(recorded))
         self.updates_per_round = settings.epochs and settings.epochs * max(samples // size, 1)
         self.has_run = False
@@ -87,16 +79,16 @@ class Cloning:
         self.has_run = True
         self._optimizer.set_learning_rate(left * self._learning_rate)
         total = torch.zeros((), device=self._device)
-        for dealt, windows in itertools.islice(self._batches, updates):
-            rows = dealt.cpu().numpy()
-            batch = self._examples(rows)._replace(windows=windows)
-            loss, states = self._policy.encoder.repeat(self.fast_step, self._learn, batch)
+        for indices, windows in itertools.islice(self._batches, updates):
+            rows = indices.cpu().numpy()
+            batch = self._read(rows)._replace(windows=windows)
+            loss, states = self._policy.encoder.run_step(self.fast_step, self._learn, batch)
             total += loss.detach()
             if self._states and states is not None:
                 self._states.keep(rows, states.detach().cpu().numpy())
         return {"Losses/Pretraining Loss": total / updates}
 
-    def loss(self, features: Tensor, batch: Examples) -> Tensor:
+    def loss(self, features: Tensor, batch: RolloutBatch) -> Tensor:
         """The squared error of the best continuous actions, and each branch's cross-entropy."""
         policy = self._policy
         outputs = policy(features)
@@ -114,20 +106,13 @@ class Cloning:
         if state:  # or the run had no cloning until now
             self._optimizer.load_state_dict(state)
 
-    def _examples(self, rows: np.ndarray) -> Examples:
-        def tensor(array: np.ndarray) -> Tensor:
-            return torch.from_numpy(array).to(self._device)
+    def _read(self, rows: np.ndarray) -> RolloutBatch:
+        batch = RolloutBatch.of_recording(self._recorded, rows, self._device)
+        if self._states:
+            batch.observations.append(torch.from_numpy(self._states.before(rows)).to(self._device))
+        return batch
 
-        recorded = self._recorded
-        states = [self._states.before(rows)] if self._states else []
-        return Examples(
-            list(map(tensor, recorded.observations(rows) + states)),
-            tensor(recorded.forbidden(rows)),
-            tensor(recorded.steps.continuous_actions[rows]),
-            tensor(recorded.steps.discrete_actions[rows]),
-        )
-
-    def _learn(self, batch: Examples) -> tuple[Tensor, Tensor | None]:
+    def _learn(self, batch: RolloutBatch) -> tuple[Tensor, Tensor | None]:
         features, states = self._policy.encode(batch.observations, batch.windows)
         loss = self.loss(features, batch)
         self._optimizer.minimize(loss)

@@ -4,11 +4,14 @@ TD3 (Fujimoto et al., 2018, arXiv:1802.09477) is the same with ``twin_critics``,
 and ``actor_interval``.
 """
 
+import functools
+
 import torch
 from torch import Tensor, nn
 
 from unity_rl.algorithms.base import VALUE_TAG, Context
-from unity_rl.algorithms.off_policy import Batch, OffPolicyAlgorithm
+from unity_rl.algorithms.off_policy import OffPolicyAlgorithm
+from unity_rl.buffers.replay import ReplayBatch
 from unity_rl.models.layers import make_critics
 from unity_rl.models.optimizers import Optimizer, Target, regression_loss
 from unity_rl.models.policy import Policy
@@ -20,6 +23,7 @@ from unity_rl.types import Spec
 
 class DDPG(OffPolicyAlgorithm):
     continuous, discrete = True, False
+    settings: DDPGSettings
 
     @staticmethod
     def make_policy(spec: Spec, settings: DDPGSettings) -> Policy:
@@ -29,7 +33,6 @@ class DDPG(OffPolicyAlgorithm):
 
     def __init__(self, context: Context, settings: DDPGSettings) -> None:
         super().__init__(context, settings)
-        self.settings = settings
         self.noise = ContinuousNoise(settings.noise, context.noise_seed)
         inputs = self.policy.encoder.size + context.spec.continuous_actions
         self.critics = make_critics(1 + settings.twin_critics, inputs, 1, settings)
@@ -37,7 +40,7 @@ class DDPG(OffPolicyAlgorithm):
         self.target_critics = Target(self.critics, settings)
         self.target_actor = Target(self.policy.actor, settings)
         self.critic_optimizer = Optimizer(
-            [*self.critics.parameters(), *self.policy.encoder.parameters()],
+            [*self.critics.parameters(), *self.policy.body_parameters()],
             settings,
             settings.critic_learning_rate,
             settings.critic_weight_decay,
@@ -45,11 +48,33 @@ class DDPG(OffPolicyAlgorithm):
         self.actor_optimizer = Optimizer(
             self.policy.actor.parameters(), settings, settings.learning_rate
         )
+        self.networks |= {
+            "critics": self.critics,
+            "target_critics": self.target_critics,
+            "target_actor": self.target_actor,
+        }
+        self.optimizers |= {
+            "actor_optimizer": self.actor_optimizer,
+            "critic_optimizer": self.critic_optimizer,
+        }
+        self.generators["noise"] = self.noise.random
 
     def controller(self) -> Controller:
         return Controller(self.policy, explore=False, warmup=self.warmup, noise=self.noise)
 
-    def learn(self, batch: Batch) -> tuple[dict[str, Tensor], Tensor]:
+    def update(self) -> None:
+        for _ in range(self.schedule.take()):
+            batch = self.sample()
+            actor = self.updates % self.settings.actor_interval == 0
+            learn = functools.partial(self.learn, actor=actor)
+            metrics, errors = self.run_step(learn, batch, key=actor)
+            if actor:
+                self.target_critics.step()
+                self.target_actor.step()
+            self.finish_update(batch, metrics, errors)
+
+    def learn(self, batch: ReplayBatch, actor: bool = True) -> tuple[dict[str, Tensor], Tensor]:
+        """One gradient step. Returns metrics and TD errors."""
         features = self.policy.encoder(batch.observations)
         estimates = self.critics(torch.cat([features, batch.continuous_actions], dim=1)).squeeze(2)
         errors = estimates - self.targets(batch)  # [critics, batch]
@@ -57,22 +82,13 @@ class DDPG(OffPolicyAlgorithm):
         self.critic_optimizer.minimize(critic_loss)
         metrics = {"Losses/Value Loss": critic_loss, VALUE_TAG: estimates.mean()}
 
-        if self.variant:
+        if actor:
             metrics["Losses/Policy Loss"] = self.actor_loss(features.detach())
             self.actor_optimizer.minimize(metrics["Losses/Policy Loss"])
         return metrics, errors
 
-    @property
-    def variant(self) -> bool:
-        """Whether the actor, and so the targets, move in this update."""
-        return self.updates % self.settings.actor_interval == 0
-
-    def update_targets(self) -> None:
-        if self.variant:
-            super().update_targets()
-
     @torch.no_grad()
-    def targets(self, batch: Batch) -> Tensor:
+    def targets(self, batch: ReplayBatch) -> Tensor:
         """y = r + γ^k min Q̄(s', clip(μ̄(s') + ε))"""
         features = self.policy.encoder(batch.next_observations)
         actions = self.target_actor.network(features).tanh()
@@ -81,7 +97,7 @@ class DDPG(OffPolicyAlgorithm):
             noise = (self.settings.target_noise * torch.randn_like(actions)).clamp(-limit, limit)
             actions = (actions + noise).clamp(-1, 1)
         values = self.target_critics.network(torch.cat([features, actions], dim=1))
-        return batch.rewards + batch.discounts * values.amin(dim=0).flatten()
+        return batch.rewards + self.discounts(batch) * values.amin(dim=0).flatten()
 
     def actor_loss(self, features: Tensor) -> Tensor:
         """−E[Q₁(s, tanh u)] + λ E[u²]. Once tanh saturates, only the penalty has a gradient."""

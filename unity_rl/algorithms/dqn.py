@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from unity_rl.algorithms.base import VALUE_TAG, Context
-from unity_rl.algorithms.off_policy import Batch, OffPolicyAlgorithm
+from unity_rl.algorithms.off_policy import OffPolicyAlgorithm
+from unity_rl.buffers.replay import ReplayBatch
 from unity_rl.errors import InputError
 from unity_rl.models.optimizers import Optimizer, Target, regression_loss
 from unity_rl.models.policy import Policy
@@ -20,6 +21,7 @@ from unity_rl.types import Spec
 
 class DQN(OffPolicyAlgorithm):
     continuous, discrete = False, True
+    settings: DQNSettings
 
     @staticmethod
     def make_policy(spec: Spec, settings: DQNSettings) -> Policy:
@@ -33,19 +35,22 @@ class DQN(OffPolicyAlgorithm):
 
     def __init__(self, context: Context, settings: DQNSettings) -> None:
         super().__init__(context, settings, per_branch=True)
-        self.settings = settings
         heads = range(len(context.spec.discrete_branches))
         learning = [head for head in heads if head not in settings.frozen_heads]
         self._learning_heads = torch.tensor(learning, device=context.device)
         if not learning or not set(settings.frozen_heads) <= set(heads):
             raise InputError(
-                f"algorithm.frozen_heads is {list(settings.frozen_heads)}, and the behaviour has "
-                f"the heads {list(heads)}. List only those, and leave one to learn."
+                f"algorithm.frozen_heads is {list(settings.frozen_heads)}, but the behaviour's "
+                f"discrete action branches are numbered {list(heads)}. List only those numbers, "
+                "and leave at least one out, so that it can learn."
             )
         self.noise = EpsilonNoise(context.spec.discrete_branches, 1.0, context.noise_seed)
-        self.target_encoder = Target(self.policy.encoder, settings, self.policy.encoder.twin())
+        self.target_encoder = Target(self.policy.encoder, settings, self.policy.encoder.duplicate())
         self.target_heads = Target(self.policy.actor, settings)
         self.optimizer = Optimizer(self.policy.parameters(), settings, settings.learning_rate)
+        self.networks |= {"target_encoder": self.target_encoder, "target_heads": self.target_heads}
+        self.optimizers["optimizer"] = self.optimizer
+        self.generators["noise"] = self.noise.random
         self.follow_schedules()
 
     def controller(self) -> Controller:
@@ -53,7 +58,16 @@ class DQN(OffPolicyAlgorithm):
             return Controller(self.policy, explore=True, warmup=self.warmup)
         return Controller(self.policy, explore=False, warmup=self.warmup, noise=self.noise)
 
-    def learn(self, batch: Batch) -> tuple[dict[str, Tensor], Tensor]:
+    def update(self) -> None:
+        for _ in range(self.schedule.take()):
+            batch = self.sample()
+            metrics, errors = self.run_step(self.learn, batch)
+            self.target_encoder.step()
+            self.target_heads.step()
+            self.finish_update(batch, metrics, errors)
+
+    def learn(self, batch: ReplayBatch) -> tuple[dict[str, Tensor], Tensor]:
+        """One gradient step. Returns metrics and TD errors."""
         values = self.policy.actor(self.policy.encoder(batch.observations))
         estimates = self.policy.branches.pick(values, batch.discrete_actions)
         errors = (estimates - self.targets(batch)).T  # [heads, batch]
@@ -64,23 +78,19 @@ class DQN(OffPolicyAlgorithm):
         return {"Losses/Value Loss": loss, VALUE_TAG: estimates.mean()}, errors
 
     @torch.no_grad()
-    def targets(self, batch: Batch) -> Tensor:
+    def targets(self, batch: ReplayBatch) -> Tensor:
         """y = r + γ^k Q̄(s', a*), as [batch, heads]. a* is Q̄'s best allowed, or Q's if Double."""
         policy = self.policy
         values = self.target_heads.network(self.target_encoder.network(batch.next_observations))
-        judge = (
-            policy.actor(policy.encoder(batch.next_observations))
-            if self.settings.double
-            else values
-        )
-        best = policy.branches.best(judge, batch.next_forbidden)
-        return batch.rewards + batch.discounts[:, None] * policy.branches.pick(values, best)
+        choosing = values
+        if self.settings.double:
+            choosing = policy.actor(policy.encoder(batch.next_observations))
+        best = policy.branches.best(choosing, batch.next_forbidden)
+        return batch.rewards + self.discounts(batch)[:, None] * policy.branches.pick(values, best)
 
     def state_values(self, observations: list[Tensor], forbidden: Tensor) -> Tensor:
-        values, branches = (
-            self.policy.actor(self.policy.encoder(observations)),
-            self.policy.branches,
-        )
+        values = self.policy.actor(self.policy.encoder(observations))
+        branches = self.policy.branches
         return branches.pick(values, branches.best(values, forbidden)).mean(dim=1)
 
     def value_layers(self) -> list[nn.Module]:

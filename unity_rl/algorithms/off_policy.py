@@ -1,105 +1,72 @@
-"""Feeding an algorithm from replay. As in ``base``, no learning rule lives here."""
+"""What the off-policy algorithms share: warm-up, the rate of updates, and sampling from replay.
 
-import dataclasses
+No learning rule lives here. Each algorithm's ``update`` asks for its batches.
+"""
+
 import logging
 import math
-from abc import abstractmethod
-from collections.abc import Hashable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from unity_rl.algorithms.base import (
-    BATCHES_OF_MANY_STEPS,
+    NORMALIZER_BATCHES,
     RECORDED_STEPS_AT_ONCE,
     Algorithm,
     Context,
     RowReader,
-    UpdateSchedule,
 )
 from unity_rl.buffers.capacity import Need, default_capacity, row_bytes
-from unity_rl.buffers.replay import Replay, Sample
-from unity_rl.buffers.rollout import window_tensors
-from unity_rl.buffers.sequences import Windows
-from unity_rl.models.optimizers import Target
-from unity_rl.rewards.base import Moves
+from unity_rl.buffers.replay import ReplayBatch, ReplayBuffer, SavedRows
 from unity_rl.rollout.exploration import Warmup
 from unity_rl.rollout.transitions import Transitions
-from unity_rl.settings.algorithms import OffPolicySettings
+from unity_rl.settings.algorithms import OffPolicySettings, WarmupSettings
+from unity_rl.tape import map_tensors
 from unity_rl.types import Spec
 
 logger = logging.getLogger(__name__)
 
-_MOST_OF_FREE_MEMORY = 0.6
-_BYTES_AT_ONCE = 64 * 1024**2
 
+class UpdateSchedule:
+    """Counts updates per transition, so that adding workers does not change the algorithm."""
 
-class DeviceReplay:
-    """Links, priorities and the copy that is saved stay with ``Replay``."""
+    def __init__(self, steps_per_update: float, warmup: WarmupSettings) -> None:
+        self._steps_per_update = steps_per_update
+        self._warmup = warmup
+        self._transitions = 0
+        self._owed = 0.0
 
-    def __init__(self, replay: Replay, device: torch.device) -> None:
-        self._replay = replay
-        self._device = device
-        self._next_row = 0
-        self._arrays = _arrays(replay)
-        self._sensors = [
-            torch.empty_like(torch.from_numpy(sensor), device=device) for sensor in self._arrays
-        ]
+    def add(self, transitions: int, can_update: bool) -> None:
+        """Nothing is owed for transitions that came too early, so there is no catching up."""
+        in_warmup = min(max(self._warmup.steps - self._transitions, 0), transitions)
+        self._transitions += transitions
+        if can_update:
+            self._owed += in_warmup / (self._warmup.steps_per_update or math.inf)
+            self._owed += (transitions - in_warmup) / self._steps_per_update
 
-    def take(self, rows: np.ndarray) -> list[Tensor]:
-        self._catch_up()
-        indices = torch.from_numpy(rows).to(self._device)
-        return [sensor.index_select(0, indices) for sensor in self._sensors]
+    def take(self) -> int:
+        due = int(self._owed + 1e-9)  # ten tenths fall just short of 1
+        self._owed -= due
+        return due
 
-    def _catch_up(self) -> None:
-        held, capacity = self._replay.held, len(self._sensors[0])
-        self._next_row = max(self._next_row, held.start)
-        while self._next_row < held.stop:
-            start = self._next_row % capacity
-            most = max(1, _BYTES_AT_ONCE // self._replay.row_bytes)
-            count = min(held.stop - self._next_row, capacity - start, most)
-            for mirrored, sensor in zip(self._sensors, self._arrays, strict=True):
-                mirrored[start : start + count] = torch.from_numpy(sensor[start : start + count])
-            self._next_row += count
+    def state_dict(self) -> dict[str, Any]:
+        return {"transitions": self._transitions, "owed": self._owed}
 
-
-def mirror_if_it_fits(replay: Replay, device: torch.device) -> DeviceReplay | None:
-    arrays = _arrays(replay)
-    if device.type != "cuda" or len(arrays) < len(replay.observations):  # lists have no fixed size
-        return None
-    size = sum(sensor.nbytes for sensor in arrays)
-    fits = size <= _MOST_OF_FREE_MEMORY * torch.cuda.mem_get_info(device)[0]
-    return DeviceReplay(replay, device) if fits else None
-
-
-def _arrays(replay: Replay) -> list[np.ndarray]:
-    return [sensor for sensor in replay.observations if isinstance(sensor, np.ndarray)]
-
-
-class Batch(NamedTuple):
-    observations: list[Tensor]  # per sensor
-    forbidden: Tensor  # [batch, sum of branches]
-    continuous_actions: Tensor  # [batch, actions]
-    discrete_actions: Tensor  # [batch, branches]
-    rewards: Tensor  # [batch], or [batch, branches] if per branch; scaled n-step sums
-    discounts: Tensor  # [batch], γ^k, or 0 past a true ending
-    next_observations: list[Tensor]
-    next_forbidden: Tensor
-    weights: Tensor | None = None  # [batch], under prioritised replay
-    # With memory:
-    windows: Windows[Tensor] | None = None
-    last_rows: Tensor | None = None  # [batch], the row of the last step that each return sums
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._transitions, self._owed = state["transitions"], state["owed"]
 
 
 class OffPolicyAlgorithm(Algorithm):
+    settings: OffPolicySettings
+
     def __init__(
         self, context: Context, settings: OffPolicySettings, per_branch: bool = False
     ) -> None:
+        """With ``per_branch``, a batch has a reward for each branch of discrete actions."""
         self._capacity = settings.replay_size
         super().__init__(context, settings)
-        self._settings = settings
         self._per_branch = per_branch
         stored = context.spec.with_memory(self.policy.memory_size)
         if self._capacity is None:
@@ -107,47 +74,71 @@ class OffPolicyAlgorithm(Algorithm):
             usual = budget.default_replay_size(name, stored) if budget else default_capacity(stored)
             self._capacity = max(usual, 2 * settings.batch_size)
             self.claim_memory()
-        exponent = (
-            settings.prioritized_replay.alpha if settings.prioritized_replay.enabled else None
+        priority = settings.prioritized_replay
+        self.replay = ReplayBuffer(
+            stored,
+            self._capacity,
+            context.replay_seed,
+            priority.alpha if priority.enabled else None,
+            per_branch,
+            self.policy.encoder.lists,
+            context.device,
         )
-        lists = self.policy.encoder.lists
-        self.replay = Replay(
-            stored, self._capacity, context.replay_seed, exponent, per_branch, lists
-        )
-        self.mirror = mirror_if_it_fits(self.replay, context.device)
+        self.schedule = UpdateSchedule(settings.steps_per_update, settings.warmup)
+        self.warmup = Warmup(context.spec, settings.warmup, context.warmup_seed, context.recordings)
+        self.generators |= {"replay": self.replay.random, "warmup": self.warmup.random}
+        # γ^0 to γ^n, rounded as replay rounds them when it sums rewards.
+        powers = np.cumprod([1, *[settings.gamma] * settings.n_step], dtype=np.float32)
+        if settings.memory_settings:
+            powers = (settings.gamma ** np.arange(settings.n_step + 1)).astype(np.float32)
+        self._gamma_powers = self.tensor(powers)
         self._refill = 0  # the transitions that a resumed run needs before it updates
         self._first_new_row = 0  # those before it were loaded
         self._shaped_rows: dict[str, Any] | None = None  # those in replay files of format 1
-        self.schedule = UpdateSchedule(settings.steps_per_update, settings.warmup)
-        self.warmup = Warmup(context.spec, settings.warmup, context.warmup_seed, context.recordings)
 
-    @abstractmethod
-    def learn(self, batch: Batch) -> tuple[dict[str, Tensor], Tensor]:
-        """One gradient step. Returns metrics, and TD errors whose last axis is the batch.
+    def store(self, transitions: Transitions) -> None:
+        self.update_normalizers(transitions.observations)
+        self._add(transitions)
+        needed = max(self.settings.batch_size, 0 if self.replay.is_full else self._refill)
+        self.schedule.add(len(transitions), self.replay.transition_count >= needed)
 
-        It is recorded and played back, so it must keep to the rules of ``FastStep``.
-        """
+    def sample(self) -> ReplayBatch:
+        """A batch whose rewards are scaled, and include those of the reward signals."""
+        settings, scaler = self.settings, self.reward_scaler
+        returns = settings.n_step, settings.gamma, scaler.limit
+        if memory := settings.memory_settings:
+            length = memory.sequence_length
+            batch = self.replay.sample_sequences(settings.batch_size, length, *returns)
+        else:
+            batch = self.replay.sample(settings.batch_size, *returns)
+        rewards = batch.rewards if scaler.factor == 1 else batch.rewards * scaler.factor
+        if self.signals:
+            rewards = rewards + self._update_signals(batch)
+        weights = None
+        if (priority := settings.prioritized_replay).enabled:
+            beta = priority.beta + (priority.final_beta - priority.beta) * self.progress
+            weights = self.tensor(self.replay.importance_weights(batch.rows.numpy(), beta))
+        return batch._replace(rewards=rewards * scaler.scale, weights=weights)
 
-    @property
-    def variant(self) -> Hashable:
-        """Whatever makes the next ``learn`` run other operations than the last."""
-        return None
+    def discounts(self, batch: ReplayBatch) -> Tensor:
+        """[batch], γ^k, or 0 where the episode terminated. A time limit does not terminate it."""
+        return self._gamma_powers.index_select(0, batch.steps).masked_fill(batch.terminated, 0)
 
-    def storage_needs(self, spec: Spec, settings: OffPolicySettings) -> list[Need]:
-        size = self._capacity
-        return [Need("the replay", size * row_bytes(spec), "replay_size", size)] if size else []
+    def finish_update(self, batch: ReplayBatch, metrics: dict[str, Tensor], errors: Tensor) -> None:
+        """Count a gradient step. ``errors`` are its TD errors, whose last axis is the batch."""
+        if batch.weights is not None:
+            sizes = errors.detach().abs().reshape(-1, len(batch.rows)).mean(dim=0)
+            self.replay.prioritize(batch.rows.numpy(), sizes.cpu().numpy())
+        self.averages.add(metrics)
+        self.updates += 1
+        self.run_cloning(1)
 
-    def update_targets(self) -> None:
-        for part in vars(self).values():
-            if isinstance(part, Target):
-                part.step()
-
-    def study_recordings(self) -> None:
-        super().study_recordings()
+    def learn_from_recordings(self) -> None:
+        super().learn_from_recordings()
         recorded = self._recordings.get("replay_recording")
         if recorded is not None and not self.replay.transition_count:
             rewards = self.rewards_of(recorded.steps)
-            for part in np.array_split(rewards, min(BATCHES_OF_MANY_STEPS, len(rewards))):
+            for part in np.array_split(rewards, min(NORMALIZER_BATCHES, len(rewards))):
                 self.reward_scaler.update_limit(part)
             rows, step = np.arange(len(recorded)), RECORDED_STEPS_AT_ONCE
             for part in np.split(rows, rows[step::step]):
@@ -160,32 +151,22 @@ class OffPolicyAlgorithm(Algorithm):
         """Replay is not converted: the ratio is an estimate, and may not hold for every reward."""
         super().follow_reward_units(ratio)
         dropped = self._drop_replay_before(self._first_new_row)
-        if dropped > self.replay.transition_count and not self._settings.normalize_rewards:
+        if dropped > self.replay.transition_count and not self.settings.normalize_rewards:
             self.rescale_values(ratio)  # the critics have gone on learning mostly from the old
 
-    def store(self, transitions: Transitions) -> None:
-        self.update_normalizers(transitions.observations)
-        self._add(transitions)
-        needed = max(self._settings.batch_size, 0 if self.replay.is_full else self._refill)
-        self.schedule.add(len(transitions), self.replay.transition_count >= needed)
-
-    def update(self) -> None:
-        settings = self._settings
-        for _ in range(self.schedule.take()):
-            sample = self._sample()
-            if self.signals:
-                sample = self._with_signals(sample)
-            metrics, errors = self.repeat(self.learn, self.to_batch(sample), self.variant)
-            self.update_targets()
-            if settings.prioritized_replay.enabled:
-                sizes = errors.detach().abs().reshape(-1, settings.batch_size).mean(dim=0)
-                self.replay.prioritize(sample.rows, sizes.cpu().numpy())
-            self.averages.add(metrics)
-            self.updates += 1
-            self.clone(1)
+    def storage_needs(self, spec: Spec) -> list[Need]:
+        size = self._capacity
+        return [Need("the replay", size * row_bytes(spec), "replay_size", size)] if size else []
 
     def metrics(self) -> dict[str, float]:
         return super().metrics() | {"Policy/Replay Size": self.replay.transition_count}
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"schedule": self.schedule.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.schedule.load_state_dict(state["schedule"])
+        super().load_state_dict(state)
 
     def experience_state(self) -> dict[str, Any]:
         held, priorities = self.replay.held, self.replay.copy_priorities()
@@ -198,7 +179,7 @@ class OffPolicyAlgorithm(Algorithm):
     def load_experience(self, state: dict[str, Any] | None, read_rows: RowReader) -> int:
         self.warmup.remaining = max(self.warmup.steps - self.transitions, 0)
         # Trained networks would soon overfit a replay that has only begun to fill again.
-        self._refill = min(self._settings.warmup.steps, self.transitions)
+        self._refill = min(self.settings.warmup.steps, self.transitions)
         if state is None:
             return 0
         held, priorities = range(*state["rows"]), state["priorities"]
@@ -206,35 +187,11 @@ class OffPolicyAlgorithm(Algorithm):
         if (shaped := state.get("shaped_rows")) and shaped["stop"] > held.start:
             self._shaped_rows, parts = shaped, _in_scene_units(parts, shaped)
         lost = self.replay.restore(held, parts, None if priorities is None else priorities.numpy())
-        if self._shaped_rows and _lacks_rewards(self._shaped_rows, self._settings):
+        if self._shaped_rows and _lacks_rewards(self._shaped_rows, self.settings):
             self._drop_replay_before(self._shaped_rows["stop"])
         if not self.reward_scaler.count:
             self.reward_scaler.update(self.replay.rewards)
         return lost
-
-    def to_batch(self, sample: Sample) -> Batch:
-        weights = None
-        if (priority := self._settings.prioritized_replay).enabled:
-            beta = priority.beta + (priority.final_beta - priority.beta) * self.progress
-            weights = self.tensor(self.replay.importance_weights(sample.rows, beta))
-        windows = last_rows = None
-        if memory := self._settings.memory_settings:
-            assert sample.begins is not None and sample.spans is not None
-            windows = window_tensors(sample.begins, memory.sequence_length, self.context.device)
-            last_rows = self.tensor(np.arange(-1, len(sample.rows) - 1) + sample.spans)
-        return Batch(
-            observations=self._observations(sample.observations, sample.rows),
-            forbidden=self.tensor(sample.forbidden),
-            continuous_actions=self.tensor(sample.continuous_actions),
-            discrete_actions=self.tensor(sample.discrete_actions),
-            rewards=self.tensor(sample.rewards * self.reward_scaler.scale),
-            discounts=self.tensor(sample.discounts),
-            next_observations=self._observations(sample.next_observations, sample.next_rows),
-            next_forbidden=self.tensor(sample.next_forbidden),
-            weights=weights,
-            windows=windows,
-            last_rows=last_rows,
-        )
 
     def _add(self, transitions: Transitions) -> None:
         self.reward_scaler.update(self.rewards_of(transitions))
@@ -243,54 +200,29 @@ class OffPolicyAlgorithm(Algorithm):
     def _drop_replay_before(self, row: int) -> int:
         if dropped := self.replay.forget_before(row):
             logger.warning(
-                "Behaviour '%s' leaves %s earlier steps out of replay, since their rewards cannot "
-                "be mixed with the present ones.",
+                "Behaviour '%s' drops %s earlier steps from its replay buffer, since their rewards "
+                "are on another scale than the present ones. Its weights are kept.",
                 *(self.context.behavior, f"{dropped:,}"),
             )
         return dropped
 
-    def _sample(self) -> Sample:
-        settings = self._settings
-        rest = settings.n_step, settings.gamma, self.mirror is None, self.reward_scaler.limit
-        if memory := settings.memory_settings:
-            sample = self.replay.sample_sequences(
-                settings.batch_size, memory.sequence_length, *rest
-            )
-        else:
-            sample = self.replay.sample(settings.batch_size, *rest)
-        sample.rewards[:] *= self.reward_scaler.factor
-        return sample
-
-    def _with_signals(self, sample: Sample) -> Sample:
-        """What they pay is worked out afresh at each draw, since it changes as they learn."""
+    def _update_signals(self, batch: ReplayBatch) -> Tensor:
+        """Returns their n-step rewards, which change as they learn, and so are not stored."""
         assert self.signals is not None
-        settings = self._settings
-        steps, counted = self.replay.steps_within(sample, settings.n_step, self.mirror is None)
-        moves = Moves(
-            self._observations(steps.observations, steps.rows),
-            self.tensor(steps.continuous_actions),
-            self.tensor(steps.discrete_actions),
-            self._observations(steps.next_observations, steps.next_rows),
-        )
-        paid, metrics = self.signals.compute_rewards(moves)
-        self.averages.add(metrics)
+        settings = self.settings
+        steps, counted = self.replay.steps_within(batch, settings.n_step)
+        rewards = self.signal_rewards(steps).reshape(counted.shape)
         interval = settings.steps_per_signal_update or settings.steps_per_update
         rate = settings.steps_per_update / interval
         for _ in range(int((self.updates + 1) * rate) - int(self.updates * rate)):
-            self.averages.add(self.signals.learn(moves.rows(slice(settings.batch_size))))
-
-        discounts = settings.gamma ** np.arange(settings.n_step, dtype=np.float32)
-        sums = discounts @ (paid.reshape(counted.shape) * counted)
-        rewards = sample.rewards + (sums[:, None] if self._per_branch else sums)
-        return dataclasses.replace(sample, rewards=rewards)
-
-    def _observations(self, sampled: tuple[np.ndarray, ...], rows: np.ndarray) -> list[Tensor]:
-        return self.mirror.take(rows) if self.mirror else list(map(self.tensor, sampled))
+            first_steps = map_tensors(lambda each: each[: settings.batch_size], steps)
+            self.averages.add(self.signals.learn(first_steps))
+        sums = settings.gamma ** np.arange(settings.n_step, dtype=np.float32) @ (rewards * counted)
+        return self.tensor(sums[:, None] if self._per_branch else sums)
 
 
-def _in_scene_units(
-    parts: Iterable[tuple[int, Mapping[str, np.ndarray]]], shaped: dict[str, Any]
-) -> Iterator[tuple[int, Mapping[str, np.ndarray]]]:
+def _in_scene_units(parts: SavedRows, shaped: dict[str, Any]) -> SavedRows:
+    """Replay files of format 1 hold rewards that were already clipped and multiplied."""
     for start, part in parts:
         factor = shaped["factor"] if start < shaped["stop"] else 1
         yield start, {**part, "rewards": part["rewards"] / (factor or 1)}

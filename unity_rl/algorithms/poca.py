@@ -1,24 +1,27 @@
 """Multi-Agent POsthumous Credit Assignment (Cohen et al., 2021, arXiv:2111.05992).
 
-The actor and its objective are PPO's. The critic sees the whole group, and an agent's advantage is
+The actor and the update are PPO's. The critic sees the whole group, and an agent's advantage is
 the group's return less a baseline that knows every action but its own.
 """
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from unity_rl.algorithms.base import VALUE_TAG, Context
-from unity_rl.algorithms.ppo import Minibatch, OnPolicyAlgorithm, actor_loss
-from unity_rl.buffers.sequences import cut_chains, discounted_sums, find_teammates, successor_rows
+from unity_rl.algorithms.base import VALUE_TAG
+from unity_rl.algorithms.ppo import PPO, generalized_advantages
+from unity_rl.buffers.rollout import RolloutBatch, RolloutBuffer
+from unity_rl.buffers.sequences import cut_chains, find_teammates, successor_rows
 from unity_rl.models.layers import MLP, SetAttention
-from unity_rl.models.optimizers import Optimizer, minimize, regression_loss
-from unity_rl.rewards.base import flat_actions
+from unity_rl.models.optimizers import regression_loss
 from unity_rl.rollout.collector import Controller
 from unity_rl.rollout.transitions import Transitions
 from unity_rl.settings.algorithms import POCASettings
+
+_BASELINE_TAG = "Policy/Extrinsic Baseline Estimate"
 
 
 class GroupCritic(nn.Module):
@@ -44,9 +47,6 @@ class GroupCritic(nn.Module):
         return self.value_head(whole).flatten(), self.baseline_head(without_action).flatten()
 
 
-_BASELINE_TAG = "Policy/Extrinsic Baseline Estimate"
-
-
 class Groups(NamedTuple):
     """Each agent, and then its teammates."""
 
@@ -55,83 +55,75 @@ class Groups(NamedTuple):
     present: Tensor  # [batch, members], 0 or 1
 
 
-class POCA(OnPolicyAlgorithm):
-    def __init__(self, context: Context, settings: POCASettings) -> None:
-        super().__init__(context, settings)
-        self.settings = settings
-        policy, spec = self.policy, context.spec
+class POCA(PPO):
+    settings: POCASettings
+    critic: GroupCritic
+
+    def make_critic(self) -> dict[str, nn.Module]:
+        policy, spec = self.policy, self.context.spec
         actions = spec.continuous_actions + sum(spec.discrete_branches)
-        self.critic_encoder = policy.encoder.twin()
-        self.critic = GroupCritic(policy.feature_size, actions, settings).to(context.device)
-        self.actor_optimizer = Optimizer(policy.parameters(), settings, settings.learning_rate)
-        self.critic_optimizer = Optimizer(
-            [*self.critic_encoder.parameters(), *self.critic.parameters()],
-            settings,
-            settings.critic_learning_rate,
-        )
+        self.critic_encoder = policy.encoder.duplicate()
+        self.critic = GroupCritic(policy.feature_size, actions, self.settings)
+        return {"critic_encoder": self.critic_encoder, "critic": self.critic}
 
     def controller(self) -> Controller:
         return Controller(self.policy, explore=True, tracks_groups=True)
 
-    def passes_per_row(self, first: Transitions | None) -> int:
-        """The critic reads each member of a row's group."""
-        return 1 + (find_teammates(first).rows.shape[1] if first else 1)
+    def count_rewards(self, steps: Transitions) -> None:
+        members, rewards, outcome_rows = find_teammates(steps)
+        self.reward_scaler.update(rewards[outcome_rows], agents=members.shape[1])
 
-    def count_rewards(self, rollout: Transitions) -> None:
-        members, rewards, successors = find_teammates(rollout)
-        self.reward_scaler.update(rewards[successors], agents=members.shape[1])
-
-    def prepare(self, rollout: Transitions) -> Minibatch:
-        members, rewards, successors = find_teammates(rollout)
+    def prepare(self, steps: Transitions) -> RolloutBatch:
+        settings = self.settings
+        members, rewards, outcome_rows = find_teammates(steps)
         # An agent that leaves early takes over the rest of a teammate's episode.
-        successors = cut_chains(successor_rows(rollout), self.settings.horizon)[successors]
-        rewards, terminated = rewards[successors], rollout.terminated[successors]
+        successors = cut_chains(successor_rows(steps), settings.horizon)[outcome_rows]
+        rewards = rewards[outcome_rows] * self.reward_scaler.scale
+        terminated = steps.terminated[outcome_rows]
 
-        values, baselines = self._estimates(rollout, rollout.observations, members)
+        values, baselines = self._estimates(steps, steps.observations, members)
         last = np.flatnonzero(successors < 0)
-        survivors = members[successors[last]]
-        survivors[rollout.terminated[survivors]] = -1
+        survivors = members[outcome_rows[last]]
+        survivors[steps.terminated[survivors]] = -1
         next_values = values[successors]
-        next_values[last], _ = self._estimates(rollout, rollout.next_observations, survivors)
+        next_values[last], _ = self._estimates(steps, steps.next_observations, survivors)
 
-        # y = V + Σ (γλ)^k δ, with δ = r + γ V' − V; and A = y − Q
-        gamma = self.settings.gamma
-        errors = rewards * self.reward_scaler.scale + gamma * next_values * ~terminated - values
-        returns = values + discounted_sums(errors, successors, gamma * self.settings.gae_lambda)
+        # The group's λ-return y, and A = y − Q
+        returns = values + generalized_advantages(
+            rewards, values, next_values, terminated, successors, settings
+        )
         means = {VALUE_TAG: values.mean(), _BASELINE_TAG: baselines.mean()}
         self.averages.add({tag: torch.tensor(mean) for tag, mean in means.items()})
-        whole = self.to_minibatch(rollout, returns - baselines, returns)
+        whole = self.to_batch(steps, returns - baselines, returns)
         return whole._replace(teammates=self.tensor(members))
 
-    def select(self, whole: Minibatch, rows: Tensor) -> Minibatch:
-        batch = super().select(whole, rows)
-        actions = whole.continuous_actions, whole.discrete_actions
-        return batch._replace(teammates=self._gather(whole.observations, *actions, batch.teammates))
+    def minibatches(self, rollout: RolloutBuffer, whole: RolloutBatch) -> Iterator[RolloutBatch]:
+        """Each row's teammates are gathered from the whole rollout."""
+        steps = whole.observations, whole.continuous_actions, whole.discrete_actions
+        for batch in super().minibatches(rollout, whole):
+            yield batch._replace(teammates=self._gather(*steps, batch.teammates))
 
-    def learn(self, batch: Minibatch, actor: bool = True, critic: bool = True) -> dict[str, Tensor]:
-        metrics: dict[str, Tensor] = {}
-        losses, optimizers = [], []
-        if actor:
-            features, _ = self.policy.encode(batch.observations, batch.windows)
-            loss, metrics = actor_loss(self, self.policy(features), batch)
-            losses.append(loss)
-            optimizers.append(self.actor_optimizer)
-        if critic:
-            errors = torch.stack(self.judge(batch.teammates)) - batch.returns
-            value_loss, baseline_loss = regression_loss(errors, self.settings.loss)
-            metrics |= {"Losses/Value Loss": value_loss, "Losses/Baseline Loss": baseline_loss}
-            losses.append(value_loss + baseline_loss)
-            optimizers.append(self.critic_optimizer)
-        minimize(sum(losses[1:], losses[0]), optimizers)
-        return metrics
+    def critic_loss(
+        self, batch: RolloutBatch, hidden: Tensor | None
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """E[(V − y)²] + E[(Q − y)²]"""
+        assert batch.returns is not None
+        errors = torch.stack(self.evaluate_groups(batch.teammates)) - batch.returns
+        value_loss, baseline_loss = regression_loss(errors, self.settings.loss)
+        metrics = {"Losses/Value Loss": value_loss, "Losses/Baseline Loss": baseline_loss}
+        return value_loss + baseline_loss, metrics
 
-    def judge(self, groups: Groups) -> tuple[Tensor, Tensor]:
+    def evaluate_groups(self, groups: Groups) -> tuple[Tensor, Tensor]:
         """The value V of each group, and the baseline Q of its first member. Both [batch]."""
         features = self.critic_features(self.critic_encoder, groups.observations)
         return self.critic(features.view(*groups.present.shape, -1), groups.actions, groups.present)
 
     def state_values(self, observations: list[Tensor], forbidden: Tensor) -> None:
         return None  # it values groups, and not agents
+
+    def passes_per_row(self, first: Transitions | None) -> int:
+        """The critic reads each member of a row's group."""
+        return 1 + (find_teammates(first).rows.shape[1] if first else 1)
 
     def value_layers(self) -> list[nn.Module]:
         return [self.critic.value_head.head, self.critic.baseline_head.head]
@@ -146,17 +138,18 @@ class POCA(OnPolicyAlgorithm):
         self, observations: list[Tensor], continuous: Tensor, discrete: Tensor, members: Tensor
     ) -> Groups:
         """``members`` is [batch, members] of rows, or -1."""
-        actions = flat_actions(continuous[members], discrete[members], self.policy.branches)
+        actions = self.policy.branches.join_actions(continuous[members], discrete[members])
         seen = [sensor[members.flatten()] for sensor in observations]
         return Groups(seen, actions, (members >= 0).float())
 
     @torch.no_grad()
     def _estimates(
-        self, rollout: Transitions, observations: tuple[np.ndarray, ...], members: np.ndarray
+        self, steps: Transitions, observations: tuple[np.ndarray, ...], members: np.ndarray
     ) -> np.ndarray:
         """[2, rows of ``members``], the values and the baselines."""
         seen = list(map(self.tensor, observations))
-        actions = self.tensor(rollout.continuous_actions), self.tensor(rollout.discrete_actions)
+        actions = self.tensor(steps.continuous_actions), self.tensor(steps.discrete_actions)
         parts = self.tensor(members).split(max(self.rows_at_once // members.shape[1], 1))
-        estimates = [torch.stack(self.judge(self._gather(seen, *actions, each))) for each in parts]
+        groups = (self._gather(seen, *actions, each) for each in parts)
+        estimates = [torch.stack(self.evaluate_groups(each)) for each in groups]
         return torch.cat(estimates, dim=1).cpu().numpy()

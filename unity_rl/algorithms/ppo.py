@@ -1,43 +1,39 @@
 """Proximal Policy Optimization (Schulman et al., 2017, arXiv:1707.06347).
 
-Advantages are generalised advantage estimates (arXiv:1506.02438), along each agent's own links.
+Advantages are generalised advantage estimates (arXiv:1506.02438), along each agent's own episode.
 """
 
-import contextlib
 import dataclasses
 import functools
 import itertools
 import logging
 import math
 import operator
-from abc import abstractmethod
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from unity_rl.algorithms.base import (
-    BATCHES_OF_MANY_STEPS,
     ENTROPY_TAG,
+    NORMALIZER_BATCHES,
     VALUE_TAG,
     Algorithm,
     Context,
     RowReader,
 )
 from unity_rl.buffers.capacity import Need, row_bytes
-from unity_rl.buffers.rollout import SPARE_SHARE, Dealer, RolloutBuffer
-from unity_rl.buffers.sequences import Windows, cut_chains, discounted_sums, successor_rows
-from unity_rl.limits import tightest_limit
+from unity_rl.buffers.rollout import SPARE_SHARE, RolloutBatch, RolloutBuffer
+from unity_rl.buffers.sequences import cut_chains, discounted_sums, successor_rows
 from unity_rl.models.layers import MLP
 from unity_rl.models.optimizers import Optimizer, minimize, regression_loss, scheduled
 from unity_rl.models.policy import Outputs, Policy, make_clipped_policy
-from unity_rl.rewards.base import Moves
 from unity_rl.rollout.collector import Controller
-from unity_rl.rollout.transitions import Membership, Transitions
+from unity_rl.rollout.transitions import Transitions
 from unity_rl.settings.algorithms import OnPolicySettings, PPOSettings
-from unity_rl.tape import map_tensors, tensors_in
+from unity_rl.tape import map_tensors
 from unity_rl.types import Spec
 
 logger = logging.getLogger(__name__)
@@ -46,20 +42,26 @@ _STEP_BYTES = 100  # of links, values and advantages, during an update
 _MLAGENTS_ACTION_SCALE = 3  # mlagents-learn draws an action so many times larger, and then divides
 
 
-class Minibatch(NamedTuple):
-    observations: list[Tensor]
-    forbidden: Tensor
-    continuous_actions: Tensor  # as drawn, before clipping
-    discrete_actions: Tensor
-    log_probabilities: Tensor  # under the policy that acted; [batch], or by action if separate
-    advantages: Tensor  # [batch]
-    returns: Tensor  # [batch]
-    teammates: Any = None  # for POCA
-    windows: Windows[Tensor] | None = None
+def generalized_advantages(
+    rewards: np.ndarray,
+    values: np.ndarray,
+    next_values: np.ndarray,
+    terminated: np.ndarray,
+    successors: np.ndarray,
+    settings: OnPolicySettings,
+) -> np.ndarray:
+    """A_t = δ_t + γλ A_{t+1}, with δ = r + γ V(s') − V(s). ``successors`` holds each row's t + 1.
+
+    Only a true ending has no future: a time limit bootstraps.
+    """
+    errors = rewards + settings.gamma * next_values * ~terminated - values
+    return discounted_sums(errors, successors, settings.gamma * settings.gae_lambda)
 
 
-class OnPolicyAlgorithm(Algorithm):
+class PPO(Algorithm):
     continuous = discrete = on_policy = True
+    settings: OnPolicySettings
+    critic: nn.Module
 
     @staticmethod
     def make_policy(spec: Spec, settings: OnPolicySettings) -> Policy:
@@ -67,67 +69,175 @@ class OnPolicyAlgorithm(Algorithm):
 
     def __init__(self, context: Context, settings: OnPolicySettings) -> None:
         super().__init__(context, settings)
-        self._settings = settings
         self.rollout = RolloutBuffer(settings.rollout_size, self.policy.encoder.lists)
         self.rows_at_once = self.policy.encoder.rows_at_once(settings.batch_size)
         self.separate_ratios = settings.action_ratios == "separate"
-        # Tensors, so that a recorded update follows their schedules.
+        self.shared_body, self.value_weight = False, 1.0
+        if isinstance(settings, PPOSettings) and settings.shared_body:
+            self.shared_body, self.value_weight = True, settings.value_weight
+        # Tensors, so that a taped update follows their schedules.
         self.clip = torch.tensor(settings.clip, device=context.device)
         self.entropy_weight = torch.tensor(settings.entropy_weight, device=context.device)
 
-    @abstractmethod
-    def prepare(self, rollout: Transitions) -> Minibatch:
-        """Add the advantages, and the returns that the critic should have predicted."""
+        networks = self.make_critic()
+        critic = nn.ModuleDict(networks).to(context.device)
+        self.actor_optimizer = Optimizer(self.policy.parameters(), settings, settings.learning_rate)
+        self.critic_optimizer = Optimizer(
+            critic.parameters(), settings, settings.critic_learning_rate
+        )
+        self.networks |= networks
+        self.optimizers |= {
+            "actor_optimizer": self.actor_optimizer,
+            "critic_optimizer": self.critic_optimizer,
+        }
 
-    @abstractmethod
-    def learn(self, batch: Minibatch, actor: bool = True, critic: bool = True) -> dict[str, Tensor]:
-        """One gradient step, by the rules of ``FastStep``. Returns metrics."""
+    def make_critic(self) -> dict[str, nn.Module]:
+        """Returns its networks, by their keys in a checkpoint."""
+        policy, settings = self.policy, self.settings
+        if self.shared_body:
+            self.critic = nn.Linear(policy.actor.head.in_features, 1)
+        else:
+            dense = MLP(policy.feature_size, settings.hidden_sizes, 1, settings.activation)
+            self.critic = nn.ModuleList([policy.encoder.duplicate(), dense])
+        return {"critic": self.critic}
 
-    def storage_needs(self, spec: Spec, settings: OnPolicySettings) -> list[Need]:
-        # A step holds the observations before and after it.
-        step = 2 * row_bytes(spec) * (1 + SPARE_SHARE) + _STEP_BYTES
-        size = min(settings.rollout_size, self.context.max_steps)
-        return [Need("the rollout", int(size * step), "rollout_size", size)]
-
-    def select(self, whole: Minibatch, rows: Tensor) -> Minibatch:
-        return map_tensors(lambda tensor: tensor.index_select(0, rows), whole)
+    def controller(self) -> Controller:
+        return Controller(self.policy, explore=True)
 
     def store(self, transitions: Transitions) -> None:
         self.rollout.add(transitions)
         if self._is_untrained:  # later the normaliser holds still, so that each ratio starts at 1
             self.update_normalizers(transitions.observations)
 
-    @property
-    def steps_until_update(self) -> int:
-        return self._settings.rollout_size - len(self.rollout)
-
     def update(self) -> None:
-        settings = self._settings
+        settings = self.settings
         if len(self.rollout) < settings.rollout_size:
             return
-        updates_before, has_observed = self.updates, self._is_untrained
-        rollout, ends = self.rollout.transitions(), self.rollout.exchange_ends
-        self.rollout.clear()
-        self._follow_own_schedules()
-        self.count_rewards(rollout)
-        whole = self.prepare(self._with_signals(self.reward_scaler.shape(rollout)))
-        dealer = Dealer(rollout, settings.batch_size, settings.memory, self.context.device)
-        for epoch in range(max(settings.actor_epochs, settings.critic_epochs)):
-            trains = epoch < settings.actor_epochs, epoch < settings.critic_epochs
-            learn = functools.partial(self.learn, actor=trains[0], critic=trains[1])
-            for rows, windows in dealer.epoch():
-                batch = self.select(whole, rows)._replace(windows=windows)
-                self.averages.add(self.repeat(learn, batch, key=trains))
-                self.updates += 1
-        if self.cloning:
-            self.clone(self.cloning.updates_per_round or self.updates - updates_before)
-        if not has_observed:
-            step = math.ceil(len(ends) / BATCHES_OF_MANY_STEPS)  # an exchange is never split
-            for start, stop in itertools.pairwise([0, *ends[step - 1 : -1 : step], None]):
-                self.update_normalizers([sensor[start:stop] for sensor in rollout.observations])
+        rollout, updates_before, was_untrained = (
+            self.rollout.take(),
+            self.updates,
+            self._is_untrained,
+        )
 
-    def count_rewards(self, rollout: Transitions) -> None:
-        self.reward_scaler.update(rollout.rewards)
+        clip = settings.clip, settings.final_clip, settings.clip_schedule
+        weight = settings.entropy_weight, settings.final_entropy_weight, settings.entropy_schedule
+        self.clip.fill_(scheduled(*clip, self.progress))
+        self.entropy_weight.fill_(scheduled(*weight, self.progress))
+
+        steps = rollout.transitions()
+        self.count_rewards(steps)
+        steps = self.reward_scaler.shape(steps)
+        if self.signals:
+            rewards = steps.rewards + self._update_signals(rollout)
+            steps = dataclasses.replace(steps, rewards=rewards)
+        whole = self.prepare(steps)
+
+        for epoch in range(max(settings.actor_epochs, settings.critic_epochs)):
+            actor, critic = epoch < settings.actor_epochs, epoch < settings.critic_epochs
+            learn = functools.partial(self.learn, actor=actor, critic=critic)
+            for batch in self.minibatches(rollout, whole):
+                self.averages.add(self.run_step(learn, batch, key=(actor, critic)))
+                self.updates += 1
+
+        if self.cloning:
+            self.run_cloning(self.cloning.updates_per_round or self.updates - updates_before)
+        if not was_untrained:  # or ``store`` has counted these
+            self._count_observations(rollout)
+
+    def count_rewards(self, steps: Transitions) -> None:
+        self.reward_scaler.update(steps.rewards)
+
+    def prepare(self, steps: Transitions) -> RolloutBatch:
+        """Add the advantages, and the returns that the critic should have predicted."""
+        # Past the horizon, or the rollout's end, the critic stands in for the rest of the episode.
+        successors = cut_chains(successor_rows(steps), self.settings.horizon)
+        last = np.flatnonzero(successors < 0)
+        values = self._values(steps.observations, np.arange(len(steps)))
+        next_values = values[successors]
+        next_values[last] = self._values(steps.next_observations, last)
+        rewards = steps.rewards * self.reward_scaler.scale
+        advantages = generalized_advantages(
+            rewards, values, next_values, steps.terminated, successors, self.settings
+        )
+        self.averages.add({VALUE_TAG: torch.tensor(values.mean())})
+        return self.to_batch(steps, advantages, returns=advantages + values)
+
+    def to_batch(
+        self, steps: Transitions, advantages: np.ndarray, returns: np.ndarray
+    ) -> RolloutBatch:
+        """Advantages are standardised over the whole rollout."""
+        whole = RolloutBatch.of(steps, self.context.device)
+        log_probabilities = self.tensor(steps.log_probabilities)
+        if self.separate_ratios:
+            log_probabilities = self._split_by_action(log_probabilities, whole)
+        return whole._replace(
+            log_probabilities=log_probabilities,
+            advantages=self.tensor((advantages - advantages.mean()) / (advantages.std() + 1e-8)),
+            returns=self.tensor(returns),
+        )
+
+    def minibatches(self, rollout: RolloutBuffer, whole: RolloutBatch) -> Iterator[RolloutBatch]:
+        return rollout.minibatches(whole, self.settings.batch_size, self.settings.memory)
+
+    def learn(
+        self, batch: RolloutBatch, actor: bool = True, critic: bool = True
+    ) -> dict[str, Tensor]:
+        """One gradient step of the actor, the critic or both. Returns metrics."""
+        policy, hidden = self.policy, None
+        metrics: dict[str, Tensor] = {}
+        losses, optimizers = [], []
+        if actor or self.shared_body:
+            hidden = policy.actor.hidden(policy.encode(batch.observations, batch.windows)[0])
+        if actor:
+            loss, metrics = self.actor_loss(policy.split(policy.actor.head(hidden)), batch)
+            losses.append(loss)
+            optimizers.append(self.actor_optimizer)
+        if critic:
+            loss, reported = self.critic_loss(batch, hidden)
+            metrics |= reported
+            losses.append(loss)
+            optimizers.append(self.critic_optimizer)
+        minimize(sum(losses[1:], losses[0]), optimizers)
+        return metrics
+
+    def actor_loss(self, outputs: Outputs, batch: RolloutBatch) -> tuple[Tensor, dict[str, Tensor]]:
+        """L = −E[min(ρ A, clip(ρ, 1 − ε, 1 + ε) A)] − β H, with ρ = π(a|s) / π_old(a|s).
+
+        With separate ratios, each continuous action and each branch has a ρ, and E is over those.
+        """
+        assert batch.advantages is not None and batch.log_probabilities is not None
+        policy, advantages = self.policy, batch.advantages
+        actions = batch.forbidden, batch.continuous_actions, batch.discrete_actions
+        if self.separate_ratios:
+            log_probabilities = policy.log_probabilities_by_action(outputs, *actions)
+            entropy = logged_entropy = policy.mlagents_entropy(outputs, batch.forbidden)
+            advantages = advantages[:, None]
+        else:
+            log_probabilities, entropies = policy.judge(outputs, *actions)
+            entropy = logged_entropy = entropies.mean()
+            if self.context.mlagents_logs:
+                logged_entropy = policy.mlagents_entropy(outputs, batch.forbidden)
+        # The bound only keeps exp finite when a narrow policy moves far.
+        log_ratios = (log_probabilities - batch.log_probabilities).clamp(max=10)
+        ratios = log_ratios.exp()
+        # The minimum is ρ A up to a ceiling of A + ε |A|, past which it has no gradient.
+        ceilings = torch.addcmul(advantages, self.clip, advantages.abs())
+        policy_loss = -torch.minimum(ratios * advantages, ceilings).mean()
+        divergences = ratios.detach() - 1 - log_ratios.detach()  # independent actions' add up
+        return policy_loss - self.entropy_weight * entropy, {
+            "Losses/Policy Loss": policy_loss,
+            ENTROPY_TAG: logged_entropy,
+            "Policy/Approximate KL": divergences.sum() / len(divergences),
+        }
+
+    def critic_loss(
+        self, batch: RolloutBatch, hidden: Tensor | None
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """E[(V(s) − R)²]. With a shared body, V reads ``hidden``, the actor's last hidden layer."""
+        assert batch.returns is not None
+        values = self.critic(hidden) if self.shared_body else self._value(batch.observations)
+        loss = regression_loss(values.flatten() - batch.returns, self.settings.loss)
+        return self.value_weight * loss if self.shared_body else loss, {"Losses/Value Loss": loss}
 
     def critic_features(self, encoder: nn.Module, observations: Sequence[Tensor]) -> Tensor:
         """A critic has no LSTM of its own. It reads what the policy's had made of the past."""
@@ -136,21 +246,21 @@ class OnPolicyAlgorithm(Algorithm):
         past = observations[-1][:, : self.policy.memory.width]
         return torch.cat([encoder(observations), past], dim=1)
 
-    def to_minibatch(
-        self, rollout: Transitions, advantages: np.ndarray, returns: np.ndarray
-    ) -> Minibatch:
-        whole = Minibatch(
-            observations=[self.tensor(sensor) for sensor in rollout.observations],
-            forbidden=self.tensor(rollout.forbidden),
-            continuous_actions=self.tensor(rollout.continuous_actions),
-            discrete_actions=self.tensor(rollout.discrete_actions),
-            log_probabilities=self.tensor(rollout.log_probabilities),
-            advantages=self.tensor((advantages - advantages.mean()) / (advantages.std() + 1e-8)),
-            returns=self.tensor(returns),
-        )
-        if self.separate_ratios:
-            return whole._replace(log_probabilities=self._log_probabilities_by_action(whole))
-        return whole
+    def state_values(self, observations: list[Tensor], forbidden: Tensor) -> Tensor | None:
+        return self._value(observations)
+
+    def value_layers(self) -> list[nn.Module]:
+        return [self.critic if self.shared_body else self.critic.get_submodule("1.head")]
+
+    @property
+    def steps_until_update(self) -> int:
+        return self.settings.rollout_size - len(self.rollout)
+
+    def storage_needs(self, spec: Spec) -> list[Need]:
+        # A step holds the observations before and after it.
+        step = 2 * row_bytes(spec) * (1 + SPARE_SHARE) + _STEP_BYTES
+        size = min(self.settings.rollout_size, self.context.max_steps)
+        return [Need("the rollout", int(size * step), "rollout_size", size)]
 
     def metrics(self) -> dict[str, float]:
         metrics = super().metrics()
@@ -163,42 +273,19 @@ class OnPolicyAlgorithm(Algorithm):
         return metrics | {tag: value.item() for tag, value in schedules.items()}
 
     def experience_state(self) -> dict[str, Any]:
-        if not len(self.rollout):
-            return {}
-        return {"exchange_ends": self.rollout.exchange_ends.tolist()} | {
-            name: list(map(torch.from_numpy, value))
-            if isinstance(value, tuple)
-            else torch.from_numpy(value)
-            for name, value in self.rollout.transitions().to_dict().items()
-        }
+        return self.rollout.state_dict()
 
     def load_experience(self, state: dict[str, Any] | None, read_rows: RowReader) -> int:
-        if not state:
-            return 0
-        arrays: dict[str, Any] = {
-            name: tuple(map(Tensor.numpy, value)) if isinstance(value, list) else value.numpy()
-            for name, value in state.items()
-            if name != "exchange_ends"
-        }
-        rollout = Transitions(**arrays)
-        # A new tracker counts from 0 again, and -1 means no link, so these go below both.
-        shift = rollout.numbers[-1] + 2
-        previous = np.where(rollout.previous == -1, -1, rollout.previous - shift)
-        rollout = dataclasses.replace(rollout, numbers=rollout.numbers - shift, previous=previous)
-        if rollout.membership:  # so does its clock
-            membership = Membership(*rollout.membership)
-            membership.decided_at[:] -= membership.outcome_at.max()
-            membership.outcome_at[:] -= membership.outcome_at.max()
-        if sum(each.nbytes for each in tensors_in(state)) < tightest_limit().free:
-            with contextlib.suppress(MemoryError):
-                self.rollout.restore(rollout, state["exchange_ends"])
-                return 0
-        self.rollout.clear()
-        logger.warning(
-            "The %s steps that '%s' had collected for its next update do not fit in memory, so "
-            "it collects new ones. Its weights are kept.",
-            *(f"{len(rollout):,}", self.context.behavior),
-        )
+        if state:
+            try:
+                self.rollout.load_state_dict(state)
+            except MemoryError:
+                self.rollout.clear()
+                logger.warning(
+                    "The %s steps that '%s' had collected for its next update do not fit in "
+                    "memory, so it collects new ones. Its weights are kept.",
+                    *(f"{len(state['numbers']):,}", self.context.behavior),
+                )
         return 0
 
     def release_experience(self) -> None:
@@ -208,147 +295,51 @@ class OnPolicyAlgorithm(Algorithm):
     def _is_untrained(self) -> bool:
         return not (self.updates or self._is_loaded)
 
+    def _value(self, observations: list[Tensor]) -> Tensor:
+        """V(s), as [batch]."""
+        if self.shared_body:
+            features, _ = self.policy.encode(observations)
+            return self.critic(self.policy.actor.hidden(features)).flatten()
+        encoder, dense = self.critic.children()
+        return dense(self.critic_features(encoder, observations)).flatten()
+
     @torch.no_grad()
-    def _log_probabilities_by_action(self, whole: Minibatch) -> Tensor:
+    def _values(self, observations: Sequence[np.ndarray], rows: np.ndarray) -> np.ndarray:
+        """V(s) of those rows, a few at a time."""
+        values = np.empty(len(rows), np.float32)
+        for start in range(0, len(rows), self.rows_at_once):
+            part = slice(start, start + self.rows_at_once)
+            inputs = [self.tensor(sensor[rows[part]]) for sensor in observations]
+            values[part] = self._value(inputs).cpu().numpy()
+        return values
+
+    @torch.no_grad()
+    def _split_by_action(self, log_probabilities: Tensor, whole: RolloutBatch) -> Tensor:
         """A rollout holds only their sum, so they are worked out again before the policy changes.
 
         Where older weights acted, the difference is shared out, so that the sum is still theirs.
         """
         parts, step = [], self.rows_at_once
-        for start in range(0, len(whole.advantages), step):
+        for start in range(0, len(log_probabilities), step):
             part = map_tensors(operator.itemgetter(slice(start, start + step)), whole)
             outputs = self.policy(self.policy.encode(part.observations)[0])
             actions = part.forbidden, part.continuous_actions, part.discrete_actions
             parts.append(self.policy.log_probabilities_by_action(outputs, *actions))
         terms = torch.cat(parts)
-        return terms + (whole.log_probabilities - terms.sum(dim=1))[:, None] / terms.shape[1]
+        return terms + (log_probabilities - terms.sum(dim=1))[:, None] / terms.shape[1]
 
-    def _with_signals(self, rollout: Transitions) -> Transitions:
-        """They pay for the rollout first, and then learn from it as often as the actor does."""
-        if self.signals is None:
-            return rollout
-        settings, device = self._settings, self.context.device
-        moves = Moves.of(rollout, device)
-        rewards, metrics = self.signals.compute_rewards(moves)
-        self.averages.add(metrics)
-        dealer = Dealer(rollout, settings.batch_size, None, device)
-        for _ in range(settings.actor_epochs):
-            for rows, _windows in dealer.epoch():
-                self.averages.add(self.signals.learn(moves.rows(rows)))
-        return dataclasses.replace(rollout, rewards=rollout.rewards + rewards)
+    def _update_signals(self, rollout: RolloutBuffer) -> np.ndarray:
+        """Returns their rewards, from before they learn from it for as many epochs as the actor."""
+        assert self.signals is not None
+        whole = RolloutBatch.of(rollout.transitions(), self.context.device, with_next=True)
+        rewards = self.signal_rewards(whole)
+        for _ in range(self.settings.actor_epochs):
+            for batch in rollout.minibatches(whole, self.settings.batch_size):
+                self.averages.add(self.signals.learn(batch))
+        return rewards
 
-    def _follow_own_schedules(self) -> None:
-        settings, progress = self._settings, self.progress
-        clip = settings.clip, settings.final_clip, settings.clip_schedule
-        weight = settings.entropy_weight, settings.final_entropy_weight, settings.entropy_schedule
-        self.clip.fill_(scheduled(*clip, progress))
-        self.entropy_weight.fill_(scheduled(*weight, progress))
-
-
-class PPO(OnPolicyAlgorithm):
-    def __init__(self, context: Context, settings: PPOSettings) -> None:
-        super().__init__(context, settings)
-        self.settings = settings
-        policy = self.policy
-        self.critic: nn.Linear | nn.ModuleList
-        if settings.shared_body:
-            self.critic = nn.Linear(policy.actor.head.in_features, 1)
-        else:
-            dense = MLP(policy.feature_size, settings.hidden_sizes, 1, settings.activation)
-            self.critic = nn.ModuleList([policy.encoder.twin(), dense])
-        self.critic.to(context.device)
-        self.actor_optimizer = Optimizer(policy.parameters(), settings, settings.learning_rate)
-        self.critic_optimizer = Optimizer(
-            self.critic.parameters(), settings, settings.critic_learning_rate
-        )
-
-    def controller(self) -> Controller:
-        return Controller(self.policy, explore=True)
-
-    def prepare(self, rollout: Transitions) -> Minibatch:
-        # Past a cut, or the rollout's end, the critic stands in for the rest of the episode.
-        successors = cut_chains(successor_rows(rollout), self.settings.horizon)
-        last = np.flatnonzero(successors < 0)
-        values = self._values(rollout.observations, np.arange(len(rollout)))
-        next_values = values[successors]
-        next_values[last] = self._values(rollout.next_observations, last)
-        gamma = self.settings.gamma
-        # δ = r + γ V(s') − V(s). Only a true ending has no future: a time limit bootstraps.
-        rewards = rollout.rewards * self.reward_scaler.scale
-        errors = rewards + gamma * next_values * ~rollout.terminated - values
-        advantages = discounted_sums(errors, successors, gamma * self.settings.gae_lambda)
-        self.averages.add({VALUE_TAG: torch.tensor(values.mean())})
-        return self.to_minibatch(rollout, advantages, returns=advantages + values)
-
-    def learn(self, batch: Minibatch, actor: bool = True, critic: bool = True) -> dict[str, Tensor]:
-        settings, policy = self.settings, self.policy
-        metrics: dict[str, Tensor] = {}
-        losses, optimizers = [], []
-        if actor or settings.shared_body:
-            hidden = policy.actor.body(policy.encode(batch.observations, batch.windows)[0])
-        if actor:
-            loss, metrics = actor_loss(self, policy.split(policy.actor.head(hidden)), batch)
-            losses.append(loss)
-            optimizers.append(self.actor_optimizer)
-        if critic:
-            shared = settings.shared_body
-            values = self.critic(hidden) if shared else self.state_values(batch.observations)
-            loss = metrics["Losses/Value Loss"] = regression_loss(
-                values.flatten() - batch.returns, settings.loss
-            )
-            losses.append(settings.value_weight * loss if shared else loss)
-            optimizers.append(self.critic_optimizer)
-        minimize(sum(losses[1:], losses[0]), optimizers)
-        return metrics
-
-    def state_values(self, observations: list[Tensor], forbidden: Tensor | None = None) -> Tensor:
-        if isinstance(self.critic, nn.Linear):
-            features, _ = self.policy.encode(observations)
-            return self.critic(self.policy.actor.body(features)).flatten()
-        encoder, dense = self.critic
-        return dense(self.critic_features(encoder, observations)).flatten()
-
-    def value_layers(self) -> list[nn.Module]:
-        critic = self.critic
-        return [critic if isinstance(critic, nn.Linear) else critic[1].get_submodule("head")]
-
-    @torch.no_grad()
-    def _values(self, observations: Sequence[np.ndarray], rows: np.ndarray) -> np.ndarray:
-        values = np.empty(len(rows), np.float32)
-        for start in range(0, len(rows), self.rows_at_once):
-            part = slice(start, start + self.rows_at_once)
-            inputs = [self.tensor(sensor[rows[part]]) for sensor in observations]
-            values[part] = self.state_values(inputs).cpu().numpy()
-        return values
-
-
-def actor_loss(
-    algorithm: OnPolicyAlgorithm, outputs: Outputs, batch: Minibatch
-) -> tuple[Tensor, dict[str, Tensor]]:
-    """L = −E[min(ρ A, clip(ρ, 1 − ε, 1 + ε) A)] − β H, with ρ = π(a|s) / π_old(a|s); and metrics.
-
-    With separate ratios, each continuous action and each branch has a ρ, and E is over them too.
-    """
-    policy, advantages = algorithm.policy, batch.advantages
-    actions = batch.forbidden, batch.continuous_actions, batch.discrete_actions
-    if algorithm.separate_ratios:
-        log_probabilities = policy.log_probabilities_by_action(outputs, *actions)
-        entropy = logged_entropy = policy.mlagents_entropy(outputs, batch.forbidden)
-        advantages = advantages[:, None]
-    else:
-        log_probabilities, entropies = policy.judge(outputs, *actions)
-        entropy = logged_entropy = entropies.mean()
-        if algorithm.context.mlagents_logs:
-            logged_entropy = policy.mlagents_entropy(outputs, batch.forbidden)
-    # The bound only keeps exp finite when a narrow policy moves far.
-    log_ratios = (log_probabilities - batch.log_probabilities).clamp(max=10)
-    ratios = log_ratios.exp()
-    # The minimum is ρ A up to a ceiling of A + ε |A|, past which it has no gradient.
-    ceilings = torch.addcmul(advantages, algorithm.clip, advantages.abs())
-    policy_loss = -torch.minimum(ratios * advantages, ceilings).mean()
-    divergences = ratios.detach() - 1 - log_ratios.detach()  # those of independent actions add up
-    return policy_loss - algorithm.entropy_weight * entropy, {
-        "Losses/Policy Loss": policy_loss,
-        ENTROPY_TAG: logged_entropy,
-        "Policy/Approximate KL": divergences.sum() / len(divergences),
-    }
+    def _count_observations(self, rollout: RolloutBuffer) -> None:
+        observations, ends = rollout.transitions().observations, rollout.round_ends
+        step = math.ceil(len(ends) / NORMALIZER_BATCHES)  # a round of decisions is never split
+        for start, stop in itertools.pairwise([0, *ends[step - 1 : -1 : step], None]):
+            self.update_normalizers([sensor[start:stop] for sensor in observations])

@@ -1,4 +1,4 @@
-"""The algorithms by name, users' own among them, and which scenes each can serve."""
+"""The algorithms by name, users' own among them, and which actions each can learn."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from unity_rl.algorithms.base import Algorithm, Context, RowReader
+from unity_rl.algorithms.base import Algorithm, Context
 from unity_rl.algorithms.cacla import CACLA
 from unity_rl.algorithms.ddpg import DDPG
 from unity_rl.algorithms.dqn import DQN
@@ -24,7 +24,7 @@ from unity_rl.types import Spec
 
 
 class TrainablePolicy:
-    """As much of a policy as stays compatible."""
+    """What a user's own algorithm gets of the policy. This much stays the same in every release."""
 
     def __init__(self, policy: Policy, context: Context) -> None:
         self.spec = context.spec
@@ -46,6 +46,8 @@ class TrainablePolicy:
 
 
 class Custom(Algorithm):
+    """Runs an algorithm that a user has registered."""
+
     continuous = discrete = on_policy = True
 
     @staticmethod
@@ -56,6 +58,8 @@ class Custom(Algorithm):
         super().__init__(context, settings)
         kind, options = registered_with_options(settings)
         self.user = kind(TrainablePolicy(self.policy, context), **options)
+        if isinstance(generator := getattr(self.user, "random", None), np.random.Generator):
+            self.generators["user"] = generator
         self.state_dict()  # one that cannot be saved is refused before any training is lost
 
     def controller(self) -> Controller:
@@ -73,24 +77,18 @@ class Custom(Algorithm):
     def update(self) -> None:
         pass  # the user's learn has done that, if it was time
 
-    def state_values(self, observations: list[Tensor], forbidden: Tensor) -> None:
-        return None  # we know of no critic
-
     def state_dict(self) -> dict[str, Any]:
-        state = super().state_dict()
-        return state | {"user": _plain(state["user"])}
+        return super().state_dict() | {"user": _plain(self.user.state_dict())}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self.user.load_state_dict(state["user"])
 
     def load_weights(self, state: dict[str, Any]) -> None:
         self.policy.load_state_dict(state["policy"])
 
     def follow_reward_units(self, ratio: float) -> None:
         pass  # we hold none of its rewards
-
-    def experience_state(self) -> dict[str, Any]:
-        return {}
-
-    def load_experience(self, state: dict[str, Any] | None, read_rows: RowReader) -> int:
-        return 0
 
 
 def _plain(value: Any) -> Any:
@@ -141,7 +139,7 @@ def choose_algorithm(name: str, behavior: str, spec: Spec) -> type[Algorithm]:
     ]
     if name in ALGORITHMS and name not in able:
         raise InputError(
-            f"Behaviour '{behavior}' has {spec}, and {name} cannot serve those actions. "
-            f"These can: {', '.join(able)}."
+            f"Behaviour '{behavior}' has {spec}, and {name} cannot learn that kind of action. "
+            f"Choose one of these algorithms: {', '.join(able)}."
         )
     return algorithm_type(name)

@@ -9,13 +9,15 @@ mean over branches of the chosen values, so its expectation under the policy is 
 """
 
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from unity_rl.algorithms.base import CRITIC_LOSS_TAGS, ENTROPY_TAG, VALUE_TAG, Context
-from unity_rl.algorithms.off_policy import Batch, OffPolicyAlgorithm
+from unity_rl.algorithms.off_policy import OffPolicyAlgorithm
+from unity_rl.buffers.replay import ReplayBatch
 from unity_rl.models.layers import StackedMLP, make_critics
 from unity_rl.models.optimizers import Optimizer, Target, minimize, regression_loss
 from unity_rl.models.policy import Outputs, Policy, sample_squashed
@@ -32,6 +34,7 @@ class SoftValues(NamedTuple):
 
 class SAC(OffPolicyAlgorithm):
     continuous = discrete = True
+    settings: SACSettings
 
     @staticmethod
     def make_policy(spec: Spec, settings: SACSettings) -> Policy:
@@ -39,7 +42,6 @@ class SAC(OffPolicyAlgorithm):
 
     def __init__(self, context: Context, settings: SACSettings) -> None:
         super().__init__(context, settings)
-        self.settings = settings
         spec, device, features = context.spec, context.device, self.policy.feature_size
         inputs, outputs = features + spec.continuous_actions, sum(spec.discrete_branches) or 1
         self.critics = make_critics(2, inputs, outputs, settings).to(device)
@@ -53,25 +55,50 @@ class SAC(OffPolicyAlgorithm):
             {kind: nn.Parameter(torch.tensor(start)) for kind, size in sizes.items() if size}
         ).to(device)
 
-        def optimizer(*networks: nn.Module) -> Optimizer:
-            return Optimizer(nn.ModuleList(networks).parameters(), settings, settings.learning_rate)
+        def optimizer(parameters: Iterable[Tensor]) -> Optimizer:
+            return Optimizer(parameters, settings, settings.learning_rate)
 
-        # Only the critics train the encoders and the memory; the actor reads their features.
-        perception = filter(None, (self.policy.encoder, self.policy.memory))
-        self.critic_optimizer = optimizer(self.critics, *perception)
-        self.actor_optimizer = optimizer(self.policy.actor)
-        self.value_optimizer = optimizer(self.value) if self.value else None
-        self.temperature_optimizer = optimizer(self.log_temperatures)
+        # Only the critics train the policy's body. The actor reads its features.
+        body = self.policy.body_parameters()
+        self.critic_optimizer = optimizer([*self.critics.parameters(), *body])
+        self.actor_optimizer = optimizer(self.policy.actor.parameters())
+        self.temperature_optimizer = optimizer(self.log_temperatures.parameters())
+        self.networks |= {
+            "critics": self.critics,
+            "target": self.target,
+            "log_temperatures": self.log_temperatures,
+        }
+        self.optimizers |= {
+            "actor_optimizer": self.actor_optimizer,
+            "critic_optimizer": self.critic_optimizer,
+            "temperature_optimizer": self.temperature_optimizer,
+        }
+        if self.value:
+            self.value_optimizer = optimizer(self.value.parameters())
+            self.networks["value"] = self.value
+            self.optimizers["value_optimizer"] = self.value_optimizer
 
     def controller(self) -> Controller:
         return Controller(self.policy, explore=True, warmup=self.warmup)
 
-    def learn(self, batch: Batch) -> tuple[dict[str, Tensor], Tensor]:
+    def update(self) -> None:
+        for _ in range(self.schedule.take()):
+            batch = self.sample()
+            metrics, errors = self.run_step(self.learn, batch)
+            self.target.step()
+            self.finish_update(batch, metrics, errors)
+
+    def learn(self, batch: ReplayBatch) -> tuple[dict[str, Tensor], Tensor]:
+        """One gradient step. Returns metrics and TD errors."""
         features, states = self.policy.encode(batch.observations, batch.windows)
-        if states is not None and batch.last_rows is not None:
-            # The states in replay are what an earlier LSTM made of the past.
-            memory = states.detach().index_select(0, batch.last_rows)
+        if states is not None:
+            # The states in replay are what an earlier LSTM made of the past. So s' gets the one
+            # that follows the last of its k steps in this batch.
+            last_rows = torch.arange(-1, len(states) - 1, device=states.device) + batch.steps
+            memory = states.detach().index_select(0, last_rows)
             batch = batch._replace(next_observations=[*batch.next_observations[:-1], memory])
+
+        # J(Q) = E[(Q(s, a) − r − γ^k V̄(s'))²]
         errors = self.critic_errors(features, batch)
         critic_losses = regression_loss(errors, self.settings.loss, batch.weights)
         self.critic_optimizer.minimize(critic_losses.sum())
@@ -84,7 +111,7 @@ class SAC(OffPolicyAlgorithm):
         metrics[VALUE_TAG] = soft.values.mean()
         loss = metrics["Losses/Policy Loss"] = -metrics[VALUE_TAG]
         optimizers = [self.actor_optimizer]
-        if self.value_optimizer:
+        if self.value:
             metrics["Losses/Value Loss"] = self.value_loss(features, soft.values, batch.weights)
             loss = loss + metrics["Losses/Value Loss"]
             optimizers.append(self.value_optimizer)
@@ -116,7 +143,7 @@ class SAC(OffPolicyAlgorithm):
         bonuses = [self.log_temperatures[kind].detach().exp() * h for kind, h in entropies.items()]
         return SoftValues(_total(torch.minimum(*values.squeeze(2)), *bonuses), entropies, outputs)
 
-    def critic_errors(self, features: Tensor, batch: Batch) -> Tensor:
+    def critic_errors(self, features: Tensor, batch: ReplayBatch) -> Tensor:
         """Q(s, a) − r − γ^k V̄(s'), as [2, batch]."""
         with torch.no_grad():
             next_features, _ = self.policy.encode(batch.next_observations)
@@ -125,7 +152,7 @@ class SAC(OffPolicyAlgorithm):
             else:
                 soft = self.soft_values(self.target.network, next_features, batch.next_forbidden)
                 next_values = soft.values
-            targets = batch.rewards + batch.discounts * next_values
+            targets = batch.rewards + self.discounts(batch) * next_values
         estimates = self.critics(torch.cat([features, batch.continuous_actions], dim=1))
         if self.policy.branches.sizes:
             estimates = self.policy.branches.pick(estimates, batch.discrete_actions).mean(dim=2)

@@ -18,7 +18,7 @@ DEFAULT_BYTES = 2_400_000_000
 _DEFAULT_SHARE = 2 / 3  # of what is left, so that another behaviour still finds some
 _ADVISED_SHARE = 0.9  # what a process has in use differs a little from launch to launch
 _NEARLY_FULL = 0.96
-_SECONDS_BETWEEN_LOOKS = 1.0
+_SECONDS_BETWEEN_CHECKS = 1.0
 _MLAGENTS_KEYS = {
     "rollout_size": "hyperparameters.buffer_size",
     "replay_size": "hyperparameters.buffer_size",
@@ -44,7 +44,7 @@ class MemoryBudget:
         self._mlagents_keys = mlagents_keys
         self._limit: MemoryLimit | None = None
         self._needs: dict[str, Sequence[Need]] = {}
-        self._looked_at = time.monotonic()
+        self._checked_at = time.monotonic()
 
     @property
     def limit(self) -> MemoryLimit:
@@ -62,13 +62,17 @@ class MemoryBudget:
         usual = default_capacity(spec)
         fitting = int(_DEFAULT_SHARE * (self.limit.free - self._claimed)) // row_bytes(spec)
         if fitting < usual:
-            logger.info("'%s' keeps %s steps of replay: %s.", behavior, f"{fitting:,}", self.limit)
+            logger.info(
+                "Behaviour '%s' keeps only its latest %s steps in its replay buffer, since %s. "
+                "Set %s to choose the number yourself.",
+                *(behavior, f"{fitting:,}", self.limit, self._key(behavior, "replay_size")),
+            )
         return min(usual, fitting)
 
     def check_container(self) -> None:
         """Past a container's limit no allocation fails: the process is killed, with no save."""
-        if time.monotonic() - self._looked_at >= _SECONDS_BETWEEN_LOOKS:
-            self._looked_at = time.monotonic()
+        if time.monotonic() - self._checked_at >= _SECONDS_BETWEEN_CHECKS:
+            self._checked_at = time.monotonic()
             for limit in container_limits():
                 if limit.used > _NEARLY_FULL * limit.total:
                     raise MemoryError(str(limit))
@@ -90,7 +94,7 @@ class MemoryBudget:
                     changes.append(f"lower {key}")
                 elif value := _rounded_down(need.value * most / need.size):
                     changes.append(f"set {key} to {value} or less")
-        advice = "Give it more memory, or smaller observations."
+        advice = "Run it with more memory, or make the observations smaller."
         if len(changes) == len(parts):
             advice = f"To make it fit, {' and '.join(changes)}."
         return (

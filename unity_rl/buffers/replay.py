@@ -1,73 +1,47 @@
-"""Replay in preallocated arrays, with n-step returns and optional priorities."""
+"""The replay buffer of off-policy algorithms, with n-step returns and optional priorities."""
 
-import dataclasses
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from unity_rl.buffers.capacity import row_bytes
+from unity_rl.buffers.capacity import observation_bytes, row_bytes
+from unity_rl.buffers.sequences import Windows, pack
 from unity_rl.rollout.transitions import RaggedLists, Transitions
 from unity_rl.types import Spec
 
-# A wide tree has few levels, and each level is one array operation for the whole batch.
-_FAN = 16
-
-
-class SumTree:
-    def __init__(self, capacity: int) -> None:
-        # Each level is [nodes, _FAN]: the sums under each node's children, leaves last.
-        self._levels: list[np.ndarray] = []
-        while not self._levels or capacity > 1:
-            capacity = -(-capacity // _FAN)
-            self._levels.insert(0, np.zeros((capacity, _FAN)))
-
-    def __getitem__(self, rows: np.ndarray) -> np.ndarray:
-        return self._levels[-1].ravel()[rows]
-
-    def __setitem__(self, rows: np.ndarray, values: np.ndarray | float) -> None:
-        for level in reversed(self._levels):
-            level.ravel()[rows] = values
-            rows = rows // _FAN
-            values = level[rows].sum(axis=1)  # summed afresh, so rounding never builds up
-
-    def draw(self, count: int, random: np.random.Generator) -> np.ndarray:
-        """One row from each of ``count`` equal parts of the total. Never one of priority 0."""
-        targets = (np.arange(count) + random.random(count)) / count * self._levels[0].sum()
-        rows, batch = np.zeros(count, np.int64), np.arange(count)
-        for level in self._levels:
-            sums = level[rows].cumsum(axis=1)
-            targets = targets.clip(0, np.nextafter(sums[:, -1], 0))
-            children = (sums <= targets[:, None]).sum(axis=1)
-            targets -= np.where(children > 0, sums[batch, children - 1], 0)
-            rows = rows * _FAN + children
-        return rows
-
-
 _NONE = -1
 _SMALLEST_ERROR = 1e-4  # keeps every transition within reach of sampling
+_FAN = 16  # a wide sum tree has few levels, and each is one array operation for the whole batch
+_MOST_OF_FREE_GPU_MEMORY = 0.6
+_BYTES_COPIED_AT_ONCE = 64 * 1024**2
+_CPU = torch.device("cpu")
+
+# Saved rows, as ``ReplayBuffer.copy_rows`` gave them, each part with its first row's number.
+SavedRows = Iterable[tuple[int, Mapping[str, np.ndarray]]]
 
 
-@dataclass(frozen=True, slots=True)
-class Sample:
-    """The target for a row is ``rewards + discounts * value(next_observations)``."""
+class ReplayBatch(NamedTuple):
+    """A row's target is ``rewards`` + γ^``steps`` V(``next_observations``), or ``rewards`` alone
+    if it is ``terminated``."""
 
-    rows: np.ndarray
-    next_rows: np.ndarray
-    observations: tuple[np.ndarray, ...]
-    forbidden: np.ndarray
-    continuous_actions: np.ndarray
-    discrete_actions: np.ndarray
-    rewards: np.ndarray  # r_t + γ r_{t+1} + ..., over k ≤ n steps; [rows] or [rows, branches]
-    discounts: np.ndarray  # γ^k, or 0 if the episode terminated within them
-    next_observations: tuple[np.ndarray, ...]  # k steps on
-    next_forbidden: np.ndarray
-    # Of sequences only:
-    begins: np.ndarray | None = None  # marks the first row of each
-    spans: np.ndarray | None = None  # k
+    observations: list[Tensor]  # per sensor, [batch, *shape]
+    forbidden: Tensor  # [batch, sum of branches]
+    continuous_actions: Tensor  # [batch, actions]
+    discrete_actions: Tensor  # [batch, branches]
+    rewards: Tensor  # r_t + γ r_{t+1} + ..., over k steps; [batch], or [batch, branches]
+    steps: Tensor  # [batch], k: n, or fewer where the episode or the sequence ends sooner
+    terminated: Tensor  # [batch], whether the episode ended within them, and not by a time limit
+    next_observations: list[Tensor]  # k steps on
+    next_forbidden: Tensor
+    rows: Tensor  # [batch], where they lie in the buffer; on the CPU
+    weights: Tensor | None = None  # [batch], under prioritised replay
+    windows: Windows | None = None  # of sequences
 
 
-class Replay:
+class ReplayBuffer:
     """A ring with one row per observation, so that each is stored once.
 
     A row also holds the action taken there, its reward and the row that followed. Rows with no
@@ -83,12 +57,15 @@ class Replay:
         priority_exponent: float | None = None,
         per_branch: bool = False,
         lists: Collection[int] = (),
+        device: torch.device = _CPU,
     ) -> None:
-        """``lists`` are the sensors of which only the filled slots are kept."""
+        """``lists`` are the sensors of which only the filled slots are kept. Batches come on
+        the ``device``."""
         self.transition_count = 0
         self.row_bytes = row_bytes(spec)
         self._capacity = capacity
         self._per_branch = per_branch
+        self._device = device
         # Rows are numbered from the run's start, and lie at their number modulo the capacity.
         self._rows_written = 0
         self._first_row = 0
@@ -116,6 +93,12 @@ class Replay:
         self._priority_exponent = priority_exponent or 0.0
         self._priorities = None if priority_exponent is None else SumTree(capacity)
         self._highest_priority = 1.0
+
+        self.device_copy = None
+        if device.type == "cuda" and not lists:  # which have no fixed size
+            size = capacity * observation_bytes(spec)
+            if size <= _MOST_OF_FREE_GPU_MEMORY * torch.cuda.mem_get_info(device)[0]:
+                self.device_copy = DeviceReplay(self, device)
 
     @property
     def held(self) -> range:
@@ -148,63 +131,48 @@ class Replay:
         for start in range(0, len(transitions), most):
             self._add(transitions[start : start + most])
 
-    def sample(
-        self,
-        count: int,
-        n_step: int,
-        gamma: float,
-        observations: bool = True,
-        limit: float = np.inf,
-    ) -> Sample:
-        """Without ``observations``, the caller looks them up by their rows. Each step's reward is
-        clipped to ±``limit``."""
+    def sample(self, count: int, n_step: int, gamma: float, limit: float = np.inf) -> ReplayBatch:
+        """Each step's reward is clipped to ±``limit``."""
         rows = last = self._draw_rows(count)
         rewards = np.zeros((count, self._rewards.shape[1]), np.float32)
-        discounts = np.ones(count, np.float32)
+        steps, discount = np.zeros(count, np.int64), np.float32(1)
         for _ in range(n_step):
             successors = self._successors[last]
             goes_on = successors != _NONE
-            paid = self._rewards.take(last, axis=0).clip(-limit, limit)  # 0 past the end
-            rewards += discounts[:, None] * paid
-            discounts[goes_on] *= gamma
+            # The reward is 0 past the end.
+            rewards += discount * self._rewards.take(last, axis=0).clip(-limit, limit)
+            discount *= np.float32(gamma)
+            steps += goes_on
             last = np.where(goes_on, successors, last)
-        return self._gather(rows, last, rewards, discounts, observations)
+        return self._gather(rows, last, rewards, steps)
 
     def sample_sequences(
-        self,
-        count: int,
-        length: int,
-        n_step: int,
-        gamma: float,
-        observations: bool = True,
-        limit: float = np.inf,
-    ) -> Sample:
+        self, count: int, length: int, n_step: int, gamma: float, limit: float = np.inf
+    ) -> ReplayBatch:
         """``count`` rows in all, as runs of one episode's steps. No return reaches past its run."""
         rows, begins = self._draw_sequences(count, length)
         places = np.arange(count)
         ends = np.append(np.flatnonzero(begins)[1:], count)[begins.cumsum() - 1]
-        spans = np.minimum(ends - places, n_step)
-        steps = np.arange(n_step)[:, None]
-        weights = (gamma**steps * (steps < spans)).astype(np.float32)  # [n, count]
-        summed = rows[np.minimum(places + steps, count - 1)]
+        steps = np.minimum(ends - places, n_step)
+        ahead = np.arange(n_step)[:, None]
+        weights = (gamma**ahead * (ahead < steps)).astype(np.float32)  # [n, count]
+        summed = rows[np.minimum(places + ahead, count - 1)]
         rewards = (weights[:, :, None] * self._rewards[summed].clip(-limit, limit)).sum(axis=0)
-        last, discounts = self._successors[rows[places + spans - 1]], gamma**spans
-        sample = self._gather(rows, last, rewards, discounts.astype(np.float32), observations)
-        return dataclasses.replace(sample, begins=begins, spans=spans)
+        batch = self._gather(rows, self._successors[rows[places + steps - 1]], rewards, steps)
+        return batch._replace(windows=pack(begins, length, self._device))
 
-    def steps_within(
-        self, sample: Sample, n_step: int, observations: bool = True
-    ) -> tuple[Sample, np.ndarray]:
+    def steps_within(self, batch: ReplayBatch, n_step: int) -> tuple[ReplayBatch, np.ndarray]:
         """The single steps that its returns sum, as n batches in a row, and [n, batch] flags of
         those that count. The others repeat the step before them."""
-        paths, counted = [sample.rows], [np.ones(len(sample.rows), bool)]
-        for _ in range(n_step - 1):
-            following = self._successors[paths[-1]]
-            counted.append(following != sample.next_rows)
-            paths.append(np.where(counted[-1], following, paths[-1]))
+        paths, counted = (
+            [batch.rows.numpy()],
+            np.arange(n_step)[:, None] < batch.steps.cpu().numpy(),
+        )
+        for counts in counted[1:]:
+            paths.append(np.where(counts, self._successors[paths[-1]], paths[-1]))
         rows = np.concatenate(paths)
-        outcomes = self._successors[rows], self._rewards[rows], np.ones(len(rows), np.float32)
-        return self._gather(rows, *outcomes, observations), np.array(counted)
+        outcomes = self._successors[rows], self._rewards[rows], np.ones(len(rows), np.int64)
+        return self._gather(rows, *outcomes), counted
 
     def importance_weights(self, rows: np.ndarray, beta: float) -> np.ndarray:
         """w = (N P)^−β, divided by the largest in the batch."""
@@ -238,12 +206,7 @@ class Replay:
         rows = np.arange(self.held.start, self.held.stop) % self._capacity
         return np.append(self._priorities[rows], self._highest_priority)
 
-    def restore(
-        self,
-        held: range,
-        parts: Iterable[tuple[int, Mapping[str, np.ndarray]]],
-        priorities: np.ndarray | None,
-    ) -> int:
+    def restore(self, held: range, parts: SavedRows, priorities: np.ndarray | None) -> int:
         """Fill a new replay, of any capacity, from copied rows in order. Returns how many lack."""
         capacity = self._capacity
         self._first_row, self._rows_written = max(held.start, held.stop - capacity), held.stop
@@ -332,26 +295,29 @@ class Replay:
             self._priorities[rows] = 0.0
 
     def _gather(
-        self,
-        rows: np.ndarray,
-        last: np.ndarray,
-        rewards: np.ndarray,
-        discounts: np.ndarray,
-        observations: bool,
-    ) -> Sample:
-        sensors = self.observations if observations else []
-        discounts[self._terminal[last]] = 0
-        return Sample(
-            rows=rows,
-            next_rows=last,
-            observations=tuple(sensor.take(rows, axis=0) for sensor in sensors),
-            forbidden=self._forbidden.take(rows, axis=0),
-            continuous_actions=self._continuous_actions.take(rows, axis=0),
-            discrete_actions=self._discrete_actions.take(rows, axis=0),
-            rewards=rewards if self._per_branch else rewards[:, 0],
-            discounts=discounts,
-            next_observations=tuple(sensor.take(last, axis=0) for sensor in sensors),
-            next_forbidden=self._forbidden.take(last, axis=0),
+        self, rows: np.ndarray, last: np.ndarray, rewards: np.ndarray, steps: np.ndarray
+    ) -> ReplayBatch:
+        on_cpu = self._device.type == "cpu"
+
+        def tensor(array: np.ndarray) -> Tensor:
+            return torch.from_numpy(array) if on_cpu else torch.from_numpy(array).to(self._device)
+
+        def observations(at: np.ndarray) -> list[Tensor]:
+            if self.device_copy:
+                return self.device_copy.take(at)
+            return [tensor(sensor.take(at, axis=0)) for sensor in self.observations]
+
+        return ReplayBatch(
+            observations=observations(rows),
+            forbidden=tensor(self._forbidden.take(rows, axis=0)),
+            continuous_actions=tensor(self._continuous_actions.take(rows, axis=0)),
+            discrete_actions=tensor(self._discrete_actions.take(rows, axis=0)),
+            rewards=tensor(rewards if self._per_branch else rewards[:, 0]),
+            steps=tensor(steps),
+            terminated=tensor(self._terminal[last]),
+            next_observations=observations(last),
+            next_forbidden=tensor(self._forbidden.take(last, axis=0)),
+            rows=torch.from_numpy(rows),
         )
 
     def _draw_sequences(self, count: int, length: int) -> tuple[np.ndarray, np.ndarray]:
@@ -381,6 +347,65 @@ class Replay:
             candidates = self.random.integers(filled, size=attempts)
             rows = np.concatenate([rows, candidates[self._successors[candidates] != _NONE]])
         return rows[:count]
+
+
+class DeviceReplay:
+    """A copy of a buffer's observations on a GPU, so that each crosses to it only once."""
+
+    def __init__(self, replay: ReplayBuffer, device: torch.device) -> None:
+        self._replay = replay
+        self._device = device
+        self._next_row = 0
+        self._sources = [torch.from_numpy(sensor) for sensor in replay.observations]
+        self._copies = [torch.empty_like(sensor, device=device) for sensor in self._sources]
+
+    def take(self, rows: np.ndarray) -> list[Tensor]:
+        self._catch_up()
+        indices = torch.from_numpy(rows).to(self._device)
+        return [sensor.index_select(0, indices) for sensor in self._copies]
+
+    def _catch_up(self) -> None:
+        held, capacity = self._replay.held, len(self._copies[0])
+        most = max(1, _BYTES_COPIED_AT_ONCE // self._replay.row_bytes)
+        self._next_row = max(self._next_row, held.start)
+        while self._next_row < held.stop:
+            start = self._next_row % capacity
+            count = min(held.stop - self._next_row, capacity - start, most)
+            for copied, source in zip(self._copies, self._sources, strict=True):
+                copied[start : start + count] = source[start : start + count]
+            self._next_row += count
+
+
+class SumTree:
+    """Draws rows in proportion to their priorities."""
+
+    def __init__(self, capacity: int) -> None:
+        # Each level is [nodes, _FAN]: the sums under each node's children, leaves last.
+        self._levels: list[np.ndarray] = []
+        while not self._levels or capacity > 1:
+            capacity = -(-capacity // _FAN)
+            self._levels.insert(0, np.zeros((capacity, _FAN)))
+
+    def __getitem__(self, rows: np.ndarray) -> np.ndarray:
+        return self._levels[-1].ravel()[rows]
+
+    def __setitem__(self, rows: np.ndarray, values: np.ndarray | float) -> None:
+        for level in reversed(self._levels):
+            level.ravel()[rows] = values
+            rows = rows // _FAN
+            values = level[rows].sum(axis=1)  # summed afresh, so rounding never builds up
+
+    def draw(self, count: int, random: np.random.Generator) -> np.ndarray:
+        """One row from each of ``count`` equal parts of the total. Never one of priority 0."""
+        targets = (np.arange(count) + random.random(count)) / count * self._levels[0].sum()
+        rows, batch = np.zeros(count, np.int64), np.arange(count)
+        for level in self._levels:
+            sums = level[rows].cumsum(axis=1)
+            targets = targets.clip(0, np.nextafter(sums[:, -1], 0))
+            children = (sums <= targets[:, None]).sum(axis=1)
+            targets -= np.where(children > 0, sums[batch, children - 1], 0)
+            rows = rows * _FAN + children
+        return rows
 
 
 def _as_type(values: np.ndarray, dtype: np.dtype) -> np.ndarray:

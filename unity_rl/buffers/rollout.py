@@ -1,18 +1,70 @@
 """The rollout buffer of on-policy algorithms, and its minibatches."""
 
 import array
+import copy
+import dataclasses
 from collections.abc import Collection, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from unity_rl.buffers.sequences import Windows, pack, run_starts, successor_rows
-from unity_rl.rollout.transitions import Transitions, filled_slots, pad_slots
+from unity_rl.limits import tightest_limit
+from unity_rl.rollout.demonstrations import Recording
+from unity_rl.rollout.transitions import Membership, Transitions, filled_slots, pad_slots
 from unity_rl.settings.algorithms import MemorySettings
 
-SPARE_SHARE = 1 / 8  # for the last exchange, which seldom ends exactly where the rollout does
+SPARE_SHARE = 1 / 8  # for the last round of decisions, which seldom ends where the rollout does
+_ROUND_ENDS = "exchange_ends"  # their key in a checkpoint
+
+
+class RolloutBatch(NamedTuple):
+    """Steps of a rollout or of a recording. A field that its reader has no use for stays empty."""
+
+    observations: list[Tensor]  # per sensor, [batch, *shape]
+    forbidden: Tensor  # [batch, sum of branches]
+    continuous_actions: Tensor  # [batch, actions], as drawn, before clipping
+    discrete_actions: Tensor  # [batch, branches]
+    next_observations: list[Tensor] = []  # noqa: RUF012
+    log_probabilities: Tensor | None = None  # of the policy that acted; [batch], or by action
+    advantages: Tensor | None = None  # [batch]
+    returns: Tensor | None = None  # [batch]
+    teammates: Any = None  # for POCA
+    windows: Windows | None = None  # with memory
+
+    @classmethod
+    def of(
+        cls, steps: Transitions, device: torch.device, with_next: bool = False
+    ) -> "RolloutBatch":
+        def tensors(*arrays: np.ndarray) -> list[Any]:
+            return [torch.from_numpy(each).to(device) for each in arrays]
+
+        return cls(
+            tensors(*steps.observations),
+            *tensors(steps.forbidden, steps.continuous_actions, steps.discrete_actions),
+        )._replace(next_observations=tensors(*steps.next_observations) if with_next else [])
+
+    @classmethod
+    def of_recording(
+        cls, recording: Recording, rows: np.ndarray, device: torch.device
+    ) -> "RolloutBatch":
+        """The next observations are not decoded."""
+        steps = dataclasses.replace(
+            recording.steps[rows],
+            observations=tuple(recording.observations(rows)),
+            forbidden=recording.forbidden(rows),
+        )
+        return cls.of(steps, device)
+
+    def select(self, rows: Tensor) -> "RolloutBatch":
+        def pick(field: Any) -> Any:
+            if isinstance(field, list):
+                return list(map(pick, field))
+            return None if field is None else field.index_select(0, rows)
+
+        return RolloutBatch(*map(pick, self))
 
 
 class RolloutBuffer:
@@ -22,24 +74,20 @@ class RolloutBuffer:
 
     def __init__(self, size: int, lists: Collection[int] = ()) -> None:
         """``lists`` are the sensors that keep only as many slots as their fullest list needs."""
-        self.exchange_ends = array.array("q")
+        self.round_ends = array.array("q")  # the row after each round of decisions
         self._size = size
         self._lists = lists
-        self._largest_exchange = 0
+        self._largest_round = 0
         self._arrays: dict[tuple[str, int | None], np.ndarray] = {}  # by field, and place in it
 
     def __len__(self) -> int:
-        return self.exchange_ends[-1] if self.exchange_ends else 0
+        return self.round_ends[-1] if self.round_ends else 0
 
     def add(self, transitions: Transitions) -> None:
         """If memory runs out on the way, the buffer holds what it held before."""
-        self._largest_exchange = max(self._largest_exchange, len(transitions))
+        self._largest_round = max(self._largest_round, len(transitions))
         self._write(transitions)
-        self.exchange_ends.append(len(self) + len(transitions))
-
-    def restore(self, transitions: Transitions, exchange_ends: list[int]) -> None:
-        self._write(transitions)
-        self.exchange_ends = array.array("q", exchange_ends)
+        self.round_ends.append(len(self) + len(transitions))
 
     def transitions(self) -> Transitions:
         """Views of its rows. It must hold some."""
@@ -49,9 +97,54 @@ class RolloutBuffer:
             fields[name] = rows if place is None else (*fields.get(name, ()), rows)
         return Transitions(**fields)
 
+    def minibatches(
+        self, whole: RolloutBatch, size: int, memory: MemorySettings | None = None
+    ) -> Iterator[RolloutBatch]:
+        """One epoch over ``whole``, which has a row for each of the buffer's."""
+        device = whole.forbidden.device
+        for rows, windows in shuffled_rows(self.transitions(), size, memory, device):
+            yield whole.select(rows)._replace(windows=windows)
+
+    def take(self) -> "RolloutBuffer":
+        """Move its rows to another buffer, without copying them."""
+        taken = copy.copy(self)
+        self.clear()
+        return taken
+
     def clear(self) -> None:
         """Views stay as they are, since the next rollout gets arrays of its own."""
-        self.exchange_ends, self._arrays = array.array("q"), {}
+        self.round_ends, self._arrays = array.array("q"), {}
+
+    def state_dict(self) -> dict[str, Any]:
+        """The fields of ``Transitions``, as views."""
+        if not len(self):
+            return {}
+        return {_ROUND_ENDS: self.round_ends.tolist()} | {
+            name: list(map(torch.from_numpy, value))
+            if isinstance(value, tuple)
+            else torch.from_numpy(value)
+            for name, value in self.transitions().to_dict().items()
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Into an empty buffer. Raises ``MemoryError`` if the rows do not fit."""
+        fields: dict[str, Any] = {
+            name: tuple(map(Tensor.numpy, value)) if isinstance(value, list) else value.numpy()
+            for name, value in state.items()
+            if name != _ROUND_ENDS
+        }
+        steps = Transitions(**fields)
+        if sum(each.nbytes for each in _columns(steps).values()) >= tightest_limit().free:
+            raise MemoryError
+        # A new tracker counts from 0 again, and -1 means no link, so these go below both.
+        shift = steps.numbers[-1] + 2
+        previous = np.where(steps.previous == -1, -1, steps.previous - shift)
+        if steps.membership:  # so does its clock
+            membership = Membership(*steps.membership)
+            membership.decided_at[:] -= membership.outcome_at.max()
+            membership.outcome_at[:] -= membership.outcome_at.max()
+        self._write(dataclasses.replace(steps, numbers=steps.numbers - shift, previous=previous))
+        self.round_ends = array.array("q", state[_ROUND_ENDS])
 
     def _write(self, transitions: Transitions) -> None:
         for key, values in _columns(transitions).items() if len(transitions) else ():
@@ -64,11 +157,28 @@ class RolloutBuffer:
         rows, row_shape = held + len(values), max(old.shape[1:], values.shape[1:])
         if rows <= len(old) and row_shape == old.shape[1:]:
             return old
-        spare = max(int(SPARE_SHARE * self._size), self._largest_exchange)
+        spare = max(int(SPARE_SHARE * self._size), self._largest_round)
         new = np.zeros((max(rows, self._size) + spare, *row_shape), values.dtype)
         _corner(new, old[:held])[:] = old[:held]
         self._arrays[key] = new
         return new
+
+
+def shuffled_rows(
+    steps: Transitions, size: int, memory: MemorySettings | None, device: torch.device
+) -> Iterator[tuple[Tensor, Windows | None]]:
+    """One epoch's rows, with their windows if there is memory. A few are left over each time."""
+    spare = len(steps) % size
+    if memory is None:
+        for rows in torch.randperm(len(steps), device=device)[spare:].split(size):
+            yield rows, None
+        return
+    # Runs are shuffled whole, and keep their own order.
+    runs = run_starts(successor_rows(steps), memory.sequence_length)
+    ranks = torch.randperm(len(steps)).numpy()[runs]
+    for part in np.argsort(ranks, kind="stable")[spare:].reshape(-1, size):
+        begins = np.diff(ranks[part], prepend=-1) != 0
+        yield torch.from_numpy(part).to(device), pack(begins, memory.sequence_length, device)
 
 
 def _columns(transitions: Transitions) -> dict[tuple[str, int | None], np.ndarray]:
@@ -82,30 +192,3 @@ def _columns(transitions: Transitions) -> dict[tuple[str, int | None], np.ndarra
 def _corner(stored: np.ndarray, values: np.ndarray) -> np.ndarray:
     """The first rows and slots of an array, as many as ``values`` has."""
     return stored[tuple(map(slice, values.shape[:2]))]
-
-
-def window_tensors(begins: np.ndarray, length: int, device: torch.device) -> Windows[Tensor]:
-    return Windows(*(torch.from_numpy(array).to(device) for array in pack(begins, length)))
-
-
-class Dealer:
-    def __init__(
-        self, steps: Transitions, size: int, memory: MemorySettings | None, device: torch.device
-    ) -> None:
-        self._count, self._size, self._device = len(steps), size, device
-        self._length = memory.sequence_length if memory else 0
-        self._runs = run_starts(successor_rows(steps), self._length) if memory else None
-
-    def epoch(self) -> Iterator[tuple[Tensor, Windows[Tensor] | None]]:
-        """Rows, and their windows if there is memory. The few left over differ each epoch."""
-        spare = self._count % self._size
-        if self._runs is None:
-            for rows in torch.randperm(self._count, device=self._device)[spare:].split(self._size):
-                yield rows, None
-            return
-        # Runs are shuffled whole, and keep their own order.
-        ranks = torch.randperm(self._count).numpy()[self._runs]
-        for part in np.argsort(ranks, kind="stable")[spare:].reshape(-1, self._size):
-            begins = np.diff(ranks[part], prepend=-1) != 0
-            windows = window_tensors(begins, self._length, self._device)
-            yield torch.from_numpy(part).to(self._device), windows

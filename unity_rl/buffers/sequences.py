@@ -1,8 +1,10 @@
 """Finding a rollout's trajectories, an LSTM's sequences and an agent's teammates."""
 
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from unity_rl.rollout.transitions import Membership, Transitions
 
@@ -24,9 +26,9 @@ def cut_chains(successors: np.ndarray, length: int | None) -> np.ndarray:
     return np.where(places % length == 0, -1, successors)
 
 
-def discounted_sums(errors: np.ndarray, successors: np.ndarray, decay: float) -> np.ndarray:
-    """A_t = δ_t + γλ A_{t+1}. Each pass doubles how far ahead the sums reach."""
-    sums, weights = errors, np.where(successors < 0, 0, decay).astype(errors.dtype)
+def discounted_sums(values: np.ndarray, successors: np.ndarray, decay: float) -> np.ndarray:
+    """y_t = x_t + decay · y_{t+1}, along each chain. Each pass doubles how far the sums reach."""
+    sums, weights = values, np.where(successors < 0, 0, decay).astype(values.dtype)
     while weights.any():
         sums = sums + weights * sums[successors]
         weights = weights * weights[successors]
@@ -47,21 +49,18 @@ def _predecessors(successors: np.ndarray) -> np.ndarray:
     return predecessors
 
 
-Array = TypeVar("Array")
-
-
-class Windows(NamedTuple, Generic[Array]):
+class Windows(NamedTuple):
     """Short runs share a window, each from its own state. No row is taken from an empty place."""
 
-    rows: Array  # [length, windows], the batch's row at each place
-    starts: Array  # [length, windows], whether a run begins there
-    places: Array  # [batch], where each row is in the flattened grid
+    rows: Tensor  # [length, windows], the batch's row at each place
+    starts: Tensor  # [length, windows], whether a run begins there
+    places: Tensor  # [batch], where each row is in the flattened grid
 
 
-def pack(begins: np.ndarray, length: int) -> Windows[np.ndarray]:
+def pack(begins: np.ndarray, length: int, device: torch.device) -> Windows:
     """``begins`` marks the rows of a batch at which a run, of at most ``length`` rows, begins.
 
-    The shape depends only on the batch's size, so that one recording of an update serves all.
+    The shape depends only on the batch's size, so that one tape of an update serves all.
     """
     count = len(begins)
     firsts = np.flatnonzero(begins)
@@ -77,25 +76,24 @@ def pack(begins: np.ndarray, length: int) -> Windows[np.ndarray]:
     columns, steps = np.divmod(np.repeat(offsets - firsts, sizes) + np.arange(count), length)
     rows, starts = np.zeros((length, windows), np.int64), np.ones((length, windows), bool)
     rows[steps, columns], starts[steps, columns] = np.arange(count), begins
-    return Windows(rows, starts, steps * windows + columns)
+    places = steps * windows + columns
+    return Windows(*(torch.from_numpy(each).to(device) for each in (rows, starts, places)))
 
 
 class Teammates(NamedTuple):
     rows: np.ndarray  # [transitions, largest group]: its own row, then its teammates', then -1
     rewards: np.ndarray  # its own, its group's, and its teammates' own
-    successors: (
-        np.ndarray
-    )  # the row whose outcome it takes: its own, unless it left before the others
+    outcome_rows: np.ndarray  # whose outcome it takes: its own, unless it left before the others
 
 
 def find_teammates(rollout: Transitions) -> Teammates:
     """A teammate's row is its decision that was in force when the agent made its own."""
-    groups, decided, heard, own_rewards = Membership(*rollout.membership)
+    groups, decided, arrived, own_rewards = Membership(*rollout.membership)
     count = len(rollout)
     # One time line, on which each group has a stretch to itself. So has each agent without one.
     teams = np.unique(np.where(groups == 0, -1 - np.arange(count), groups), return_inverse=True)[1]
-    origins = teams * (heard.max() - decided.min() + 1)
-    begins, ends = origins + decided, origins + np.maximum(heard, decided + 1)
+    offsets = teams * (arrived.max() - decided.min() + 1)
+    begins, ends = offsets + decided, offsets + np.maximum(arrived, decided + 1)
     order = np.argsort(begins, kind="stable")
     # The rows decided while row r was in force are order[first[r] : last[r]], itself among them.
     first, last = np.searchsorted(begins[order], begins), np.searchsorted(begins[order], ends)
@@ -117,8 +115,7 @@ def find_teammates(rollout: Transitions) -> Teammates:
     # An earlier decision's reward overlaps those that the agent has had, so it is taken over only
     # where there is more to come. A decision that took no time could lead back to itself.
     may_follow = is_outlived[:, None] | (decided[rows] == decided[:, None])
-    may_follow &= (rows >= 0) & (heard > decided)[rows]
-    # Rows are in the order that outcomes were heard, so the last one to end lasted longest.
-    endurance = np.where(may_follow, rows + count * ~ended[rows], own_rows[:, None])
-    successors = np.where(ended, endurance.max(axis=1) % count, own_rows)
-    return Teammates(rows, rewards, successors)
+    may_follow &= (rows >= 0) & (arrived > decided)[rows]
+    # Rows are in the order that outcomes arrived, so the last one to end lasted longest.
+    lifetimes = np.where(may_follow, rows + count * ~ended[rows], own_rows[:, None])
+    return Teammates(rows, rewards, np.where(ended, lifetimes.max(axis=1) % count, own_rows))

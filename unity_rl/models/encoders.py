@@ -44,8 +44,9 @@ class ImageEncoder(nn.Module):
         channels, *sides = sensor.shape
         if min(sides) < _SMALLEST_SIDES.get(kind, 1):
             raise InputError(
-                f"Sensor '{sensor.name}' is {sides[1]} wide and {sides[0]} high, and the {kind} "
-                f"CNN needs {_SMALLEST_SIDES[kind]}. Set algorithm.visual_encoder to small."
+                f"Sensor '{sensor.name}' is {sides[1]} wide and {sides[0]} high, but the visual "
+                f"encoder '{kind}' needs {_SMALLEST_SIDES[kind]} or more each way. Make the sensor "
+                "larger, or set algorithm.visual_encoder to small."
             )
         small = _SMALL if min(sides) >= _SMALLEST_SIDE_FOR_STRIDES else _SMALL_FOR_GRIDS
         convolutions, self.size = _STACKS.get(kind, small)
@@ -125,7 +126,7 @@ class Encoder(nn.Module):
         goals = _joined([features[:, columns] for columns in self.goal_columns])
         return torch.cat([features, self.hyper(features, goals)], dim=1)
 
-    def observe(self, observations: Sequence[np.ndarray]) -> dict[int, Outlier]:
+    def update_normalizers(self, observations: Sequence[np.ndarray]) -> dict[int, Outlier]:
         """Count one batch. Returns outliers by sensor, each with its column within that sensor."""
         outliers = {}
         if self.vectors and (
@@ -138,20 +139,22 @@ class Encoder(nn.Module):
             sensor, column = columns[found.column]
             outliers[sensor] = Outlier(column, found.value)
         if self.entities is not None:
-            of_lists = self.entities.observe([observations[index] for index in self.lists])
+            of_lists = self.entities.update_normalizers(
+                [observations[index] for index in self.lists]
+            )
             outliers |= {i: each for i, each in zip(self.lists, of_lists, strict=True) if each}
         return outliers
 
-    def repeat(
+    def run_step(
         self,
         fast_step: FastStep,
         function: Callable[[Inputs], Result],
         batch: Inputs,
         key: Hashable = None,
     ) -> Result:
-        """Call a function that reads the batch with this encoder or a twin of it.
+        """Call a function that reads the batch with this encoder or a duplicate of it.
 
-        A recording has fixed shapes, so the empty slots of lists are left out beforehand.
+        A tape has fixed shapes, so the empty slots of lists are left out beforehand.
         """
         if not self.lists:
             return fast_step(function, batch, key)
@@ -169,7 +172,7 @@ class Encoder(nn.Module):
         """For a pass without gradients, which must not need more memory than an update does."""
         return min(batch_size, _ROWS_AT_ONCE) if self.images or self.lists else _ROWS_AT_ONCE
 
-    def twin(self) -> "Encoder":
+    def duplicate(self) -> "Encoder":
         """A copy with weights of its own, which shares this one's normalisers."""
         shared = (each for each in self.modules() if isinstance(each, ObservationNormalizer))
         return copy.deepcopy(self, {id(each): each for each in shared})

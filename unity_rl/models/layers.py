@@ -18,6 +18,13 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": torch.relu_,
     "tanh": torch.tanh,
 }
+HYPER_WIDTH = 32
+HYPER_CODES = 16
+ATTENTION_HEADS = 4
+ABSENT_SCORE = -1e6  # finite, so that an empty set gives no NaN
+EMPTY_BELOW = 1e-30  # a row's sum of squares
+_SLOT_STEP = 4  # lists are cut to a multiple of this, so that a few tapes serve them all
+_MOST_SLOTS_TOGETHER = 32
 
 
 class MLP(nn.Module):
@@ -37,9 +44,9 @@ class MLP(nn.Module):
         self.head = nn.Linear(sizes[-1], outputs)
 
     def forward(self, values: Tensor) -> Tensor:
-        return self.head(self.body(values))
+        return self.head(self.hidden(values))
 
-    def body(self, values: Tensor) -> Tensor:
+    def hidden(self, values: Tensor) -> Tensor:
         return _hidden(values, self.layers, ACTIVATIONS[self.activation], self.layer_norm)
 
     @torch.no_grad()
@@ -106,7 +113,7 @@ class _StackedLinear(nn.Module):
 
 
 class Memory(nn.Module):
-    """A state is [output, cell], so each is half of ``size``, as in Unity's own models."""
+    """An LSTM. A state is [output, cell], each half of ``size``, as in Unity's own models."""
 
     def __init__(self, inputs: int, size: int) -> None:
         super().__init__()
@@ -121,9 +128,7 @@ class Memory(nn.Module):
             self.from_input.bias.zero_()
             self.from_input.bias.chunk(4)[2].copy_(torch.linspace(1, 63, self.width).log())
 
-    def forward(
-        self, features: Tensor, states: Tensor, windows: Windows[Tensor] | None = None
-    ) -> Tensor:
+    def forward(self, features: Tensor, states: Tensor, windows: Windows | None = None) -> Tensor:
         """Each row's state after its step. Within a window, only a run's first state is read."""
         gates = self.from_input(functional.silu(self.embedding(features)))
         if windows is None:
@@ -149,39 +154,29 @@ class Memory(nn.Module):
     def _step(self, gates: Tensor, output: Tensor, cell: Tensor) -> tuple[Tensor, Tensor]:
         """c' = f c + i tanh g, and h' = o tanh c'"""
         gates = torch.addmm(gates, output, self.from_output.weight.T)
-        valves, content = gates.split_with_sizes([3 * self.width, self.width], dim=1)
-        admit, show, keep = valves.sigmoid().chunk(3, dim=1)
-        cell = torch.addcmul(keep * cell, admit, content.tanh())
-        return show * cell.tanh(), cell
-
-
-WIDTH = 32
-CODES = 16
+        gates, content = gates.split_with_sizes([3 * self.width, self.width], dim=1)
+        input_gate, output_gate, forget_gate = gates.sigmoid().chunk(3, dim=1)
+        cell = torch.addcmul(forget_gate * cell, input_gate, content.tanh())
+        return output_gate * cell.tanh(), cell
 
 
 class HyperLayer(nn.Module):
     """A dense layer whose weights the goal makes: W(g) = Σ_k z_k(g) W_k."""
 
-    size = WIDTH
+    size = HYPER_WIDTH
 
     def __init__(self, inputs: int, goal_size: int) -> None:
         super().__init__()
-        self.embedding = nn.Linear(inputs, WIDTH)
-        self.code = nn.Linear(goal_size, CODES)
-        self.bases = nn.Linear(WIDTH, CODES * WIDTH)
+        self.embedding = nn.Linear(inputs, HYPER_WIDTH)
+        self.code = nn.Linear(goal_size, HYPER_CODES)
+        self.bases = nn.Linear(HYPER_WIDTH, HYPER_CODES * HYPER_WIDTH)
 
     def forward(self, features: Tensor, goals: Tensor) -> Tensor:
         # Mixing the outputs of the W_k is the same, and needs no matrix for each agent.
-        outputs = self.bases(functional.silu(self.embedding(features))).view(-1, CODES, WIDTH)
+        hidden = functional.silu(self.embedding(features))
+        outputs = self.bases(hidden).view(-1, HYPER_CODES, HYPER_WIDTH)
         mixed = (self.code(goals)[:, :, None] * outputs).sum(dim=1)
-        return functional.layer_norm(mixed, (WIDTH,))
-
-
-HEADS = 4
-ABSENT_SCORE = -1e6  # finite, so that an empty set gives no NaN
-EMPTY_BELOW = 1e-30  # a row's sum of squares
-_SLOT_STEP = 4  # lists are cut to a multiple of this, so that a few recorded shapes serve them all
-_MOST_SLOTS_TOGETHER = 32
+        return functional.layer_norm(mixed, (HYPER_WIDTH,))
 
 
 class SetAttention(nn.Module):
@@ -197,13 +192,15 @@ class SetAttention(nn.Module):
         """[batch, members, size] and [batch, members] of 0 or 1, to [batch, size]"""
         batch, count, size = members.shape
         members = functional.layer_norm(members, (size,))
-        parts = self.queries_keys_values(members).view(batch, count, 3, HEADS, -1)
+        parts = self.queries_keys_values(members).view(batch, count, 3, ATTENTION_HEADS, -1)
         queries, keys, values = parts.permute(2, 0, 3, 1, 4).unbind()  # [batch, heads, members, ·]
         penalties = (ABSENT_SCORE * (1 - present))[:, None, None]
         if count > _MOST_SLOTS_TOGETHER:  # this kernel never holds the scores of all pairs
             mixed = functional.scaled_dot_product_attention(queries, keys, values, penalties)
         else:
-            scores = torch.add(penalties, queries @ keys.mT, alpha=(size // HEADS) ** -0.5)
+            scores = torch.add(
+                penalties, queries @ keys.mT, alpha=(size // ATTENTION_HEADS) ** -0.5
+            )
             mixed = scores.softmax(dim=3) @ values
         mixed = mixed.transpose(1, 2).reshape(batch, count, size)
         members = functional.layer_norm(members + self.output(mixed), (size,))
@@ -247,7 +244,7 @@ class EntityEncoder(nn.Module):
         present = torch.cat(list(map(is_filled, sensors)), dim=1)
         return self.attention(functional.silu(members), present.float())
 
-    def observe(self, sensors: Sequence[np.ndarray]) -> list[Outlier | None]:
+    def update_normalizers(self, sensors: Sequence[np.ndarray]) -> list[Outlier | None]:
         outliers = []
         for rows, normalizer in zip(sensors, self.normalizers, strict=True):
             assert isinstance(normalizer, ObservationNormalizer)

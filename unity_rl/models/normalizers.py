@@ -1,4 +1,4 @@
-"""Running statistics that bring observations to unit scale."""
+"""Running statistics that bring observations to unit scale, and that find outliers."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -7,13 +7,25 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-# Values are counted by batch, since one broken physics step can reach every agent of an exchange.
+# Values are counted by batch, since one broken physics step can reach every agent at once.
 REPEATS = 3
 FIRST_BATCHES = 2 * REPEATS - 1  # the fewest in which the lowest cannot lie above the highest
 _OUTLIER_RATIO = 100.0
 # An outlier beyond this is taken for a fault however often it comes back, until such values add up
 # to so many whole batches.
 _HUGE, _HUGE_BATCHES = 1e6, 50
+
+LINEAR_RANGE = 5.0  # in deviations
+_CLIP = 100.0
+_CLIP_OVER_LARGEST = 10.0  # for values that are not standardised
+_LARGEST_FLOAT = float(np.finfo(np.float32).max)
+_SMALLEST_DEVIATION = 1e-30
+_ROUNDING = 2.0**-20  # 8 to 16 steps of a float32
+_LARGEST_RESIDUE = 1e-4
+_COUNT_BEFORE_LIMITING = 100
+# However long an input was constant, that counts as so many rows. Its first change is then about
+# LINEAR_RANGE deviations, and its statistics are soon those of the lesson in which it varies.
+_ROWS_OF_A_CONSTANT = LINEAR_RANGE**2
 
 
 class Outlier(NamedTuple):
@@ -95,19 +107,6 @@ class RecurringRange:
             return None
         column = int(is_outlier.argmax())
         return Outlier(column, float(max(lows[column], highs[column], key=abs)))
-
-
-LINEAR_RANGE = 5.0  # in deviations
-_CLIP = 100.0
-_CLIP_OVER_LARGEST = 10.0  # for values that are not standardised
-_LARGEST_FLOAT = float(np.finfo(np.float32).max)
-_SMALLEST_DEVIATION = 1e-30
-_ROUNDING = 2.0**-20  # 8 to 16 steps of a float32
-_LARGEST_RESIDUE = 1e-4
-_COUNT_BEFORE_LIMITING = 100
-# However long an input was constant, that counts as so many rows. Its first change is then about
-# LINEAR_RANGE deviations, and its statistics are soon those of the lesson in which it varies.
-_ROWS_OF_A_CONSTANT = LINEAR_RANGE**2
 
 
 class ObservationNormalizer(nn.Module):

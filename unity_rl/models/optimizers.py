@@ -128,9 +128,10 @@ class Target(Generic[Network]):
     """A slow copy: every so many steps, target ← target + τ (source − target). τ = 1 is hard."""
 
     def __init__(
-        self, source: Network, settings: OffPolicySettings, twin: Network | None = None
+        self, source: Network, settings: OffPolicySettings, duplicate: Network | None = None
     ) -> None:
-        self.network = (copy.deepcopy(source) if twin is None else twin).requires_grad_(False)
+        self.network = copy.deepcopy(source) if duplicate is None else duplicate
+        self.network.requires_grad_(False)
         self._targets: list[Tensor] = list(self.network.parameters())
         self._sources: list[Tensor] = list(source.parameters())
         self._settings = settings

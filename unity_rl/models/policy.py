@@ -21,9 +21,25 @@ from unity_rl.types import Actions, Spec
 
 # Finite, so that a forbidden action adds 0 to an entropy and not NaN.
 _FORBIDDEN_SCORE = -1e30
+LOG_DEVIATION_RANGE = (-10.0, 2.0)
+_HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
+
+# How continuous actions are made from the actor's mean u:
+#   squashed       tanh of a Gaussian whose deviation depends on the observation
+#   clipped        a Gaussian with one learned deviation per action, clipped by the pool
+#   deterministic  tanh u
+Form = Literal["squashed", "clipped", "deterministic"]
+
+
+class Outputs(NamedTuple):
+    means: Tensor  # [batch, continuous actions]
+    log_deviations: Tensor  # likewise, or broadcastable to it; empty if deterministic
+    scores: Tensor  # [batch, sum of branches], logits or action values
 
 
 class Branches(nn.Module):
+    """Discrete actions. The scores of all branches lie side by side."""
+
     starts: Tensor
 
     def __init__(self, sizes: Sequence[int]) -> None:
@@ -44,10 +60,11 @@ class Branches(nn.Module):
         """[..., batch, sum of branches] at [batch, branches] actions, to [..., batch, branches]"""
         return scores.gather(-1, (actions + self.starts).expand(*scores.shape[:-1], -1))
 
-    def one_hot(self, actions: Tensor) -> Tensor:
-        """[..., branches] to [..., sum of branches]"""
-        blank = torch.zeros(*actions.shape[:-1], sum(self.sizes), device=actions.device)
-        return blank.scatter(-1, actions + self.starts, 1.0)
+    def join_actions(self, continuous: Tensor, discrete: Tensor) -> Tensor:
+        """As the scene got them, in one vector: [..., continuous actions + sum of branches]."""
+        blank = torch.zeros(*discrete.shape[:-1], sum(self.sizes), device=discrete.device)
+        one_hot = blank.scatter(-1, discrete + self.starts, 1.0)
+        return torch.cat([continuous.clamp(-1, 1), one_hot], dim=-1)
 
     def largest_entropy(self, forbidden: Tensor) -> Tensor:
         """[batch], that of a uniform choice among the allowed actions."""
@@ -58,33 +75,32 @@ class Branches(nn.Module):
         return scores.masked_fill(forbidden, _FORBIDDEN_SCORE).split(self.sizes, dim=1)
 
 
-LOG_DEVIATION_RANGE = (-10.0, 2.0)
-_HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
-
-# How continuous actions are made from the actor's mean u:
-#   squashed       tanh of a Gaussian whose deviation depends on the observation
-#   clipped        a Gaussian with one learned deviation per action, clipped by the pool
-#   deterministic  tanh u
-Form = Literal["squashed", "clipped", "deterministic"]
-
-
-class Outputs(NamedTuple):
-    means: Tensor  # [batch, continuous actions]
-    log_deviations: Tensor  # likewise, or broadcastable to it; empty if deterministic
-    scores: Tensor  # [batch, sum of branches], logits or action values
-
-
 class Policy(nn.Module):
+    """A body and its heads.
+
+    The body makes features of observations: ``encode`` runs the ``encoder``, and then the
+    ``memory`` if there is one. The heads make distributions of features: ``forward`` runs the
+    ``actor``, and splits its last layer by kind of action. They know only the body's size.
+
+    Those three names, and the order in which they are made, are part of every checkpoint.
+    """
+
     temperature: Tensor  # of the softmax that explores among discrete actions
 
     def __init__(
-        self, spec: Spec, settings: LearningSettings, form: Form, layer_norm: bool = False
+        self,
+        spec: Spec,
+        settings: LearningSettings,
+        form: Form,
+        layer_norm: bool = False,
+        encoder: Encoder | None = None,
     ) -> None:
+        """An ``encoder`` takes the place of the one that the settings describe."""
         super().__init__()
         self.form = form
         self.fast_step = FastStep()
         self.register_buffer("temperature", torch.ones(()), persistent=False)
-        self.encoder = Encoder(spec, settings)
+        self.encoder = Encoder(spec, settings) if encoder is None else encoder
         self.memory_size = settings.memory_settings.size if settings.memory_settings else 0
         self.memory = Memory(self.encoder.size, self.memory_size) if self.memory_size else None
         self.feature_size = self.encoder.size + self.memory_size // 2
@@ -101,7 +117,7 @@ class Policy(nn.Module):
         self.log_deviations = nn.Parameter(torch.zeros(count)) if form == "clipped" else None
 
     def encode(
-        self, observations: Sequence[Tensor], windows: Windows[Tensor] | None = None
+        self, observations: Sequence[Tensor], windows: Windows | None = None
     ) -> tuple[Tensor, Tensor | None]:
         """The features that the actor reads and, with memory, each row's state after its step."""
         features = self.encoder(observations)
@@ -109,6 +125,9 @@ class Policy(nn.Module):
             return features, None
         states = self.memory(features, observations[-1], windows)
         return torch.cat([features, states[:, : self.memory.width]], dim=1), states
+
+    def body_parameters(self) -> list[Tensor]:
+        return [*self.encoder.parameters(), *(self.memory.parameters() if self.memory else ())]
 
     def forward(self, features: Tensor) -> Outputs:
         return self.split(self.actor(features))
@@ -127,7 +146,7 @@ class Policy(nn.Module):
         if self.temperature.is_cuda:
             inputs = [tensor.to(self.temperature.device) for tensor in inputs]
         decide = functools.partial(self._decide, explore)
-        results = self.encoder.repeat(self.fast_step, decide, inputs, key=explore)
+        results = self.encoder.run_step(self.fast_step, decide, inputs, key=explore)
         arrays: list[Any] = [
             None if each is None else each.cpu().numpy().copy() for each in results
         ]
@@ -140,7 +159,7 @@ class Policy(nn.Module):
         return copy.deepcopy(self, {id(self.fast_step): FastStep(self.fast_step.tapes)})
 
     def flat_weights(self) -> Tensor:
-        """Its parameters and buffers, end to end, on the CPU."""
+        """Its parameters and buffers, end to end, on the CPU. Self-play stores these."""
         return torch.cat([tensor.flatten() for tensor in self._real_tensors()]).cpu()
 
     def load_flat_weights(self, weights: Tensor) -> None:
@@ -175,8 +194,9 @@ class Policy(nn.Module):
                 scores = scores + self.temperature * gumbel
             discrete = self.branches.best(scores, mask)
 
-        is_judged = self.form == "clipped"
-        logs = self.judge(outputs, mask, continuous, discrete)[0] if is_judged else None
+        logs = None
+        if self.form == "clipped":
+            logs, _ = self.judge(outputs, mask, continuous, discrete)
         return [values, continuous, discrete, logs, memory]
 
     def judge(

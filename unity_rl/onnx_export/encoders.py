@@ -5,13 +5,15 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from torch import nn
 
-from unity_rl.models import layers as goals
 from unity_rl.models.encoders import Encoder, ImageEncoder, Residual
 from unity_rl.models.layers import (
     ABSENT_SCORE,
+    ATTENTION_HEADS,
     EMPTY_BELOW,
-    HEADS,
+    HYPER_CODES,
+    HYPER_WIDTH,
     EntityEncoder,
+    HyperLayer,
     SetAttention,
 )
 from unity_rl.onnx_export.graph import Graph, dense, layer_norm, normalized, silu
@@ -117,7 +119,7 @@ def _attention(graph: Graph, block: SetAttention, members: str, absent: str, cou
     def by_head(part: int) -> str:
         rows = slice(part * size, (part + 1) * size)
         values = dense(graph, block.queries_keys_values, members, rows)
-        values = graph.reshape(values, count, HEADS, size // HEADS)
+        values = graph.reshape(values, count, ATTENTION_HEADS, size // ATTENTION_HEADS)
         return graph.apply("Transpose", values, perm=[0, 2, 1, 3])
 
     # The keys and the penalties each get their shape in two steps. After a convolution, the
@@ -125,7 +127,9 @@ def _attention(graph: Graph, block: SetAttention, members: str, absent: str, cou
     keys = graph.apply("Transpose", by_head(1), perm=[0, 1, 3, 2])
     penalties = graph.reshape(graph.apply("Mul", absent, ABSENT_SCORE), count, 1, 1)
     penalties = graph.apply("Transpose", penalties, perm=[0, 3, 2, 1])
-    scores = graph.apply("Mul", graph.apply("MatMul", by_head(0), keys), (size // HEADS) ** -0.5)
+    scores = graph.apply(
+        "Mul", graph.apply("MatMul", by_head(0), keys), (size // ATTENTION_HEADS) ** -0.5
+    )
     weights = graph.apply("Softmax", graph.apply("Add", scores, penalties), axis=3)
     mixed = graph.apply("MatMul", weights, by_head(2))
     mixed = graph.reshape(graph.apply("Transpose", mixed, perm=[0, 2, 1, 3]), size)
@@ -138,10 +142,10 @@ def _attention(graph: Graph, block: SetAttention, members: str, absent: str, cou
     return graph.apply("ReduceSum", weighted, axes=[1], keepdims=0)
 
 
-def _conditioned(graph: Graph, layer: goals.HyperLayer, features: str, goal: str) -> str:
+def _conditioned(graph: Graph, layer: HyperLayer, features: str, goal: str) -> str:
     outputs = dense(graph, layer.bases, silu(graph, dense(graph, layer.embedding, features)))
     # Repeating and summing are matrix products, since early Barracuda can drop no axis.
-    repeat = np.eye(goals.CODES).repeat(goals.WIDTH, axis=0)
-    total = np.tile(np.eye(goals.WIDTH), goals.CODES)
+    repeat = np.eye(HYPER_CODES).repeat(HYPER_WIDTH, axis=0)
+    total = np.tile(np.eye(HYPER_WIDTH), HYPER_CODES)
     codes = graph.product(repeat, dense(graph, layer.code, goal))
     return layer_norm(graph, graph.product(total, graph.apply("Mul", outputs, codes)))

@@ -1,1 +1,1 @@
-"""Rewards that are learned, and added to those of the scene. One to a file."""
+"""The rewards that are learned from: the scene's, scaled, and those of reward signals."""

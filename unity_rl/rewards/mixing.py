@@ -1,21 +1,21 @@
-"""A behaviour's reward signals together: training them, and summing what they pay."""
+"""A behaviour's reward signals together: their rewards by name, their training, their saving."""
 
 import logging
 import math
+import operator
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from unity_rl.buffers.rollout import RolloutBatch
 from unity_rl.models.optimizers import Optimizer
 from unity_rl.models.policy import Policy
-from unity_rl.rewards.base import Moves, Signal
-from unity_rl.rewards.curiosity import RND, Curiosity
-from unity_rl.rewards.gail import GAIL
+from unity_rl.rewards.signals import GAIL, RND, Batch, Curiosity, Signal
 from unity_rl.rollout.demonstrations import Recordings
 from unity_rl.settings.algorithms import GAILSettings, LearningSettings, SignalSettings
-from unity_rl.tape import FastStep
+from unity_rl.tape import FastStep, map_tensors
 from unity_rl.types import Spec
 
 _ROWS_REMEMBERED = 2048
@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 
 
 class Standardizer:
-    """Centred on their recent mean, errors do not pay an agent for putting its episode's end off.
+    """Centred on their recent mean, errors do not reward an agent for delaying its episode's end.
     Divided by their deviation over the whole run, they fade once nothing is new."""
 
     def __init__(self) -> None:
@@ -69,31 +69,26 @@ class RewardSignals:
         }
         self._standardizers = {name: Standardizer() for name in self.signals}
 
-    def compute_rewards(self, moves: Moves) -> tuple[np.ndarray, dict[str, Tensor]]:
-        """[batch], in the scene's rewards; and metrics."""
-        total, metrics = np.zeros(len(moves.discrete_actions), np.float32), {}
+    def compute_rewards(self, batch: Batch) -> dict[str, np.ndarray]:
+        """Each signal's rewards, by its name. They are [batch], in the units of the scene's."""
+        rewards, step = {}, self._rows_at_once
         for name, signal in self.signals.items():
             evaluate, parts = torch.no_grad()(signal.rewards), []
-            for start in range(0, len(total), self._rows_at_once):
-                part = moves.rows(slice(start, start + self._rows_at_once))
-                parts.append(
-                    self._encoder.repeat(self.fast_step, evaluate, part, key=name)
-                    .cpu()
-                    .numpy()
-                    .copy()
-                )
-            rewards = np.concatenate(parts)
+            for start in range(0, len(batch.forbidden), step):
+                part = map_tensors(operator.itemgetter(slice(start, start + step)), batch)
+                result = self._encoder.run_step(self.fast_step, evaluate, part, key=name)
+                parts.append(result.cpu().numpy().copy())
+            values = np.concatenate(parts)
             if signal.is_novelty:
-                rewards = self._standardizers[name](rewards)
-            rewards = (self._settings[name].strength * rewards).astype(np.float32)
-            metrics[reward_tag(name)] = torch.tensor(np.abs(rewards).mean())
-            total += rewards
-        return total, metrics
+                values = self._standardizers[name](values)
+            rewards[name] = (self._settings[name].strength * values).astype(np.float32)
+        return rewards
 
-    def learn(self, moves: Moves) -> dict[str, Tensor]:
-        for signal in self.signals.values():
-            moves = signal.with_examples(moves)
-        return self._encoder.repeat(self.fast_step, self._learn, moves)
+    def learn(self, batch: Batch) -> dict[str, Tensor]:
+        """One gradient step of each signal. Returns metrics."""
+        count = len(batch.forbidden)
+        experts = tuple(signal.sample_expert(count) for signal in self.signals.values())
+        return self._encoder.run_step(self.fast_step, self._learn, (batch, experts))
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -109,16 +104,21 @@ class RewardSignals:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name, signal in self.signals.items():
             if state.get(name, {}).get("structure") != self._structure(name):
-                logger.warning("The checkpoint has no such %s networks, so they start anew.", name)
+                logger.warning(
+                    "The checkpoint was saved without the reward signal '%s', or with other "
+                    "networks for it, so that signal starts untrained. The policy is kept.",
+                    name,
+                )
                 continue
             signal.load_state_dict(state[name]["networks"])
             self._optimizers[name].load_state_dict(state[name]["optimizer"])
             self._standardizers[name].moments = list(state[name]["moments"])
 
-    def _learn(self, moves: Moves) -> dict[str, Tensor]:
+    def _learn(self, inputs: tuple[Batch, tuple[RolloutBatch | None, ...]]) -> dict[str, Tensor]:
+        batch, experts = inputs
         metrics: dict[str, Tensor] = {}
-        for name, signal in self.signals.items():
-            loss, reported = signal.loss(moves)
+        for (name, signal), expert in zip(self.signals.items(), experts, strict=True):
+            loss, reported = signal.loss(batch, expert)
             self._optimizers[name].minimize(loss)
             metrics |= reported
         return metrics
@@ -134,7 +134,7 @@ def reward_tag(name: str) -> str:
 def _make_signal(
     name: str, settings: SignalSettings, spec: Spec, policy: Policy, recordings: Recordings
 ) -> Signal:
-    encoder = policy.encoder.twin()
+    encoder = policy.encoder.duplicate()
     if isinstance(settings, GAILSettings):
         return GAIL(spec, encoder, settings, recordings.load(settings, spec))
     return RND(encoder, settings) if name == "rnd" else Curiosity(spec, encoder, settings)

@@ -15,91 +15,22 @@ from unity_rl.models.normalizers import FIRST_BATCHES, Outlier, RecurringRange
 from unity_rl.rollout.transitions import Membership, Transitions
 from unity_rl.settings.algorithms import LearningSettings
 
-_PERIODS = 8
-_LEAST_EXCHANGES, _MOST_EXCHANGES = 64, 5000
-_LEAST_STEPS, _LEAST_REWARDS = 1000, 10
-
-
-class RewardHistory:
-    """A loaded policy plays as it did, so its rewards should be about as large as they were. Only
-    those that are not 0 are compared, so it does not matter how often the agents succeed."""
-
-    def __init__(self) -> None:
-        self._periods: deque[list[float]] = deque(maxlen=_PERIODS)
-        self._period = _Period()
-        self._loaded: list[list[float]] = []  # the periods that have yet to be compared with
-        self._since_loading = _Period()
-
-    def add(self, sizes: np.ndarray, endings: int) -> float | None:
-        """Returns the ratio, once, if rewards have grown or shrunk since ``load_state_dict``."""
-        if measures := self._period.add(sizes, endings):
-            self._periods.append(measures)
-            self._period = _Period()
-        if not self._loaded or not (measures := self._since_loading.add(sizes, endings)):
-            return None
-        changes, self._loaded = np.subtract(measures, self._loaded), []  # [periods, measures]
-        # New units move both measures beyond all that came before. A short past proves less.
-        margin = math.log(1 + 6 / len(changes))
-        if changes.min() < margin and changes.max() > -margin:
-            return None
-        self._periods.clear()
-        self._period = _Period()
-        steadier = changes.std(axis=0).argmin()
-        return math.exp(changes[-2:, steadier].mean())
-
-    def state_dict(self) -> dict[str, Any]:
-        """Until the comparison is made, the past stays as it was loaded, for the next resume."""
-        periods = self._loaded or list(self._periods)
-        return {"periods": periods, "period": dataclasses.asdict(self._period)}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._periods = deque(state["periods"], maxlen=_PERIODS)
-        self._period = _Period(**state["period"])
-        self._loaded, self._since_loading = list(self._periods), _Period()
-
-
-@dataclasses.dataclass
-class _Period:
-    """Long enough for every agent to play an episode, whose start may pay less than its end."""
-
-    exchanges: int = 0
-    steps: int = 0
-    endings: int = 0
-    agents: int = 0
-    rewards: int = 0
-    logs: float = 0.0
-    squares: float = 0.0
-
-    def add(self, sizes: np.ndarray, endings: int) -> list[float] | None:
-        """Once it is over, the logarithms of the geometric mean and of the root mean square."""
-        paid = sizes[sizes > 0]
-        self.exchanges += 1
-        self.steps += len(sizes)
-        self.endings += endings
-        self.agents = max(self.agents, len(sizes))
-        self.rewards += len(paid)
-        self.logs += float(np.log(paid).sum())
-        self.squares += float(paid @ paid)
-        is_long = self.exchanges >= _LEAST_EXCHANGES and self.steps >= _LEAST_STEPS
-        is_whole = self.endings >= self.agents or self.exchanges >= _MOST_EXCHANGES
-        if not (is_long and is_whole and self.rewards >= _LEAST_REWARDS):
-            return None
-        return [self.logs / self.rewards, math.log(self.squares / self.rewards) / 2]
-
-
 _LIMIT_OVER_RECURRING = 10.0
 # A reward that a designer might give for a goal counts in full from the first time, since the agent
 # may not find it again otherwise. If it does not recur within so many steps, it is limited too.
 _LARGEST_GOAL, _TRIAL_STEPS = 1000.0, 10_000
 _LARGEST_FLOAT = float(np.finfo(np.float32).max)
 _SMALLEST_SIZE = 1e-30
+_PERIODS = 8
+_LEAST_ROUNDS, _MOST_ROUNDS = 64, 5000
+_LEAST_STEPS, _LEAST_REWARDS = 1000, 10
 
 
 class RewardScaler:
     """A critic learns from (clip(r, ±``limit``) · ``factor`` + reward signals) · ``scale``.
 
     ``scale`` divides by the size of rewards so far, so that one set of settings suits any scene.
-    They are never shifted: a shift would change whether ending early pays.
+    They are never shifted: a shift would change whether ending early is worth it.
     """
 
     def __init__(self, settings: LearningSettings) -> None:
@@ -144,7 +75,7 @@ class RewardScaler:
         )
 
     def update_limit(self, rewards: np.ndarray) -> Outlier | None:
-        """With one exchange's rewards."""
+        """With the rewards of one round of decisions."""
         had_none = not self._recurring
         outlier = self._range.update(rewards.reshape(-1, 1))
         recurring, largest = self._recurring, float(np.abs(rewards).max())
@@ -166,7 +97,7 @@ class RewardScaler:
         self._sum_of_squares += float(sizes @ sizes)
 
     def change_units(self, earlier: dict[str, Any], ratio: float) -> None:
-        """Take an earlier state's statistics, as if the scene had paid ``ratio`` times as much."""
+        """Take an earlier state's statistics, as if its rewards had been ``ratio`` times larger."""
         self.count, self._sum_of_squares = earlier["count"], earlier["sum_of_squares"] * ratio**2
         self._range.multiply(min(ratio, 1))  # it grows by itself
         self._goal = 0.0
@@ -203,3 +134,76 @@ class RewardScaler:
     @property
     def _recurring(self) -> float:
         return float(self._range.largest[0]) if self._range.is_known else 0.0
+
+
+class RewardHistory:
+    """Notices that a scene's rewards have changed their units since a checkpoint was saved.
+
+    A loaded policy plays as it did, so its rewards should be about as large as they were. Only
+    those that are not 0 are compared, so it does not matter how often the agents succeed.
+    """
+
+    def __init__(self) -> None:
+        self._periods: deque[list[float]] = deque(maxlen=_PERIODS)
+        self._period = _Period()
+        self._loaded: list[list[float]] = []  # the periods that have yet to be compared with
+        self._since_loading = _Period()
+
+    def add(self, sizes: np.ndarray, endings: int) -> float | None:
+        """Returns the ratio, once, if rewards have grown or shrunk since ``load_state_dict``."""
+        if measures := self._period.add(sizes, endings):
+            self._periods.append(measures)
+            self._period = _Period()
+        if not self._loaded or not (measures := self._since_loading.add(sizes, endings)):
+            return None
+        changes, self._loaded = np.subtract(measures, self._loaded), []  # [periods, measures]
+        # New units move both measures beyond all that came before. A short past proves less.
+        margin = math.log(1 + 6 / len(changes))
+        if changes.min() < margin and changes.max() > -margin:
+            return None
+        self._periods.clear()
+        self._period = _Period()
+        steadier = changes.std(axis=0).argmin()
+        return math.exp(changes[-2:, steadier].mean())
+
+    def state_dict(self) -> dict[str, Any]:
+        """Until the comparison is made, the past stays as it was loaded, for the next resume."""
+        periods = self._loaded or list(self._periods)
+        return {"periods": periods, "period": dataclasses.asdict(self._period)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._periods = deque(state["periods"], maxlen=_PERIODS)
+        self._period = _Period(**state["period"])
+        self._loaded, self._since_loading = list(self._periods), _Period()
+
+
+@dataclasses.dataclass
+class _Period:
+    """Long enough for every agent to play an episode, whose start may earn less than its end.
+
+    The names of its fields are keys in checkpoints.
+    """
+
+    exchanges: int = 0  # rounds of decisions
+    steps: int = 0
+    endings: int = 0
+    agents: int = 0
+    rewards: int = 0
+    logs: float = 0.0
+    squares: float = 0.0
+
+    def add(self, sizes: np.ndarray, endings: int) -> list[float] | None:
+        """Once it is over, the logarithms of the geometric mean and of the root mean square."""
+        nonzero = sizes[sizes > 0]
+        self.exchanges += 1
+        self.steps += len(sizes)
+        self.endings += endings
+        self.agents = max(self.agents, len(sizes))
+        self.rewards += len(nonzero)
+        self.logs += float(np.log(nonzero).sum())
+        self.squares += float(nonzero @ nonzero)
+        is_long = self.exchanges >= _LEAST_ROUNDS and self.steps >= _LEAST_STEPS
+        is_whole = self.endings >= self.agents or self.exchanges >= _MOST_ROUNDS
+        if not (is_long and is_whole and self.rewards >= _LEAST_REWARDS):
+            return None
+        return [self.logs / self.rewards, math.log(self.squares / self.rewards) / 2]

@@ -71,7 +71,7 @@ class BehaviorTrainer:
         replay = algorithm.replay if isinstance(algorithm, OffPolicyAlgorithm) else None
         saves_replay = self.own.save_replay and self.learns
         self.saver = Saver(run, folder, self.own.keep_checkpoints, replay if saves_replay else None)
-        algorithm.study_recordings()  # the saver must see it as new, and the ladder as done
+        algorithm.learn_from_recordings()  # the saver must see it as new, and the ladder as done
         self.ladder = None
         if self.own.self_play:
             seed = [algorithm.context.noise_seed, self.steps]

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from unity_rl.buffers.replay import Replay
+from unity_rl.buffers.replay import ReplayBuffer
 from unity_rl.errors import RunError
 from unity_rl.files import refuse_placeholder
 from unity_rl.settings.private import private_folder
@@ -89,7 +89,9 @@ GIVE_UP_SECONDS = 60.0
 class Saver:
     """The thread changes its members only between ``_submit`` and ``wait``."""
 
-    def __init__(self, run: RunFolder, folder: Path, keep: int, replay: Replay | None) -> None:
+    def __init__(
+        self, run: RunFolder, folder: Path, keep: int, replay: ReplayBuffer | None
+    ) -> None:
         """``replay`` is None if none is to be saved. What it already holds came from the folder."""
         self._run = run
         self._folder = folder
