@@ -27,6 +27,7 @@ from PIL import Image
 from unity_rl.algorithms.base import Algorithm, Context
 from unity_rl.algorithms.registry import ALGORITHMS
 from unity_rl.rollout.tracker import Tracker
+from unity_rl.runner.selection import load_policy
 from unity_rl.runner.trainer import BehaviorTrainer
 from unity_rl.settings.loading import load_settings
 from unity_rl.storage.checkpoints import load_checkpoint
@@ -137,7 +138,7 @@ def save_rollout(steps: int) -> list[float]:
         path = learner.save()
         learner.saver.wait()
         saved = peak_megabytes()
-        load_checkpoint(path).policy()  # as the export at a run's end does
+        load_policy(load_checkpoint(path))  # as the export at a run's end does
     return [before, saved, peak_megabytes()]
 
 

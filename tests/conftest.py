@@ -10,7 +10,6 @@ from support import TINY
 import unity_rl
 from unity_rl.algorithms.base import Algorithm
 from unity_rl.cli.main import main
-from unity_rl.runner import final_evaluation as ending
 from unity_rl.runner.trainer import BehaviorTrainer
 
 FAKE_PLAYER = Path(__file__).with_name("fake_player.py")
@@ -34,14 +33,14 @@ def _work_in_a_scratch_folder(tmp_path, monkeypatch):
 def _skip_the_final_evaluation(request, monkeypatch):
     """It launches players, which would double most tests' time."""
     if "final_evaluation" not in request.fixturenames:
-        monkeypatch.setattr(ending, "LEAST_SECONDS", 0)
-        monkeypatch.setattr(ending, "SHARE_OF_THE_RUN", 0)
+        monkeypatch.setattr("unity_rl.runner.final_evaluation.LEAST_SECONDS", 0)
+        monkeypatch.setattr("unity_rl.runner.final_evaluation.SHARE_OF_THE_RUN", 0)
 
 
 @pytest.fixture
 def final_evaluation(monkeypatch):
     """With time enough on any machine."""
-    monkeypatch.setattr(ending, "LEAST_SECONDS", 600)
+    monkeypatch.setattr("unity_rl.runner.final_evaluation.LEAST_SECONDS", 600)
     monkeypatch.setattr("unity_rl.runner.final_evaluation._LEAST_STEPS", 600)
 
 
@@ -89,7 +88,7 @@ def scene(monkeypatch):
     scene.pools = []
     for module in (
         "runner.launch",
-        "runner.eval_callback",
+        "runner.callbacks",
         "runner.final_evaluation",
         "pools.opening",
     ):

@@ -48,7 +48,7 @@ def test_python_hears_of_arguments_and_the_command_of_flags(cli, caplog):
 
 
 def test_the_progress_line_has_the_time_left_the_lesson_and_elo(capsys, monkeypatch):
-    monkeypatch.setattr("unity_rl.runner.console._LINE_SECONDS", 0)
+    monkeypatch.setattr("unity_rl.runner.callbacks._LINE_SECONDS", 0)
     until = {"behavior": "Nim", "measure": "progress", "threshold": 0.5}
     lessons = [{"name": "Easy", "value": 1, "completion_criteria": until}, {"value": 2}]
     more = {"self_play": {}, "environment_parameters": {"size": {"curriculum": lessons}}}

@@ -20,6 +20,7 @@ import yaml
 from shared_files import ROOT
 
 import unity_rl
+from unity_rl.runner.selection import load_policy
 from unity_rl.runner.trainer import BehaviorTrainer
 from unity_rl.settings.algorithms import REGISTERED
 from unity_rl.storage.checkpoints import load_checkpoint
@@ -84,7 +85,7 @@ def started(monkeypatch):
             "episodes": self.episodes,
             "algorithm": algorithm.state_dict(),
             "experience": algorithm.experience_state(),
-            "self_play": self.ladder.state_dict() if self.ladder else {},
+            "self_play": self.opponents.state_dict() if self.opponents else {},
             "replay": replay and replay.copy_rows(replay.held),
         }
         states[self.name] = copy.deepcopy(state)
@@ -246,13 +247,15 @@ def test_a_format_4_run_resumes_with_its_ladder_memory_and_signal(caplog):
     run = unpack("ppo")
     before = load_checkpoint(run / "Nim" / "checkpoint-152.pt")
     seen = np.eye(24, dtype=np.float32)[[13]], np.full((1, 4), 0.5, np.float32)
-    memory = before.policy().act(seen, np.zeros((1, 3), bool), explore=False).memory
+    memory = load_policy(before).act(seen, np.zeros((1, 3), bool), explore=False).memory
     assert memory[0] == pytest.approx([0.18562, 0.15513, 0.51341, 0.42261], abs=1e-4)
     # A snapshot is a row of numbers, so the order of a policy's weights is part of the format.
-    opponent = before.policy()
+    opponent = load_policy(before)
     opponent.load_flat_weights(before.self_play["snapshots"][-1]["weights"])
     opponent.encoder.normalizer.scale[0] = 0  # no agent ever saw an empty pile
-    torch.testing.assert_close(opponent.state_dict(), before.policy().state_dict(), rtol=0, atol=0)
+    torch.testing.assert_close(
+        opponent.state_dict(), load_policy(before).state_dict(), rtol=0, atol=0
+    )
 
     summary = unity_rl.train(run / "configuration.yaml", resume=True, max_steps=208)
     assert not caplog.records

@@ -147,7 +147,7 @@ def evaluate(
     in place of what the model does in Unity. ``video`` is an MP4 or GIF, and ``frames`` a folder.
     Returns ``{"behaviors": {name: {"episodes", "mean_return", ...}}, ...}``.
     """
-    from unity_rl.runner.evaluation import find_subject, prepare_match, run_evaluation
+    from unity_rl.runner.evaluation import find_source, prepare_evaluation, run_evaluation
     from unity_rl.viz.rendering import RenderOptions
 
     if not isinstance(episodes, int) or episodes < 1:
@@ -156,18 +156,16 @@ def evaluate(
     rendering.refuse_the_impossible()
     named = _given(env=env, env_args=env_args, seed=seed, timeout_wait=timeout_wait)
     changes = dotted((overrides or {}).items()) | named
-    subject = find_subject(user_path(run), _text(checkpoint), changes)
+    source = find_source(user_path(run), _text(checkpoint), changes)
     epsilon = take_epsilon(changes)
-    settings = evaluation_settings(
-        subject.trained, changes, episodes, render, bool(video or frames)
-    )
+    settings = evaluation_settings(source.trained, changes, episodes, render, bool(video or frames))
     if isinstance(lesson, Mapping):
         lesson = [f"{name}={each}" for name, each in lesson.items()]
 
     with contextlib.ExitStack() as stack:
-        match = prepare_match(
+        setup = prepare_evaluation(
             stack,
-            subject,
+            source,
             settings,
             episodes=episodes,
             actions=_actions(deterministic),
@@ -177,8 +175,8 @@ def evaluate(
             is_watched=bool(render or video or frames),
             inherits_limit="max_episode_steps" not in changes,
         )
-        result = run_evaluation(match, settings, rendering, SideChannelRouter(side_channels))
-    if remember_launch(subject.as_stored, settings, changes):
+        result = run_evaluation(setup, settings, rendering, SideChannelRouter(side_channels))
+    if remember_launch(source.as_stored, settings, changes):
         logger.info("This is now remembered as the run's game, so later commands need no --env.")
     return result
 

@@ -27,7 +27,7 @@ from unity_rl.rollout import transitions as entities
 from unity_rl.rollout.demonstrations import Recordings
 from unity_rl.rollout.tracker import Tracker
 from unity_rl.settings.algorithms import RecordingSettings
-from unity_rl.storage import checkpoints as archives
+from unity_rl.storage import checkpoints
 from unity_rl.storage.checkpoints import Checkpoint, load_checkpoint, serialize
 from unity_rl.storage.ranking import ranked
 from unity_rl.tape import FastStep, tensors_in
@@ -213,7 +213,7 @@ def test_a_save_copies_no_rollout_and_later_steps_do_not_change_it(monkeypatch):
 
     Path("saved.pt").write_bytes(b"".join(parts))
     for threshold in (0, 2**40):
-        monkeypatch.setattr(archives, "_MAPPED_FROM_BYTES", threshold)
+        monkeypatch.setattr(checkpoints, "_MAPPED_FROM_BYTES", threshold)
         (images,) = load_checkpoint(Path("saved.pt")).experience["observations"]
         assert images[:, 2, 63, 63].tolist() == np.arange(100).repeat(AGENTS).tolist()
     monkeypatch.setattr(torch, "load", fail)  # which must not pass for damage

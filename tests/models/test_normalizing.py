@@ -23,6 +23,7 @@ from unity_rl.models.normalizers import ObservationNormalizer
 from unity_rl.onnx_export.model import build_model
 from unity_rl.rewards.scaling import RewardScaler
 from unity_rl.rollout.tracker import Tracker
+from unity_rl.runner.selection import load_policy
 from unity_rl.settings.algorithms import SACSettings
 from unity_rl.storage.checkpoints import load_checkpoint
 from unity_rl.storage.saving import ReplayFiles
@@ -329,7 +330,7 @@ def test_more_successes_are_not_taken_for_other_units(paid, caplog):
 
 
 def test_released_weights_keep_their_clip_and_ignore_a_constant_input():
-    policy = load_checkpoint(STORED / "sac_reacher/Reacher/checkpoint-100.pt").policy()
+    policy = load_policy(load_checkpoint(STORED / "sac_reacher/Reacher/checkpoint-100.pt"))
     normalizer = policy.encoder.normalizer
     shifted = read(normalizer, [normalizer.mean.numpy() + 1e4])[0]
     assert shifted.tolist() == [0 if column in (27, 29, 30, 31) else 5 for column in range(33)]

@@ -18,6 +18,7 @@ from unity_rl.pools.gym import GymPool, make_environment
 from unity_rl.pools.gym_spaces import ObservationReader
 from unity_rl.rollout.collector import Collector, Controller
 from unity_rl.rollout.exploration import RandomPolicy
+from unity_rl.runner.selection import load_policy
 from unity_rl.storage.checkpoints import load_checkpoint
 from unity_rl.types import Sensor
 
@@ -383,7 +384,9 @@ def test_two_runs_with_one_seed_are_equal(register, observed):
     train(env, {"evaluation.interval": 40, "evaluation.episodes": 1}, run_id="b")
     assert np.array_equal(first, np.concatenate([each.observations[0] for each in observed]))
     weights = (load_checkpoint(*Path("results", name).glob("*/*-80*.pt")) for name in "ab")
-    torch.testing.assert_close(*(each.policy().state_dict() for each in weights), rtol=0, atol=0)
+    torch.testing.assert_close(
+        *(load_policy(each).state_dict() for each in weights), rtol=0, atol=0
+    )
 
 
 @pytest.mark.extended

@@ -20,7 +20,7 @@ def launches(run, worker=0):
 def test_only_the_failed_player_restarts_and_its_episodes_get_no_ending(
     failure, train_fake, run, observed, monkeypatch
 ):
-    def is_back(learner):
+    def is_back(trainer):
         return sum(np.count_nonzero(batch.workers == 1) for batch in observed) >= 4 * (14 + 20)
 
     monkeypatch.setattr("unity_rl.runner.trainer.BehaviorTrainer.finished", property(is_back))

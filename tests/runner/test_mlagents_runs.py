@@ -12,7 +12,7 @@ from support import free_port, logged_scalars, player_notes, read_summary, start
 
 import unity_rl
 from unity_rl import InputError
-from unity_rl.runner.selection import load_latest
+from unity_rl.runner.selection import load_latest, load_policy
 from unity_rl.settings.run import EngineSettings
 from unity_rl.storage.events import read_events
 from unity_rl.unity import protocol
@@ -140,7 +140,7 @@ def test_inference_plays_the_trained_weights_and_changes_nothing(build):
     assert files(RUN) == before
     assert not list(Path("results/y").rglob("*.pt"))
 
-    policy = checkpoint(RUN).policy()
+    policy = load_policy(checkpoint(RUN))
     for facts, actions in played:
         random = Random(facts["seed"])
         seen = torch.tensor([[random.uniform(-0.8, 0.8) for _ in range(3)]])
@@ -165,7 +165,7 @@ def test_starting_weights_by_their_names(init_path, source, build):
     unity_rl.train(write(), env=build, run_id="x")
     config = write(more=f"init_path: {init_path}")
     unity_rl.train(config, env=build, run_id="y", initialize_from=source, max_steps=8)
-    old, new = (checkpoint(run).policy().actor.state_dict() for run in (RUN, Path("results/y")))
+    old, new = (load_policy(checkpoint(run)).actor.state_dict() for run in (RUN, Path("results/y")))
     torch.testing.assert_close(new, old)
 
 

@@ -14,9 +14,7 @@ from support import TINY, TINY_FLAGS, logged_scalars, player_notes, read_summary
 
 import unity_rl
 from unity_rl import InputError
-from unity_rl.runner import context as stopping
-from unity_rl.runner import episodes as playing
-from unity_rl.runner import hardware
+from unity_rl.runner import context, episodes, hardware
 from unity_rl.storage.checkpoints import load_checkpoint
 from unity_rl.storage.folder import RunFolder, replacing
 from unity_rl.storage.ranking import highest_scoring, prune_checkpoints, ranked
@@ -74,7 +72,7 @@ def test_a_late_behaviour_gets_its_own_policy_and_its_own_steps(train_fake, run)
 
 
 def test_a_behaviour_that_leaves_does_not_hold_the_run(train_fake, monkeypatch):
-    monkeypatch.setattr(playing, "ABSENT_EXCHANGES", 20)
+    monkeypatch.setattr(episodes, "ABSENT_EXCHANGES", 20)
     summary = train_fake("--late-behavior 5 --late-behavior-leaves 10")
     behaviors, (unmet,) = summary["behaviors"], summary["unmet"]
     assert "'Late' left the scene after 20 of its 200 steps" in unmet
@@ -194,8 +192,8 @@ def test_a_behaviour_that_was_never_trained_stands_idle_in_evaluation(train_fake
 
 
 def test_impatient_signals_cannot_interrupt_a_save(monkeypatch):
-    monkeypatch.setattr(stopping, "_HANG_SECONDS", -1)
-    with stopping.deferred_signals() as check_stop:
+    monkeypatch.setattr(context, "_HANG_SECONDS", -1)
+    with context.deferred_signals() as check_stop:
         with pytest.raises(KeyboardInterrupt):  # the way out while nothing checks
             signal.raise_signal(signal.SIGINT)
         with pytest.raises(unity_rl.UnityRLError, match="SIGINT"):

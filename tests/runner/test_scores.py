@@ -10,7 +10,7 @@ from support import TINY, track, train_pendulum, vector_spec
 
 import unity_rl
 from unity_rl.rollout.tracker import Tracker
-from unity_rl.runner import episodes as playing
+from unity_rl.runner import episodes
 from unity_rl.runner.scores import Score
 
 # One agent in five succeeds, and ends its episode early by that.
@@ -144,8 +144,8 @@ def test_a_resume_finds_its_lesson_in_an_edited_curriculum(edited, has_names, sc
 
 def test_a_behaviour_that_seldom_decides_gets_all_its_steps(scene, monkeypatch):
     """A planner that decides once in 5,200 exchanges, with everything a hundredth as long."""
-    assert playing.ABSENT_EXCHANGES > 5200
-    monkeypatch.setattr(playing, "ABSENT_EXCHANGES", playing.ABSENT_EXCHANGES // 100)
+    assert episodes.ABSENT_EXCHANGES > 5200
+    monkeypatch.setattr(episodes, "ABSENT_EXCHANGES", episodes.ABSENT_EXCHANGES // 100)
     for period in (52, 400):
         scene["Planner"] = Behavior(agents=300, period=period)
         settings = config(max_steps=100, run_id=str(period))

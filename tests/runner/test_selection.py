@@ -14,7 +14,6 @@ from scripted_pool import Behavior, config, curriculum
 from support import read_summary
 
 import unity_rl
-from unity_rl.runner import final_evaluation as final
 from unity_rl.runner.selection import select_checkpoints
 from unity_rl.runner.trainer import BehaviorTrainer
 
@@ -86,7 +85,10 @@ def test_the_better_way_of_acting_is_what_the_model_does(
 
 def test_the_final_evaluation_keeps_to_its_time(scene, monkeypatch):
     clock = itertools.count()
-    monkeypatch.setattr(final, "time", SimpleNamespace(monotonic=lambda: next(clock) / 100))
+    monkeypatch.setattr(
+        "unity_rl.runner.final_evaluation.time",
+        SimpleNamespace(monotonic=lambda: next(clock) / 100),
+    )
     scene["A"] = Behavior(agents=20, length=lambda agent: 400)
     assert (
         "cut short before it had scored any policy" in shipped(final_evaluation_seconds=3)["reason"]

@@ -42,7 +42,7 @@ def turns(caplog):
     return [int(team) for team in re.findall(r"team (\d) learns now", caplog.text)]
 
 
-def make_ladder(**settings):
+def make_pool(**settings):
     policy = ALGORITHMS["ppo"].make_policy(vector_spec(), PPOSettings(hidden_sizes=(2,)))
     return policy, OpponentPool(policy, SelfPlaySettings(**settings), [0])
 
@@ -69,18 +69,18 @@ def test_elo_moves_by_the_result_less_its_expectation(rating, opponent, reward, 
 
 
 def test_only_whole_games_are_rated_and_the_loser_pays():
-    ladders = {name: make_ladder()[1] for name in "AB"}
-    learners = {name: SimpleNamespace(ladder=ladders[name], finished=False) for name in "AB"}
+    pools = {name: make_pool()[1] for name in "AB"}
+    trainers = {name: SimpleNamespace(opponents=pools[name], finished=False) for name in "AB"}
     workers = SimpleNamespace(teams={"A": {0: 0}, "B": {1: 1}})
-    league = SelfPlay(TeamSplitter(workers, lambda _: True), workers, learners)
+    self_play = SelfPlay(TeamSplitter(workers, lambda _: True), workers, trainers)
     kinds = [{}, {"truncated": True}, {"left_early": True}]
     games = Experience(3, None, [Episode(0, 0, -5, 0, 1, final_reward=1, **k) for k in kinds])
-    assert league.referee({"A": games, opponents_of("B"): games}, 0) == {"A": games}
-    assert [each.elo for each in ladders.values()] == [1200.5, 1199.5]
+    assert self_play.record_games({"A": games, opponents_of("B"): games}, 0) == {"A": games}
+    assert [each.elo for each in pools.values()] == [1200.5, 1199.5]
 
 
 def test_opponents_come_from_the_window_and_hold_still_between_swaps():
-    policy, ladder = make_ladder(
+    policy, pool = make_pool(
         save_steps=10, swap_steps=4, window=3, play_against_latest_model_ratio=0.25
     )
 
@@ -89,11 +89,11 @@ def test_opponents_come_from_the_window_and_hold_still_between_swaps():
 
     for version in range(1, 6):
         become(version)
-        ladder.count_own_steps(10)
+        pool.count_own_steps(10)
     become(6)
-    opponent, met = ladder.controller().policy, []
+    opponent, met = pool.controller().policy, []
     for _ in range(800):
-        ladder.count_opponent_steps(2)
+        pool.count_opponent_steps(2)
         met.append(opponent.flat_weights()[0].item())
     assert met[1:-1:2] == met[2::2]
     versions, counts = np.unique(met[1::2], return_counts=True)
@@ -244,7 +244,7 @@ def test_gymnasium_is_refused():
     assert not RUN.exists()
 
 
-def test_their_file_prints_elo_and_inference_leaves_the_ladder_alone(cli):
+def test_their_file_prints_elo_and_inference_leaves_the_pool_alone(cli):
     hyperparameters = {"batch_size": 64, "buffer_size": 128}
     nim = {"max_steps": 400, "summary_freq": 200, "hyperparameters": hyperparameters}
     Path("x.yaml").write_text(json.dumps({"behaviors": {"Nim": nim | {"self_play": TURNS}}}))
@@ -297,23 +297,23 @@ def test_a_team_keeps_its_turn_until_it_has_seen_its_games_end():
 
 
 def test_a_team_of_two_behaviours_that_always_wins_gains_rating():
-    ladders = {name: make_ladder(play_against_latest_model_ratio=1)[1] for name in "ABC"}
-    learners = {name: SimpleNamespace(ladder=ladders[name], finished=False) for name in "ABC"}
+    pools = {name: make_pool(play_against_latest_model_ratio=1)[1] for name in "ABC"}
+    trainers = {name: SimpleNamespace(opponents=pools[name], finished=False) for name in "ABC"}
     workers = SimpleNamespace(teams={"A": {0: 0}, "B": {1: 0}, "C": {2: 1}})
-    league = SelfPlay(TeamSplitter(workers, lambda _: True), workers, learners)
+    self_play = SelfPlay(TeamSplitter(workers, lambda _: True), workers, trainers)
     win = Experience(1, None, [Episode(0, 0, 1, 0, 1, final_reward=1)])
     for exchange in range(10):
-        league.referee({"A": win, "B": win}, exchange)
-    assert ladders["C"].elo < 1191 < 1204 < min(ladders["A"].elo, ladders["B"].elo)
+        self_play.record_games({"A": win, "B": win}, exchange)
+    assert pools["C"].elo < 1191 < 1204 < min(pools["A"].elo, pools["B"].elo)
 
     # Both behaviours on both teams, as strikers and goalies are.
     workers.teams = {"A": {0: 0, 1: 1}, "B": {2: 0, 3: 1}}
-    for each in ladders.values():
+    for each in pools.values():
         each.elo, each.settings = 1200, SelfPlaySettings(play_against_latest_model_ratio=0)
-    ladders["A"].swap()  # to a snapshot, while B plays its latest weights
+    pools["A"].swap()  # to a snapshot, while B plays its latest weights
     for exchange in range(10):
-        league.referee({"A": win, "B": win}, exchange)
-    assert min(ladders["A"].elo, ladders["B"].elo) > 1204
+        self_play.record_games({"A": win, "B": win}, exchange)
+    assert min(pools["A"].elo, pools["B"].elo) > 1204
 
 
 def test_patience_is_refused():

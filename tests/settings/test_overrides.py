@@ -10,8 +10,7 @@ from scripted_pool import STILL, Behavior, config, curriculum
 
 import unity_rl
 from unity_rl import InputError
-from unity_rl.runner import factory as roster
-from unity_rl.runner import hardware
+from unity_rl.runner import factory, hardware
 from unity_rl.runner.trainer import BehaviorTrainer
 from unity_rl.settings.explaining import is_typo
 from unity_rl.settings.loading import load_settings, parse_assignment
@@ -202,7 +201,7 @@ def test_like_names_are_no_typo_if_the_scene_has_both(scene):
 def test_a_run_that_was_trained_with_a_misspelt_name_resumes(scene, monkeypatch, caplog):
     file = config(per_behavior={"a": {"algorithm": {"name": "dqn"}}})
     with monkeypatch.context() as patch:
-        patch.setattr(roster, "refuse_misspelt_behavior", lambda *_: None)
+        patch.setattr(factory, "refuse_misspelt_behavior", lambda *_: None)
         unity_rl.train(file, max_steps=40)
     caplog.clear()
     assert unity_rl.train(file, max_steps=80, resume=True)["behaviors"]["A"]["steps"] == 80
@@ -234,7 +233,7 @@ gymnasium.register("ThreadedPictures-v0", Pictures)
     ],
 )
 def test_torch_keeps_to_the_threads_asked_for(variables, programs, setting, used, monkeypatch):
-    monkeypatch.setattr("unity_rl.runner.final_evaluation.Exporter.export", lambda *_, **__: None)
+    monkeypatch.setattr("unity_rl.runner.exporting.Exporter.export", lambda *_, **__: None)
     for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS"):
         monkeypatch.setenv(name, variables.get(name, ""))
     monkeypatch.setattr(hardware, "usable_cores", lambda: 2)

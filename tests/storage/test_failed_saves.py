@@ -310,14 +310,14 @@ def test_advice_on_a_full_disk_names_what_fills_it(name, blamed, tmp_path):
 
 def test_a_behaviour_that_finishes_or_falls_silent_is_saved_while_others_go_on(scene, at_step):
     scene |= {"Done": Behavior(), "Gone": Behavior()}
-    seen, learners = {}, {"Done": {"max_steps": 20}}
+    seen, trainers = {}, {"Done": {"max_steps": 20}}
     at_step[40] = lambda: scene.pop("Gone")
     at_step[120] = lambda: seen.update({name: steps_in(X / name)[-1] for name in ("Done", "Gone")})
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("unity_rl.runner.episodes.ABSENT_EXCHANGES", 2)
         clock = iter(range(10**9))
         patch.setattr("unity_rl.runner.trainer.time.monotonic", lambda: next(clock))
-        unity_rl.train(config(max_steps=200, checkpoint_seconds=100, per_behavior=learners))
+        unity_rl.train(config(max_steps=200, checkpoint_seconds=100, per_behavior=trainers))
     assert seen == {"Done": 20, "Gone": 40}
 
 

@@ -93,13 +93,13 @@ def test_a_save_and_load_gives_identical_next_updates(name, env, more, tmp_path)
     def pool():
         return GymPool("A", lambda: gymnasium.make(env, max_episode_steps=13), 4, seed=0)
 
-    def make_learner(seed, folder, resumed=None):
+    def make_trainer(seed, folder, resumed=None):
         context = Context(pool().specs["A"], torch.device("cpu"), 1000, seed, seed, seed)
         algorithm = ALGORITHMS[name](context, settings.algorithm)
         return BehaviorTrainer("A", algorithm, settings, RunFolder(folder, bool(resumed)), resumed)
 
-    def play(learner, exchanges, first_number=0):
-        collector = Collector(pool(), lambda *_: learner.algorithm.controller())
+    def play(trainer, exchanges, first_number=0):
+        collector = Collector(pool(), lambda *_: trainer.algorithm.controller())
         collector.reset()
         for _ in range(exchanges):
             experience = collector.collect()["A"]
@@ -108,9 +108,9 @@ def test_a_save_and_load_gives_identical_next_updates(name, env, more, tmp_path)
             batch = dataclasses.replace(
                 batch, numbers=batch.numbers + first_number, previous=previous
             )
-            learner.learn(dataclasses.replace(experience, transitions=batch))
+            trainer.learn(dataclasses.replace(experience, transitions=batch))
 
-    original = make_learner(0, tmp_path)
+    original = make_trainer(0, tmp_path)
     play(original, 43)
     path = original.save()
     original.saver.wait()
@@ -119,7 +119,7 @@ def test_a_save_and_load_gives_identical_next_updates(name, env, more, tmp_path)
     assert original.algorithm.updates > updates > 0
 
     torch.manual_seed(99)
-    resumed = make_learner(5, tmp_path, load_checkpoint(path))
+    resumed = make_trainer(5, tmp_path, load_checkpoint(path))
     play(resumed, 30)
     assert_same(resumed.algorithm.state_dict(), original.algorithm.state_dict())
     assert resumed.summary() == original.summary()

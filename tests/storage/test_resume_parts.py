@@ -42,7 +42,7 @@ def demo():
 
 @pytest.fixture
 def started(monkeypatch):
-    """Each learner's state as it meets its first experience."""
+    """Each trainer's state as it meets its first experience."""
     states, learn = {}, BehaviorTrainer.learn
 
     def noting(self, experience):

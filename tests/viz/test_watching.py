@@ -20,8 +20,8 @@ from support import TINY, TINY_FLAGS, logged_scalars, player_notes, read_summary
 
 import unity_rl
 from unity_rl.envs.pictures import PICTURES
-from unity_rl.runner import eval_callback as periodic
-from unity_rl.runner.console import describe_time
+from unity_rl.runner import callbacks
+from unity_rl.runner.metrics import describe_time
 from unity_rl.settings.loading import load_settings
 from unity_rl.settings.run import EngineSettings
 from unity_rl.storage.events import EventLog, read_events, read_scalars
@@ -81,9 +81,9 @@ def test_the_mean_value_is_in_the_scenes_own_rewards(name, tmp_path):
     ],
 )
 def test_a_run_stops_on_a_target_or_a_plateau(stopping, status, evaluations, run, monkeypatch):
-    scores, describe = iter([1, 3, 4.5, 2, 5, 5, 1, 99]), periodic.describe
+    scores, describe = iter([1, 3, 4.5, 2, 5, 5, 1, 99]), callbacks.describe
     monkeypatch.setattr(
-        "unity_rl.runner.eval_callback.describe",
+        "unity_rl.runner.callbacks.describe",
         lambda played: describe(played) | {"mean_return": next(scores)},
     )
     evaluation = {"interval": 20, "episodes": 1, "max_episode_steps": 3} | stopping

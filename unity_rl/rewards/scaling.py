@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 
 from unity_rl.models.normalizers import FIRST_BATCHES, Outlier, RecurringRange
-from unity_rl.rollout.transitions import Membership, Transitions
+from unity_rl.rollout.transitions import LARGEST_GOAL, Membership, Transitions
 from unity_rl.settings.algorithms import LearningSettings
 
 _LIMIT_OVER_RECURRING = 10.0
 # A reward that a designer might give for a goal counts in full from the first time, since the agent
 # may not find it again otherwise. If it does not recur within so many steps, it is limited too.
-_LARGEST_GOAL, _TRIAL_STEPS = 1000.0, 10_000
+_TRIAL_STEPS = 10_000
 _LARGEST_FLOAT = float(np.finfo(np.float32).max)
 _SMALLEST_SIZE = 1e-30
 _PERIODS = 8
@@ -83,7 +83,7 @@ class RewardScaler:
             most = FIRST_BATCHES * rewards.size * recurring**2
             self._sum_of_squares = min(self._sum_of_squares, most)
         usual = _LIMIT_OVER_RECURRING * recurring
-        if usual < largest <= _LARGEST_GOAL:
+        if usual < largest <= LARGEST_GOAL:
             self._goal, self._goal_seen_at = max(self._goal, largest), self.count
         elif self._goal <= usual or (recurring and self.count > self._goal_seen_at + _TRIAL_STEPS):
             self._goal = 0.0

@@ -7,6 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+# The most that a designer might give for a goal. A lone reward beyond it is taken for a bug.
+LARGEST_GOAL = 1000.0
+
 
 class Membership(NamedTuple):
     groups: np.ndarray  # see group_keys

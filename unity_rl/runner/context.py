@@ -19,6 +19,9 @@ from unity_rl.settings.run import EnvSettings, RunSettings
 from unity_rl.unity.demonstrations import names_recordings
 from unity_rl.unity.side_channels import SideChannelRouter
 
+_SIGNAL_NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK")
+_HANG_SECONDS = 3.0
+
 logger = logging.getLogger(__name__)
 
 
@@ -30,10 +33,6 @@ class RunContext(NamedTuple):
     channels: SideChannelRouter
     show_progress: bool
     ray: str | None  # a cluster's address
-
-
-_SIGNAL_NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK")
-_HANG_SECONDS = 3.0
 
 
 @contextlib.contextmanager

@@ -5,7 +5,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from unity_rl.runner.scores import mean_to_decide_by, sample_of
+from unity_rl.runner.scores import mean_without_outlier, sample_of
 from unity_rl.settings.parameters import (
     CompletionCriteria,
     Lesson,
@@ -15,7 +15,7 @@ from unity_rl.settings.parameters import (
 )
 
 _WEIGHT_OF_THE_PAST = 0.25
-_EPISODES_BEFORE_DOUBT = 20
+_EPISODES_BEFORE_WARNING = 20
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ class Curriculum:
         self._means: dict[str, float] = {}
         # Of agents whose groups are rewarded: their episodes in this lesson, and best own return.
         self._in_groups: dict[str, tuple[int, float]] = {}
-        self._doubted: set[tuple[str, int]] = set()
+        self._warned: set[tuple[str, int]] = set()
 
     @property
     def samplers(self) -> dict[str, Sampler]:
@@ -76,7 +76,7 @@ class Curriculum:
         if behavior not in self._returns or not returns:
             return
         self._returns[behavior].extend(sample_of(returns, self._returns[behavior].maxlen or 1))
-        self._means[behavior] = mean_to_decide_by(self._returns[behavior])
+        self._means[behavior] = mean_without_outlier(self._returns[behavior])
         if behavior in self._in_groups or any(of_groups):
             count, best = self._in_groups.get(behavior, (0, max(self._returns[behavior])))
             self._in_groups[behavior] = count + len(returns), max(best, *returns)
@@ -116,7 +116,8 @@ class Curriculum:
             cause += f", and the threshold is {criteria.threshold:g}"
             if count < criteria.min_lesson_length:
                 cause += (
-                    f". It had {count} of min_lesson_length's {criteria.min_lesson_length} episodes"
+                    f". It had played {count} episodes, and min_lesson_length asks for "
+                    f"{criteria.min_lesson_length}"
                 )
             last = len(self._parameters[name].lessons) - 1
             sentences.append(
@@ -161,9 +162,11 @@ class Curriculum:
         count, best = self._in_groups[behavior]
         for name, criteria in self.pending.items():
             is_watched = criteria.behavior == behavior and criteria.measure == "reward"
-            is_out_of_reach = count >= _EPISODES_BEFORE_DOUBT and best <= min(criteria.threshold, 0)
-            if is_watched and is_out_of_reach and (name, self.lessons[name]) not in self._doubted:
-                self._doubted.add((name, self.lessons[name]))
+            is_out_of_reach = count >= _EPISODES_BEFORE_WARNING and best <= min(
+                criteria.threshold, 0
+            )
+            if is_watched and is_out_of_reach and (name, self.lessons[name]) not in self._warned:
+                self._warned.add((name, self.lessons[name]))
                 logger.warning(
                     "'%s' can never advance past %s if the agents of '%s' get only group reward, "
                     "as they have so far. The measure 'reward' counts their own rewards alone, "

@@ -1,4 +1,4 @@
-"""Playing episodes to score them."""
+"""Playing episodes to score them, for every kind of evaluation."""
 
 import itertools
 import math
@@ -11,6 +11,7 @@ from unity_rl.pools.base import EnvPool
 from unity_rl.rollout.collector import Collector, Controller, Experience, TeamSplitter, behavior_of
 from unity_rl.rollout.exploration import IdlePolicy
 from unity_rl.rollout.transitions import Episode, group_returns
+from unity_rl.settings.run import GYM_COPIES, RunSettings
 from unity_rl.types import Spec
 
 # A behaviour that has left the scene must not keep a run or an evaluation going for ever.
@@ -21,7 +22,7 @@ _MID_EPISODE = 5
 _MOST_EPISODES_PER_COUNTED = 200
 
 
-class Presence:
+class PresenceMonitor:
     """Tells a behaviour that has left the scene from one that seldom decides."""
 
     def __init__(self, scale: int = 1) -> None:
@@ -57,18 +58,18 @@ class EpisodeRunner:
     def __init__(
         self,
         pool: EnvPool,
-        cast: Callable[[str, Spec], Controller | None],
+        make_controller: Callable[[str, Spec], Controller | None],
         counts: Mapping[str, int],
         max_episode_steps: int | None,
-        sides: TeamSplitter | None = None,
+        splitter: TeamSplitter | None = None,
     ) -> None:
-        """``cast`` says who plays a behaviour, or None for nobody. ``counts`` holds the episodes
-        wanted of each. With ``sides``, only its chosen team is scored."""
-        self.collector = Collector(pool, self._add_behavior, max_episode_steps, splitter=sides)
+        """``make_controller`` gives None for a behaviour whose agents stand idle. ``counts`` holds
+        the episodes wanted of each. With a ``splitter``, only its chosen team is scored."""
+        self.collector = Collector(pool, self._add_behavior, max_episode_steps, splitter=splitter)
         self._pool = pool
-        self._cast = cast
+        self._make_controller = make_controller
         self._counts = counts
-        self._sides = sides
+        self._splitter = splitter
         self._agents: dict[str, int] = defaultdict(int)
         self._first: dict[str, Experience] | None = None
         self._scored: dict[str, dict[int, list[Episode]]] = defaultdict(lambda: defaultdict(list))
@@ -82,7 +83,7 @@ class EpisodeRunner:
 
     def exchanges(self) -> Iterator[dict[str, Experience]]:
         """Play until there are enough episodes, yielding after each exchange."""
-        presence = Presence(self._pool.process_count or 1)
+        presence = PresenceMonitor(self._pool.process_count or 1)
         for exchange in itertools.count():
             collected = self.collector.collect() if exchange else self.start()
             self.collector.take_statistics()  # on a shared pool, they would pass for training's
@@ -101,19 +102,22 @@ class EpisodeRunner:
         chosen = {}
         for name in filter(self._scored.get, self._scored):
             share, span = self._share_and_span(name)
-            teams = {team: _spread(each[:span], share) for team, each in self._scored[name].items()}
+            teams = {
+                team: _evenly_spaced(each[:span], share)
+                for team, each in self._scored[name].items()
+            }
             is_even = min(map(len, teams.values())) >= share
-            chosen[name] = in_turn(teams if is_even else self._scored[name], self._counts[name])
+            chosen[name] = interleave(teams if is_even else self._scored[name], self._counts[name])
         return chosen
 
     def teams(self, name: str) -> set[int]:
         """Those of the behaviour that are scored."""
-        if self._sides:
-            return {self._sides.chosen_team or 0}
+        if self._splitter:
+            return {self._splitter.chosen_team or 0}
         return set(self._pool.teams.get(name, {}).values()) or {0}
 
     def _add_behavior(self, name: str, spec: Spec) -> Controller:
-        return self._cast(name, spec) or Controller(IdlePolicy(spec), explore=False)
+        return self._make_controller(name, spec) or Controller(IdlePolicy(spec), explore=False)
 
     def _share_and_span(self, name: str) -> tuple[int, int]:
         """How many of each team's episodes count, and from how many they are taken.
@@ -123,8 +127,10 @@ class EpisodeRunner:
         """
         teams = len(self.teams(name))
         share = math.ceil(self._counts[name] / teams)
-        has_rivals = len({team for each in self._pool.teams.values() for team in each.values()}) > 1
-        return share, max(share, has_rivals * self._agents[name] // teams)
+        has_opponents = (
+            len({team for each in self._pool.teams.values() for team in each.values()}) > 1
+        )
+        return share, max(share, has_opponents * self._agents[name] // teams)
 
     def _has_enough(self, name: str) -> bool:
         sizes = [len(self._scored[name].get(team, ())) for team in self.teams(name)]
@@ -132,12 +138,22 @@ class EpisodeRunner:
         return min(sizes) >= span or sum(sizes) >= _MOST_EPISODES_PER_COUNTED * span
 
 
-def _spread(episodes: list[Episode], count: int) -> list[Episode]:
+def beside_training(settings: RunSettings, episodes: int, seed: int) -> RunSettings:
+    """The settings of one more player, or of some more Gymnasium copies, to evaluate in."""
+    changes = {
+        "num_envs": min(episodes, GYM_COPIES) if settings.kind == "gym" else 1,
+        "base_port": settings.base_port and settings.base_port + settings.worker_count,
+        "seed": seed,
+    }
+    return settings.model_copy(update=changes)
+
+
+def _evenly_spaced(episodes: list[Episode], count: int) -> list[Episode]:
     count = min(count, len(episodes))
     return [episodes[number * len(episodes) // count] for number in range(count)]
 
 
-def in_turn(teams: Mapping[int, list[Episode]], count: int) -> list[Episode]:
+def interleave(teams: Mapping[int, list[Episode]], count: int) -> list[Episode]:
     """So many, taking one from each team in turn."""
     rows = itertools.zip_longest(*(teams[team] for team in sorted(teams)))
     return list(filter(None, itertools.chain.from_iterable(rows)))[:count]

@@ -20,7 +20,7 @@ from unity_rl.rollout.exploration import RandomPolicy
 from unity_rl.rollout.transitions import Episode
 from unity_rl.runner.context import open_env
 from unity_rl.runner.curriculum import describe_lessons, find_lessons, lesson_title
-from unity_rl.runner.episodes import EpisodeRunner, count_results, describe, in_turn
+from unity_rl.runner.episodes import EpisodeRunner, count_results, describe, interleave
 from unity_rl.runner.policies import LoadedPolicy, PolicyLoader, reached_lessons
 from unity_rl.settings.loading import load_settings
 from unity_rl.settings.parameters import Parameter, samplers_at
@@ -43,8 +43,18 @@ OVERDUE_DECISIONS = 5000  # after which an episode is taken to have no end
 Opponent = Literal["auto", "self", "random"] | Mapping[str, LoadedPolicy]
 
 
+class EvalSource(NamedTuple):
+    """The run or the model that is to be scored."""
+
+    folder: Path
+    model: Path | None  # if an ONNX file is meant
+    checkpoint: str | None
+    trained: RunSettings | None  # the settings of its run, if they are known
+    as_stored: Mapping[str, Any]  # and as its folder has them
+
+
 @dataclass(frozen=True)
-class Match:
+class EvalSetup:
     """Who plays. Policies are by the behaviour that each was trained as."""
 
     policies: Mapping[str, LoadedPolicy]
@@ -55,26 +65,101 @@ class Match:
     training_episode_limit: int | None = None  # in case the scene ends no episodes by itself
 
 
+def find_source(run: Path, checkpoint: str | None, overrides: Mapping[str, Any]) -> EvalSource:
+    folder, model = (run.parent, run) if is_model(run) else (existing_run(run), None)
+    if model and checkpoint not in (None, "latest"):
+        raise InputError(f"--checkpoint chooses within a run folder, and {run} is a model.")
+    chosen = {key: overrides[key] for key in LAUNCH_KEYS if key in overrides}
+    try:
+        config = read_run_config(folder, lambda: load_settings({}, chosen).to_dict())
+        trained = load_settings(config)
+    except InputError:
+        if not model:
+            raise
+        return EvalSource(
+            folder, model, None, None, {}
+        )  # alone, or in a folder of mlagents-learn's
+    trained = trained.model_copy(update=trusted_launch(config.as_stored, chosen))
+    if checkpoint and is_model(named := user_path(checkpoint)):
+        model = named if named.exists() else run / named
+    return EvalSource(folder, model, None if model else checkpoint, trained, config.as_stored)
+
+
+def is_model(path: Path) -> bool:
+    return path.suffix.lower() == ".onnx" and not path.is_dir()
+
+
+def prepare_evaluation(
+    stack: contextlib.ExitStack,
+    source: EvalSource,
+    settings: EnvSettings,
+    *,
+    episodes: int,
+    actions: ActionChoice | None,
+    epsilon: float | None,
+    opponent: str | None,
+    lessons: Sequence[str],
+    is_watched: bool,
+    inherits_limit: bool,
+) -> EvalSetup:
+    loader = PolicyLoader(stack, settings.seed or 0, settings.renamed_sensors)
+    trained = source.trained
+    numbers = _lessons(source, settings.environment_parameters, lessons)
+    if source.model:
+        if epsilon is not None:
+            logger.warning("evaluation_epsilon has no effect on an ONNX model.")
+        policies = loader.model(source.model, actions)
+    else:
+        explorations = (
+            (getattr(e.algorithm, "exploration", None) for e in trained.every_behavior)
+            if trained
+            else ()
+        )
+        is_greedy = not any(getattr(each, "evaluation_epsilon", 0) for each in explorations)
+        policies = loader.run(source.folder, source.checkpoint, actions, epsilon, is_greedy)
+
+    other_teams: Opponent
+    if opponent is None:
+        # Teams that were trained together, without self-play, need not be opponents at all.
+        other_teams = "self" if is_watched or (trained and not trained.has_self_play) else "auto"
+    elif opponent.lower() in ("self", "random"):
+        other_teams = "self" if opponent.lower() == "self" else "random"
+    elif is_model(path := user_path(opponent)):
+        other_teams = loader.model(path)
+    elif path.is_file():
+        other_teams = loader.checkpoint(path)
+    elif path.is_dir():
+        other_teams = loader.run(existing_run(path))
+    else:
+        raise InputError(
+            f"--opponent is '{opponent}', which does not exist. Give random, self, a run's "
+            "folder, a checkpoint or an .onnx file."
+        )
+    sibling = functools.partial(loader.sibling, source.folder)
+    limit = trained.max_episode_steps if trained and inherits_limit else None
+    return EvalSetup(policies, other_teams, sibling, episodes, numbers, limit)
+
+
 def run_evaluation(
-    match: Match, settings: EnvSettings, wishes: RenderOptions, channels: SideChannelRouter
+    setup: EvalSetup, settings: EnvSettings, options: RenderOptions, channels: SideChannelRouter
 ) -> dict[str, Any]:
-    draws = wishes.needs_frames(settings)
+    draws = options.needs_frames(settings)
     with (
         open_env(settings, draws=draws, channels=channels) as (pool, check_stop),
-        contextlib.closing(Renderer(wishes, settings, pool, match.episodes)) as audience,
+        contextlib.closing(Renderer(options, settings, pool, setup.episodes)) as renderer,
     ):
-        pool.set_parameters(samplers_at(settings.environment_parameters, match.lessons))
-        evaluation, is_complete = _Evaluation(match, settings, pool, audience, check_stop), False
+        pool.set_parameters(samplers_at(settings.environment_parameters, setup.lessons))
+        evaluation, is_complete = _Evaluation(setup, settings, pool, renderer, check_stop), False
         try:
             evaluation.play()
-            audience.refuse_if_blind()
+            renderer.refuse_if_blind()
             is_complete = evaluation.check_counts()
         except (StoppedError, PlayerQuitError) as stop:
-            if isinstance(stop, PlayerQuitError) and not wishes.render:
+            if isinstance(stop, PlayerQuitError) and not options.render:
                 raise
             reason = stop if isinstance(stop, StoppedError) else "The game was closed."
             logger.warning("%s The result covers only the episodes that had finished.", reason)
-        lessons = describe_lessons(settings.environment_parameters, match.lessons)
+        lessons = describe_lessons(settings.environment_parameters, setup.lessons)
         return {
             "behaviors": evaluation.results(),
             "parameters": lessons["values"],
@@ -89,8 +174,8 @@ def run_evaluation(
         }
 
 
-class _MiscastError(Exception):
-    pass
+class _WrongBehaviorError(Exception):
+    """A policy was given to another behaviour before its own appeared."""
 
 
 class _Evaluation:
@@ -99,48 +184,48 @@ class _Evaluation:
 
     def __init__(
         self,
-        match: Match,
+        setup: EvalSetup,
         settings: EnvSettings,
         pool: EnvPool,
-        audience: Renderer,
+        renderer: Renderer,
         check_stop: Callable[[], None],
     ) -> None:
         self.dropped_episodes = 0
-        self._match = match
+        self._setup = setup
         self._pool = pool
-        self._audience = audience
+        self._renderer = renderer
         self._check_stop = check_stop
         self._seed = settings.seed or 0
         self._limit = settings.max_episode_steps
         self._next_report = time.monotonic() + _REPORT_SECONDS
         # These are by the scene's names for its behaviours.
         self._episodes: dict[str, dict[int, list[Episode]]] = defaultdict(dict)
-        self._opponents: dict[int, set[str]] = defaultdict(set)  # by the team that faced them
-        self._forget_cast()
+        self._faced_by: dict[int, set[str]] = defaultdict(set)  # by the team that faced them
+        self._forget_assignments()
 
-    def _forget_cast(self) -> None:
+    def _forget_assignments(self) -> None:
         self._scored: dict[str, LoadedPolicy] = {}
         self._controllers: dict[str, Controller | None] = {}
-        self._players: dict[str, str] = {}  # who plays each, in words
-        self._rivals: dict[str, tuple[str, Controller]] = {}
-        self._awaited = dict.fromkeys(self._match.policies, self._match.episodes)
+        self._titles: dict[str, str] = {}  # who plays each, in words
+        self._opponent_controllers: dict[str, tuple[str, Controller]] = {}
+        self._awaited = dict.fromkeys(self._setup.policies, self._setup.episodes)
 
     def play(self) -> None:
-        while not self._play_trial(self._awaited, None) and not self._needs_opponent():
+        while not self._play_episodes(self._awaited, None) and not self._needs_opponent():
             pass
         if not self._needs_opponent():
-            if self._match.opponent not in ("auto", "self"):
+            if self._setup.opponent not in ("auto", "self"):
                 raise InputError("--opponent needs a scene with two teams, and this has one.")
             return
         for team in self._teams():
             counts = {
-                name: math.ceil(self._match.episodes / len(self._teams(name)))
+                name: math.ceil(self._setup.episodes / len(self._teams(name)))
                 for name in self._awaited
                 if team in self._teams(name)
             }
-            sides = TeamSplitter(self._pool, lambda name: True)
-            sides.chosen_team = team
-            while counts and not self._play_trial(counts, sides):
+            splitter = TeamSplitter(self._pool, lambda name: True)
+            splitter.chosen_team = team
+            while counts and not self._play_episodes(counts, splitter):
                 pass
 
     def check_counts(self) -> bool:
@@ -153,17 +238,17 @@ class _Evaluation:
             )
         for name, count in counts.items():
             if name in self._scored and not self._scored[name].is_for(name):
-                logger.warning("Played '%s' with the policy of '%s'.", name, *self._match.policies)
+                logger.warning("Played '%s' with the policy of '%s'.", name, *self._setup.policies)
             if name not in self._scored:
                 logger.warning("'%s' never appeared in the scene, so it has no score.", name)
-            elif count < self._match.episodes:
+            elif count < self._setup.episodes:
                 logger.warning("'%s' left the scene after %d episodes.", name, count)
-        return min(counts.values()) >= self._match.episodes
+        return min(counts.values()) >= self._setup.episodes
 
     def results(self) -> dict[str, dict[str, Any]]:
         results = {}
         for name, policy in self._scored.items():
-            if not (episodes := in_turn(self._episodes[name], self._match.episodes)):
+            if not (episodes := interleave(self._episodes[name], self._setup.episodes)):
                 continue
             played = {"policy": str(policy.path), "step": policy.step, "actions": policy.actions}
             results[name] = describe(episodes) | played
@@ -174,44 +259,50 @@ class _Evaluation:
                 }
         return results
 
-    def _play_trial(self, counts: Mapping[str, int], sides: TeamSplitter | None) -> bool:
+    def _play_episodes(self, counts: Mapping[str, int], splitter: TeamSplitter | None) -> bool:
         """Returns false if it has to begin again, in another way."""
-        trial = EpisodeRunner(
-            self._pool, lambda s, spec: self._cast(s, spec, sides), counts, self._limit, sides
+        runner = EpisodeRunner(
+            self._pool,
+            lambda s, spec: self._controller(s, spec, splitter),
+            counts,
+            self._limit,
+            splitter,
         )
         is_void = False
         try:
-            for _ in trial.exchanges():
-                if is_void := (not sides and self._needs_opponent()) or self._needs_limit(trial):
+            for _ in runner.exchanges():
+                if is_void := (not splitter and self._needs_opponent()) or self._needs_limit(
+                    runner
+                ):
                     break
-                self._audience.watch(trial.collector.batches)
+                self._renderer.watch(runner.collector.batches)
                 if time.monotonic() > self._next_report:
                     self._next_report += _REPORT_SECONDS
-                    done = {name: len(episodes) for name, episodes in trial.episodes().items()}
-                    logger.info("Episodes finished: %s", done or "none yet")
+                    done = [f"{len(each)} of '{name}'" for name, each in runner.episodes().items()]
+                    logger.info("Episodes finished: %s.", ", ".join(done) or "none yet")
                 self._check_stop()
-        except _MiscastError:
+        except _WrongBehaviorError:
             is_void = True
-            self._forget_cast()
+            self._forget_assignments()
         finally:
             self.dropped_episodes += sum(
-                t.dropped_episodes for t in trial.collector.trackers.values()
+                t.dropped_episodes for t in runner.collector.trackers.values()
             )
-            for name, episodes in () if is_void else trial.episodes().items():
+            for name, episodes in () if is_void else runner.episodes().items():
                 self._episodes[name] |= self._by_team(name, episodes)
         return not is_void
 
     def _needs_opponent(self) -> bool:
-        if self._match.opponent == "auto":
+        if self._setup.opponent == "auto":
             return any(len(self._teams(name)) > 1 for name in self._scored)
-        return self._match.opponent != "self" and len(self._teams()) > 1
+        return self._setup.opponent != "self" and len(self._teams()) > 1
 
-    def _needs_limit(self, trial: EpisodeRunner) -> bool:
-        limit = self._match.training_episode_limit
-        if self._limit or not limit or trial.collector.exchanges % 100:
+    def _needs_limit(self, runner: EpisodeRunner) -> bool:
+        limit = self._setup.training_episode_limit
+        if self._limit or not limit or runner.collector.exchanges % 100:
             return False
         longest = max(OVERDUE_DECISIONS, limit)
-        for name, tracker in trial.collector.trackers.items():
+        for name, tracker in runner.collector.trackers.items():
             if name in self._scored and tracker.slots.lengths.max() > longest:
                 self._limit = limit
                 logger.info(
@@ -221,46 +312,46 @@ class _Evaluation:
                 )
         return bool(self._limit)
 
-    def _cast(self, side: str, spec: Spec, sides: TeamSplitter | None) -> Controller | None:
+    def _controller(
+        self, side: str, spec: Spec, splitter: TeamSplitter | None
+    ) -> Controller | None:
         name = behavior_of(side)
         if name not in self._controllers:
             self._add_behavior(name, spec)
-        if not sides or side == name:
+        if not splitter or side == name:
             return self._controllers[name]
-        if name not in self._rivals:
-            self._rivals[name] = self._rival(name, spec)
-        self._opponents[sides.chosen_team or 0].add(self._rivals[name][0])
-        return self._rivals[name][1]
+        if name not in self._opponent_controllers:
+            self._opponent_controllers[name] = self._choose_opponent(name, spec)
+        self._faced_by[splitter.chosen_team or 0].add(self._opponent_controllers[name][0])
+        return self._opponent_controllers[name][1]
 
     def _add_behavior(self, name: str, spec: Spec) -> None:
-        policies = self._match.policies
+        policies = self._setup.policies
         if name in policies and name not in self._awaited:  # another, that came first, was given it
-            raise _MiscastError
+            raise _WrongBehaviorError
         is_taken = any(each is own for each in policies.values() for own in self._scored.values())
-        sibling = None if name in policies else self._match.sibling(name, spec)
+        sibling = None if name in policies else self._setup.sibling(name, spec)
         is_taken = is_taken or _has_own_model(name, sibling, policies)
         if trained_as := _choose(name, self._pool.specs, policies, is_taken):
             self._scored[name] = policies[trained_as]
             self._awaited[name] = self._awaited.pop(trained_as)
         if policy := self._scored.get(name) or sibling:
-            self._players[name], self._controllers[name] = (
-                _title(policy.path),
-                policy.controller(spec),
-            )
+            self._titles[name] = _title(policy.path)
+            self._controllers[name] = policy.controller(spec)
             if name not in self._scored:
                 logger.info("'%s' is played by %s.", name, policy.path)
         elif len(self._teams()) > 1:  # an opponent that stands still would be no test
             logger.warning("There is no policy for '%s', so its agents act at random.", name)
-            self._players[name], self._controllers[name] = self._random(spec)
+            self._titles[name], self._controllers[name] = self._random(spec)
         else:
             logger.warning("There is no policy for '%s', so its agents stand idle.", name)
-            self._players[name], self._controllers[name] = "idle agents", None
+            self._titles[name], self._controllers[name] = "idle agents", None
 
-    def _rival(self, name: str, spec: Spec) -> tuple[str, Controller]:
-        opponent, own = self._match.opponent, self._controllers[name]
+    def _choose_opponent(self, name: str, spec: Spec) -> tuple[str, Controller]:
+        opponent, own = self._setup.opponent, self._controllers[name]
         if isinstance(opponent, str):
             is_own = opponent == "auto" and len(self._teams(name)) == 1
-            return (self._players[name], own) if is_own and own else self._random(spec)
+            return (self._titles[name], own) if is_own and own else self._random(spec)
         lone = next(iter(opponent.values())) if len(opponent) == 1 else None
         if (policy := opponent.get(name, lone)) is None or not policy.fits(spec):
             raise InputError(
@@ -273,8 +364,8 @@ class _Evaluation:
         return "random play", Controller(RandomPolicy(spec, self._seed), explore=False)
 
     def _faced(self, team: int) -> str:
-        others = (each for name, each in self._players.items() if set(self._teams(name)) - {team})
-        return " and ".join(sorted(self._opponents[team] or set(others)))
+        others = (each for name, each in self._titles.items() if set(self._teams(name)) - {team})
+        return " and ".join(sorted(self._faced_by[team] or set(others)))
 
     def _teams(self, behavior: str | None = None) -> list[int]:
         chosen = (
@@ -303,7 +394,8 @@ def _title(path: Path) -> str:
 def _choose(
     name: str, scene: dict[str, Spec], policies: Mapping[str, LoadedPolicy], is_taken: bool
 ) -> str | None:
-    """A behaviour gets its namesake. A lone policy with none plays the first that it fits."""
+    """Which policy plays a behaviour: that of its name, or else a lone one, if it is the first
+    behaviour that this fits."""
     chosen = name
     if name not in policies:
         if is_taken or policies.keys() & scene.keys():
@@ -326,96 +418,13 @@ def _choose(
     return chosen
 
 
-class Subject(NamedTuple):
-    folder: Path
-    model: Path | None  # if an ONNX file is meant
-    checkpoint: str | None
-    trained: RunSettings | None  # the settings of its run, if they are known
-    as_stored: Mapping[str, Any]  # and as its folder has them
-
-
-def find_subject(run: Path, checkpoint: str | None, overrides: Mapping[str, Any]) -> Subject:
-    folder, model = (run.parent, run) if is_model(run) else (existing_run(run), None)
-    if model and checkpoint not in (None, "latest"):
-        raise InputError(f"--checkpoint chooses within a run folder, and {run} is a model.")
-    chosen = {key: overrides[key] for key in LAUNCH_KEYS if key in overrides}
-    try:
-        config = read_run_config(folder, lambda: load_settings({}, chosen).to_dict())
-        trained = load_settings(config)
-    except InputError:
-        if not model:
-            raise
-        return Subject(folder, model, None, None, {})  # alone, or in a folder of mlagents-learn's
-    trained = trained.model_copy(update=trusted_launch(config.as_stored, chosen))
-    if checkpoint and is_model(named := user_path(checkpoint)):
-        model = named if named.exists() else run / named
-    return Subject(folder, model, None if model else checkpoint, trained, config.as_stored)
-
-
-def is_model(path: Path) -> bool:
-    return path.suffix.lower() == ".onnx" and not path.is_dir()
-
-
-def prepare_match(
-    stack: contextlib.ExitStack,
-    subject: Subject,
-    settings: EnvSettings,
-    *,
-    episodes: int,
-    actions: ActionChoice | None,
-    epsilon: float | None,
-    opponent: str | None,
-    lessons: Sequence[str],
-    is_watched: bool,
-    inherits_limit: bool,
-) -> Match:
-    loader, trained = (
-        PolicyLoader(stack, settings.seed or 0, settings.renamed_sensors),
-        subject.trained,
-    )
-    numbers = _lessons(subject, settings.environment_parameters, lessons)
-    if subject.model:
-        if epsilon is not None:
-            logger.warning("evaluation_epsilon has no effect on an ONNX model.")
-        policies = loader.model(subject.model, actions)
-    else:
-        explorations = (
-            (getattr(e.algorithm, "exploration", None) for e in trained.every_behavior)
-            if trained
-            else ()
-        )
-        is_greedy = not any(getattr(each, "evaluation_epsilon", 0) for each in explorations)
-        policies = loader.run(subject.folder, subject.checkpoint, actions, epsilon, is_greedy)
-
-    rival: Opponent
-    if opponent is None:
-        # Teams that were trained together, without self-play, need not be rivals at all.
-        rival = "self" if is_watched or (trained and not trained.has_self_play) else "auto"
-    elif opponent.lower() in ("self", "random"):
-        rival = "self" if opponent.lower() == "self" else "random"
-    elif is_model(path := user_path(opponent)):
-        rival = loader.model(path)
-    elif path.is_file():
-        rival = loader.checkpoint(path)
-    elif path.is_dir():
-        rival = loader.run(existing_run(path))
-    else:
-        raise InputError(
-            f"--opponent is '{opponent}', which does not exist. Give random, self, a run's "
-            "folder, a checkpoint or an .onnx file."
-        )
-    sibling = functools.partial(loader.sibling, subject.folder)
-    limit = trained.max_episode_steps if trained and inherits_limit else None
-    return Match(policies, rival, sibling, episodes, numbers, limit)
-
-
 def _lessons(
-    subject: Subject, parameters: Mapping[str, Parameter], wanted: Sequence[str]
+    source: EvalSource, parameters: Mapping[str, Parameter], wanted: Sequence[str]
 ) -> dict[str, int]:
     """Those that the run reached, whichever of its policies plays, so that all can be compared."""
     curricula = {name: each for name, each in parameters.items() if each.curriculum}
     numbers = {name: len(each.lessons) - 1 for name, each in curricula.items()}
-    if curricula and subject.trained and (state := reached_lessons(subject.folder)):
+    if curricula and source.trained and (state := reached_lessons(source.folder)):
         known = {name: each for name, each in curricula.items() if name in state["lessons"]}
         numbers |= find_lessons(known, state)
     for text in wanted:

@@ -1,23 +1,152 @@
-"""From a run's checkpoints to its ONNX files."""
+"""From a run's checkpoints to its ONNX files: at the end of training, and for ``export``."""
 
 import contextlib
 import dataclasses
 import itertools
 import json
 import logging
+import time
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from unity_rl.errors import InputError, RunError
 from unity_rl.onnx_export.packages import unknown_package_note
-from unity_rl.runner.selection import Selection, select_checkpoints
+from unity_rl.pools.base import Workers
+from unity_rl.pools.opening import temporary_pool
+from unity_rl.runner.context import RunContext
+from unity_rl.runner.curriculum import Curriculum
+from unity_rl.runner.final_evaluation import (
+    EvalTask,
+    FinalEvaluation,
+    final_episode_limit,
+    make_final_evaluation,
+)
+from unity_rl.runner.selection import (
+    Selection,
+    load_latest,
+    load_policy,
+    select_best,
+    select_by_scores,
+    select_checkpoints,
+)
+from unity_rl.runner.trainer import BehaviorTrainer
 from unity_rl.settings.loading import load_settings
+from unity_rl.settings.run import RunSettings
+from unity_rl.storage.checkpoints import Checkpoint, serialize
 from unity_rl.storage.folder import is_folder_of, model_path, safe_name, write_bytes
-from unity_rl.storage.ranking import ActionChoice, Shipped, step_of, write_shipped
+from unity_rl.storage.ranking import (
+    ActionChoice,
+    Shipped,
+    is_current,
+    read_shipped,
+    step_of,
+    write_shipped,
+)
 from unity_rl.storage.run_settings import read_run_config
 from unity_rl.types import Spec
 
 logger = logging.getLogger(__name__)
+
+
+class Exporter:
+    """Chooses each behaviour's policy at the end of training, and writes its model."""
+
+    def __init__(
+        self,
+        settings: RunSettings,
+        pool: Workers,
+        run: Path,
+        check_stop: Callable[[], None],
+        context: RunContext,
+    ) -> None:
+        self.models: dict[str, str] = {}
+        self.summaries: dict[str, dict[str, Any]] = {}
+        self._settings = settings
+        self._pool = pool
+        self._run = run
+        self._check_stop = check_stop
+        self._context = context
+        self._started = time.monotonic()
+
+    def export(
+        self, trainers: Mapping[Path, BehaviorTrainer], curriculum: Curriculum, may_play: bool
+    ) -> None:
+        """``trainers`` are by folder. Raises ``RunError`` if one of them is left with no model."""
+        self.models, self.summaries = {}, {}
+        chosen, unchanged, tasks, users_models = {}, {}, {}, {}
+        try:
+            latest = load_latest(self._run, trainers)
+        except InputError as error:
+            raise RunError(f"Nothing was exported. {error}") from error
+        for path, checkpoint in latest.items():
+            trainer, shipped = trainers[path.parent], read_shipped(path.parent)
+            if trainer.steps == trainer.first_step:
+                users_models[trainer.name] = _users_model(path, checkpoint, shipped, trainer)
+            name, checkpoint = trainer.name, dataclasses.replace(checkpoint, spec=trainer.spec)
+            if _choice_stands(path, checkpoint, shipped, trainer, curriculum):
+                chosen[name] = unchanged[name] = select_best(path, checkpoint, shipped)
+            else:
+                chosen[name] = select_by_scores(path, checkpoint, shipped)
+                if trainer.settings.deterministic:  # its training never drew an action
+                    chosen[name] = chosen[name].acting("deterministic")
+            if not (chosen[name].is_final or trainer.opponents):
+                last = dataclasses.replace(chosen[name], path=path, checkpoint=checkpoint)
+                teams = set(self._pool.teams.get(name, {}).values())
+                tasks[name] = EvalTask(last, shipped, final_episode_limit(trainer), len(teams) > 1)
+        if may_play and tasks and (evaluation := self._final_evaluation(curriculum)):
+            try:
+                chosen = evaluation.choose(chosen, tasks)
+            finally:
+                for trainer in trainers.values():
+                    _save_again_if_gone(trainer, chosen.get(trainer.name))
+        failures = []
+        for name, selection in chosen.items():
+            try:
+                self._ship(selection, unchanged.get(name), users_models.get(name), curriculum)
+            except Exception as error:
+                failures.append(f"'{name}' is saved, but it was not exported. {error}")
+                if not isinstance(error, InputError):  # which says what to do
+                    failures.append(f'To try again: unity-rl export "{self._run}"')
+                if model_path(selection.path.parent).is_file():
+                    failures.append(_retire_model(model_path(selection.path.parent)))
+        if failures:
+            raise RunError("\n".join(failures))
+
+    def _final_evaluation(self, curriculum: Curriculum) -> FinalEvaluation | None:
+        seconds = time.monotonic() - self._started
+        return make_final_evaluation(
+            self._settings,
+            self._context,
+            self._pool,
+            curriculum,
+            self._run,
+            seconds,
+            self._check_stop,
+        )
+
+    def _ship(
+        self,
+        selection: Selection,
+        earlier: Selection | None,
+        users_model: Path | None,
+        curriculum: Curriculum,
+    ) -> None:
+        name, model = selection.checkpoint.behavior, model_path(selection.path.parent)
+        keeps_model = bool(users_model) and not _is_model_of(model, selection)
+        if selection is not earlier or not model.is_file():
+            _record_and_export(selection, self._run, curriculum.state_dict(), keeps_model)
+        self.models[name] = str(model)
+        if keeps_model:
+            logger.info("Nothing was trained, so %s stays as the export command wrote it.", model)
+            return
+        self.summaries[name] = {
+            "checkpoint": selection.path.name,
+            "step": selection.checkpoint.steps,
+            "actions": selection.actions,
+            **selection.score(),
+            "reason": selection.reason,
+        }
 
 
 def run_export(
@@ -45,18 +174,20 @@ def run_export(
         if out:
             path = out / path.name if out.is_dir() else out
         selection = dataclasses.replace(selection, checkpoint=checkpoint)
-        models[name] = export_policy(selection, run, path.absolute())
+        models[name] = _export_policy(selection, run, path.absolute())
         if note := unknown_package_note(spec, actions == "deterministic"):
             logger.warning("%s", note)
     return models
 
 
-def ship(selection: Selection, run: Path, curriculum: dict[str, Any], keeps_model: bool) -> None:
+def _record_and_export(
+    selection: Selection, run: Path, curriculum: dict[str, Any], keeps_model: bool
+) -> None:
     """Record a run's choice of policy, and write its model unless the user's own is to stay."""
     checkpoint, folder = selection.checkpoint, selection.path.parent
     is_last = checkpoint.steps == selection.last_step
     logger.info(
-        "'%s' ships %s, with %s actions. %s",
+        "For its model, '%s' uses %s, with %s actions. %s",
         checkpoint.behavior,
         "its last policy" if is_last else f"the policy of step {checkpoint.steps:,}",
         selection.actions,
@@ -74,11 +205,11 @@ def ship(selection: Selection, run: Path, curriculum: dict[str, Any], keeps_mode
     )
     write_shipped(folder, record)
     if not keeps_model:
-        export_policy(selection, run, model_path(folder))
+        _export_policy(selection, run, model_path(folder))
 
 
-def is_model_of(path: Path, selection: Selection) -> bool:
-    """Whether the file is what ``ship`` would write. One that cannot be read counts as that."""
+def _is_model_of(path: Path, selection: Selection) -> bool:
+    """Whether the file is what a run's end would write. One that cannot be read counts as that."""
     from unity_rl.onnx_export.runtime import OnnxModel
 
     try:
@@ -91,13 +222,13 @@ def is_model_of(path: Path, selection: Selection) -> bool:
     return is_for_package and (metadata.get("step"), metadata.get("actions")) == own
 
 
-def export_policy(selection: Selection, run: Path, path: Path) -> str:
+def _export_policy(selection: Selection, run: Path, path: Path) -> str:
     checkpoint = selection.checkpoint
     try:
         from unity_rl.onnx_export.model import build_model  # a broken onnx must not cost a run
 
         model = build_model(
-            checkpoint.policy(),
+            load_policy(checkpoint),
             checkpoint.spec,
             deterministic=selection.actions == "deterministic",
             metadata=_metadata(selection, run),
@@ -123,13 +254,13 @@ def export_policy(selection: Selection, run: Path, path: Path) -> str:
     return str(path)
 
 
-def is_exported_since(model: Path, checkpoint: Path) -> bool:
+def _is_exported_since(model: Path, checkpoint: Path) -> bool:
     if last_step := _step_of_model(model, "last_step"):
         return last_step == step_of(checkpoint)
     return model.stat().st_mtime + 2 >= checkpoint.stat().st_mtime  # the first release gave no step
 
 
-def set_model_aside(model: Path) -> Path:
+def _set_model_aside(model: Path) -> Path:
     """Under a name such as mlagents-learn gives to earlier models."""
     stem = f"{model.stem}-{_step_of_model(model) or 'earlier'}"
     names = (f"{stem}{f'-{n}' if n > 1 else ''}.onnx" for n in itertools.count(1))
@@ -141,7 +272,7 @@ def _keep_if_irreplaceable(model: Path, selection: Selection) -> None:
     if (step := _step_of_model(model) or 0) > selection.last_step:
         logger.warning(
             "%s is of step %s, which no checkpoint has reached, so it is kept as %s.",
-            *(model.name, f"{step:,}", set_model_aside(model).name),
+            *(model.name, f"{step:,}", _set_model_aside(model).name),
         )
 
 
@@ -179,8 +310,6 @@ def _with_bounds(spec: Spec, run: Path) -> Spec:
     if settings.kind != "gym":
         return spec
     if str(settings.env).count(":") == 1:  # exporting must not import a module that a file names
-        from unity_rl.pools.opening import temporary_pool
-
         one_copy = settings.model_copy(update={"num_envs": 1})
         with contextlib.suppress(InputError), temporary_pool(one_copy) as pool:
             (task,) = pool.specs.values()
@@ -191,3 +320,50 @@ def _with_bounds(spec: Spec, run: Path) -> Spec:
         "the policy does, in [-1, 1] or from 0. To record it, start the run once with --resume."
     )
     return spec
+
+
+def _users_model(
+    path: Path, latest: Checkpoint, shipped: Shipped | None, trainer: BehaviorTrainer
+) -> Path | None:
+    """The behaviour's model, if ``export`` may have written it since the latest checkpoint."""
+    model = model_path(path.parent)
+    if not (model.is_file() and _is_exported_since(model, path)):
+        return None
+    earlier = select_best(path, latest, shipped)
+    if shipped and _is_model_of(model, earlier):
+        return None
+    if earlier.checkpoint.spec.sensor_places != trainer.spec.sensor_places:  # it no longer fits
+        logger.info("%s", _retire_model(model))
+        return None
+    return model
+
+
+def _save_again_if_gone(trainer: BehaviorTrainer, selection: Selection | None) -> None:
+    """The run's folder can be moved or deleted while the final evaluation plays."""
+    if not trainer.saver.is_on_disk(trainer.last_saved):
+        trainer.save_last()
+    if selection and not selection.path.exists():
+        write_bytes(selection.path, serialize(selection.checkpoint))
+
+
+def _retire_model(model: Path) -> str:
+    """It must not be taken for the result of this training."""
+    try:
+        return f"The model of an earlier export is now named {_set_model_aside(model).name}."
+    except OSError:
+        return f"{model} is still the model of an earlier export."
+
+
+def _choice_stands(
+    path: Path,
+    latest: Checkpoint,
+    shipped: Shipped | None,
+    trainer: BehaviorTrainer,
+    curriculum: Curriculum,
+) -> bool:
+    """Whether nothing has changed since an earlier launch chose."""
+    if not (is_current(shipped, latest.steps) and shipped.path_in(path.parent)):
+        return False
+    then = shipped.spec, shipped.curriculum["values"]
+    now = latest.spec.to_dict(), curriculum.state_dict()["values"]
+    return then == now and trainer.scores.since <= latest.steps

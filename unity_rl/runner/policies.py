@@ -16,7 +16,7 @@ from unity_rl.rollout.collector import Controller
 from unity_rl.runner.curriculum import furthest
 from unity_rl.settings.algorithms import DQNSettings, LearningSettings
 from unity_rl.storage.folder import model_path
-from unity_rl.storage.ranking import ActionChoice, ranked, read_shipped, step_of
+from unity_rl.storage.ranking import ActionChoice, is_current, ranked, read_shipped, step_of
 from unity_rl.types import Spec
 
 if TYPE_CHECKING:
@@ -109,12 +109,10 @@ class PolicyLoader:
                 return []
             metadata, last_step = models[-1].metadata, step_of(ranked(folder)[-1])
             shipped = read_shipped(folder)
-            path = shipped.path_in(folder) if shipped and shipped.last_step == last_step else None
+            path = shipped.path_in(folder) if is_current(shipped, last_step) else None
             steps = str(step_of(path) if path else last_step), str(last_step)
-            if (
-                metadata.get("step"),
-                metadata.get("last_step"),
-            ) != steps or "behavior" not in metadata:
+            stored = metadata.get("step"), metadata.get("last_step")
+            if stored != steps or "behavior" not in metadata:
                 return []
         return models
 
@@ -153,6 +151,7 @@ class PolicyLoader:
 
         from unity_rl.algorithms.registry import algorithm_type
         from unity_rl.runner.hardware import torch_configured
+        from unity_rl.runner.selection import load_policy
 
         self._stack.enter_context(torch_configured(1, self._seed, torch.device("cpu")))
         checkpoint = selection.checkpoint
@@ -160,9 +159,8 @@ class PolicyLoader:
         algorithm = algorithm_type(settings.name)
 
         def controller(spec: Spec) -> Controller:
-            places = spec.in_order(
-                spec.sensor_order(checkpoint.spec, self._renamed) or ()
-            ).sensor_places
+            order = spec.sensor_order(checkpoint.spec, self._renamed)
+            places = spec.in_order(order or ()).sensor_places
             if places != checkpoint.spec.sensor_places:
                 logger.warning(
                     "This scene sends the sensors of '%s' in another order. They are matched by "
@@ -170,7 +168,7 @@ class PolicyLoader:
                     "start the run again with --resume and this --env.",
                     checkpoint.behavior,
                 )
-            plain = algorithm.evaluation_controller(checkpoint.policy(), settings, self._seed)
+            plain = algorithm.evaluation_controller(load_policy(checkpoint), settings, self._seed)
             draws = selection.actions == "sampled"
             return dataclasses.replace(plain, explore=draws, sensor_places=places)
 
@@ -187,7 +185,7 @@ def reached_lessons(run: Path) -> Mapping[str, Any]:
     states = [
         shipped.curriculum
         for folder, shipped in records.items()
-        if shipped and shipped.last_step == step_of(ranked(folder)[-1])
+        if is_current(shipped, step_of(ranked(folder)[-1]))
     ]
     if len(states) < len(records):
         from unity_rl.runner.selection import load_latest

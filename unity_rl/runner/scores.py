@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from unity_rl.rollout.transitions import Episode, group_returns
+from unity_rl.rollout.transitions import LARGEST_GOAL, Episode, group_returns
 
 if TYPE_CHECKING:
     from unity_rl.storage.checkpoints import Checkpoint
@@ -21,7 +21,7 @@ _LEAST_RECENT_EPISODES = 10
 # A difference is clear at this many standard errors, and this share of the score.
 _CLEAR_ERRORS = 2.0
 _CLEAR_SHARE = 0.01
-_LARGEST_GOAL, _STRAY_RATIO = 1000.0, 100.0
+_OUTLIER_RATIO = 100.0  # times the next highest return
 
 
 class Score(NamedTuple):
@@ -45,11 +45,11 @@ def sample_of(returns: list[float], most: int) -> list[float]:
     return random.Random(0).sample(returns, most) if len(returns) > most else returns
 
 
-def mean_to_decide_by(returns: Iterable[float]) -> float:
-    """Without one stray return, such as 1e9, which must not reach a target or end a lesson."""
+def mean_without_outlier(returns: Iterable[float]) -> float:
+    """One huge return, such as 1e9, must not reach a target or end a lesson."""
     *rest, highest = ordered = sorted(returns)
-    is_stray = rest and highest > max(_LARGEST_GOAL, _STRAY_RATIO * max(map(abs, rest)))
-    return statistics.fmean(rest if is_stray else ordered)
+    is_outlier = rest and highest > max(LARGEST_GOAL, _OUTLIER_RATIO * max(map(abs, rest)))
+    return statistics.fmean(rest if is_outlier else ordered)
 
 
 class Returns:
@@ -94,6 +94,7 @@ class Scores:
         self.evaluation_error = 0.0  # of the latest
         self.own, self.groups, self.noise_free = Returns(), Returns(), Returns()
         self._is_warmup = False
+        self._reached: float | None = None  # the highest target, once it has been worked out
 
     def add(self, episodes: list[Episode], noise_free: list[Episode], step: int) -> None:
         """Those of warm-up serve only until the policy has played one of its own."""
@@ -109,6 +110,7 @@ class Scores:
         if trained or (self.own and not self._is_warmup):
             episodes = trained
         if episodes:
+            self._reached = None
             self._is_warmup = not trained
             self.own.add([each.total_reward for each in episodes], step)
             self.groups.add(group_returns(episodes), step)
@@ -139,16 +141,20 @@ class Scores:
         """Over the last 100 episodes, with their groups' returns."""
         if not self.own:
             return None
-        return mean_to_decide_by(self.own.values) + mean_to_decide_by(self.groups.values or [0])
+        return mean_without_outlier(self.own.values) + mean_without_outlier(
+            self.groups.values or [0]
+        )
 
     def has_reached(self, target: float) -> bool:
         """Over 100 episodes, and over the recent ones too, in case it has just got worse."""
         if len(self.own) < TARGET_EPISODES or self._is_warmup:
             return False
-        if (mean := self.mean_of_all) is None or mean < target:
-            return False
-        recent = self.training
-        return recent is not None and recent.mean >= target
+        if self._reached is None:
+            mean, recent = self.mean_of_all, self.training
+            assert mean is not None
+            assert recent is not None
+            self._reached = min(mean, recent.mean)
+        return self._reached >= target
 
     def summary(self) -> dict[str, Any]:
         own = self.own.recent

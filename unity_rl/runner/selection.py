@@ -7,25 +7,29 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+
+from unity_rl.algorithms.registry import algorithm_type
 from unity_rl.errors import DamagedError, InputError
 from unity_rl.files import user_path
+from unity_rl.models.policy import Policy
 from unity_rl.pools.opening import game_fingerprint
 from unity_rl.runner.curriculum import describe_lessons
 from unity_rl.runner.scores import IN_TRAINING, Score, Scores
-from unity_rl.settings.loading import load_settings, read_stored_config
 from unity_rl.settings.run import RunSettings
 from unity_rl.storage.checkpoints import Checkpoint, load_checkpoint, load_checkpoints
-from unity_rl.storage.folder import CONFIGURATION
 from unity_rl.storage.ranking import (
     ActionChoice,
     Played,
     Shipped,
     evaluation_score,
     highest_scoring,
+    is_current,
     ranked,
     read_shipped,
     step_of,
 )
+from unity_rl.storage.run_settings import stored_settings
 from unity_rl.types import Spec
 from unity_rl.unity.builds import built_files, find_executable
 
@@ -44,7 +48,7 @@ class Selection:
 
     @property
     def can_draw(self) -> bool:
-        return self.checkpoint.policy().form != "deterministic"
+        return _can_draw(self.checkpoint)
 
     def score(self) -> dict[str, Any]:
         """What was measured of these weights, acting in this way. Empty if nothing was."""
@@ -83,9 +87,10 @@ def select_checkpoints(run: Path, choice: str | None) -> list[Selection]:
         raise InputError(f"{run} holds no checkpoint. Its summary.json says how it ended.")
     selections = []
     for path, checkpoint in latest.items():
-        best = select_best(path, checkpoint)
+        shipped = read_shipped(path.parent)
+        best = select_best(path, checkpoint, shipped)
         # The first release shipped the latest, and its runs go on doing so until they are resumed.
-        is_old = "steps" not in checkpoint.scoring and not read_shipped(path.parent)
+        is_old = "steps" not in checkpoint.scoring and not shipped
         if choice is None and is_old and best.path != path:
             logger.info("%s scored higher. To use it, add --checkpoint best.", best.path.name)
         if choice is None and is_old:
@@ -96,44 +101,57 @@ def select_checkpoints(run: Path, choice: str | None) -> list[Selection]:
     return selections
 
 
-def select_best(path: Path, latest: Checkpoint) -> Selection:
+def select_best(path: Path, latest: Checkpoint, shipped: Shipped | None) -> Selection:
     """The one that the run shipped or, if it has trained since, the best by stored scores."""
-    shipped = read_shipped(path.parent)
-    if shipped and shipped.last_step == latest.steps:
+    if is_current(shipped, latest.steps):
         chosen = shipped.path_in(path.parent)
         if chosen and (checkpoint := latest if chosen == path else load_kept(chosen)):
             checkpoint = dataclasses.replace(checkpoint, spec=Spec.from_dict(shipped.spec))
             facts = shipped.actions, shipped.reason, latest.steps, tuple(shipped.played)
             return Selection(chosen, checkpoint, *facts, shipped.is_final)
-        logger.warning("The shipped policy, %s, is gone, so another is used.", shipped.checkpoint)
-    return select_by_scores(path, latest)
+        logger.warning(
+            "The checkpoint that was chosen for the model, %s, is gone, so another is used.",
+            shipped.checkpoint,
+        )
+    return select_by_scores(path, latest, shipped)
 
 
-def select_by_scores(path: Path, latest: Checkpoint) -> Selection:
+def select_by_scores(path: Path, latest: Checkpoint, shipped: Shipped | None) -> Selection:
     """The latest, unless another is clearly better by the same measure, in the same game and
     lesson."""
-    shipped = read_shipped(path.parent)
     if latest.self_play:
-        reason = "Under self-play, returns do not rank policies."
+        reason = "Under self-play, returns depend on the opponent, so they cannot rank policies."
         return Selection(path, latest, _measured_actions(latest, None), reason, latest.steps)
-    if shipped and (standing := _still_better(shipped, path.parent, latest)):
-        return standing
-    chosen, checkpoint, reason = path, latest, "No other kept one is known to be clearly better."
-    for rival in highest_scoring(path.parent, Scores.of(latest).since):
-        kept = load_kept(rival) if step_of(rival) < latest.steps else None
-        if kept and (why := _why_better(rival, Scores.of(kept), path, Scores.of(latest))):
-            chosen, checkpoint, reason = rival, dataclasses.replace(kept, spec=latest.spec), why
+    if shipped and (still_better := _still_better(shipped, path.parent, latest)):
+        return still_better
+    chosen, checkpoint, reason = (
+        path,
+        latest,
+        "No earlier checkpoint is known to be clearly better.",
+    )
+    for earlier in highest_scoring(path.parent, Scores.of(latest).since):
+        kept = load_kept(earlier) if step_of(earlier) < latest.steps else None
+        if kept and (why := _why_better(earlier, Scores.of(kept), path, Scores.of(latest))):
+            chosen, checkpoint, reason = earlier, dataclasses.replace(kept, spec=latest.spec), why
             break
     return Selection(
         chosen, checkpoint, _measured_actions(checkpoint, shipped), reason, latest.steps
     )
 
 
+def load_policy(checkpoint: Checkpoint) -> Policy:
+    settings = checkpoint.settings
+    with torch.random.fork_rng(devices=[]):
+        policy = algorithm_type(settings.name).make_policy(checkpoint.spec, settings)
+    policy.load_state_dict(checkpoint.algorithm["policy"])
+    return policy
+
+
 def load_kept(path: Path) -> Checkpoint | None:
     try:
         return load_checkpoint(path)
     except DamagedError as error:
-        logger.warning("%s It is passed over.", error)
+        logger.warning("%s It is skipped.", error)
         return None
 
 
@@ -142,10 +160,7 @@ def load_latest(run: Path, folders: Iterable[Path] | None = None) -> dict[Path, 
     latest = load_checkpoints(sorted(run.glob("*/")) if folders is None else folders)
     if all(each.scoring for each in latest.values()):
         return latest
-    try:
-        settings = load_settings(read_stored_config(run / CONFIGURATION))
-    except InputError:  # its weights are still of use
-        settings = RunSettings()
+    settings = stored_settings(run) or RunSettings()  # without them, its weights are still of use
     return {
         path: each if each.scoring else _completed(path, each, settings)
         for path, each in latest.items()
@@ -165,7 +180,7 @@ def _completed(path: Path, latest: Checkpoint, settings: RunSettings) -> Checkpo
             scoring["since"] = kept.steps
     curriculum = latest.curriculum | describe_lessons(settings.environment_parameters, lessons)
     shipped = read_shipped(path.parent)
-    if shipped and shipped.last_step == latest.steps:  # the settings may have been edited since
+    if is_current(shipped, latest.steps):  # the settings may have been edited since
         curriculum |= shipped.curriculum
     game = None if _was_rebuilt(settings, path) else game_fingerprint(settings)
     return dataclasses.replace(latest, scoring=scoring, curriculum=curriculum, game=game)
@@ -189,7 +204,8 @@ def _select_file(run: Path, name: str) -> Selection:
     checkpoint = load_checkpoint(path)
     for latest_path, latest in load_latest(run).items():
         if latest_path.parent.samefile(path.parent) and latest.spec.sensor_order(checkpoint.spec):
-            return _in_place_of(select_best(latest_path, latest), path, checkpoint)
+            best = select_best(latest_path, latest, read_shipped(path.parent))
+            return _in_place_of(best, path, checkpoint)
     return Selection(path, checkpoint, _measured_actions(checkpoint, None), "", checkpoint.steps)
 
 
@@ -198,18 +214,18 @@ def _in_place_of(best: Selection, path: Path, checkpoint: Checkpoint) -> Selecti
     return dataclasses.replace(best, path=path, checkpoint=checkpoint, reason="")
 
 
-def _why_better(rival_path: Path, rival: Scores, last_path: Path, last: Scores) -> str | None:
+def _why_better(earlier_path: Path, earlier: Scores, last_path: Path, last: Scores) -> str | None:
     """An evaluation outweighs training's returns, which include exploration and lag."""
-    rival_is_evaluated, last_is_evaluated = (
-        evaluation_score(each) is not None for each in (rival_path, last_path)
+    earlier_is_evaluated, last_is_evaluated = (
+        evaluation_score(each) is not None for each in (earlier_path, last_path)
     )
     # The latest evaluation speaks for the steps after it too, unless those have done better.
-    has_recovered = not last_is_evaluated and _is_above(last.training, rival.training)
+    has_recovered = not last_is_evaluated and _is_above(last.training, earlier.training)
     measures = []
-    if rival_is_evaluated and not has_recovered:
-        measures.append(("In evaluation", rival.evaluation, last.evaluation))
+    if earlier_is_evaluated and not has_recovered:
+        measures.append(("In evaluation", earlier.evaluation, last.evaluation))
     if not last_is_evaluated:
-        measures.append(("In training", rival.training, last.training))
+        measures.append(("In training", earlier.training, last.training))
     for name, theirs, ours in measures:
         if theirs and ours and theirs.is_clearly_above(ours):
             return f"{name} it scored {theirs.mean:.4g}, and the run ended at {ours.mean:.4g}."
@@ -234,14 +250,14 @@ def _still_better(shipped: Shipped, folder: Path, latest: Checkpoint) -> Selecti
         return None
     if _is_above(training, Scores.of(kept).training):
         return None
-    reason = f"It scored {played.score:.4g} when it last shipped, and nothing since has caught up."
+    reason = f"It scored {played.score:.4g} when it was chosen, and nothing since has caught up."
     kept = dataclasses.replace(kept, spec=latest.spec)
     return Selection(path, kept, shipped.actions, reason, latest.steps, (played,))
 
 
 def _measured_actions(checkpoint: Checkpoint, earlier: Shipped | None) -> ActionChoice:
     """Training measures the drawn action. Evaluation and the noise-free worker measure the best."""
-    if checkpoint.policy().form == "deterministic":
+    if not _can_draw(checkpoint):
         return "deterministic"
     if checkpoint.self_play:  # an opponent can exploit a policy that never varies
         return "sampled"
@@ -249,6 +265,10 @@ def _measured_actions(checkpoint: Checkpoint, earlier: Shipped | None) -> Action
     if best_action := scores.evaluation or scores.noise_free.recent:
         return "sampled" if _is_above(scores.training, best_action) else "deterministic"
     return earlier.actions if earlier else "sampled"
+
+
+def _can_draw(checkpoint: Checkpoint) -> bool:
+    return load_policy(checkpoint).form != "deterministic"
 
 
 def _result_of(played: Iterable[Played], checkpoint: str, actions: ActionChoice) -> Played | None:

@@ -5,7 +5,7 @@ import statistics
 from collections import Counter, deque
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 from torch import Tensor
@@ -17,8 +17,10 @@ from unity_rl.rollout.collector import Controller, Experience, TeamSplitter, beh
 from unity_rl.rollout.transitions import Episode
 from unity_rl.settings.algorithms import SelfPlaySettings
 
-if TYPE_CHECKING:
-    from unity_rl.runner.trainer import BehaviorTrainer
+# In a game of turns, the second team is heard from only once the first has moved.
+EXCHANGES_TO_FIND_TEAMS = 500
+# A game that has not ended in this many exchanges is taken to have no end.
+LONGEST_GAME = 20_000
 
 logger = logging.getLogger(__name__)
 
@@ -30,12 +32,16 @@ class Snapshot:
 
 
 class OpponentPool:
+    """One behaviour's snapshots, the one that it now plays against, and their Elo ratings."""
+
     def __init__(self, policy: Policy, settings: SelfPlaySettings, seed: list[int]) -> None:
         self.settings = settings
         self.elo = settings.initial_elo
         self.snapshots = deque([Snapshot(policy.flat_weights(), self.elo)], maxlen=settings.window)
-        self.turn: dict[str, int] = {}  # the league's, which is saved with each of its members
+        self.turn: dict[str, int] = {}  # that of SelfPlay, which is saved with every behaviour
         self.steps_in_turn = 0
+        # Games change the ratings even of a behaviour that takes no steps of its own.
+        self.has_unsaved_games = False
         self._policy = policy
         self._opponent = policy.replica().requires_grad_(False)
         self._playing: Snapshot | None = None  # or it is the latest weights
@@ -82,18 +88,15 @@ class OpponentPool:
     def state_dict(self) -> dict[str, Any]:
         return {
             "elo": self.elo,
-            "snapshots": [dict(vars(each)) for each in self.snapshots],
+            "snapshots": [{"weights": each.weights, "elo": each.elo} for each in self.snapshots],
             "turn": self.turn,
             "steps_in_turn": self.steps_in_turn,
             "steps_since_snapshot": self._steps_since_snapshot,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.elo, self.turn, self.steps_in_turn = (
-            state["elo"],
-            state["turn"],
-            state["steps_in_turn"],
-        )
+        self.elo = state["elo"]
+        self.turn, self.steps_in_turn = state["turn"], state["steps_in_turn"]
         self._steps_since_snapshot = state["steps_since_snapshot"]
         self.snapshots.clear()
         self.snapshots.extend(Snapshot(**each) for each in state["snapshots"])
@@ -106,24 +109,29 @@ def elo_change(rating: float, opponent: float, final_reward: float) -> float:
     return float(np.sign(final_reward) + 1) / 2 - expected
 
 
-# In a game of turns, the second team is heard from only once the first has moved.
-EXCHANGES_TO_FIND_TEAMS = 500
-# A game that has not ended in this many exchanges is taken to have no end.
-LONGEST_GAME = 20_000
+class Participant(Protocol):
+    """What self-play needs to know of a behaviour's trainer."""
+
+    opponents: OpponentPool | None
+
+    @property
+    def finished(self) -> bool: ...
 
 
 class SelfPlay:
+    """Rates the games, and decides which team learns."""
+
     def __init__(
         self,
-        sides: TeamSplitter,
+        splitter: TeamSplitter,
         workers: Workers,
-        learners: Mapping[str, "BehaviorTrainer"],
+        trainers: Mapping[str, Participant],
         noise_free_worker: int | None = None,
     ) -> None:
         self._noise_free_worker = noise_free_worker
-        self._sides = sides
+        self._splitter = splitter
         self._workers = workers
-        self._learners = learners
+        self._trainers = trainers
         self._turns = 0
         self._has_teams = self._has_postponed = False
         self._exchange = self._turn_began = 0.0
@@ -134,56 +142,56 @@ class SelfPlay:
         """Behaviours save at different times, so the latest turn is taken."""
         turns = filter(None, (state.get("turn") for state in states))
         if turn := max(turns, key=lambda each: each["number"], default=None):
-            self._turns, self._sides.chosen_team = turn["number"], turn["team"]
+            self._turns, self._splitter.chosen_team = turn["number"], turn["team"]
 
-    def referee(
+    def record_games(
         self, collected: Mapping[str, Experience], exchange: float
     ) -> dict[str, Experience]:
         """Returns what is to be learned from: nothing of the opponents, and nothing at all while
         the run may yet be refused for having none."""
-        ladders, self._exchange = self._ladders(), exchange
-        self._has_teams = self._has_teams or len(self._sides.teams) > 1
+        pools, self._exchange = self._opponent_pools(), exchange
+        self._has_teams = self._has_teams or len(self._splitter.teams) > 1
         if not self._has_teams:
-            if ladders and exchange > EXCHANGES_TO_FIND_TEAMS:
-                raise self._one_team(ladders)
-            return {} if ladders else dict(collected)
+            if pools and exchange > EXCHANGES_TO_FIND_TEAMS:
+                raise self._one_team(pools)
+            return {} if pools else dict(collected)
         for side, experience in collected.items():
             name = behavior_of(side)
             if side != name:
-                ladders[name].count_opponent_steps(experience.steps)
-            elif name in ladders and not self._learners[name].finished:
-                self._rate(ladders[name], experience.episodes)
-                ladders[name].count_own_steps(experience.steps)
+                pools[name].count_opponent_steps(experience.steps)
+            elif name in pools and not self._trainers[name].finished:
+                self._rate(pools[name], experience.episodes)
+                pools[name].count_own_steps(experience.steps)
                 self._games[name] += len(experience.scored)
                 self._agents[name] = experience.open_episodes
         return {name: each for name, each in collected.items() if name == behavior_of(name)}
 
     def change_team_if_due(self) -> bool:
-        """If it returns true, the players must be reset: no episode may have two masters."""
-        ladders, sides = self._ladders(), self._sides
+        """If it returns true, the players must be reset: no episode may span two turns."""
+        pools, splitter = self._opponent_pools(), self._splitter
         if not self._has_teams:
             return False
-        unfinished = [name for name in ladders if not self._learners[name].finished]
-        learning = {name: ladders[name] for name in unfinished if not sides.is_opponent_only(name)}
+        unfinished = [name for name in pools if not self._trainers[name].finished]
+        learning = {name: pools[name] for name in unfinished if not splitter.is_opponent_only(name)}
         is_due = (each.steps_in_turn >= each.settings.steps_per_turn for each in learning.values())
         if learning and not any(is_due):
             return False
-        current = sides.learning_team or 0
-        waiting = {team for name in unfinished for team in sides.teams_of(name)} - {current}
+        current = splitter.learning_team or 0
+        waiting = {team for name in unfinished for team in splitter.teams_of(name)} - {current}
         if not waiting or self._would_cut_every_game(learning):
             return False
-        team = sides.chosen_team = min(waiting, key=lambda team: (team < current, team))
+        team = splitter.chosen_team = min(waiting, key=lambda team: (team < current, team))
         self._games.clear()
         self._turn_began = self._exchange
         self._turns += 1
-        for ladder in ladders.values():
-            ladder.turn, ladder.steps_in_turn = {"number": self._turns, "team": team}, 0
-            ladder.swap()
+        for pool in pools.values():
+            pool.turn, pool.steps_in_turn = {"number": self._turns, "team": team}, 0
+            pool.swap()
         logger.info("Self-play: team %d learns now.", team)
         return True
 
-    def _ladders(self) -> dict[str, OpponentPool]:
-        return {name: each.ladder for name, each in self._learners.items() if each.ladder}
+    def _opponent_pools(self) -> dict[str, OpponentPool]:
+        return {name: each.opponents for name, each in self._trainers.items() if each.opponents}
 
     def _would_cut_every_game(self, learning: Iterable[str]) -> bool:
         """A change resets the players, so each agent first gets to see one game through."""
@@ -195,40 +203,42 @@ class SelfPlay:
             self._has_postponed = True
             logger.info(
                 "Self-play: self_play.team_change has passed, and the first games are not over. "
-                "Each team learns until they are."
+                "Each team learns until its agents have finished a game."
             )
         return True
 
-    def _rate(self, ladder: OpponentPool, episodes: list[Episode]) -> None:
+    def _rate(self, learning: OpponentPool, episodes: list[Episode]) -> None:
         games = [each for each in episodes if not (each.truncated or each.left_early)]
         games = [each for each in games if each.worker != self._noise_free_worker]
         if not games:
             return
-        own_team, teams_of = {self._sides.learning_team}, self._sides.teams_of
-        rivals = {name: each for name, each in self._ladders().items() if teams_of(name) - own_team}
+        own_team, teams_of = {self._splitter.learning_team}, self._splitter.teams_of
+        opposing = {
+            name: each for name, each in self._opponent_pools().items() if teams_of(name) - own_team
+        }
         # A win over its own present weights is a loss for them too, so it rates nothing.
         opponents = [
             each
-            for name, each in rivals.items()
-            if self._sides.is_opponent_only(name) or not each.plays_latest
+            for name, each in opposing.items()
+            if self._splitter.is_opponent_only(name) or not each.plays_latest
         ]
-        for name in rivals:  # one that rests has no steps to tell that it has something to save
-            self._learners[name].last_saved = None
+        for each in opposing.values():
+            each.has_unsaved_games = True
         for game in games if opponents else ():
-            theirs = statistics.fmean(each.opponent_elo for each in rivals.values())
-            change = elo_change(ladder.elo, theirs, game.final_reward)
-            ladder.elo += change
+            theirs = statistics.fmean(each.opponent_elo for each in opposing.values())
+            change = elo_change(learning.elo, theirs, game.final_reward)
+            learning.elo += change
             for opponent in opponents:
                 opponent.change_opponent_elo(-change / len(opponents))
 
     def _one_team(self, names: Iterable[str]) -> InputError:
         found = ", ".join(
-            f"'{name}' on team {' and '.join(map(str, sorted(self._sides.teams_of(name))))}"
+            f"'{name}' on team {' and '.join(map(str, sorted(self._splitter.teams_of(name))))}"
             for name in self._workers.specs
         )
         return InputError(
             f"self_play needs two teams, and is set for {', '.join(map(repr, names))}, of which "
-            f"only team {self._sides.learning_team} has appeared. The scene has {found}. Give the "
+            f"only team {self._splitter.learning_team} has appeared. The scene has {found}. Give the "
             "opponents another Team Id in their Behavior Parameters, and self_play if they are "
             "another behaviour; or remove self_play."
         )

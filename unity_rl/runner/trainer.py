@@ -1,8 +1,13 @@
-"""One behaviour's algorithm, with its counters, its scores and its saving."""
+"""One behaviour's part of the training loop, and the callbacks' interface to it.
+
+A trainer feeds its algorithm, keeps its scores, saves it, and stops it if it diverges. Logging and
+evaluation are left to callbacks.
+"""
 
 import contextlib
 import dataclasses
 import logging
+import math
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,12 +19,12 @@ from unity_rl.errors import DivergedError
 from unity_rl.rollout.collector import Controller, Experience
 from unity_rl.rollout.transitions import Episode, Transitions, group_returns
 from unity_rl.runner.curriculum import Curriculum
-from unity_rl.runner.reporting import Reporter
+from unity_rl.runner.metrics import Metrics, MetricsRecorder
 from unity_rl.runner.scores import TARGET_EPISODES, Score, Scores
 from unity_rl.runner.self_play import OpponentPool
 from unity_rl.settings.run import NOISE_FREE_WORKER, RunSettings
 from unity_rl.storage.checkpoints import Checkpoint
-from unity_rl.storage.events import EventLog
+from unity_rl.storage.events import SECONDS_TAG
 from unity_rl.storage.folder import INFERENCE, RunFolder
 from unity_rl.storage.ranking import checkpoint_name
 from unity_rl.storage.saving import ReplayFiles, Saver
@@ -27,6 +32,31 @@ from unity_rl.storage.saving import ReplayFiles, Saver
 logger = logging.getLogger(__name__)
 
 _RETRY_PAUSES = (0, 0.5, 2.5)  # seconds before each try at the last save
+
+
+class Callback:
+    """Hears what happens in a run. The methods are in the order of their first calls."""
+
+    def on_training_start(self) -> None:
+        """Before the first step."""
+
+    def on_behavior_start(self, trainer: "BehaviorTrainer") -> None:
+        """A behaviour has appeared in the scene, and has its trainer."""
+
+    def on_step(self, trainers: Mapping[str, "BehaviorTrainer"]) -> None:
+        """After each round of decisions, and the updates that followed from it."""
+
+    def on_metrics(self, trainer: "BehaviorTrainer", metrics: Metrics) -> None:
+        """Metrics are taken once, and every callback gets the same."""
+
+    def on_save(self, trainer: "BehaviorTrainer") -> None:
+        """A checkpoint has been handed to the thread that writes it."""
+
+    def on_training_end(self) -> None:
+        """However training ended: after the last saves, and before the models are exported."""
+
+    def on_behavior_end(self, trainer: "BehaviorTrainer") -> None:
+        """After the export, when the behaviour has no more metrics to give."""
 
 
 class BehaviorTrainer:
@@ -39,52 +69,60 @@ class BehaviorTrainer:
         settings: RunSettings,
         run: RunFolder,
         resumed: Checkpoint | None = None,
+        *,
+        resumed_path: Path | None = None,
         curriculum: Curriculum | None = None,
         game: str | None = None,
+        callback: Callback | None = None,
     ) -> None:
+        """``game`` is the fingerprint that tells one build from another."""
         self.name = name
         self.algorithm = algorithm
         self.spec = algorithm.context.spec
-        self.own = settings.for_behavior(name)
+        self.settings = settings.for_behavior(name)
         self.steps = self.episodes = 0
-        self.max_steps: int | None = self.own.max_steps
-        self.lines: list[str] = []  # for the console
+        self.max_steps: int | None = self.settings.max_steps
         self.scores = Scores()
+        self.metrics = MetricsRecorder(name, algorithm, settings)
+        self.is_resumed = resumed is not None
         self.awaits_outcomes = False  # of its last steps, which may end episodes
         self.evaluation_due = False
-        self.last_saved: Path | None = None  # if nothing has been learned since
-        self._settings = settings
+        self.folder = run.behavior(name)
+        if run.resumed and not self.learns:  # apart from training's curves
+            self.folder /= INFERENCE
+            self.folder.mkdir(exist_ok=True)
+        self._run_settings = settings
+        self._run = run
         self._curriculum = curriculum or Curriculum({})
         self._game = game
-        self._run = run
-        folder = run.behavior(name)
-        if run.resumed and not self.learns:  # apart from training's curves
-            folder /= INFERENCE
-            folder.mkdir(exist_ok=True)
+        self._callback = callback or Callback()
+        self._last_saved = resumed_path
         self._evaluated_at: int | None = None
+        self._has_logged = False
         self._started = self._saved_at = time.monotonic()
         if resumed:
-            self._restore(resumed, folder)
-        self._steps_before = self.steps  # the last exchange
+            self._restore(resumed)
         self.first_step = self.steps  # of this launch
+        self._steps_before = self.steps  # before the latest experience
         self._saved_steps, self._was_interim = self.steps, False
-        replay = algorithm.replay if isinstance(algorithm, OffPolicyAlgorithm) else None
-        saves_replay = self.own.save_replay and self.learns
-        self.saver = Saver(run, folder, self.own.keep_checkpoints, replay if saves_replay else None)
-        algorithm.learn_from_recordings()  # the saver must see it as new, and the ladder as done
-        self.ladder = None
-        if self.own.self_play:
-            seed = [algorithm.context.noise_seed, self.steps]
-            self.ladder = OpponentPool(algorithm.policy, self.own.self_play, seed)
-            if resumed and resumed.self_play:
-                self.ladder.load_state_dict(resumed.self_play)
 
+        replay = algorithm.replay if isinstance(algorithm, OffPolicyAlgorithm) else None
+        replay = replay if self.settings.save_replay and self.learns else None
+        self.saver = Saver(run, self.folder, self.settings.keep_checkpoints, replay)
+        # The saver must take what this adds to replay as new, and self-play must start from it.
+        algorithm.learn_from_recordings()
+        self.opponents: OpponentPool | None = None
+        if self.settings.self_play:
+            seed = [algorithm.context.noise_seed, self.steps]
+            self.opponents = OpponentPool(algorithm.policy, self.settings.self_play, seed)
+            if resumed and resumed.self_play:
+                self.opponents.load_state_dict(resumed.self_play)
         self._launched = time.monotonic()
-        first_step = self.steps + 1 if resumed else 0
-        self._events = EventLog(run, folder, first_step)
-        self.reporter = Reporter(
-            name, algorithm, self._events, first_step, settings, self._curriculum, self.ladder
-        )
+
+    @property
+    def last_saved(self) -> Path | None:
+        """The latest checkpoint, if nothing has changed since it was saved."""
+        return None if self.opponents and self.opponents.has_unsaved_games else self._last_saved
 
     @property
     def finished(self) -> bool:
@@ -113,23 +151,22 @@ class BehaviorTrainer:
         return pace * max(0, self.max_steps - self.steps)
 
     @property
-    def lessons(self) -> str:
-        return self._curriculum.describe()
-
-    @property
     def elo(self) -> float | None:
-        return self.ladder.elo if self.ladder else None
+        return self.opponents.elo if self.opponents else None
 
     @property
     def episode_limit(self) -> int | None:
         """For evaluations. Unity plays on after a cut, so cutting an episode that would end by
         itself scores only a part of it."""
-        return None if self.scores.ends_episodes else self._settings.max_episode_steps
+        return None if self.scores.ends_episodes else self._run_settings.max_episode_steps
 
     @property
     def solved(self) -> bool:
         """Only the last lesson is the task."""
-        target, evaluation_target = self.own.target_return, self.own.evaluation.target_return
+        target, evaluation_target = (
+            self.settings.target_return,
+            self.settings.evaluation.target_return,
+        )
         if (target is None and evaluation_target is None) or self._curriculum.pending:
             return False
         if evaluation_target is not None and self.scores.evaluations[-1:] >= [evaluation_target]:
@@ -138,11 +175,11 @@ class BehaviorTrainer:
 
     @property
     def has_levelled_off(self) -> bool:
-        patience = self.own.evaluation.patience
+        patience = self.settings.evaluation.patience
         if patience is None or len(scores := self.scores.evaluations) <= patience:
             return False
         gain = max(scores[-patience:]) - max(scores[:-patience])
-        is_level = gain <= self.own.evaluation.min_improvement
+        is_level = gain <= self.settings.evaluation.min_improvement
         return is_level and not self._curriculum.may_advance(self.name, max(scores[-patience:]))
 
     def unmet_targets(self) -> list[str]:
@@ -150,21 +187,23 @@ class BehaviorTrainer:
         if self.solved or not self.learns:
             return []
         count, measures = len(self.scores.own), {}
-        if (target := self.own.target_return) is not None:
+        if (target := self.settings.target_return) is not None:
             measure = "it has no mean return yet"
             if count:
                 mean = self.scores.mean_of_all
                 measure = f"its mean return over the last {count} episodes was {mean:.4g}, and "
                 is_enough = count == TARGET_EPISODES
                 measure += (
-                    f"of late {self.mean_return:.4g}"
+                    f"over the most recent ones {self.mean_return:.4g}"
                     if is_enough
-                    else f"it takes {TARGET_EPISODES}"
+                    else f"the target needs {TARGET_EPISODES} episodes"
                 )
             measures[f"target_return of {target:g}"] = measure
-        if (target := self.own.evaluation.target_return) is not None:
+        if (target := self.settings.evaluation.target_return) is not None:
             score = self.scores.evaluation
-            measure = f"its last evaluation scored {score.mean:.4g}" if score else "it has none yet"
+            measure = (
+                f"its last evaluation scored {score.mean:.4g}" if score else "it was not evaluated"
+            )
             measures[f"evaluation.target_return of {target:g}"] = measure
         lesson = " A target counts only in the last lesson." if self._curriculum.pending else ""
         return [
@@ -174,40 +213,46 @@ class BehaviorTrainer:
 
     def controller(self) -> Controller:
         controller = self.algorithm.controller()
-        if self.own.deterministic:
+        if self.settings.deterministic:
             return dataclasses.replace(controller, explore=False, noise=None)
         return controller
 
-    def reading_sensors(self, controller: Controller) -> Controller:
-        """In the order that this behaviour's networks were made for."""
+    def with_sensor_order(self, controller: Controller) -> Controller:
+        """Make it read the sensors in the order that this behaviour's networks were made for."""
         return dataclasses.replace(controller, sensor_places=self.spec.sensor_places)
 
     def learn(self, experience: Experience) -> None:
         if self.awaits_outcomes:
-            self.awaits_outcomes, self.last_saved = False, None
+            self.awaits_outcomes, self._last_saved = False, None
             self._add_episodes(experience)
             return
         self._steps_before = self.steps
         if self.finished:  # it goes on acting until the other behaviours finish
             return
-        self.last_saved = None
+        self._last_saved = None
         self.steps += experience.steps
         self.awaits_outcomes = self.progress >= 1
         self._add_episodes(experience)
         transitions = experience.transitions
-        if self._settings.noise_free_worker and self.algorithm.on_policy:
+        if self._run_settings.noise_free_worker and self.algorithm.on_policy:
             # Its actions were not drawn from the policy.
             transitions = transitions[transitions.workers != NOISE_FREE_WORKER]
-        self.reporter.add_transitions(transitions)
+        self.metrics.add_transitions(transitions)
         if experience.staleness is not None:
-            self.reporter.add_staleness(experience.staleness)
-        self._study(transitions)
+            self.metrics.add_staleness(experience.staleness)
+        self._update(transitions)
 
     def forgo_outcomes(self) -> None:
-        """Those of its last steps will never come."""
+        """Stop waiting for the outcomes of its last steps, which will never come."""
         if self.awaits_outcomes:
             self.awaits_outcomes = False
             self.log_and_save()
+
+    def pause(self) -> None:
+        """The Editor has left Play mode, and the scene may be edited before the next Play."""
+        self.awaits_outcomes = False
+        if not self.finished:
+            self.restart_scores()
 
     def restart_scores(self) -> None:
         """The game or its lesson has changed."""
@@ -215,16 +260,17 @@ class BehaviorTrainer:
         self._evaluated_at = None
 
     def log_and_save(self) -> None:
-        """Whatever the last ``learn`` has made due."""
+        """Do whatever the last ``learn`` has made due."""
         if self.awaits_outcomes:
             return
-        self._log()
+        if self._has_passed(self.settings.log_interval):
+            self._log(is_periodic=True)
         if not self.learns:
             return
         self.saver.keep_up()
-        if self._has_passed(self.own.evaluation.interval):
+        if self._has_passed(self.settings.evaluation.interval):
             self.evaluation_due = True  # which ends with a save
-        elif self._has_passed(self.own.checkpoint_interval) or (
+        elif self._has_passed(self.settings.checkpoint_interval) or (
             self.finished and self.steps > self._steps_before
         ):
             self.save()
@@ -233,7 +279,7 @@ class BehaviorTrainer:
         """Call after every exchange, since a behaviour can fall silent with steps unsaved."""
         if not self.learns or self.evaluation_due:
             return
-        is_time = time.monotonic() - self._saved_at >= self._settings.checkpoint_seconds
+        is_time = time.monotonic() - self._saved_at >= self._run_settings.checkpoint_seconds
         if self.saver.must_save_again():
             self.save(self._was_interim)
         elif is_time and self.steps > self._saved_steps:
@@ -258,72 +304,78 @@ class BehaviorTrainer:
         if score:
             self.scores.add_evaluation(score)
             self._evaluated_at = self.steps
-            self.reporter.write(self.steps, self._seconds, scalars)
+            self._log(scalars)
         self.save()
 
     def save(self, is_interim: bool = False) -> Path:
         """The file is written on a thread, for which ``saver.wait`` waits."""
-        if not self._settings.mlagents_logs:  # whose points are all a whole interval apart
-            self.reporter.write(self.steps, self._seconds)
+        if not self._run_settings.mlagents_logs:  # whose points are all a whole interval apart
+            self._log()
         algorithm, self._saved_at = self.algorithm, time.monotonic()
         checkpoint = Checkpoint(
             behavior=self.name,
             spec=self.spec,
-            settings=self.own.algorithm,
+            settings=self.settings.algorithm,
             steps=self.steps,
             episodes=self.episodes,
             algorithm=algorithm.state_dict(),
             seconds=self._seconds,
             random=algorithm.random_state(),
-            experience=algorithm.experience_state() if self.own.save_replay else None,
+            experience=algorithm.experience_state() if self.settings.save_replay else None,
             curriculum=self._curriculum.state_dict(),
-            self_play=self.ladder.state_dict() if self.ladder else {},
+            self_play=self.opponents.state_dict() if self.opponents else {},
             game=self._game,
             settings_files=dict(self._run.settings_files),
             **self.scores.checkpoint_fields(),
         )
-        if self.ladder:
-            name = checkpoint_name(self.steps, self.ladder.elo, "elo")
+        if self.opponents:
+            name = checkpoint_name(self.steps, self.opponents.elo, "elo")
         elif self._evaluated_at == self.steps:
             name = checkpoint_name(self.steps, self.scores.evaluations[-1], "eval")
         else:
             name = checkpoint_name(self.steps, self.mean_return, "return")
-        self.last_saved = self.saver.save(checkpoint, name, is_interim)
+        self._last_saved = self.saver.save(checkpoint, name, is_interim)
         self._saved_steps, self._was_interim = self.steps, is_interim
-        self._events.flush()
-        return self.last_saved
+        if self.opponents:
+            self.opponents.has_unsaved_games = False
+        self._callback.on_save(self)
+        return self._last_saved
 
     def close(self) -> None:
         """A run that is shorter than one interval still leaves a point."""
         self.saver.close()
         self.algorithm.release_experience()
-        if not self.reporter.has_written and self.steps < self.own.log_interval:
+        if not self._has_logged and self.steps < self.settings.log_interval:
             with contextlib.suppress(DivergedError):  # it is too late to stop for that
-                self.reporter.write(self.steps, self._seconds)
-        self._events.close()
+                self._log()
+        self._callback.on_behavior_end(self)
 
     def summary(self) -> dict[str, Any]:
-        elo = self.ladder.elo if self.ladder else None
-        return _summarize(self.steps, self.algorithm.updates, self.episodes, self.scores, elo)
+        return _summarize(self.steps, self.algorithm.updates, self.episodes, self.scores, self.elo)
 
     @property
     def _seconds(self) -> float:
         return time.monotonic() - self._started
 
-    def _study(self, transitions: Transitions) -> None:
+    def _update(self, transitions: Transitions) -> None:
         self.algorithm.observe(transitions)
         self.algorithm.update()
 
-    def _log(self) -> None:
-        if not self._has_passed(self.own.log_interval):
-            return
-        step = self.steps
-        if self._settings.mlagents_logs:
-            step -= step % self.own.log_interval
-            self.lines.append(
-                self.reporter.console_line(step, self._seconds, self.learns, self.seconds_left)
-            )
-        self.reporter.write(step, self._seconds)
+    def _log(self, more: Mapping[str, float] = {}, is_periodic: bool = False) -> None:
+        """Take the metrics for the callbacks. Raises ``DivergedError`` if a loss is not finite."""
+        step, learning = self.steps, self.algorithm.metrics()
+        if is_periodic and self._run_settings.mlagents_logs:
+            step -= step % self.settings.log_interval
+        lessons = self._curriculum.lessons.items()
+        scalars: dict[str, float] = {f"Environment/Lesson Number/{n}": each for n, each in lessons}
+        if self.opponents:
+            scalars["Self-play/ELO"] = self.opponents.elo
+        scalars |= {**learning, **more, SECONDS_TAG: self._seconds}
+        self._has_logged = True
+        self._callback.on_metrics(self, self.metrics.take(step, scalars, is_periodic))
+        for tag, value in learning.items():
+            if not math.isfinite(value):
+                raise DivergedError(self.name, f"'{tag}' is {value}")
 
     def _has_passed(self, interval: int | None) -> bool:
         return interval is not None and self.steps // interval > self._steps_before // interval
@@ -331,7 +383,10 @@ class BehaviorTrainer:
     def _add_episodes(self, experience: Experience) -> None:
         if not (experience.episodes or experience.scored):
             return
-        finished, scored = self._apart(experience.episodes), self._apart(experience.scored)
+        finished, scored = (
+            self._split_noise_free(experience.episodes),
+            self._split_noise_free(experience.scored),
+        )
         self.episodes += len(finished[0])
         was_cut = self.episode_limit
         self.scores.add(*scored, self.steps)
@@ -341,18 +396,19 @@ class BehaviorTrainer:
         returns = [each.total_reward for each in current]
         self._curriculum.add_returns(self.name, returns, group_returns(current))
         # mlagents-learn logs episodes as they finish, and its curves are compared with these.
-        self.reporter.add_episodes(*(finished if self._settings.mlagents_logs else scored))
+        self.metrics.add_episodes(*(finished if self._run_settings.mlagents_logs else scored))
 
-    def _apart(self, episodes: list[Episode]) -> tuple[list[Episode], list[Episode]]:
+    def _split_noise_free(self, episodes: list[Episode]) -> tuple[list[Episode], list[Episode]]:
         """Those of the workers that explore, and those of the noise-free one."""
-        calm = self._settings.noise_free_index
-        return [e for e in episodes if e.worker != calm], [e for e in episodes if e.worker == calm]
+        index = self._run_settings.noise_free_index
+        exploring = [each for each in episodes if each.worker != index]
+        return exploring, [each for each in episodes if each.worker == index]
 
-    def _restore(self, checkpoint: Checkpoint, folder: Path) -> None:
+    def _restore(self, checkpoint: Checkpoint) -> None:
         self.steps, self.episodes = checkpoint.steps, checkpoint.episodes
         self.scores = Scores.of(checkpoint)
         # Nothing tells whether the scene in the Editor is still the same.
-        is_same_game = checkpoint.game == self._game and self._settings.kind != "editor"
+        is_same_game = checkpoint.game == self._game and self._run_settings.kind != "editor"
         if not is_same_game:
             self._curriculum.forget_returns()
             self.scores.ends_episodes = False
@@ -370,11 +426,30 @@ class BehaviorTrainer:
         pairs = zip(checkpoint.spec.sensors, self.spec.sensors, strict=True)
         if algorithm.on_policy and any(old.dtype != new.dtype for old, new in pairs):
             experience = None  # an unfinished rollout, which is soon collected again
-        if lost := algorithm.load_experience(experience, ReplayFiles(folder).read):
+        if lost := algorithm.load_experience(experience, ReplayFiles(self.folder).read):
             logger.warning(
                 "%s steps of replay are missing or damaged in %s. The run goes on without them.",
-                *(f"{lost:,}", folder),
+                *(f"{lost:,}", self.folder),
             )
+
+
+class InferenceRunner(BehaviorTrainer):
+    """Plays a behaviour and logs its returns, without learning or saving."""
+
+    learns = False
+
+    @property
+    def solved(self) -> bool:
+        return False
+
+    def controller(self) -> Controller:
+        policy = self.algorithm.policy
+        return Controller(
+            policy, policy.form != "deterministic" and not self.settings.deterministic
+        )
+
+    def _update(self, transitions: Transitions) -> None:
+        pass
 
 
 def summarize_stored(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -387,18 +462,3 @@ def _summarize(
 ) -> dict[str, Any]:
     summary = {"steps": steps, "updates": updates, "episodes": episodes, **scores.summary()}
     return summary if elo is None else summary | {"elo": elo}
-
-
-class InferenceRunner(BehaviorTrainer):
-    learns = False
-
-    @property
-    def solved(self) -> bool:
-        return False
-
-    def controller(self) -> Controller:
-        policy = self.algorithm.policy
-        return Controller(policy, policy.form != "deterministic" and not self.own.deterministic)
-
-    def _study(self, transitions: Transitions) -> None:
-        pass

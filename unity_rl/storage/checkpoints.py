@@ -6,7 +6,7 @@ import logging
 import os
 import zipfile
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import IO, Any
 
@@ -15,10 +15,8 @@ import torch
 from pydantic import TypeAdapter, ValidationError
 from torch import Tensor
 
-from unity_rl.algorithms.registry import algorithm_type
 from unity_rl.errors import DamagedError, DivergedError, InputError, RunError, is_out_of_memory
 from unity_rl.files import refuse_wrong_file
-from unity_rl.models.policy import Policy
 from unity_rl.settings.algorithms import AlgorithmSettings, LearningSettings
 from unity_rl.settings.migration import migrate_algorithm
 from unity_rl.settings.private import conceal
@@ -33,52 +31,15 @@ logger = logging.getLogger(__name__)
 
 Parts = list[bytes | memoryview]  # a file's contents, end to end
 
-_MAPPED_FROM_BYTES = 32 * 1024**2
-
-
-class _PartWriter:
-    def __init__(self, unchanging: Iterable[Tensor]) -> None:
-        self.parts: Parts = []
-        arrays = (each.numpy().reshape(-1) for each in unchanging)
-        self._shared = {(each.ctypes.data, each.nbytes): each for each in arrays}
-
-    def write(self, data: memoryview) -> int:
-        """``data`` is good only during this call, so it is copied unless its owner is known."""
-        given = np.frombuffer(data, np.uint8)
-        owner = self._shared.get((given.ctypes.data, given.nbytes))
-        self.parts.append(bytes(data) if owner is None else owner.view(np.uint8).data)
-        return given.nbytes
-
-    def flush(self) -> None:
-        pass
-
-
-def archive_parts(contents: dict[str, Any], unchanging: Iterable[Tensor]) -> Parts:
-    """Those tensors of the contents that are ``unchanging`` are referred to, and not copied."""
-    writer: Any = _PartWriter(unchanging)
-    torch.save(contents, writer)
-    return writer.parts
-
-
-def read_archive(path: Path, file: IO[bytes], seldom_read: str) -> dict[str, Any]:
-    """In a large archive, the entry ``seldom_read`` stays on the disk until it is used."""
-    if zipfile.ZipFile(file).testzip():  # torch does not check the checksums that it writes
-        raise zipfile.BadZipFile("a checksum is wrong")
-    # Windows would not let a mapped file be pruned.
-    if os.name == "posix" and file.seek(0, os.SEEK_END) >= _MAPPED_FROM_BYTES:
-        with contextlib.suppress(RuntimeError, OSError):  # not every file system can map
-            mapped = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-            return {k: v if k == seldom_read else copy.deepcopy(v) for k, v in mapped.items()}
-    file.seek(0)
-    return torch.load(file, map_location="cpu", weights_only=True)
-
-
 FORMAT_VERSION = 5
 _FIRST_RELEASED_VERSION = 4
+_MAPPED_FROM_BYTES = 32 * 1024**2
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """The names of these fields are the keys in the file."""
+
     behavior: str
     spec: Spec
     settings: LearningSettings
@@ -95,22 +56,16 @@ class Checkpoint:
     group_returns: list[float] = field(default_factory=list)
     self_play: dict[str, Any] = field(default_factory=dict)
     # Format 4 has none of these.
-    scoring: dict[str, Any] = field(default_factory=dict)  # see runs.scores
+    scoring: dict[str, Any] = field(default_factory=dict)  # see runner.scores
     game: str | None = None  # its fingerprint
     settings_files: dict[str, str] = field(default_factory=dict)  # a copy of the run's
-
-    def policy(self) -> Policy:
-        with torch.random.fork_rng(devices=[]):
-            policy = algorithm_type(self.settings.name).make_policy(self.spec, self.settings)
-        policy.load_state_dict(self.algorithm["policy"])
-        return policy
 
 
 def serialize(checkpoint: Checkpoint) -> Parts:
     """Into memory: training can then go on, and torch reports a full disk as an internal error."""
     if not _is_finite(checkpoint.algorithm):
         raise DivergedError(checkpoint.behavior, "its weights are not finite")
-    contents = vars(checkpoint) | {
+    contents = {each.name: getattr(checkpoint, each.name) for each in fields(checkpoint)} | {
         "format_version": FORMAT_VERSION,
         "settings_version": SETTINGS_VERSION,
         "spec": checkpoint.spec.to_dict(),
@@ -160,7 +115,7 @@ def load_checkpoints(folders: Iterable[Path]) -> dict[Path, Checkpoint]:
     """The latest in each that is a behaviour's folder."""
     loaded = {}
     for folder in filter(ranked, folders):
-        path, checkpoint = load_first_sound(folder)
+        path, checkpoint = _load_latest_intact(folder)
         if is_folder_of(checkpoint.behavior, folder):
             loaded[path] = checkpoint
         else:
@@ -182,7 +137,7 @@ def copied_folders(run: Path) -> set[Path]:
     return copies
 
 
-def load_first_sound(folder: Path) -> tuple[Path, Checkpoint]:
+def _load_latest_intact(folder: Path) -> tuple[Path, Checkpoint]:
     problems = []
     for path in reversed(ranked(folder)):
         try:
@@ -197,6 +152,43 @@ def load_first_sound(folder: Path) -> tuple[Path, Checkpoint]:
         f"{' '.join(problems)} There is no other to fall back to. Restore one from a backup, or "
         "train afresh with another --run-id."
     )
+
+
+class _PartWriter:
+    def __init__(self, unchanging: Iterable[Tensor]) -> None:
+        self.parts: Parts = []
+        arrays = (each.numpy().reshape(-1) for each in unchanging)
+        self._shared = {(each.ctypes.data, each.nbytes): each for each in arrays}
+
+    def write(self, data: memoryview) -> int:
+        """``data`` is good only during this call, so it is copied unless its owner is known."""
+        given = np.frombuffer(data, np.uint8)
+        owner = self._shared.get((given.ctypes.data, given.nbytes))
+        self.parts.append(bytes(data) if owner is None else owner.view(np.uint8).data)
+        return given.nbytes
+
+    def flush(self) -> None:
+        pass
+
+
+def archive_parts(contents: dict[str, Any], unchanging: Iterable[Tensor]) -> Parts:
+    """Those tensors of the contents that are ``unchanging`` are referred to, and not copied."""
+    writer: Any = _PartWriter(unchanging)
+    torch.save(contents, writer)
+    return writer.parts
+
+
+def read_archive(path: Path, file: IO[bytes], seldom_read: str) -> dict[str, Any]:
+    """In a large archive, the entry ``seldom_read`` stays on the disk until it is used."""
+    if zipfile.ZipFile(file).testzip():  # torch does not check the checksums that it writes
+        raise zipfile.BadZipFile("a checksum is wrong")
+    # Windows would not let a mapped file be pruned.
+    if os.name == "posix" and file.seek(0, os.SEEK_END) >= _MAPPED_FROM_BYTES:
+        with contextlib.suppress(RuntimeError, OSError):  # not every file system can map
+            mapped = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+            return {k: v if k == seldom_read else copy.deepcopy(v) for k, v in mapped.items()}
+    file.seek(0)
+    return torch.load(file, map_location="cpu", weights_only=True)
 
 
 def _is_finite(value: Any) -> bool:

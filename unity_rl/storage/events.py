@@ -83,10 +83,8 @@ class EventLog:
             self._unwritten.clear()
             if self._path.suffix == PARTIAL and not self._run.is_replacing:
                 # Windows cannot rename a file that TensorBoard has open.
-                partial, self._path = (
-                    self._path,
-                    shutil.copyfile(self._path, self._path.with_suffix("")),
-                )
+                partial = self._path
+                self._path = shutil.copyfile(partial, partial.with_suffix(""))
                 with contextlib.suppress(OSError):
                     partial.unlink()
             self._is_failing = False

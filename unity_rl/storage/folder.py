@@ -61,9 +61,8 @@ class RunFolder:
         self.holds_earlier_run = False  # which stays as it is, until ``begin``
         self.settings_files: Mapping[str, str] = {}  # their text, by path in the run
         self._behavior_folders: dict[str, Path] = {}
-        self._replaced: list[Path] | None = (
-            None  # an earlier run's files, which go at the first save
-        )
+        # An earlier run's files, which go at the first save.
+        self._replaced: list[Path] | None = None
         self._sources: Collection[Path] = ()
         self._locks = contextlib.ExitStack()
         self._lock_file: os.stat_result | None = None
@@ -328,10 +327,8 @@ def is_run(folder: Path) -> bool:
         for model in (path for path in folder.iterdir() if path.suffix == ".onnx"):
             with contextlib.suppress(FileNotFoundError, NotADirectoryError):
                 list(model.with_suffix("").iterdir())
-        has_checkpoints, has_settings = (
-            holds_checkpoints(folder),
-            (folder / CONFIGURATION).is_file(),
-        )
+        has_checkpoints = holds_checkpoints(folder)
+        has_settings = (folder / CONFIGURATION).is_file()
     except OSError as error:
         raise InputError(
             f"Cannot read {error.filename}: {error.strerror}. Give your account access to it."

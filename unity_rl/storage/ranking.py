@@ -6,17 +6,50 @@ import os
 import re
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeGuard
 
 from pydantic import BaseModel, ValidationError
 
 from unity_rl.errors import InputError
 from unity_rl.storage.folder import CHECKPOINT_NAME, CHECKPOINT_PATTERN, DAMAGED, SHIPPED, replacing
 
+FORMAT_VERSION = 1  # of shipped.json
+
+ActionChoice = Literal["deterministic", "sampled"]  # its best action, or one drawn by chance
+
 logger = logging.getLogger(__name__)
 
-# Checkpoints' names, and what they tell without being opened: which is latest, and which
-# scored highest.
+
+class Played(BaseModel):
+    """One policy's result in a final evaluation."""
+
+    checkpoint: str  # its file's name
+    actions: ActionChoice
+    score: float
+    error: float  # the standard error of that mean
+    episodes: int
+    cut_at: int | None = None  # decisions, if any episode had not ended by then
+
+
+class Shipped(BaseModel):
+    """``shipped.json``: which checkpoint a behaviour's model was exported from, and why."""
+
+    format_version: int = FORMAT_VERSION
+    checkpoint: str
+    actions: ActionChoice
+    reason: str
+    last_step: int  # of the run at the time. Once there are later checkpoints, it is out of date.
+    spec: dict[str, Any]  # as the player last announced it
+    curriculum: dict[str, Any]  # the lessons in which the policies were played
+    played: list[Played]
+    is_final: bool = False  # whether the final evaluation played all that it meant to
+
+    def path_in(self, folder: Path) -> Path | None:
+        return next((path for path in ranked(folder) if path.name == self.checkpoint), None)
+
+
+class _Version(BaseModel):
+    format_version: int
 
 
 def checkpoint_name(steps: int, score: float | None, kind: str) -> str:
@@ -52,8 +85,8 @@ def highest_scoring(folder: Path, since: int) -> list[Path]:
     return [max(each, key=lambda path: float(_parts(path)["score"])) for each in by_kind if each]
 
 
-def by_their_name(path: Path) -> Path:
-    """Ours, for the name that mlagents-learn would have given it. Any other path is unchanged."""
+def from_mlagents_name(path: Path) -> Path:
+    """The checkpoint that mlagents-learn would have named so. Any other path is unchanged."""
     step = re.search(r"-(\d+)\.pt$", path.name)
     if os.path.exists(path) or not (step or path.name == "checkpoint.pt"):  # noqa: PTH110
         return path
@@ -88,45 +121,9 @@ def set_aside_later_than(sound: Path) -> None:
         path.replace(path.with_name(path.name + DAMAGED))
 
 
-def _parts(path: Path) -> re.Match[str]:
-    match = CHECKPOINT_NAME.fullmatch(path.name)
-    assert match, path
-    return match
-
-
-FORMAT_VERSION = 1
-
-ActionChoice = Literal["deterministic", "sampled"]  # its best action, or one drawn by chance
-
-
-class Played(BaseModel):
-    """One policy's result in a final evaluation."""
-
-    checkpoint: str  # its file's name
-    actions: ActionChoice
-    score: float
-    error: float  # the standard error of that mean
-    episodes: int
-    cut_at: int | None = None  # decisions, if any episode had not ended by then
-
-
-class Shipped(BaseModel):
-    format_version: int = FORMAT_VERSION
-    checkpoint: str
-    actions: ActionChoice
-    reason: str
-    last_step: int  # of the run at the time. Once there are later checkpoints, it is out of date.
-    spec: dict[str, Any]  # as the player last announced it
-    curriculum: dict[str, Any]  # the lessons in which the policies were played
-    played: list[Played]
-    is_final: bool = False  # whether the final evaluation played all that it meant to
-
-    def path_in(self, folder: Path) -> Path | None:
-        return next((path for path in ranked(folder) if path.name == self.checkpoint), None)
-
-
-class _Version(BaseModel):
-    format_version: int
+def is_current(shipped: Shipped | None, last_step: int) -> TypeGuard[Shipped]:
+    """Whether there is a record, and the behaviour has not trained since it was written."""
+    return shipped is not None and shipped.last_step == last_step
 
 
 def write_shipped(folder: Path, shipped: Shipped) -> None:
@@ -147,5 +144,13 @@ def read_shipped(folder: Path) -> Shipped | None:
     except FileNotFoundError:
         return None
     except (OSError, ValidationError):
-        logger.warning("%s is damaged, so the checkpoints' own scores choose the policy.", path)
+        logger.warning(
+            "%s is damaged, so the policy is chosen by the scores in the checkpoints.", path
+        )
         return None
+
+
+def _parts(path: Path) -> re.Match[str]:
+    match = CHECKPOINT_NAME.fullmatch(path.name)
+    assert match, path
+    return match

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from unity_rl.errors import InputError
-from unity_rl.settings.loading import LoadedConfig, read_stored_config, to_yaml
+from unity_rl.settings.loading import LoadedConfig, load_settings, read_stored_config, to_yaml
 from unity_rl.settings.private import conceal, remember_launch
 from unity_rl.settings.resuming import Record, parse_record
 from unity_rl.settings.run import RunSettings
@@ -47,6 +47,14 @@ def read_run_config(run: Path, defaults: Callable[[], dict[str, Any]] = dict) ->
         *(path, "the run's settings come" if copy else "the algorithm's settings come"),
     )
     return read_stored_config(path, copy or to_yaml(_rebuilt(latest, defaults())))
+
+
+def stored_settings(run: Path, copy: str | None = None) -> RunSettings | None:
+    """From the run's configuration, or a checkpoint's copy of it. None if it cannot be used."""
+    try:
+        return load_settings(read_stored_config(run / CONFIGURATION, copy))
+    except InputError:
+        return None
 
 
 def checkpoints_with_lost_config(run: Path) -> dict[Path, "Checkpoint"]:

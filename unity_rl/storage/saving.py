@@ -31,12 +31,20 @@ from unity_rl.storage.ranking import (
 
 logger = logging.getLogger(__name__)
 
-# Format 1 holds rewards after reward_clip and reward_scale. Its checkpoint says what those were.
+# Replay is written as it grows, so that no checkpoint has more than this left to copy.
+PART_BYTES = 16 * 1024**2
+RETRY_SECONDS = 5.0  # also how often the latest checkpoint is looked for
+GIVE_UP_SECONDS = 60.0
+
+# Format 1 of the replay files holds rewards after reward_clip and reward_scale. Its checkpoint
+# says what those were.
 FORMAT_VERSION = 2
 _NAME = re.compile(r"rows-(\d+)-(\d+)\.npz")
 
 
 class ReplayFiles:
+    """Replay on the disk: one file for each range of rows, which is never rewritten."""
+
     def __init__(self, behavior_folder: Path) -> None:
         self._folder = behavior_folder
 
@@ -78,12 +86,6 @@ class ReplayFiles:
         names = ((_NAME.fullmatch(path.name), path) for path in self._folder.glob(REPLAY_PATTERN))
         files = [(range(int(match[1]), int(match[2])), path) for match, path in names if match]
         return sorted(files, key=lambda file: file[0].start)
-
-
-# Replay is written as it grows, so that no checkpoint has more than this left to copy.
-PART_BYTES = 16 * 1024**2
-RETRY_SECONDS = 5.0  # also how often the latest checkpoint is looked for
-GIVE_UP_SECONDS = 60.0
 
 
 class Saver:

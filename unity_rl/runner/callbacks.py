@@ -1,0 +1,337 @@
+"""The callbacks of a run: TensorBoard, the console, and evaluation during training."""
+
+import contextlib
+import logging
+import sys
+import textwrap
+import time
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import cast
+
+import numpy as np
+from tqdm import tqdm
+from tqdm.contrib.logging import logging_redirect_tqdm
+
+from unity_rl.errors import PlayerError
+from unity_rl.files import printable
+from unity_rl.pools.base import EnvPool, Workers
+from unity_rl.pools.opening import open_pool
+from unity_rl.rollout.collector import Controller
+from unity_rl.rollout.transitions import Episode
+from unity_rl.runner.curriculum import Curriculum
+from unity_rl.runner.episodes import EpisodeRunner, beside_training, describe
+from unity_rl.runner.metrics import GROUP_RETURN_TAG, Metrics, Stopwatch
+from unity_rl.runner.scores import Score
+from unity_rl.runner.trainer import BehaviorTrainer, Callback
+from unity_rl.settings.loading import to_yaml
+from unity_rl.settings.private import conceal
+from unity_rl.settings.run import RunSettings, evaluation_seed
+from unity_rl.storage.events import EVALUATION_TAG, RETURN_TAG, SECONDS_TAG, EventLog
+from unity_rl.storage.folder import RunFolder
+from unity_rl.types import Spec
+from unity_rl.unity.side_channels import SideChannelRouter
+
+_BAR_SECONDS = 0.25
+_LINE_SECONDS = 10.0
+_BAR_FORMAT = "{desc} {percentage:3.0f}%|{bar}| {n:,}/{total:,}{postfix}"
+_ENDLESS_FORMAT = "{desc} {n:,}{postfix}"
+
+logger = logging.getLogger(__name__)
+
+
+class CallbackList(Callback):
+    """Passes each event to several callbacks, in their order."""
+
+    def __init__(self, *callbacks: Callback) -> None:
+        self._callbacks = callbacks
+
+    def on_training_start(self) -> None:
+        for callback in self._callbacks:
+            callback.on_training_start()
+
+    def on_behavior_start(self, trainer: BehaviorTrainer) -> None:
+        for callback in self._callbacks:
+            callback.on_behavior_start(trainer)
+
+    def on_step(self, trainers: Mapping[str, BehaviorTrainer]) -> None:
+        for callback in self._callbacks:
+            callback.on_step(trainers)
+
+    def on_metrics(self, trainer: BehaviorTrainer, metrics: Metrics) -> None:
+        for callback in self._callbacks:
+            callback.on_metrics(trainer, metrics)
+
+    def on_save(self, trainer: BehaviorTrainer) -> None:
+        for callback in self._callbacks:
+            callback.on_save(trainer)
+
+    def on_training_end(self) -> None:
+        with contextlib.ExitStack() as stack:  # each gets to clean up, even if another fails
+            for callback in reversed(self._callbacks):
+                stack.callback(callback.on_training_end)
+
+    def on_behavior_end(self, trainer: BehaviorTrainer) -> None:
+        for callback in self._callbacks:
+            callback.on_behavior_end(trainer)
+
+
+class TensorBoardCallback(Callback):
+    """Writes an event file in each behaviour's folder."""
+
+    def __init__(self, run: RunFolder) -> None:
+        self._run = run
+        self._logs: dict[str, EventLog] = {}
+
+    def on_behavior_start(self, trainer: BehaviorTrainer) -> None:
+        first_step = trainer.steps + 1 if trainer.is_resumed else 0
+        log = self._logs[trainer.name] = EventLog(self._run, trainer.folder, first_step)
+        lines = to_yaml(conceal(trainer.settings.algorithm.model_dump(mode="json")))
+        log.write_text(first_step, "Hyperparameters", textwrap.indent(lines, "    "))
+
+    def on_metrics(self, trainer: BehaviorTrainer, metrics: Metrics) -> None:
+        self._logs[trainer.name].write(metrics.step, metrics.scalars, metrics.histograms)
+
+    def on_save(self, trainer: BehaviorTrainer) -> None:
+        self._logs[trainer.name].flush()
+
+    def on_behavior_end(self, trainer: BehaviorTrainer) -> None:
+        self._logs.pop(trainer.name).close()
+
+
+class ProgressCallback(Callback):
+    """Shows each behaviour's progress: a bar on a terminal, and elsewhere a line now and then."""
+
+    def __init__(self, curriculum: Curriculum) -> None:
+        self._curriculum = curriculum
+        self._use_bars = sys.stdout.isatty()
+        self._trainers: Mapping[str, BehaviorTrainer] = {}
+        self._bars: dict[str, tqdm] = {}
+        self._marks: dict[str, tuple[float, int]] = {}  # the time and steps when last shown
+        self._rates: dict[str, float] = {}
+        self._now = self._next_time = 0.0
+        self._cleanup = contextlib.ExitStack()
+
+    def on_training_start(self) -> None:
+        root = logging.getLogger("unity_rl")
+        if self._use_bars and root.handlers:
+            self._cleanup.enter_context(logging_redirect_tqdm([root]))
+
+    def on_step(self, trainers: Mapping[str, BehaviorTrainer]) -> None:
+        self._trainers, self._now = trainers, time.monotonic()
+        if self._now >= self._next_time:
+            self._show()
+
+    def on_training_end(self) -> None:
+        self._show()
+        with contextlib.suppress(OSError):
+            self._cleanup.close()
+
+    def _show(self) -> None:
+        now = self._now
+        self._next_time = now + (_BAR_SECONDS if self._use_bars else _LINE_SECONDS)
+        for name, trainer in self._trainers.items():
+            then, steps_then = self._marks.get(name, (now, trainer.steps))
+            self._marks[name] = now, trainer.steps
+            if now > then and trainer.steps > steps_then:
+                show = self._update_bar if self._use_bars else self._print_line
+                with contextlib.suppress(OSError):  # a closed pipe is no reason to lose the run
+                    show(trainer, (trainer.steps - steps_then) / (now - then))
+
+    def _print_line(self, trainer: BehaviorTrainer, rate: float) -> None:
+        total = f" of {trainer.max_steps:,}" if trainer.max_steps else ""
+        line = f"{trainer.name}: step {trainer.steps:,}{total}, {self._status(trainer, rate)}"
+        print(printable(line), flush=True)
+
+    def _update_bar(self, trainer: BehaviorTrainer, rate: float) -> None:
+        name = trainer.name
+        if name not in self._bars:
+            self._bars[name] = tqdm(
+                desc=printable(name),
+                total=trainer.max_steps,
+                bar_format=_BAR_FORMAT if trainer.max_steps else _ENDLESS_FORMAT,
+                dynamic_ncols=True,
+                file=sys.stdout,
+            )
+            self._cleanup.callback(self._bars[name].close)
+        self._rates[name] = rate = 0.8 * self._rates.get(name, rate) + 0.2 * rate
+        self._bars[name].n = min(trainer.steps, trainer.max_steps or trainer.steps)
+        self._bars[name].set_postfix_str(printable(self._status(trainer, rate)))
+
+    def _status(self, trainer: BehaviorTrainer, rate: float) -> str:
+        """The most useful comes first, since a narrow terminal cuts off the end."""
+        left, score, elo = trainer.seconds_left, trainer.mean_return, trainer.elo
+        facts = [
+            "" if left is None else f"{tqdm.format_interval(left)} left",
+            "no mean return yet" if score is None else f"mean return {score:.2f}",
+            "" if elo is None else f"Elo {elo:.0f}",
+            self._curriculum.describe(),
+            f"{rate:,.0f} steps/s",
+        ]
+        return ", ".join(filter(None, facts))
+
+
+class MLAgentsProgressCallback(Callback):
+    """Prints the line of mlagents-learn, which scripts look for. Our additions follow its end."""
+
+    def __init__(self, curriculum: Curriculum) -> None:
+        self._curriculum = curriculum
+
+    def on_metrics(self, trainer: BehaviorTrainer, metrics: Metrics) -> None:
+        if not metrics.is_periodic:
+            return
+        parts = [f"[INFO] {trainer.name}", f"Step: {metrics.step}"]
+        parts.append(f"Time Elapsed: {metrics.scalars[SECONDS_TAG]:.3f} s")
+        if (returns := metrics.histograms.get(f"{RETURN_TAG}_hist")) is None:
+            parts.append("No episode was completed since last summary")
+        else:
+            parts.append(f"Mean Reward: {returns.mean():.3f}")
+            if GROUP_RETURN_TAG in metrics.scalars:
+                parts.append(f"Mean Group Reward: {metrics.scalars[GROUP_RETURN_TAG]:.3f}")
+            else:
+                parts.append(f"Std of Reward: {returns.std():.3f}")
+        parts.append("Training" if trainer.learns else "Not Training")
+        if trainer.elo is not None:
+            parts.append(f"ELO: {trainer.elo:.3f}")
+        if (left := trainer.seconds_left) is not None:
+            parts.append(f"Time Left: {tqdm.format_interval(left)}")
+        if lessons := self._curriculum.describe():
+            parts.append(f"Curriculum: {lessons}")
+        with contextlib.suppress(OSError):  # a closed pipe is no reason to lose the run
+            print(printable(". ".join(parts) + "."), flush=True)
+
+
+class EvalCallback(Callback):
+    """Scores the policies whose evaluation is due. It has a player of its own, so that training's
+    episodes go on. Only the Editor has to be shared."""
+
+    def __init__(
+        self,
+        settings: RunSettings,
+        training_pool: Workers,
+        reset_training: Callable[[], None],
+        log_folder: Path,
+        channels: SideChannelRouter,
+        curriculum: Curriculum,
+        stopwatch: Stopwatch,
+        check_stop: Callable[[], None],
+    ) -> None:
+        self._settings = settings
+        self._shares_pool = settings.kind == "editor"
+        self._pool = cast(EnvPool, training_pool) if self._shares_pool else None
+        self._reset_training = reset_training
+        self._log_folder = log_folder
+        self._channels = channels
+        self._curriculum = curriculum
+        self._stopwatch = stopwatch
+        self._check_stop = check_stop
+        self._failed_launches = 0
+
+    @property
+    def restarts(self) -> int:
+        return self._pool.restarts if self._pool and not self._shares_pool else 0
+
+    def on_training_start(self) -> None:
+        """A taken port is then reported at the start, and not hours into the run."""
+        if any(each.evaluation.interval for each in self._settings.every_behavior):
+            self._pool = self._pool or self._open()
+
+    def on_step(self, trainers: Mapping[str, BehaviorTrainer]) -> None:
+        if not any(trainer.evaluation_due for trainer in trainers.values()):
+            return
+        with self._stopwatch.timing("evaluation"):
+            try:
+                self._pool = self._pool or self._open()
+                self._pool.set_parameters(self._curriculum.samplers)
+                self._evaluate(self._pool, trainers)
+            except PlayerError as error:
+                # Training has shown that the build works, so a bad first launch gets another try.
+                self._failed_launches += 1
+                most = self._settings.max_restarts
+                is_hopeless = most is not None and self._failed_launches > most
+                if self._shares_pool or self.restarts or is_hopeless:
+                    raise
+                logger.warning("This evaluation is skipped, since its player failed. %s", error)
+                self._close()
+                self._pool = None
+                for trainer in trainers.values():
+                    if trainer.evaluation_due:
+                        trainer.record_evaluation(None)
+            if self._shares_pool:
+                self._reset_training()
+
+    def on_training_end(self) -> None:
+        self._close()
+
+    def _evaluate(self, pool: EnvPool, trainers: Mapping[str, BehaviorTrainer]) -> None:
+        """Behaviours that are not due play along."""
+        due = {
+            name: each.settings.evaluation for name, each in trainers.items() if each.evaluation_due
+        }
+        seed = evaluation_seed(self._settings.seed)
+
+        def choose(name: str, spec: Spec) -> Controller | None:
+            if name not in trainers:
+                return None
+            algorithm, settings = trainers[name].algorithm, trainers[name].settings.algorithm
+            controller = algorithm.evaluation_controller(algorithm.policy, settings, seed)
+            return trainers[name].with_sensor_order(controller)
+
+        counts = {name: each.episodes for name, each in due.items()}
+        limits = [each.max_episode_steps for each in due.values()]
+        limit = min([*limits, *filter(None, (trainers[name].episode_limit for name in due))])
+        runner = EpisodeRunner(pool, choose, counts, limit)
+        values: dict[str, list[np.ndarray]] = defaultdict(list)
+        for collected in runner.exchanges():
+            for name in collected.keys() & due.keys():
+                if len(seen := collected[name].transitions):
+                    estimate = trainers[name].algorithm.estimate_values
+                    if (estimates := estimate(seen.observations, seen.forbidden)) is not None:
+                        values[name].append(estimates)
+            self._check_stop()
+
+        played = runner.episodes()
+        for name in due:
+            if name in played:
+                value = np.concatenate(values[name]).mean() if values[name] else None
+                _record(trainers[name], played[name], value)
+            else:
+                logger.warning("No evaluation episode of '%s' finished, so it has no score.", name)
+                trainers[name].record_evaluation(None)
+
+    def _close(self) -> None:
+        if self._pool and not self._shares_pool:
+            self._pool.close()
+
+    def _open(self) -> EnvPool:
+        settings = self._settings
+        episodes = max(each.evaluation.episodes for each in settings.every_behavior)
+        settings = beside_training(settings, episodes, evaluation_seed(settings.seed))
+        return open_pool(settings, self._log_folder, self._check_stop, channels=self._channels)
+
+
+def _record(trainer: BehaviorTrainer, episodes: list[Episode], value: float | None) -> None:
+    scores = describe(episodes)
+    of_groups = scores.get("mean_group_return", 0)
+    score, best = scores["mean_return"] + of_groups, scores["max_return"] + of_groups
+    logger.info(
+        "Evaluated '%s' at step %s: mean return %.2f over %d episodes of %.0f steps on average. "
+        "The best evaluation so far scored %.2f.",
+        *(trainer.name, f"{trainer.steps:,}", score, len(episodes), scores["mean_length"]),
+        max([score, *trainer.scores.evaluations]),
+    )
+    trainer.record_evaluation(
+        Score(score, Score.of([e.total_reward + e.total_group_reward for e in episodes]).error),
+        {
+            EVALUATION_TAG: score,
+            "Evaluation/Best Return": best,
+            "Evaluation/Episode Length": scores["mean_length"],
+        }
+        | ({} if value is None else {"Evaluation/Mean Value": value}),
+    )
+    if trainer.has_levelled_off:
+        logger.info(
+            "'%s' has not improved in %d evaluations (evaluation.patience), so it stops learning.",
+            *(trainer.name, trainer.settings.evaluation.patience),
+        )
