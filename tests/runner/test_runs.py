@@ -3,6 +3,7 @@
 import json
 import pickle
 import signal
+import subprocess
 import sys
 from pathlib import Path
 
@@ -301,3 +302,22 @@ def test_training_leaves_the_callers_torch_as_it_was():
     train_pendulum(overrides=TINY | {"threads": 2})
     assert torch.equal(torch.get_rng_state(), before[0])
     assert torch.get_num_threads() == before[1]
+
+
+def test_players_are_launched_before_torch_is_imported():
+    """Each takes seconds to load, so a run's start depends on their doing that side by side."""
+    program = """
+import sys
+from unity_rl.cli.main import main
+
+def note(event, details):
+    if event == "subprocess.Popen" and "--mlagents-port" in str(details[1]):
+        print("torch at the launch:", "torch" in sys.modules)
+
+sys.addaudithook(note)
+main("train sac --env standin:maze --max-steps 8 --set final_evaluation_seconds=0".split())
+print("torch at the end:", "torch" in sys.modules)
+"""
+    output = subprocess.check_output([sys.executable, "-c", program], text=True)
+    assert "torch at the launch: False" in output
+    assert "torch at the end: True" in output

@@ -378,7 +378,7 @@ def test_a_forced_run_that_cannot_save_resumes_apart_from_the_earlier_one(run, m
     with monkeypatch.context() as patch, pytest.raises(RunError) as failure:
         patch.setattr(RunFolder, "write_checkpoint", raising(FULL))
         train_pendulum(force=True)
-    results = re.search(r'--resume --results-dir "(.+)"', str(failure.value))[1]
+    results = re.search(r'`resume=True` `results_dir="(.+)"`', str(failure.value))[1]
     summary = unity_rl.train("sac", resume=True, results_dir=results)
     assert (summary["behaviors"]["Pendulum-v1"]["steps"], steps_in(run / "Pendulum-v1")) == (
         100,

@@ -238,7 +238,7 @@ class SelfPlay:
         )
         return InputError(
             f"self_play needs two teams, and is set for {', '.join(map(repr, names))}, of which "
-            f"only team {self._splitter.learning_team} has appeared. The scene has {found}. Give the "
-            "opponents another Team Id in their Behavior Parameters, and self_play if they are "
-            "another behaviour; or remove self_play."
+            f"only team {self._splitter.learning_team} has appeared. The scene has {found}. Give "
+            "the opponents another Team Id in their Behavior Parameters, and self_play if they "
+            "are another behaviour; or remove self_play."
         )
