@@ -21,13 +21,17 @@ from unity_rl.settings.loading import (
     dotted,
     load_settings,
     read_config,
-    register,
-    registered_with_options,
     warn_of_unused,
 )
-from unity_rl.settings.mlagents.translating import Switches
+from unity_rl.settings.mlagents.reading import Switches
 from unity_rl.settings.private import LAUNCH_KEYS, remember_launch, without_references
-from unity_rl.settings.resolving import env_settings, evaluation_settings, take_epsilon
+from unity_rl.settings.resolving import (
+    env_settings,
+    evaluation_settings,
+    register,
+    registered_with_options,
+    take_epsilon,
+)
 from unity_rl.settings.resuming import NO_CONFIG, folder_to_resume, record_of, resumed_settings
 from unity_rl.settings.run import RaySettings, RunSettings
 from unity_rl.storage.folder import CONFIGURATION, existing_run, is_run

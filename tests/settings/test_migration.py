@@ -16,7 +16,7 @@ from unity_rl.settings import loading
 from unity_rl.settings.explaining import setting_paths
 from unity_rl.settings.loading import dotted, load_settings, presets, read_config
 from unity_rl.settings.migration import CHANGES, Added, Removed, Renamed, migrate
-from unity_rl.settings.mlagents import behaviors
+from unity_rl.settings.mlagents import translating
 from unity_rl.settings.resuming import changed_keys, log_changes, record_of, resumed_settings
 from unity_rl.settings.run import FORMAT_VERSION, RunSettings
 from unity_rl.storage.checkpoints import load_checkpoint
@@ -229,10 +229,10 @@ def test_a_changed_translation_is_no_edit_and_real_edits_apply(monkeypatch):
     start(write(THEIRS), {"engine.width": 5, "float_image_order": "chw"})
     assert read_record(RUN)["config"] == read_config("mine.yaml").document.data
 
-    ppo = behaviors._ppo
-    monkeypatch.setattr(behaviors, "_ATTENTION_SIZE", 32)
+    ppo = translating._ppo
+    monkeypatch.setattr(translating, "_ATTENTION_SIZE", 32)
     monkeypatch.setattr(
-        behaviors, "_ppo", lambda *given: ppo(*given) | {"clip": 2 * given[1].epsilon}
+        translating, "_ppo", lambda *given: ppo(*given) | {"clip": 2 * given[1].epsilon}
     )
     assert resume("mine.yaml") == {"engine.width": 84}  # flags lapse, as with that tool
     assert resume(write(THEIRS + "  B: {}")) == {}  # it inherits all that it had
@@ -255,7 +255,7 @@ def test_their_file_finds_its_recording_in_a_project_that_has_moved():
 
 def test_a_released_run_of_their_file_keeps_its_meaning_and_takes_edits(monkeypatch):
     shutil.copytree(STORED / "mlagents", RUN)
-    monkeypatch.setattr(behaviors, "_ATTENTION_SIZE", 32)
+    monkeypatch.setattr(translating, "_ATTENTION_SIZE", 32)
     text = (STORED / "mlagents.yaml").read_text().replace("0.0005", "0.001")
     rates = {"algorithm.learning_rate": 0.001, "algorithm.critic_learning_rate": 0.001}
     assert resume(write(text)) == rates

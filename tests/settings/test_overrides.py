@@ -1,6 +1,7 @@
 """What the user types reaches the setting and the behaviour that it is meant for."""
 
 import random
+from pathlib import Path
 
 import gymnasium
 import numpy as np
@@ -138,6 +139,34 @@ def test_a_fault_that_behaviours_inherit_is_reported_once():
         with_flags(MIXED, "algorithm.gamma=2", "per_behavior.Same.max_steps=0")
     keys = [line.split("'")[1] for line in str(raised.value).splitlines()]
     assert keys == ["algorithm.gamma", "per_behavior.Same.max_steps"]
+
+
+@pytest.mark.parametrize(
+    ("file", "flag", "opening"),
+    [
+        (
+            "ppo",
+            "algorithm.batch_size=4096",
+            "--set algorithm.batch_size=4096 (with the preset 'ppo')",
+        ),
+        ("sac", "algorithm.name=ppo", "--set algorithm.name=ppo (with the preset 'sac')"),
+        ("sac", "algorithm.name=ppx", "--set algorithm.name=ppx (with the preset 'sac')"),
+        ("sac", "algorithm.noise.sigma=1", "--set algorithm.noise.sigma=1 (with the preset 'sac')"),
+        (
+            "algorithm: {name: ppo}",
+            "algorithm.rollout_size=8",
+            "--set algorithm.rollout_size=8 (with mine.yaml)",
+        ),
+        ("algorithm: {replay_size: 8}", "algorithm.gamma=0.5", "mine.yaml, line 1"),
+        ("algorithm:\n  gama: 1", "algorithm.name=ppo", "mine.yaml, line 2"),
+    ],
+)
+def test_a_problem_is_blamed_on_the_flag_or_the_line_that_caused_it(file, flag, opening):
+    if ":" in file:
+        Path("mine.yaml").write_text(file)
+    with pytest.raises(InputError) as raised:
+        with_flags("mine.yaml" if ":" in file else file, flag)
+    assert {line.partition(": ")[0] for line in str(raised.value).splitlines()} == {opening}
 
 
 @pytest.mark.parametrize(

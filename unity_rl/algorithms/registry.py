@@ -19,7 +19,7 @@ from unity_rl.models.policy import Policy, make_clipped_policy
 from unity_rl.rollout.collector import Controller
 from unity_rl.rollout.transitions import Transitions
 from unity_rl.settings.algorithms import CustomSettings
-from unity_rl.settings.loading import registered_with_options
+from unity_rl.settings.resolving import registered_with_options
 from unity_rl.types import Spec
 
 

@@ -2,18 +2,29 @@
 
 import difflib
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any, Literal, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from unity_rl.settings.algorithms import REGISTERED, SETTINGS_OF, CustomSettings
+from unity_rl.settings.migration import migrate
 from unity_rl.settings.run import BehaviorSettings
-from unity_rl.settings.yaml_text import KeyPath
+from unity_rl.settings.yaml_text import Document, KeyPath
 
 MOST_PROBLEMS = 10
 _SECTIONS = SETTINGS_OF | {"custom": CustomSettings}
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where the validated data came from."""
+
+    source: str  # what to call the config
+    document: Document
+    overrides: Mapping[str, Any]
 
 
 def setting_paths(
@@ -54,9 +65,9 @@ def nearest(word: str, choices: Iterable[str]) -> str:
     return max(choices, key=lambda choice: _likeness(word, choice))
 
 
-def explain(error: ValidationError, model: type[BaseModel], where: Callable[[KeyPath], str]) -> str:
-    """One line per problem. ``where`` names the origin of a key, such as a file and line."""
-    lines = []
+def explain(error: ValidationError, model: type[BaseModel], origin: Origin) -> str:
+    """One line per problem, which opens with the line or the override that caused it."""
+    lines, of_the_config = [], _faults_of(model, origin.document.data)
     for problem in _without_inherited(error.errors())[:MOST_PROBLEMS]:
         parts = list(map(str, problem["loc"]))
         if problem["loc"] and isinstance(problem["loc"][-1], int):  # a value in a list
@@ -65,28 +76,73 @@ def explain(error: ValidationError, model: type[BaseModel], where: Callable[[Key
         index = parts.index("algorithm") + 1 if "algorithm" in parts[:-1] else None
         algorithm = parts.pop(index) if index and parts[index] in _SECTIONS else None
         path = tuple(parts)
+        where = _blame(origin, path, problem, _fault(problem) in of_the_config)
         if problem["type"] == "extra_forbidden":
-            lines.append(where(path) + _describe_unknown(path, model, algorithm))
+            lines.append(where + _describe_unknown(path, model, algorithm, origin))
         else:
-            lines.append(where(path) + describe_value(problem, ".".join(path)))
+            lines.append(where + describe_value(problem, ".".join(path)))
     return "\n".join(lines)
+
+
+def _blame(origin: Origin, path: KeyPath, problem: ErrorDetails, is_in_config: bool) -> str:
+    """``is_in_config`` says that the config has this problem without the overrides too."""
+    key = ".".join(path)
+    if not path or any(_is_within(key, each) for each in origin.overrides):
+        return ""  # the problem's own words name the override
+    # An override that names no behaviour reaches them all.
+    sections = [key, ".".join(path[2:])] if path[0] == "per_behavior" else [key]
+    suspects = [
+        each
+        for each in origin.overrides
+        if any(not section or _is_within(each, section) for section in sections)
+    ]
+    if not suspects and problem["type"] == "extra_forbidden" and "algorithm" in path:
+        suspects = [each for each in origin.overrides if each.endswith("algorithm.name")]
+    if is_in_config or not suspects:
+        line = origin.document.line_of(path)
+        return f"{origin.source}, line {line}: " if line else ""
+    named = [each for each in suspects if each.rpartition(".")[2] in problem["msg"]]
+    flags = " ".join(
+        f"--set {each}={_as_typed(origin.overrides[each])}" for each in named or suspects
+    )
+    config = "the config" if origin.source in ("", "config") else origin.source
+    return f"{flags} (with {config}): "
+
+
+def _is_within(key: str, section: str) -> bool:
+    return f"{key}.".startswith(f"{section}.")
+
+
+def _as_typed(value: Any) -> str:
+    return "null" if value is None else str(value)[:100]
+
+
+def _fault(problem: ErrorDetails) -> tuple[Any, ...]:
+    """What makes two problems the same one, whichever behaviour has them."""
+    return problem["loc"][-1:], problem["msg"]
+
+
+def _faults_of(model: type[BaseModel], config: Mapping[str, Any]) -> set[tuple[Any, ...]]:
+    try:
+        model.model_validate(migrate(config))
+    except ValidationError as error:
+        return set(map(_fault, error.errors()))
+    return set()
 
 
 def _without_inherited(problems: list[ErrorDetails]) -> list[ErrorDetails]:
     """Every behaviour repeats a fault in the run's own settings."""
-
-    def fault(problem: ErrorDetails) -> tuple[Any, ...]:
-        return problem["loc"][-1:], problem["msg"]
-
-    shared = {fault(each) for each in problems if each["loc"][:1] != ("per_behavior",)}
+    shared = {_fault(each) for each in problems if each["loc"][:1] != ("per_behavior",)}
     return [
         each
         for each in problems
-        if each["loc"][:1] != ("per_behavior",) or fault(each) not in shared
+        if each["loc"][:1] != ("per_behavior",) or _fault(each) not in shared
     ]
 
 
-def _describe_unknown(path: KeyPath, model: type[BaseModel], algorithm: str | None) -> str:
+def _describe_unknown(
+    path: KeyPath, model: type[BaseModel], algorithm: str | None, origin: Origin
+) -> str:
     key = ".".join(path)[:100]
     if path[0] == "environment_parameters" and len(path) > 1:
         sibling = nearest(path[-1], keys_beside(model, path))
@@ -95,7 +151,10 @@ def _describe_unknown(path: KeyPath, model: type[BaseModel], algorithm: str | No
     if path[0] == "per_behavior" and len(path) > 2:
         prefix, path, model = path[:2], path[2:], BehaviorSettings
     if owners := [name for name in SETTINGS_OF if path in setting_paths(model, [name])]:
-        return f"'{key}' is no setting of {algorithm}, only of {', '.join(owners)}. Remove it."
+        advice, chosen = "Remove it.", algorithm if algorithm in SETTINGS_OF else "this algorithm"
+        if "algorithm.name" in origin.overrides and algorithm in SETTINGS_OF:
+            advice = f"Remove it, or start from the preset '{algorithm}'."
+        return f"'{key}' is not a setting of {chosen}, only of {', '.join(owners)}. {advice}"
     # The last name decides, so a key in the wrong section finds its home; near ties go to the
     # section that it was written in.
     match = max(

@@ -1,68 +1,46 @@
-"""From a preset, a file or a mapping, plus overrides, to validated settings."""
+"""From a preset, a file or a mapping, plus overrides, to validated settings.
 
-import inspect
+``load_settings`` holds the whole way. An override is a flag, a ``--set`` or an argument of a Python
+function, and goes by its dotted key. What depends on the scene comes later, in resolving.py.
+"""
+
+import difflib
 import logging
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from importlib import resources
 from pathlib import Path
 from typing import Any, TypeVar
 
 import yaml
-from pydantic import TypeAdapter, ValidationError
+from pydantic import ValidationError
 
 from unity_rl.errors import InputError
 from unity_rl.files import user_path
-from unity_rl.settings.algorithms import REGISTERED, SETTINGS_OF, CustomSettings
-from unity_rl.settings.explaining import describe_value, explain, nearest
-from unity_rl.settings.migration import migrate, stated_version
-from unity_rl.settings.mlagents.translating import Switches, TheirFile, is_theirs
-from unity_rl.settings.overrides import apply_overrides
+from unity_rl.settings.algorithms import SETTINGS_OF, algorithm_name
+from unity_rl.settings.explaining import Origin, explain, is_typo, nearest, setting_paths
+from unity_rl.settings.migration import migrate, stated_version, with_present_names
+from unity_rl.settings.mlagents.reading import (
+    MLAgentsFile,
+    Switches,
+    is_mlagents_file,
+    read_mlagents_file,
+)
+from unity_rl.settings.mlagents.translating import as_mlagents_flags, override_in_file, translate
+from unity_rl.settings.parameters import Parameter, SamplerParameters
 from unity_rl.settings.private import reveal, without_network_paths
-from unity_rl.settings.run import FORMAT_VERSION, EnvSettings, RunSettings
-from unity_rl.settings.yaml_text import Document, KeyPath, parse_yaml, read_yaml
+from unity_rl.settings.run import (
+    FORMAT_VERSION,
+    OFF_BY_DEFAULT,
+    BehaviorSettings,
+    EnvSettings,
+    RunSettings,
+)
+from unity_rl.settings.yaml_text import Document, KeyPath, assign, parse_yaml, read_yaml, section_at
 
 logger = logging.getLogger(__name__)
-
-_METHODS = ("learn", "state_dict", "load_state_dict")
-_KINDS: dict[type, Any] = {bool: bool, int: int | float, float: float}
-
-
-def register(name: str, algorithm: type) -> None:
-    if not isinstance(name, str) or not name or name in SETTINGS_OF:
-        raise InputError(f"An algorithm needs a name of its own, and {name!r} is none.")
-    if missing := [each for each in _METHODS if not callable(getattr(algorithm, each, None))]:
-        raise InputError(f"The algorithm '{name}' needs the methods {', '.join(missing)}.")
-    REGISTERED[name] = algorithm
-
-
-def registered_with_options(settings: CustomSettings) -> tuple[Callable[..., Any], dict[str, Any]]:
-    """Values from a file are text, so each is given the type of its argument's default."""
-    if settings.name not in REGISTERED:
-        raise InputError(
-            f"There is no algorithm '{settings.name}'. To train with one of your own, call "
-            "unity_rl.register_algorithm before unity_rl.train."
-        )
-    algorithm = REGISTERED[settings.name]
-    signature = inspect.signature(algorithm)
-    try:
-        signature.bind("policy", **settings.options)
-    except TypeError as error:
-        names = ", ".join(list(signature.parameters)[1:]) or "none"
-        raise InputError(f"algorithm.options: {error}. There are: {names}.") from error
-    options: dict[str, Any] = dict(settings.options)
-    for name in options.keys() & signature.parameters.keys():
-        kind = _KINDS.get(type(signature.parameters[name].default))
-        try:
-            if kind and isinstance(options[name], str):
-                options[name] = TypeAdapter(kind).validate_python(options[name])
-        except ValidationError as error:
-            key = f"algorithm.options.{name}"
-            raise InputError(describe_value(error.errors()[-1], key)) from error
-    return algorithm, options
-
 
 Config = str | os.PathLike[str] | Mapping[str, Any]
 Settings = TypeVar("Settings", bound=EnvSettings)
@@ -75,13 +53,13 @@ class LoadedConfig:
     source: str  # what to call it in messages
     document: Document
     path: Path | None = None
-    theirs: TheirFile | None = None  # if it was written for mlagents-learn
+    mlagents_file: MLAgentsFile | None = None  # if it was written for mlagents-learn
     is_preset: bool = False  # given by its name
     as_stored: Mapping[str, Any] = field(default_factory=dict)  # with its private references
 
     @property
     def switches(self) -> Switches | None:
-        return self.theirs.switches if self.theirs else None
+        return self.mlagents_file.switches if self.mlagents_file else None
 
     @property
     def default_run_id(self) -> str:
@@ -89,33 +67,58 @@ class LoadedConfig:
         return re.sub(r'[\x00-\x1f\\:*?"<>|]', "_", stem)[:50].strip(". ") or "run"
 
 
-def presets() -> dict[str, Path]:
-    folder = Path(str(resources.files("unity_rl.configs")))
-    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
-
-
 def load_settings(
     config: Config | LoadedConfig, overrides: Mapping[str, Any] | None = None
 ) -> RunSettings:
     """``overrides`` maps dotted keys to values, and beats the config."""
-    given = config if isinstance(config, LoadedConfig) else read_config(config)
-    document, changes = given.document, dotted((overrides or {}).items())
-    if given.theirs:
-        document, changes = given.theirs.translate(changes)
-    settings = validate(RunSettings, document, changes, given.source)
+    overrides = dotted((overrides or {}).items())
+
+    # 1. Read. An old file of mlagents-learn's gets that tool's present layout here.
+    config = config if isinstance(config, LoadedConfig) else read_config(config)
+
+    if (file := config.mlagents_file) is None:
+        # 2. Migrate the names of an earlier format of ours.
+        data = with_present_names(config.document.data, warn=True)
+        document = replace(config.document, data=data)
+    else:
+        # 3. Override in the file's own names, so that all that follows from such a key changes too.
+        edited = override_in_file(file, {_key_path(key): each for key, each in overrides.items()})
+        # 4. Translate.
+        try:
+            document = translate(edited)
+        except InputError:
+            # If the file is at fault, this says so. If an override is, validation will, in the
+            # words that the user typed.
+            document = translate(file)
+        overrides = as_mlagents_flags(file, document.data, overrides)
+
+    # 5. Override in our names.
+    data = _overridden(document.data, overrides)
+
+    # 6. Validate.
+    settings = _validate(RunSettings, data, Origin(config.source, document, overrides))
     if settings.format_version > FORMAT_VERSION:
-        raise newer_format(given.source, settings.format_version)
+        raise newer_format(config.source, settings.format_version)
     return settings
+
+
+def settings_from(
+    model: type[Settings], data: dict[str, Any], overrides: Mapping[str, Any]
+) -> Settings:
+    """The last two steps of ``load_settings``, for data that comes from other settings."""
+    overrides = dotted(overrides.items())
+    return _validate(model, _overridden(data, overrides), Origin("", Document(data, {}), overrides))
 
 
 def read_config(config: Config) -> LoadedConfig:
     if isinstance(config, Mapping):
-        return _as_given("config", Document(dict(config), {}), None)
+        return _loaded("config", Document(dict(config), {}), None)
     path = user_path(config)
     if os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises on names that are too long)
-        return _as_given(str(path), read_yaml(path), path)
+        return _loaded(str(path), read_yaml(path), path)
     path = _find_preset(os.fspath(config))
-    return replace(_as_given(str(path), read_yaml(path), path), is_preset=True)
+    document = replace(read_yaml(path), lines={})  # the user cannot edit a preset's lines
+    return replace(_loaded(f"the preset '{path.stem}'", document, path), is_preset=True)
 
 
 def read_stored_config(path: Path, text: str | None = None) -> LoadedConfig:
@@ -124,14 +127,19 @@ def read_stored_config(path: Path, text: str | None = None) -> LoadedConfig:
     Its ``env`` and ``env_args`` must go through ``trusted_launch`` before they are used.
     """
     document = read_yaml(path) if text is None else parse_yaml(text, str(path))
-    if isinstance(document.data, dict) and is_theirs(document.data):
+    if isinstance(document.data, dict) and is_mlagents_file(document.data):
         raise InputError(
             f"{path.parent} was made by mlagents-learn, whose checkpoints unity-rl cannot load. "
             "Train under another --run-id. 'unity-rl eval' can play the .onnx files there."
         )
-    given = _as_given(str(path), document, path)
+    config = _loaded(str(path), document, path)
     data = migrate(reveal(without_network_paths(document.data)))
-    return replace(given, document=replace(document, data=data))
+    return replace(config, document=replace(document, data=data))
+
+
+def presets() -> dict[str, Path]:
+    folder = Path(str(resources.files("unity_rl.configs")))
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
 
 
 def dotted(overrides: Iterable[tuple[str, Any]]) -> dict[str, Any]:
@@ -143,23 +151,6 @@ def dotted(overrides: Iterable[tuple[str, Any]]) -> dict[str, Any]:
         else:
             flat[key] = value
     return flat
-
-
-def validate(
-    model: type[Settings], document: Document, overrides: Mapping[str, Any], source: str = ""
-) -> Settings:
-    data = _copied(document.data)
-    apply_overrides(data, dotted(overrides.items()))
-
-    def where(path: KeyPath) -> str:
-        overridden = any(f"{'.'.join(path)}.".startswith(f"{key}.") for key in overrides)
-        line = None if overridden else document.line_of(path)
-        return f"{source}, line {line}: " if line else ""
-
-    try:
-        return model.model_validate(migrate(data, warn=True))
-    except ValidationError as error:
-        raise InputError(explain(error, model, where)) from error
 
 
 def parse_assignment(assignment: str) -> tuple[str, Any]:
@@ -194,11 +185,6 @@ def newer_format(source: str, version: int, newest: int = FORMAT_VERSION) -> Inp
     )
 
 
-def _copied(data: Any) -> Any:
-    """Unlike ``deepcopy``, it parts sections that are one object, so that each can be changed."""
-    return {key: _copied(each) for key, each in data.items()} if isinstance(data, Mapping) else data
-
-
 def _find_preset(name: str) -> Path:
     known = presets()
     if name.lower() in known:
@@ -209,17 +195,133 @@ def _find_preset(name: str) -> Path:
     )
 
 
-def _as_given(source: str, document: Document, path: Path | None) -> LoadedConfig:
+def _loaded(source: str, document: Document, path: Path | None) -> LoadedConfig:
     if not isinstance(document.data, dict):
         raise InputError(
             f"{source} holds no settings. Write them as 'key: value' lines; "
             "'unity-rl check sac' prints a complete example."
         )
     as_stored, document = document.data, replace(document, data=reveal(document.data))
-    if is_theirs(document.data):
-        return LoadedConfig(source, document, path, TheirFile(document, source))
+    if is_mlagents_file(document.data):
+        return LoadedConfig(source, document, path, read_mlagents_file(document, source))
     document.refuse_repeats(source)
     # Checked ahead of the keys, because a newer format is likely to have unknown ones.
     if (version := stated_version(document.data) or 0) > FORMAT_VERSION:
         raise newer_format(source, version)
     return LoadedConfig(source, document, path, as_stored=as_stored)
+
+
+def _validate(model: type[Settings], data: dict[str, Any], origin: Origin) -> Settings:
+    # What an earlier format lacks depends on the algorithm and on env, which overrides can change.
+    # So it is filled in only now.
+    try:
+        return model.model_validate(migrate(data, warn=True))
+    except ValidationError as error:
+        raise InputError(explain(error, model, origin)) from error
+
+
+def _overridden(config: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Each beats the config for every behaviour, unless another override names that behaviour."""
+    data = _copied(config)
+    values = {_path_in(data, key): value for key, value in overrides.items()}
+    given = [path[1] for path in values if path[0] == "environment_parameters" and path[1:]]
+    _refuse_misspelt_parameters(given, section_at(data, ["environment_parameters"]))
+    for path, value in values.items():
+        assign(data, path, value)
+    for name, own in section_at(data, ["per_behavior"]).items():
+        named = [path[2:] for path in values if path[:2] == ("per_behavior", name) and path[2:]]
+        # The algorithm comes first, since it decides which other settings there are.
+        for path in sorted(values, key=lambda each: each != ("algorithm", "name")):
+            is_shadowed = any(path[: len(each)] == each[: len(path)] for each in named)
+            is_shared = path[0] in BehaviorSettings.model_fields and isinstance(own, dict)
+            if is_shared and not is_shadowed and _must_assign(data, name, path):
+                assign(own, path, values[path])
+    return data
+
+
+def _copied(data: Any) -> Any:
+    """Unlike ``deepcopy``, it parts sections that are one object, so that each can be changed."""
+    return {key: _copied(each) for key, each in data.items()} if isinstance(data, Mapping) else data
+
+
+def _must_assign(data: dict[str, Any], name: str, path: KeyPath) -> bool:
+    """Whether this behaviour has the setting, and would not inherit the run's value of it."""
+    own = data["per_behavior"][name]
+    if path == ("initialize_from",):  # a behaviour's own picks what the other run cannot give it
+        if own.get("initialize_from") and data["initialize_from"]:
+            logger.info("'%s' keeps its own initialize_from, %s.", name, own["initialize_from"])
+        return False
+    if path[-1] in section_at(own, path[:-1]):
+        return True
+    section = section_at(own, ["algorithm"])
+    algorithm = algorithm_name(section)
+    inherits = "name" not in section or algorithm == algorithm_name(section_at(data, ["algorithm"]))
+    if path[0] != "algorithm" or inherits:
+        return False
+    has_setting = path in setting_paths(
+        BehaviorSettings, [algorithm if algorithm in SETTINGS_OF else "custom"]
+    )
+    is_off = len(path) > 2 and path[1] in OFF_BY_DEFAULT and section.get(path[1]) is None
+    if is_off or not has_setting:
+        logger.warning(
+            "'%s' has no effect on '%s': its algorithm, %s, has no %s.",
+            *(".".join(path), name, algorithm, path[1]),
+        )
+    return has_setting and not is_off
+
+
+def _path_in(data: dict[str, Any], key: str) -> KeyPath:
+    path = _key_path(key)
+    for end in range(1, len(path) - 1):  # a key that the config has, such as an algorithm's option
+        if (rest := ".".join(path[end:])) in section_at(data, path[:end]):
+            return (*path[:end], rest)
+    return path
+
+
+def _key_path(key: str) -> KeyPath:
+    """The name of a behaviour, a parameter or a sensor may hold dots of its own."""
+    section, _, rest = key.partition(".")
+    if rest and section == "renamed_sensors":
+        return section, rest
+    if rest and section in ("environment_parameters", "per_behavior"):
+        parts = rest.split(".")
+        end = (_end_of_behavior if section == "per_behavior" else _end_of_parameter)(parts)
+        return section, ".".join(parts[:end]), *parts[end:]
+    return tuple(key.split("."))
+
+
+def _end_of_parameter(parts: list[str]) -> int:
+    ends = (end for end in range(1, len(parts)) if parts[end] in Parameter.model_fields)
+    return next(ends, len(parts))
+
+
+def _end_of_behavior(parts: list[str]) -> int:
+    """At a behaviour's first setting, or else at what looks like a misspelt or misplaced one."""
+    for end in range(1, len(parts)):
+        if parts[end] in BehaviorSettings.model_fields:
+            return end
+    words = {path[-1] for path in setting_paths(RunSettings)}
+    ends = (
+        end for end in range(1, len(parts)) if difflib.get_close_matches(parts[end], words, 1, 0.8)
+    )
+    return next(ends, len(parts))
+
+
+def _refuse_misspelt_parameters(given: Collection[str], known: Collection[str]) -> None:
+    """A scene ignores a parameter that it does not read, so nothing else would catch the typo."""
+    others = {str(name).casefold(): name for name in known if name not in given}
+    for name in (each for each in given if each not in known):
+        close = [
+            others[each] for each in difflib.get_close_matches(name.casefold(), others, 3, 0.7)
+        ]
+        meant = next((each for each in close if is_typo(name, each)), None)
+        parameter, _, key = name.rpartition(".")
+        if parameter in others.values() and key in SamplerParameters.model_fields:
+            meant = f"{parameter}.sampler_parameters.{key}"
+        if meant:
+            raise InputError(
+                f"The config has no parameter '{name}'. Did you mean '{meant}'? If the scene "
+                "really reads both, set both, or list the new one in the config."
+            )
+        if close:
+            logger.warning("'%s' is a new parameter. Did you mean '%s'?", name, close[0])

@@ -91,6 +91,12 @@ def migrate(config: Mapping[str, Any], warn: bool = False) -> dict[str, Any]:
     return data
 
 
+def with_present_names(config: Mapping[str, Any], warn: bool = False) -> dict[str, Any]:
+    """Only the renaming and removing of ``migrate``. No key is added, and the version stays."""
+    version = {key: config[key] for key in config if key == "format_version"}
+    return migrate({key: config[key] for key in config if key not in version}, warn) | version
+
+
 def migrate_algorithm(section: dict[str, Any], version: int) -> dict[str, Any]:
     """The ``algorithm`` section alone, as a checkpoint stores it."""
     return migrate({"format_version": version, "algorithm": section})["algorithm"]

@@ -1,14 +1,21 @@
-"""Settings that depend on the command, or on the behaviours that a scene turns out to have."""
+"""What a loaded config leaves open, because it depends on the command, the program or the scene.
 
+Those are the settings of an evaluation, the options of a registered algorithm, and whether the
+config fits each behaviour that appears.
+"""
+
+import inspect
 import logging
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
+from pydantic import TypeAdapter, ValidationError
+
 from unity_rl.errors import InputError
-from unity_rl.settings.algorithms import LearningSettings
-from unity_rl.settings.explaining import is_typo
+from unity_rl.settings.algorithms import REGISTERED, SETTINGS_OF, CustomSettings, LearningSettings
+from unity_rl.settings.explaining import describe_value, is_typo
 from unity_rl.settings.fields import Scope, unused_settings
-from unity_rl.settings.loading import load_settings, validate, warn_of_unused
+from unity_rl.settings.loading import load_settings, settings_from, warn_of_unused
 from unity_rl.settings.run import (
     GYM_COPIES,
     RESTART_SETTINGS,
@@ -16,7 +23,6 @@ from unity_rl.settings.run import (
     RunSettings,
     evaluation_seed,
 )
-from unity_rl.settings.yaml_text import Document
 from unity_rl.types import Spec
 
 logger = logging.getLogger(__name__)
@@ -25,10 +31,16 @@ _EPSILON = "algorithm.exploration.evaluation_epsilon"
 # A capture frame rate unties game time from the clock, so 0 is part of normal speed.
 NORMAL_SPEED = {"time_scale": 1, "capture_frame_rate": 0, "target_frame_rate": 60}
 WINDOW = {"graphics": True, "width": 1280, "height": 720}
+_METHODS = ("learn", "state_dict", "load_state_dict")
+_KINDS: dict[type, Any] = {bool: bool, int: int | float, float: float}
+_IF_THERE_ARE_TWO = (
+    " If these are two behaviours, list both under per_behavior (or under behaviors, in a file "
+    "for mlagents-learn)."
+)
 
 
 def env_settings(base: dict[str, Any], overrides: Mapping[str, Any]) -> EnvSettings:
-    settings = validate(EnvSettings, Document(base, {}), overrides)
+    settings = settings_from(EnvSettings, base, overrides)
     warn_of_unused(settings)
     return settings
 
@@ -62,10 +74,7 @@ def evaluation_settings(
         del base["environment_parameters"], base["num_areas"]
     else:  # Unity plays on after a cut, so that would score only a part of each episode
         del base["max_episode_steps"], base["gym_image_layout"]
-    if kind in (
-        "build",
-        "standin",
-    ):  # a score that leaves out the episodes that crashed is not true
+    if kind in ("build", "standin"):  # a score without the episodes that crashed would be false
         base["max_restarts"] = 0
     if kind == trained.kind == "editor":
         base["base_port"] = trained.base_port
@@ -93,10 +102,40 @@ def _check_parameters(trained: RunSettings, now: EnvSettings) -> None:
         )
 
 
-_IF_THERE_ARE_TWO = (
-    " If these are two behaviours, list both under per_behavior (or under behaviors, in a file "
-    "for mlagents-learn)."
-)
+def register(name: str, algorithm: type) -> None:
+    if not isinstance(name, str) or not name or name in SETTINGS_OF:
+        raise InputError(
+            f"An algorithm needs a name of its own, and {name!r} is empty, taken or not text."
+        )
+    if missing := [each for each in _METHODS if not callable(getattr(algorithm, each, None))]:
+        raise InputError(f"The algorithm '{name}' needs the methods {', '.join(missing)}.")
+    REGISTERED[name] = algorithm
+
+
+def registered_with_options(settings: CustomSettings) -> tuple[Callable[..., Any], dict[str, Any]]:
+    """Values from a file are text, so each is given the type of its argument's default."""
+    if settings.name not in REGISTERED:
+        raise InputError(
+            f"There is no algorithm '{settings.name}'. To train with one of your own, call "
+            "unity_rl.register_algorithm before unity_rl.train."
+        )
+    algorithm = REGISTERED[settings.name]
+    signature = inspect.signature(algorithm)
+    try:
+        signature.bind("policy", **settings.options)
+    except TypeError as error:
+        names = ", ".join(list(signature.parameters)[1:]) or "none"
+        raise InputError(f"algorithm.options: {error}. The options are: {names}.") from error
+    options: dict[str, Any] = dict(settings.options)
+    for name in options.keys() & signature.parameters.keys():
+        kind = _KINDS.get(type(signature.parameters[name].default))
+        try:
+            if kind and isinstance(options[name], str):
+                options[name] = TypeAdapter(kind).validate_python(options[name])
+        except ValidationError as error:
+            key = f"algorithm.options.{name}"
+            raise InputError(describe_value(error.errors()[-1], key)) from error
+    return algorithm, options
 
 
 def refuse_misspelt_behavior(

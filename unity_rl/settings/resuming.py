@@ -21,11 +21,11 @@ from unity_rl.settings.loading import (
     dotted,
     load_settings,
     newer_format,
-    validate,
+    settings_from,
 )
-from unity_rl.settings.migration import migrate
-from unity_rl.settings.mlagents.behaviors import NOT_FROM_THE_FILE
-from unity_rl.settings.mlagents.translating import TheirFile, is_theirs
+from unity_rl.settings.migration import with_present_names
+from unity_rl.settings.mlagents.reading import is_mlagents_file, read_mlagents_file
+from unity_rl.settings.mlagents.translating import NOT_FROM_THE_FILE
 from unity_rl.settings.private import LAUNCH_KEYS, is_concealed, reveal, trusted_launch
 from unity_rl.settings.run import OFF_BY_DEFAULT, BehaviorSettings, RunSettings
 from unity_rl.settings.yaml_text import Document
@@ -68,7 +68,7 @@ def parse_record(text: str | bytes, source: str) -> Record | None:
 
 def folder_to_resume(given: LoadedConfig, overrides: Mapping[str, Any], configuration: str) -> Path:
     """Only the place is read here: other flags may be valid only with the run's own settings."""
-    if given.theirs:
+    if given.mlagents_file:
         settings = load_settings(given, overrides)
     else:
         place = {key: given.document.data[key] for key in _PLACE if key in given.document.data}
@@ -89,9 +89,10 @@ def resumed_settings(
     With a file of mlagents-learn's they do not, as with that tool.
     """
     old, new_record = load_settings(earlier), record_of(given, overrides)
-    _comparable(earlier.as_stored | new_record["config"], warn=True)  # tells of removed settings
-    if given.theirs and (given.path or given.document.data != NO_CONFIG):
-        settings = _with_their_edits(old, record, given, overrides)
+    # Only for its warnings, about settings that no longer exist.
+    with_present_names(earlier.as_stored | new_record["config"], warn=True)
+    if given.mlagents_file and (given.path or given.document.data != NO_CONFIG):
+        settings = _with_mlagents_edits(old, record, given, overrides)
     else:
         settings, new_record = _with_our_edits(earlier, record, given, overrides)
         chosen = {
@@ -147,9 +148,9 @@ def _with_our_edits(
     assert earlier.path
     old, run, new_record = load_settings(earlier), earlier.path.parent, record_of(given, overrides)
     is_own_configuration = given.as_stored == earlier.as_stored
-    adds_nothing = is_own_configuration or given.theirs is not None
+    adds_nothing = is_own_configuration or given.mlagents_file is not None
     recorded = record["config"] if record else {}
-    before = {} if is_theirs(recorded) else _comparable(recorded)
+    before = {} if is_mlagents_file(recorded) else _comparable(recorded)
     now = before if adds_nothing else _comparable(new_record["config"])
     edited = _with_edits(earlier.document.data, before, now)
 
@@ -169,7 +170,7 @@ def _with_our_edits(
     place = {"results_dir": run.parent, "run_id": run.name}
 
     def settings_of(data: dict[str, Any]) -> RunSettings:
-        return validate(RunSettings, Document(data, {}), {**overrides, **place})
+        return settings_from(RunSettings, data, {**overrides, **place})
 
     if given.is_preset or adds_nothing:
         return settings_of(earlier.document.data), record or _NO_RECORD
@@ -267,9 +268,11 @@ def _in_words(value: Any) -> str:
     return "unset" if value is None else str(value)
 
 
-def _comparable(config: dict[str, Any], warn: bool = False) -> dict[str, Any]:
-    """With today's names and no key added, so that a change of format is no edit."""
-    return migrate({key: config[key] for key in config if key != "format_version"}, warn)
+def _comparable(config: dict[str, Any]) -> dict[str, Any]:
+    """So that a change of format is no edit."""
+    return {
+        key: each for key, each in with_present_names(config).items() if key != "format_version"
+    }
 
 
 def _with_edits(stored: Any, before: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
@@ -289,7 +292,7 @@ def _with_edits(stored: Any, before: dict[str, Any], now: dict[str, Any]) -> dic
     return result
 
 
-def _with_their_edits(
+def _with_mlagents_edits(
     old: RunSettings, record: Record | None, given: LoadedConfig, overrides: Mapping[str, Any]
 ) -> RunSettings:
     """Translate the recorded file and the given one alike. Where they agree, nothing was edited."""
@@ -312,16 +315,16 @@ def _with_their_edits(
     data["seed"] = old.seed if now.seed is None else now.seed
     for key in _SENSOR_SETTINGS:
         data[key] = getattr(now if key in now.model_fields_set else old, key)
-    return validate(RunSettings, Document(data, {}), {})
+    return settings_from(RunSettings, data, {})
 
 
 def _translate_again(record: Record | None) -> RunSettings | None:
     """What the recorded file and flags mean today, if the record holds such a file."""
-    if record and is_theirs(record["config"]):
+    if record and is_mlagents_file(record["config"]):
         document = Document(record["config"], {})
         with contextlib.suppress(InputError):
-            file = TheirFile(document, "", quiet=True)
-            return load_settings(LoadedConfig("", document, theirs=file), record["flags"])
+            file = read_mlagents_file(document, "", quiet=True)
+            return load_settings(LoadedConfig("", document, mlagents_file=file), record["flags"])
     return None
 
 

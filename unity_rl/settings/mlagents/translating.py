@@ -1,29 +1,26 @@
-"""A whole ``mlagents-learn`` file, and the flags beside it, as our settings."""
+"""Turning an ``mlagents-learn`` file into a config of ours that trains in the same way."""
 
-import contextlib
 import copy
 import logging
 import os
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from unity_rl.errors import InputError
-from unity_rl.settings.mlagents import old_formats, schema
-from unity_rl.settings.mlagents.behaviors import translate_behavior, with_defaults
-from unity_rl.settings.mlagents.schema import Reader
-from unity_rl.settings.overrides import key_path
-from unity_rl.settings.run import BehaviorSettings, RunSettings, without_completion
-from unity_rl.settings.yaml_text import Document, KeyPath, assign
+from unity_rl.settings.mlagents import schema
+from unity_rl.settings.mlagents.reading import MLAgentsFile, Reader
+from unity_rl.settings.run import BehaviorSettings, without_completion
+from unity_rl.settings.yaml_text import Document, KeyPath, assign, merged
 
-_THEIR_SECTIONS = schema.File.model_fields.keys() - {"environment_parameters", "debug"}
 _RENAMED = {"env_path": "env", "restarts_rate_limit_n": "max_restarts"}
-_THEIR_RESTART_RATE = {"max_restarts": 1, "restart_period": 60}
-_THEIR_BASE_PORT = "5005"
-# Keys of theirs that bear on several of our settings, by the setting that stands for each.
+_MLAGENTS_RESTART_RATE = {"max_restarts": 1, "restart_period": 60}
+_MLAGENTS_BASE_PORT = "5005"
+# The file's keys that bear on several of our settings, by the setting that stands for each.
 # Overriding that setting edits the file, so that the others follow.
-_THEIR_KEYS = {
+_FILE_KEYS = {
     "max_steps": "max_steps",
     "keep_checkpoints": "keep_checkpoints",
     "algorithm.name": "trainer_type",
@@ -39,129 +36,93 @@ _THEIR_KEYS = {
     "algorithm.memory": "network_settings.memory",  # these two limit batch_size
     "algorithm.memory.sequence_length": "network_settings.memory.sequence_length",
 }
+_VISUAL_ENCODERS = {"simple": "small", "nature_cnn": "nature"}
+# Where their linear schedules end.
+_FINAL_LEARNING_RATE, _FINAL_BETA, _FINAL_EPSILON = 1e-10, 1e-5, 0.1
+_DEVIATION = 1 / 3  # theirs starts at 1, and its actions are divided by 3
+_ATTENTION_SIZE = 128
+# The translation sets these keys of an algorithm, and no line of a file bears on them.
+NOT_FROM_THE_FILE = ("activation", "attention_size", "action_ratios", "initial_deviation")
+# Of a signal's own network_settings. Its sensors are read as the policy reads them.
+_FOLLOWED = {"hidden_units", "num_layers"}
 
 
-class Switches(NamedTuple):
-    """How a run is to start. They are arguments of ``train``, but their files can hold them."""
+def override_in_file(file: MLAgentsFile, overrides: Mapping[KeyPath, Any]) -> MLAgentsFile:
+    """Write into the file those overrides that stand for one of its own keys."""
+    behaviors = dict(file.behaviors)
+    for path in overrides:  # one may name a behaviour that the file does not
+        is_file_key = path[0] == "per_behavior" and ".".join(path[2:]) in _FILE_KEYS
+        if is_file_key and path[1] not in map(_without_team, behaviors):
+            behaviors[path[1]] = file.unlisted
 
-    resume: bool = False
-    force: bool = False
-    inference: bool = False
+    def edited(behavior: dict[str, Any], *prefixes: KeyPath) -> dict[str, Any]:
+        behavior = copy.deepcopy(behavior)
+        for prefix in ((), *prefixes):
+            for ours, theirs in _FILE_KEYS.items():
+                if (path := (*prefix, *ours.split("."))) in overrides:
+                    assign(behavior, theirs, overrides[path])
+        return behavior
 
-
-def is_theirs(data: Mapping[str, Any]) -> bool:
-    if _THEIR_SECTIONS & data.keys():
-        return True
-    if (data.keys() - schema.File.model_fields.keys()) & RunSettings.model_fields.keys():
-        return False
-    return old_formats.is_flat(data) or any(  # 'behaviors' is misspelt, or left out
-        isinstance(inner, Mapping) and {"trainer_type", "hyperparameters"} & inner.keys()
-        for section in data.values()
-        if isinstance(section, Mapping)
-        for inner in (section, *section.values())
-    )
-
-
-class TheirFile:
-    def __init__(self, document: Document, source: str, quiet: bool = False) -> None:
-        self._reader = reader = Reader(document, source, quiet)
-        for line, key in document.repeats:
-            message = f"{source}, line {line}: '{key}' is set twice. This one counts."
-            reader.say(logging.WARNING, message)
-        self._was_flat = old_formats.is_flat(document.data)
-        reader.document = old_formats.modernize(reader)
-        self._file = reader.read(schema.File, reader.document.data, ())
-        self.switches = _switches(reader, self._file)
-
-    def translate(self, overrides: Mapping[str, Any]) -> tuple[Document, dict[str, Any]]:
-        """The file in our terms, and the overrides to lay over it. Their keys are dotted."""
-        data = None
-        with contextlib.suppress(InputError):
-            data = self._settings(overrides)
-        # If the fault is the file's, this reports it. If it is an override's, validation will, in
-        # the words that the user typed.
-        data = data or self._settings({})
-        fitted = _fit_flags(self._reader, data, overrides)
-        return Document(data, _lines(self._reader.document)), fitted
-
-    def _settings(self, overrides: Mapping[str, Any]) -> dict[str, Any]:
-        reader, file = self._reader, self._file
-        needless: dict[str, str] = {}
-        behaviors = {}
-        for name, own in self._behaviors(overrides).items():
-            if (plain := _without_team(name)) != name:
-                message = f"teams share one policy, so this serves '{plain}'."
-                reader.warn(("behaviors", name), message)
-            if plain in behaviors:
-                message = f"'{plain}' is listed twice, and its teams share one policy. This counts."
-                reader.warn(("behaviors", name), message)
-            own = _edited(_edited(own, overrides), overrides, f"per_behavior.{plain}.")
-            own = with_defaults(None if self._was_flat else file.default_settings, own)
-            behaviors[plain] = translate_behavior(reader, own, ("behaviors", name), needless)
-        place, defaults = self._defaults()
-        shared = translate_behavior(reader, _edited(defaults, overrides), place, needless)
-        if needless:
-            reasons = (f"{key} ({reason})" for key, reason in needless.items())
-            reader.say(logging.INFO, f"Not needed here: {'; '.join(reasons)}.")
-
-        checkpoints = file.checkpoint_settings
-        for own in behaviors.values():  # so that they follow --initialize-from
-            if own["initialize_from"] is None:
-                del own["initialize_from"]
-        return (shared | _environment(reader, file)) | {
-            "run_id": checkpoints.run_id,
-            "results_dir": checkpoints.results_dir,
-            "initialize_from": shared["initialize_from"] or checkpoints.initialize_from,
-            "device": file.torch_settings.device or "auto",
-            "mlagents_logs": True,
-            "listed_behaviors_only": file.default_settings is None,
-            "per_behavior": behaviors,
-        }
-
-    def _defaults(self) -> tuple[KeyPath, dict[str, Any]]:
-        """The section that gives the run's own settings, and its place in the file."""
-        if self._file.default_settings is None:
-            for name, first in self._file.behaviors.items():
-                return ("behaviors", name), (first or {}) | {"init_path": None}
-        return ("default_settings",), self._file.default_settings or {}
-
-    def _behaviors(self, overrides: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
-        """Those of the file, and any that only an override names."""
-        behaviors = {name: own or {} for name, own in self._file.behaviors.items()}
-        for path in map(key_path, overrides):
-            is_their_key = path[0] == "per_behavior" and ".".join(path[2:]) in _THEIR_KEYS
-            if is_their_key and path[1] not in map(_without_team, behaviors):
-                behaviors[path[1]] = self._defaults()[1]
-        return behaviors
+    behaviors = {
+        name: edited(own, ("per_behavior", _without_team(name))) for name, own in behaviors.items()
+    }
+    return replace(file, behaviors=behaviors, unlisted=edited(file.unlisted))
 
 
-def _without_team(name: str) -> str:
-    return re.sub(r"\?team=-?\d+$", "", name)
+def translate(file: MLAgentsFile) -> Document:
+    """The file as a config of ours."""
+    reader, sections = file.reader, file.sections
+    needless: dict[str, str] = {}
+    behaviors = {}
+    for name, own in file.behaviors.items():
+        place = ("behaviors", name)
+        if (plain := _without_team(name)) != name:
+            reader.warn(place, f"all teams share one policy, so this section serves '{plain}'.")
+        if plain in behaviors:
+            message = (
+                f"'{plain}' is listed twice, but has one policy. This section is the one used."
+            )
+            reader.warn(place, message)
+        behaviors[plain] = _behavior(reader, _with_defaults(file.inherited, own), place, needless)
+    shared = _behavior(reader, file.unlisted, file.unlisted_place, needless)
+    if needless:
+        reasons = (f"{key} ({reason})" for key, reason in needless.items())
+        reader.say(logging.INFO, f"Not needed here: {'; '.join(reasons)}.")
+
+    checkpoints = sections.checkpoint_settings
+    for own in behaviors.values():  # so that they follow --initialize-from
+        if own["initialize_from"] is None:
+            del own["initialize_from"]
+    data = (shared | _environment(reader, sections)) | {
+        "run_id": checkpoints.run_id,
+        "results_dir": checkpoints.results_dir,
+        "initialize_from": shared["initialize_from"] or checkpoints.initialize_from,
+        "device": sections.torch_settings.device or "auto",
+        "mlagents_logs": True,
+        "listed_behaviors_only": sections.default_settings is None,
+        "per_behavior": behaviors,
+    }
+    return Document(data, _lines(reader.document))
 
 
-def _edited(
-    behavior: dict[str, Any], overrides: Mapping[str, Any], prefix: str = ""
+def as_mlagents_flags(
+    file: MLAgentsFile, data: dict[str, Any], overrides: Mapping[str, Any]
 ) -> dict[str, Any]:
-    behavior = copy.deepcopy(behavior)
-    for ours, theirs in _THEIR_KEYS.items():
-        if prefix + ours in overrides:
-            assign(behavior, theirs, overrides[prefix + ours])
-    return behavior
+    """The overrides with the meaning that the flags of mlagents-learn have.
 
-
-def _fit_flags(
-    reader: Reader, data: dict[str, Any], overrides: Mapping[str, Any]
-) -> dict[str, Any]:
-    """Give flags the meaning that they have beside such a file, whose translation is ``data``."""
+    ``data`` is the file's translation, and each of its behaviours is given the shared overrides.
+    """
     fitted = dict(overrides)
     now = {**data, **overrides}
-    if _THEIR_RESTART_RATE.keys() & now.keys():
-        fitted |= {key: now.get(key, value) for key, value in _THEIR_RESTART_RATE.items()}
+    if _MLAGENTS_RESTART_RATE.keys() & now.keys():
+        fitted |= {key: now.get(key, value) for key, value in _MLAGENTS_RESTART_RATE.items()}
     if now["env"] == "editor" and "base_port" in data and "base_port" not in overrides:
         fitted["base_port"] = None
-        if str(data["base_port"]) != _THEIR_BASE_PORT:
-            message = "base_port is for builds. For the Editor, use --set base_port=N."
-            reader.say(logging.WARNING, message)
+        if str(data["base_port"]) != _MLAGENTS_BASE_PORT:
+            message = (
+                "The file's base_port is only for builds. For the Editor, add --set base_port=N."
+            )
+            file.reader.say(logging.WARNING, message)
 
     source, results = now.get("initialize_from"), Path(now["results_dir"] or "results")
     if source and os.path.isdir(results / source):  # noqa: PTH112 (never raises)
@@ -176,6 +137,10 @@ def _fit_flags(
             for behavior in data["per_behavior"].values():
                 assign(behavior, key, value)
     return fitted
+
+
+def _without_team(name: str) -> str:
+    return re.sub(r"\?team=-?\d+$", "", name)
 
 
 def _environment(reader: Reader, file: schema.File) -> dict[str, Any]:
@@ -207,18 +172,6 @@ def _environment(reader: Reader, file: schema.File) -> dict[str, Any]:
     return data
 
 
-def _switches(reader: Reader, file: schema.File) -> Switches:
-    given = file.checkpoint_settings
-    if given.load_model:
-        reader.warn(("checkpoint_settings", "load_model"), "load_model is taken as resume.")
-    if given.train_model:
-        reader.warn(("checkpoint_settings", "train_model"), "train_model is not needed.")
-    if file.debug:
-        reader.warn(("debug",), "'debug' has no effect in a file. Add --debug to the command.")
-    resume = given.resume or given.load_model
-    return Switches(resume, given.force and not resume, given.inference)
-
-
 def _unless_negative(limit: int) -> int | None:
     return None if limit < 0 else limit
 
@@ -232,3 +185,211 @@ def _lines(document: Document) -> dict[KeyPath, int]:
         elif section in ("engine_settings", "environment_parameters"):
             lines[section.removesuffix("_settings"), *rest] = line
     return lines
+
+
+def _with_defaults(defaults: Mapping[str, Any] | None, own: Mapping[str, Any]) -> dict[str, Any]:
+    """Another trainer inherits only the hyperparameters that it has."""
+    if defaults is None:
+        return dict(own)
+    if not defaults.get("reward_signals"):  # they are filled out first, so this is inherited too
+        defaults = {**defaults, "reward_signals": {"extrinsic": {}}}
+    kind, shared = _trainer_type({**defaults, **own}), defaults.get("hyperparameters")
+    is_other = kind != _trainer_type(defaults) and kind in schema.HYPERPARAMETERS
+    if is_other and isinstance(shared, Mapping):
+        known = schema.HYPERPARAMETERS[kind].model_fields
+        defaults = {**defaults, "hyperparameters": {k: v for k, v in shared.items() if k in known}}
+    return merged(defaults, own)
+
+
+def _behavior(
+    reader: Reader, data: Mapping[str, Any], place: KeyPath, needless: dict[str, str]
+) -> dict[str, Any]:
+    """Keys that have no work to do here are added to ``needless``, each with the reason."""
+    kind = _trainer_type(data)
+    if kind not in schema.HYPERPARAMETERS:
+        name = str(data["trainer_type"] or "")[:100]
+        problem = f"there is no trainer type '{name}'" if name else "trainer_type is empty"
+        raise InputError(
+            f"{reader.where((*place, 'trainer_type'))}{problem}. Use ppo, sac or poca: the "
+            "plugins of mlagents-learn do not run here."
+        )
+    behavior = reader.read(schema.Behavior, data, place)
+    given = reader.read(
+        schema.HYPERPARAMETERS[kind], behavior.hyperparameters, (*place, "hyperparameters")
+    )
+    _note_keys_without_effect(reader, behavior, given, place, needless)
+
+    network, parts = behavior.network_settings, _optional_parts(reader, behavior, place)
+    algorithm = {
+        "name": kind,
+        "hidden_sizes": [network.hidden_units] * max(network.num_layers, 1),
+        "activation": "silu",
+        "visual_encoder": _VISUAL_ENCODERS.get(network.vis_encode_type, network.vis_encode_type),
+        "normalize_observations": network.normalize,
+        "attention_size": _ATTENTION_SIZE,
+        "goal_conditioning": network.goal_conditioning_type,
+        **parts,
+        # SAC weighs its temperature against rewards as they are. PPO standardises advantages.
+        "normalize_rewards": kind != "sac" and parts["reward_scale"] in (0, 1),
+        "learning_rate": given.learning_rate,
+        **_schedule("learning_rate", given.learning_rate_schedule, _FINAL_LEARNING_RATE),
+    }
+    buffer = (*place, "hyperparameters", "buffer_size")
+    if isinstance(given, schema.SAC):
+        algorithm |= _sac(reader, given, buffer)
+        interval = given.reward_signal_steps_per_update if behavior.reward_signals.learned else None
+        algorithm["steps_per_signal_update"] = interval
+    else:
+        algorithm |= _ppo(reader, given, buffer) | {"horizon": behavior.time_horizon}
+        if kind == "poca" and algorithm.pop("shared_body"):
+            reader.warn((*buffer[:-1], "shared_critic"), "'shared_critic' has no effect on poca.")
+    if network.memory and network.memory.sequence_length > algorithm["batch_size"]:
+        raise InputError(
+            f"{reader.where((*place, 'network_settings', 'memory'))}sequence_length "
+            f"({network.memory.sequence_length}) must be at most batch_size "
+            f"({algorithm['batch_size']})."
+        )
+
+    keep = max(behavior.keep_checkpoints, 0)
+    is_even = behavior.even_checkpoints and keep
+    interval = max(behavior.max_steps // keep, 1) if is_even else behavior.checkpoint_interval
+    return {
+        "max_steps": behavior.max_steps,
+        "log_interval": behavior.summary_freq,
+        "checkpoint_interval": interval,
+        "keep_checkpoints": keep,
+        "save_replay": getattr(given, "save_replay_buffer", None) is not False,
+        "deterministic": network.deterministic,
+        "initialize_from": behavior.init_path,
+        "self_play": behavior.self_play and behavior.self_play.model_dump(),
+        "algorithm": algorithm,
+    }
+
+
+def _trainer_type(behavior: Mapping[str, Any]) -> str:
+    return str(behavior.get("trainer_type", "ppo")).lower()
+
+
+def _ppo(reader: Reader, given: schema.PPO, buffer: KeyPath) -> dict[str, Any]:
+    if given.buffer_size < given.batch_size:
+        reader.warn(buffer, "buffer_size is below batch_size, so each batch is the whole buffer.")
+    schedule = given.learning_rate_schedule
+    return {
+        "critic_learning_rate": given.learning_rate,
+        "batch_size": min(given.batch_size, given.buffer_size),
+        "rollout_size": given.buffer_size,
+        "actor_epochs": given.num_epoch,
+        "critic_epochs": given.num_epoch,
+        "gae_lambda": given.lambd,
+        "action_ratios": "separate",
+        "clip": given.epsilon,
+        **_schedule("clip", given.epsilon_schedule or schedule, _FINAL_EPSILON),
+        "entropy_weight": given.beta,
+        **_schedule("entropy", given.beta_schedule or schedule, _FINAL_BETA, "entropy_weight"),
+        "initial_deviation": _DEVIATION,
+        "shared_body": given.shared_critic,
+    }
+
+
+def _sac(reader: Reader, given: schema.SAC, buffer: KeyPath) -> dict[str, Any]:
+    if given.buffer_size < 2 * given.batch_size:
+        reader.warn(
+            buffer, "buffer_size is raised to twice batch_size, the least that replay needs."
+        )
+    waits = given.buffer_init_steps
+    return {
+        "batch_size": given.batch_size,
+        "replay_size": max(given.buffer_size, 2 * given.batch_size),
+        "steps_per_update": given.steps_per_update,
+        "tau": given.tau,
+        "temperature": given.init_entcoef,
+        "warmup": {"steps": waits, "distribution": "policy" if waits else "uniform"},
+    }
+
+
+def _schedule(name: str, schedule: str, final: float, final_name: str = "") -> dict[str, Any]:
+    end = final if schedule == "linear" else None
+    return {f"{name}_schedule": schedule, f"final_{final_name or name}": end}
+
+
+def _optional_parts(reader: Reader, behavior: schema.Behavior, place: KeyPath) -> dict[str, Any]:
+    """Every part is given, if only as None, so that none is inherited from another behaviour."""
+    signals, memory = behavior.reward_signals, behavior.network_settings.memory
+    learned = signals.learned
+    # A file that lists only other signals has no reward from the scene.
+    has_extrinsic = not learned or "extrinsic" in signals.model_fields_set
+    gamma = signals.extrinsic.gamma if has_extrinsic else next(iter(learned.values())).gamma
+    return {
+        "gamma": gamma,
+        "reward_scale": signals.extrinsic.strength * has_extrinsic,
+        "memory": memory
+        and {"size": memory.memory_size, "sequence_length": memory.sequence_length},
+        "cloning": behavior.behavioral_cloning
+        and _cloning(behavior.behavioral_cloning, behavior.trainer_type),
+        **dict.fromkeys(("curiosity", "rnd", "gail")),
+        **{
+            name: _signal(reader, each, gamma, (*place, "reward_signals", name))
+            for name, each in learned.items()
+        },
+    }
+
+
+def _signal(
+    reader: Reader, given: schema.Curiosity, gamma: float, place: KeyPath
+) -> dict[str, Any]:
+    network = given.network_settings
+    if "gamma" in given.model_fields_set and given.gamma != gamma:
+        reader.warn(
+            (*place, "gamma"), f"'gamma' has no effect: all rewards share one discount, {gamma}."
+        )
+    for key, value in network:
+        if key not in _FOLLOWED and value != getattr(schema.Network(), key):
+            reader.warn(
+                (*place, "network_settings", key),
+                f"'{key}' has no effect: a reward signal reads sensors as the policy does.",
+            )
+    units = network.hidden_units
+    if given.encoding_size and "network_settings" in given.model_fields_set:
+        reader.warn((*place, "encoding_size"), "'encoding_size' gives way to network_settings.")
+    elif given.encoding_size:
+        units = given.encoding_size
+    signal: dict[str, Any] = {
+        "strength": given.strength,
+        "hidden_sizes": [units] * max(network.num_layers, 1),
+        "learning_rate": given.learning_rate,
+    }
+    if isinstance(given, schema.GAIL):
+        signal |= {"path": given.demo_path} | given.model_dump(include={"use_actions", "use_vail"})
+    return signal
+
+
+def _cloning(given: schema.Cloning, kind: str) -> dict[str, Any]:
+    return {
+        "path": given.demo_path,
+        "strength": given.strength,
+        "steps": given.steps or None,
+        "initial_updates": 0,
+        "batch_size": given.batch_size or None,
+        "epochs": given.num_epoch or (None if kind == "sac" else 3),
+        "samples_per_epoch": given.samples_per_update or None,
+    }
+
+
+def _note_keys_without_effect(
+    reader: Reader,
+    behavior: schema.Behavior,
+    given: schema.PPO | schema.SAC,
+    place: KeyPath,
+    needless: dict[str, str],
+) -> None:
+    if behavior.framework:
+        reader.warn((*place, "framework"), "'framework' has no effect: it is always torch.")
+    if "threaded" in behavior.model_fields_set:
+        needless["threaded"] = "players always simulate during updates"
+    if "network_settings" in behavior.reward_signals.extrinsic.model_fields_set:
+        needless["extrinsic.network_settings"] = "that signal has no network"
+    if isinstance(given, schema.SAC):
+        if "time_horizon" in behavior.model_fields_set:
+            needless["time_horizon"] = "SAC stores each step at once"
+        if given.reward_signal_steps_per_update and not behavior.reward_signals.learned:
+            needless["reward_signal_steps_per_update"] = "no reward signal is learned"

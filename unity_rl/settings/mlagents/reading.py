@@ -1,15 +1,42 @@
-"""Bringing the files of ML-Agents 0.18 and earlier to the present layout. Keys keep their lines."""
+"""Reading an ``mlagents-learn`` file, in its own names.
 
-from collections.abc import Mapping
-from typing import Any
+A file of ML-Agents 0.18 or earlier is brought to the present layout, and its keys keep their lines.
+"""
+
+import copy
+import functools
+import logging
+import operator
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+from pydantic import BaseModel, ValidationError
 
 from unity_rl.errors import InputError
-from unity_rl.settings.explaining import nearest
+from unity_rl.settings.explaining import (
+    MOST_PROBLEMS,
+    describe_value,
+    keys_beside,
+    nearest,
+    setting_paths,
+)
 from unity_rl.settings.mlagents import schema
-from unity_rl.settings.mlagents.schema import Reader
 from unity_rl.settings.parameters import Lesson
+from unity_rl.settings.run import RunSettings
 from unity_rl.settings.yaml_text import Document, KeyPath
 
+logger = logging.getLogger(__name__)
+
+Model = TypeVar("Model", bound=BaseModel)
+
+# No config of ours has any of these.
+_MLAGENTS_SECTIONS = schema.File.model_fields.keys() - {"environment_parameters", "debug"}
+# Where mlagents-learn passes over a key that it does not know.
+_LENIENT = (
+    *("network_settings", "memory", "self_play", "behavioral_cloning"),
+    *("torch_settings", "completion_criteria"),
+)
 _HYPERPARAMETERS = {key for each in schema.HYPERPARAMETERS.values() for key in each.model_fields}
 _PLACE_OF_FLAT_KEY: dict[str, KeyPath] = {
     **{key: (key,) for key in schema.Behavior.model_fields},
@@ -20,7 +47,7 @@ _PLACE_OF_FLAT_KEY: dict[str, KeyPath] = {
     "pretraining": ("behavioral_cloning",),
 }
 # A switch, the section that it turns on, and the flat keys that go there.
-_SWITCHES: dict[str, tuple[KeyPath, dict[str, str]]] = {
+_FLAT_SWITCHES: dict[str, tuple[KeyPath, dict[str, str]]] = {
     "use_recurrent": (
         ("network_settings", "memory"),
         {"sequence_length": "sequence_length", "memory_size": "memory_size"},
@@ -30,11 +57,159 @@ _SWITCHES: dict[str, tuple[KeyPath, dict[str, str]]] = {
         {"curiosity_strength": "strength", "curiosity_enc_size": "encoding_size"},
     ),
 }
-_SWITCHED_KEYS = [key for switch, (_, keys) in _SWITCHES.items() for key in (switch, *keys)]
+_SWITCHED_KEYS = [key for switch, (_, keys) in _FLAT_SWITCHES.items() for key in (switch, *keys)]
 _CURRICULUM_KEYS = ("measure", "thresholds", "min_lesson_length", "signal_smoothing", "parameters")
 
 
-def is_flat(data: Mapping[str, Any]) -> bool:
+class Switches(NamedTuple):
+    """How a run is to start. They are arguments of ``train``, but their files can hold them."""
+
+    resume: bool = False
+    force: bool = False
+    inference: bool = False
+
+
+class Reader:
+    """Checks parts of one file against the schema, and reports on them by line."""
+
+    def __init__(self, document: Document, source: str, quiet: bool = False) -> None:
+        self.document = document
+        self._source = source
+        self._quiet = quiet
+        self._said: set[str] = set()
+
+    def where(self, path: KeyPath) -> str:
+        lines = self.document.lines
+        inherited = ("default_settings", *path[2:])
+        if (
+            path[:1] == ("behaviors",)
+            and path not in lines
+            and len(path) > 2
+            and inherited in lines
+        ):
+            path = inherited
+        line = self.document.line_of(path)
+        return f"{self._source}, line {line}: " if line else f"{self._source}: "
+
+    def warn(self, path: KeyPath, text: str) -> None:
+        self.say(logging.WARNING, self.where(path) + text)
+
+    def say(self, level: int, message: str) -> None:
+        """Once, though every behaviour may inherit a key, and a file be translated again."""
+        if message not in self._said and not self._quiet:
+            self._said.add(message)
+            logger.log(level, "%s", message)
+
+    def read(self, model: type[Model], data: Any, place: KeyPath) -> Model:
+        try:
+            return model.model_validate(data)
+        except ValidationError as error:
+            problems = error.errors()
+        data, refusals = copy.deepcopy(data), []
+        for problem in problems:
+            inner = tuple(map(str, problem["loc"]))
+            path = place + inner
+            if problem["type"] != "extra_forbidden":
+                refusals.append(self.where(path) + describe_value(problem, ".".join(path)))
+                continue
+            unknown = _describe_unknown(path[-1], keys_beside(model, inner))
+            section = functools.reduce(operator.getitem, problem["loc"][:-1], data)
+            if _is_lenient(path, section):
+                self.warn(path, f"{unknown} It is left out, as mlagents-learn leaves it out.")
+                del section[problem["loc"][-1]]
+            else:
+                refusals.append(self.where(path) + unknown)
+        if len(refusals) == len(problems):  # or some may have followed from the keys now gone
+            raise InputError("\n".join(refusals[:MOST_PROBLEMS]))
+        return self.read(model, data, place)
+
+
+@dataclass(frozen=True)
+class MLAgentsFile:
+    """Its behaviours are still plain data, so that overrides can edit them."""
+
+    reader: Reader
+    sections: schema.File
+    switches: Switches
+    behaviors: dict[str, dict[str, Any]]
+    inherited: dict[str, Any] | None  # what those fall back on
+    unlisted: dict[str, Any]  # the behaviour that gives the run's own settings
+    unlisted_place: KeyPath
+
+
+def is_mlagents_file(data: Mapping[str, Any]) -> bool:
+    if _MLAGENTS_SECTIONS & data.keys():
+        return True
+    if (data.keys() - schema.File.model_fields.keys()) & RunSettings.model_fields.keys():
+        return False
+    return _is_flat(data) or any(  # 'behaviors' is misspelt, or left out
+        isinstance(inner, Mapping) and {"trainer_type", "hyperparameters"} & inner.keys()
+        for section in data.values()
+        if isinstance(section, Mapping)
+        for inner in (section, *section.values())
+    )
+
+
+def read_mlagents_file(document: Document, source: str, quiet: bool = False) -> MLAgentsFile:
+    reader = Reader(document, source, quiet)
+    for line, key in document.repeats:
+        message = f"{source}, line {line}: '{key}' is set twice, and this line is the one used."
+        reader.say(logging.WARNING, message)
+    reader.document = _in_present_layout(reader)
+    sections = reader.read(schema.File, reader.document.data, ())
+
+    behaviors = {name: own or {} for name, own in sections.behaviors.items()}
+    # In the flat layout, each behaviour has already taken what it inherits.
+    inherited = None if _is_flat(document.data) else sections.default_settings
+    place: KeyPath = ("default_settings",)
+    unlisted = sections.default_settings or {}
+    if sections.default_settings is None and behaviors:
+        first = next(iter(behaviors))
+        place, unlisted = ("behaviors", first), behaviors[first] | {"init_path": None}
+    switches = _switches(reader, sections)
+    return MLAgentsFile(reader, sections, switches, behaviors, inherited, unlisted, place)
+
+
+def _switches(reader: Reader, file: schema.File) -> Switches:
+    given = file.checkpoint_settings
+    if given.load_model:
+        reader.warn(("checkpoint_settings", "load_model"), "load_model is taken as resume.")
+    if given.train_model:
+        reader.warn(("checkpoint_settings", "train_model"), "train_model is not needed.")
+    if file.debug:
+        reader.warn(("debug",), "'debug' has no effect in a file. Add --debug to the command.")
+    resume = given.resume or given.load_model
+    return Switches(resume, given.force and not resume, given.inference)
+
+
+def _describe_unknown(key: str, siblings: list[str]) -> str:
+    homes = list(dict.fromkeys(_homes(key)))
+    elsewhere = f" It belongs {' or '.join(homes)}." if homes else ""
+    return (
+        f"unknown setting '{key[:100]}'.{elsewhere} The nearest here is '{nearest(key, siblings)}'."
+    )
+
+
+def _homes(key: str) -> Iterator[str]:
+    for name, model in schema.HYPERPARAMETERS.items():
+        if key in model.model_fields and name != "poca":
+            yield f"under the hyperparameters of {name}"
+    for top, model_of_top in (("a behaviour", schema.Behavior), ("the file's top", schema.File)):
+        for path in setting_paths(model_of_top):
+            if path[-1] == key and len(path) <= 3 and "network_settings" not in path[1:-1]:
+                yield f"under {'.'.join(path[:-1]) or top}"
+
+
+def _is_lenient(path: KeyPath, section: dict[str, Any]) -> bool:
+    beside_a_sampler = path[0] == "environment_parameters" and (
+        len(path) == 3 or path[-2] == "value"
+    )
+    if beside_a_sampler:
+        return "curriculum" in section or {"sampler_type", "sampler_parameters"} <= section.keys()
+    return len(path) > 1 and path[-2] in _LENIENT
+
+
+def _is_flat(data: Mapping[str, Any]) -> bool:
     """Before 0.17, behaviours stood at the top of the file, beside one named ``default``."""
     sections = {name: each for name, each in data.items() if isinstance(each, Mapping)}
     return "default" in sections or any(
@@ -42,9 +217,9 @@ def is_flat(data: Mapping[str, Any]) -> bool:
     )
 
 
-def modernize(reader: Reader) -> Document:
+def _in_present_layout(reader: Reader) -> Document:
     old = reader.document
-    if is_flat(old.data):
+    if _is_flat(old.data):
         return _from_flat(reader)
     new = Document(dict(old.data), dict(old.lines))
     parameters = new.data.get("environment_parameters")
@@ -82,7 +257,7 @@ def _from_flat(reader: Reader) -> Document:
             elif key not in _SWITCHED_KEYS:
                 match = nearest(key, [*_PLACE_OF_FLAT_KEY, *_SWITCHED_KEYS])
                 reader.warn(origins[key], f"unknown setting '{key}'. The nearest is '{match}'.")
-        for switch, (place, keys) in _SWITCHES.items():
+        for switch, (place, keys) in _FLAT_SWITCHES.items():
             if str(flat.get(switch)).lower() in ("true", "yes", "on", "1"):
                 section = {renamed: flat[key] for key, renamed in keys.items() if key in flat}
                 _put(new, top + place, section, old, origins[switch])
