@@ -9,26 +9,18 @@ import sys
 
 import grpc
 import numpy as np
+from support import loopback_servers
 
 from unity_rl.unity import schemas
 
 schemas._PACKAGE = "communicator_objects."
 np.float_ = np.float64
-port, make_server = int(sys.argv[1]), grpc.server
+port = int(sys.argv[1])
 
 
-def loopback_server(*arguments, **options):
-    server = make_server(*arguments, **options)
-    bind, listen = server.add_insecure_port, server.start
-    server.add_insecure_port = lambda _: bind(f"127.0.0.1:{port}")
-
-    def listen_then_launch():
-        listen()
-        command = [sys.executable, "-m", "unity_rl.envs.reacher", "--port", str(port)]
-        subprocess.Popen([*command, "--agents", "3"], stdout=subprocess.DEVNULL)
-
-    server.start = listen_then_launch
-    return server
+def launch():
+    command = [sys.executable, "-m", "unity_rl.envs.reacher", "--port", str(port)]
+    subprocess.Popen([*command, "--agents", "3"], stdout=subprocess.DEVNULL)
 
 
 def play(env):
@@ -53,7 +45,7 @@ def play(env):
 
 
 if sys.argv[2] == "theirs":
-    grpc.server = loopback_server
+    grpc.server = loopback_servers(port, launch)
     from unityagents import UnityEnvironment
 
     env = UnityEnvironment(base_port=port, seed=4)

@@ -117,3 +117,22 @@ def free_port():
 def is_listening(port):
     with socket.socket() as probe:
         return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def loopback_servers(port, launch):
+    """A ``grpc.server`` for Unity's own clients, which would listen on every interface.
+
+    Its servers call ``launch`` once they listen.
+    """
+    import grpc  # the trainer sets its variables before the first import
+
+    make_server = grpc.server
+
+    def make(*arguments, **options):
+        server = make_server(*arguments, **options)
+        bind, listen = server.add_insecure_port, server.start
+        server.add_insecure_port = lambda _: bind(f"127.0.0.1:{port}")
+        server.start = lambda: (listen(), launch())
+        return server
+
+    return make

@@ -1,4 +1,4 @@
-"""What crosses the boundary between an environment and the trainer."""
+"""What crosses the boundary between an environment and the trainer: specs, steps, actions."""
 
 import itertools
 import math
@@ -9,6 +9,11 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from unity_rl.errors import InputError
+
+# From the top, a key holds the worker (13 bits), its stream (18) and Unity's agent id (32).
+# A stream is one team of one behaviour in one launch, so no two of those ever share a key.
+_ID_BITS = 32
+_STREAM_BITS = 18
 
 
 @dataclass(frozen=True)
@@ -225,12 +230,6 @@ class Statistic(NamedTuple):
     name: str
     value: float
     aggregation: Literal["mean", "latest", "sum", "histogram"]
-
-
-# From the top, a key holds the worker (13 bits), its stream (18) and Unity's agent id (32).
-# A stream is one team of one behaviour in one launch, so no two of those ever share a key.
-_ID_BITS = 32
-_STREAM_BITS = 18
 
 
 def agent_keys(worker: int | np.ndarray, stream: int, ids: np.ndarray) -> np.ndarray:

@@ -33,7 +33,7 @@ from unity_rl.adapters import (
     UnityVectorEnv,
     lockstep,
 )
-from unity_rl.adapters.lockstep import Table
+from unity_rl.adapters.lockstep import AgentSlots
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # the checkers' advice on style
 
@@ -229,18 +229,18 @@ def test_a_crashed_players_episodes_are_truncated(make):
 def test_the_wait_for_a_frozen_player_is_not_held_against_its_agents(make, monkeypatch):
     env = make(UnityVectorEnv, "--fail exit --at 2 --launches 1")
     env.reset()
-    listen, clock = Table.listen, SimpleNamespace(monotonic=lambda: 0)
+    receive, clock = AgentSlots.receive, SimpleNamespace(monotonic=lambda: 0)
 
-    def relaunch_slowly(table):
-        is_over = listen(table)
-        if table.pool.restarts:  # and its agents do not decide in its first message
+    def relaunch_slowly(player):
+        is_over = receive(player)
+        if player.pool.restarts:  # and its agents do not decide in its first message
             clock.monotonic = lambda: 1000
-            monkeypatch.setattr(Table, "listen", lambda _: True)
+            monkeypatch.setattr(AgentSlots, "receive", lambda _: True)
             return False
         return is_over
 
     monkeypatch.setattr(lockstep, "time", clock)
-    monkeypatch.setattr(Table, "listen", relaunch_slowly)
+    monkeypatch.setattr(AgentSlots, "receive", relaunch_slowly)
     assert any(env.step(np.zeros((4, 2)))[3].all() for _ in range(3))
 
 

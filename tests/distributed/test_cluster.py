@@ -51,6 +51,19 @@ def head():
         yield node
 
 
+def test_without_rays_private_api_free_cpus_come_from_its_public_one(head):
+    code = f"""
+import ray._private.state
+from unity_rl.distributed.driver import Driver
+del ray._private.state.available_resources_per_node
+replies = []
+Driver(replies.append).join("{ADDRESS}", None)
+((free, own_node),) = replies
+assert free == {{own_node: 2}}, free
+"""
+    head.run(sys.executable, "-c", code)
+
+
 @pytest.mark.parametrize(
     ("algorithm", "steps"),
     [

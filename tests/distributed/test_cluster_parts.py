@@ -1,6 +1,7 @@
 """The parts of a cluster run that need no Ray."""
 
 import random
+import subprocess
 import sys
 
 import numpy as np
@@ -14,7 +15,7 @@ from unity_rl.algorithms.base import Context
 from unity_rl.algorithms.registry import ALGORITHMS
 from unity_rl.distributed.actor_group import place
 from unity_rl.distributed.build_transfer import files_to_ship
-from unity_rl.distributed.collector import Numbering
+from unity_rl.distributed.collector import Renumbering
 from unity_rl.distributed.messages import (
     LogPiece,
     LogReader,
@@ -48,7 +49,7 @@ def test_players_are_placed_once_each_within_the_room_of_their_nodes():
 
 def test_links_survive_the_interleaving_of_actors():
     generator = random.Random(1)
-    actors = [(Tracker(vector_spec()), Numbering()) for _ in range(3)]
+    actors = [(Tracker(vector_spec()), Renumbering()) for _ in range(3)]
     batches, seen = [], 0
     for _ in range(200):
         tracker, numbering = generator.choice(actors)
@@ -113,6 +114,33 @@ def test_without_ray_the_error_says_how_to_get_it(monkeypatch):
     monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
     with pytest.raises(InputError, match=r"pip install 'unity-rl\[ray\]'"):
         unity_rl.train("reacher", ray="local")
+
+
+def test_a_local_ray_starts_without_its_private_module_and_option(monkeypatch):
+    ray = pytest.importorskip("ray")
+    from unity_rl.distributed.driver import Driver
+
+    started = []
+
+    def init(address, *, num_cpus, num_gpus, include_dashboard, logging_level, log_to_driver):
+        started.append((address, num_cpus, include_dashboard))
+
+    monkeypatch.setitem(sys.modules, "ray._private.node", None)
+    monkeypatch.setattr(ray, "init", init)
+    monkeypatch.setattr(Driver, "_report_nodes", lambda self: None)
+    Driver(print).start(3)
+    assert started == [("local", 3, False)]
+
+
+def test_the_actor_group_imports_no_ray_and_the_driver_no_torch():
+    pytest.importorskip("ray")
+    code = """
+import sys, unity_rl.distributed.actor_group
+assert not {"ray", "torch"} & set(sys.modules)
+import unity_rl.distributed.driver
+assert "torch" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 @pytest.mark.parametrize(("flag", "source"), [("auto", "RAY_ADDRESS"), ("ray://host:1", "--ray")])

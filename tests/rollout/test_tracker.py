@@ -44,7 +44,7 @@ def test_state_stays_bounded_when_ids_change_every_episode(tracker):
 
 
 def test_agents_that_vanish_are_forgotten_and_slow_ones_are_kept(tracker, monkeypatch):
-    monkeypatch.setattr("unity_rl.rollout.tracker.PATIENCE", 100)
+    monkeypatch.setattr("unity_rl.rollout.tracker.MAX_SILENT_BATCHES", 100)
     slow_transitions = 0
     for batch in range(1500):
         vanishing = [(10 * batch + agent + 1, 0, 0, None) for agent in range(10)]
@@ -55,7 +55,7 @@ def test_agents_that_vanish_are_forgotten_and_slow_ones_are_kept(tracker, monkey
 
 
 def test_a_small_scene_never_forgets_an_agent(tracker, monkeypatch):
-    monkeypatch.setattr("unity_rl.rollout.tracker.PATIENCE", 10)
+    monkeypatch.setattr("unity_rl.rollout.tracker.MAX_SILENT_BATCHES", 10)
     track(tracker, [(1, 7, 0, None)])
     for _ in range(200):
         track(tracker, [(2, 0, 0, None)])
@@ -80,7 +80,7 @@ def test_a_fault_drops_the_rest_of_that_episode_alone(tracker):
 
 
 def test_an_endless_episode_is_learned_from_again_after_a_fault(tracker, monkeypatch):
-    monkeypatch.setattr("unity_rl.rollout.tracker.MUTED_ENTRIES", 3)
+    monkeypatch.setattr("unity_rl.rollout.tracker.SKIPPED_ENTRIES", 3)
     track(tracker, [(1, np.inf, 0, None)], np.array([True]))
     batches = [track(tracker, [(1, value, 0, None)])[0] for value in range(5)]
     assert [len(batch) for batch in batches] == [0, 0, 0, 1, 1]

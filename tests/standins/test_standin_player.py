@@ -8,7 +8,7 @@ import sys
 import grpc
 import numpy as np
 import pytest
-from support import free_port
+from support import free_port, loopback_servers
 
 import unity_rl  # noqa: F401  (makes mlagents_envs importable)
 
@@ -26,30 +26,22 @@ COMMAND = [sys.executable, "-m", "unity_rl.envs.reacher"]
 @pytest.fixture
 def connect(monkeypatch, tmp_path):
     """Start a stand-in under the official client, which is kept to the loopback interface."""
-    make_server, cleanup = grpc.server, contextlib.ExitStack()
+    cleanup = contextlib.ExitStack()
 
     def start(*arguments, variables=None, **options):
         port, processes = free_port(), []
         command = [*COMMAND, "-nographics", "-batchmode", "--mlagents-port", str(port)]
         command += ["-logFile", str(tmp_path / "player.log"), *arguments]
 
-        def loopback_server(*args, **kwargs):
-            server = make_server(*args, **kwargs)
-            bind, listen = server.add_insecure_port, server.start
-            server.add_insecure_port = lambda _: bind(f"127.0.0.1:{port}")
+        def launch():
+            processes.append(subprocess.Popen(command, env=os.environ | (variables or {})))
+            cleanup.enter_context(processes[0])
+            cleanup.callback(processes[0].kill)
 
-            def listen_then_launch():
-                listen()
-                processes.append(subprocess.Popen(command, env=os.environ | (variables or {})))
-                cleanup.enter_context(processes[0])
-                cleanup.callback(processes[0].kill)
-
-            server.start = listen_then_launch
-            return server
-
-        monkeypatch.setattr(grpc, "server", loopback_server)
-        monkeypatch.setattr(RpcCommunicator, "check_port", lambda *_: None)
-        client = UnityEnvironment(base_port=port, timeout_wait=30, **options)
+        with monkeypatch.context() as patch:
+            patch.setattr(grpc, "server", loopback_servers(port, launch))
+            patch.setattr(RpcCommunicator, "check_port", lambda *_: None)
+            client = UnityEnvironment(base_port=port, timeout_wait=30, **options)
         cleanup.callback(client._close)
         return client, processes[0]
 

@@ -26,9 +26,9 @@ class UnityVecEnv(VecEnv):
             self.close()
             raise InputError(
                 f"'{self._behavior}' has both continuous and discrete actions, which "
-                "Stable-Baselines3 cannot serve. Use unity-rl's own sac or ppo."
+                "Stable-Baselines3 does not support. Use unity-rl's own sac or ppo."
             )
-        super().__init__(len(self._agents.seats), self._spaces.observation, self._spaces.action)
+        super().__init__(len(self._agents.slots), self._spaces.observation, self._spaces.action)
         self._returns, self._lengths = np.zeros(self.num_envs), np.zeros(self.num_envs, int)
         self._started = time.monotonic()
 
@@ -40,25 +40,25 @@ class UnityVecEnv(VecEnv):
         return self._observe()
 
     def step_async(self, actions: np.ndarray) -> None:
-        self._agents.send({self._behavior: (actions, self._agents.seats)})
+        self._agents.send({self._behavior: (actions, self._agents.slots)})
 
     def step_wait(self) -> tuple[Any, np.ndarray, np.ndarray, list[dict[str, Any]]]:
         self._agents.wait()
-        seats = self._agents.seats
-        infos: list[dict[str, Any]] = [{"TimeLimit.truncated": seat.truncated} for seat in seats]
-        rewards = np.array([seat.reward for seat in seats], np.float32)
+        slots = self._agents.slots
+        infos: list[dict[str, Any]] = [{"TimeLimit.truncated": slot.truncated} for slot in slots]
+        rewards = np.array([slot.reward for slot in slots], np.float32)
         self._returns += rewards
         self._lengths += 1
-        for slot, seat in enumerate(seats):
-            if seat.final is not None:
-                infos[slot]["terminal_observation"] = self._spaces.observe_one(seat.final)
-                infos[slot]["episode"] = {  # as from a Monitor: the library logs returns from it
-                    "r": self._returns.item(slot),
-                    "l": self._lengths.item(slot),
+        for index, slot in enumerate(slots):
+            if slot.final is not None:
+                infos[index]["terminal_observation"] = self._spaces.observe_one(slot.final)
+                infos[index]["episode"] = {  # as from a Monitor: the library logs returns from it
+                    "r": self._returns.item(index),
+                    "l": self._lengths.item(index),
                     "t": time.monotonic() - self._started,
                 }
-                self._returns[slot] = self._lengths[slot] = 0
-        return self._observe(), rewards, np.array([s.final is not None for s in seats]), infos
+                self._returns[index] = self._lengths[index] = 0
+        return self._observe(), rewards, np.array([s.final is not None for s in slots]), infos
 
     def action_masks(self) -> np.ndarray:
         return self._agents.allowed()
@@ -82,10 +82,10 @@ class UnityVecEnv(VecEnv):
     ) -> list[Any]:
         result = getattr(self, method_name)(*arguments, **keywords)
         is_per_slot = method_name == "action_masks"
-        return [result[slot] if is_per_slot else result for slot in self._get_indices(indices)]
+        return [result[index] if is_per_slot else result for index in self._get_indices(indices)]
 
     def env_is_wrapped(self, wrapper_class: Any, indices: Any = None) -> list[bool]:
         return [False for _ in self._get_indices(indices)]
 
     def _observe(self) -> Any:
-        return self._spaces.observe([seat.observations for seat in self._agents.seats])
+        return self._spaces.observe([slot.observations for slot in self._agents.slots])

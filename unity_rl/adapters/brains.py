@@ -5,13 +5,14 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 
+from unity_rl.adapters.lockstep import AgentSlot
 from unity_rl.adapters.pool import (
     MaskEnforcer,
-    Pools,
+    OpenPools,
     adapter_settings,
     to_actions,
     to_samplers,
@@ -19,9 +20,9 @@ from unity_rl.adapters.pool import (
 )
 from unity_rl.errors import InputError
 from unity_rl.pools.unity import UnityPool
-from unity_rl.rollout.exploration import IdlePolicy
+from unity_rl.rollout.exploration import idle_actions
 from unity_rl.settings.resolving import NORMAL_SPEED, WINDOW
-from unity_rl.types import Actions, Spec, Steps, key_ids
+from unity_rl.types import Spec, Steps, key_ids
 from unity_rl.unity.side_channels import SideChannelRouter
 
 
@@ -59,16 +60,6 @@ class BrainInfo:
     max_reached: list[bool]
 
 
-class _Report(NamedTuple):
-    """One agent since the last step."""
-
-    steps: Steps
-    row: int  # of its latest entry
-    reward: float
-    done: bool
-    truncated: bool
-
-
 class UnityEnvironment:
     def __init__(
         self,
@@ -91,7 +82,10 @@ class UnityEnvironment:
         settings = adapter_settings(file_name or "editor", overrides, seed=seed, **options)
         warn_of_time_limit(settings)
         if settings.kind == "gym" or settings.worker_count > 1:
-            raise InputError("UnityEnvironment takes one Unity player. Use UnityVectorEnv.")
+            raise InputError(
+                "UnityEnvironment runs one Unity player. For several, or for a Gymnasium "
+                "environment, use UnityVectorEnv."
+            )
         if settings.kind == "build":
             engine = settings.engine.model_copy(update={"graphics": not no_graphics})
             settings = settings.model_copy(update={"engine": engine})
@@ -99,7 +93,7 @@ class UnityEnvironment:
         self.global_done = False
         self.brains: dict[str, BrainParameters] = {}
         self._engine = settings.engine
-        self._pools = Pools()
+        self._pools = OpenPools()
         pool = self._pools.open(settings, channels=channels)
         assert isinstance(pool, UnityPool)
         self._pool = pool
@@ -135,7 +129,7 @@ class UnityEnvironment:
         )
         with self._pools.in_use():
             self._pool.reset()
-            return self._listen(is_first=True)
+            return self._receive(is_first=True)
 
     def step(self, vector_action: Any = None) -> dict[str, BrainInfo]:
         """One action for each agent in the last result; by brain, if there are several."""
@@ -144,7 +138,10 @@ class UnityEnvironment:
             given = {self.brain_names[0]: given}
         if not isinstance(given, Mapping) or given.keys() - self.brains.keys():
             raise InputError(f"Give step a dictionary of actions, by brain: {self.brain_names}.")
-        answers = self._idle_actions()
+        answers = {
+            name: idle_actions(self._pool.specs[name], steps.forbidden[~steps.ended])
+            for name, steps in self._batches.items()
+        }
         for name in given.keys() & answers.keys():
             steps, keys = self._batches[name], self._agents[name]
             spec = self._pool.specs[name]
@@ -155,43 +152,39 @@ class UnityEnvironment:
             self._masks.enforce(answers[name], steps.forbidden[~steps.ended], spec, name)
         with self._pools.in_use():
             self._pool.send(answers)
-            return self._listen(is_first=False)
+            return self._receive(is_first=False)
 
     def close(self) -> None:
         self._pools.close()
 
-    def _idle_actions(self) -> dict[str, Actions]:
-        return {
-            name: IdlePolicy(self._pool.specs[name]).act((), steps.forbidden[~steps.ended], False)
-            for name, steps in self._batches.items()
-        }
-
-    def _listen(self, is_first: bool) -> dict[str, BrainInfo]:
+    def _receive(self, is_first: bool) -> dict[str, BrainInfo]:
         """Until some agent decides. Today's builds send endings in messages of their own."""
-        reports: dict[str, dict[int, _Report]] = {name: {} for name in self.brains}
+        slots: dict[str, dict[int, AgentSlot]] = {name: {} for name in self.brains}
         self.global_done = False
         while True:
             self._batches = self._pool.recv()
             self.global_done |= self._pool.scene_ended
             for name, steps in self._batches.items():
-                _add_reports(reports.setdefault(name, {}), steps, is_first)
+                own = slots.setdefault(name, {})
+                rewards = (steps.rewards + steps.group_rewards).tolist()
+                for row, key in enumerate(steps.keys.tolist()):
+                    if not (is_first and steps.ended[row]):
+                        slot = own.setdefault(key, AgentSlot(name, key, is_open=True))
+                        slot.add_entry(steps, row, 0.0 if is_first else rewards[row])
             if any(steps.decision_count for steps in self._batches.values()):
                 break
             self._pool.send({})
-        if self._pool.take_lost_workers() and not is_first:  # every episode has begun again
-            for own in reports.values():
-                own |= {k: r._replace(done=True, truncated=True) for k, r in own.items()}
+        was_relaunched = bool(self._pool.take_lost_workers()) and not is_first
 
         infos = {}
-        for name, own in reports.items():
+        for name, own in slots.items():
             spec = self._pool.specs[name]
             if name not in self.brains:
                 self.brains[name] = BrainParameters(name, spec)
             # An ending comes ahead of the decisions, but its agent must keep its place.
-            self._agents[name] = keys = sorted(
-                own, key=lambda key: (_is_gone(own[key]), own[key].row)
-            )
-            infos[name] = _brain_info(spec, keys, [own[key] for key in keys])
+            agents = sorted(own.values(), key=lambda slot: (not slot.is_open, slot.row))
+            self._agents[name] = [slot.key for slot in agents]
+            infos[name] = _brain_info(spec, agents, was_relaunched)
         return infos
 
 
@@ -202,25 +195,12 @@ def _flattened(actions: Any) -> Any:
     return actions
 
 
-def _is_gone(report: _Report) -> bool:
-    return bool(report.steps.ended[report.row])
-
-
-def _add_reports(reports: dict[int, _Report], steps: Steps, is_first: bool) -> None:
-    for row, key in enumerate(steps.keys.tolist()):
-        before = reports.get(key)
-        if before and before.done:
-            reports[key] = before._replace(steps=steps, row=row)
-        elif not (is_first and steps.ended[row]):
-            reward = 0.0 if is_first else float(steps.rewards[row] + steps.group_rewards[row])
-            ending = bool(steps.ended[row]), bool(steps.truncated[row])
-            reports[key] = _Report(steps, row, reward, *ending)
-
-
-def _brain_info(spec: Spec, keys: list[int], reports: list[_Report]) -> BrainInfo:
+def _brain_info(spec: Spec, agents: list[AgentSlot], was_relaunched: bool) -> BrainInfo:
+    """A relaunch has cut every episode short."""
+    keys = [each.key for each in agents]
     vectors, images = [np.empty((len(keys), 0))], []
     for index, sensor in enumerate(spec.sensors):
-        values = np.array([each.steps.observations[index][each.row] for each in reports], float)
+        values = np.array([each.observations[index] for each in agents], float)
         if sensor.is_image:
             pixels = values.reshape(len(keys), *sensor.shape).transpose(0, 2, 3, 1)
             images.append(pixels / 255 if sensor.dtype == "uint8" else pixels)
@@ -230,7 +210,7 @@ def _brain_info(spec: Spec, keys: list[int], reports: list[_Report]) -> BrainInf
         agents=key_ids(np.array(keys, np.int64)).tolist(),
         vector_observations=np.hstack(vectors),
         visual_observations=images,
-        rewards=[each.reward for each in reports],
-        local_done=[each.done for each in reports],
-        max_reached=[each.truncated for each in reports],
+        rewards=[each.reward for each in agents],
+        local_done=[was_relaunched or each.final is not None for each in agents],
+        max_reached=[was_relaunched or each.truncated for each in agents],
     )

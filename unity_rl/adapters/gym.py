@@ -34,7 +34,7 @@ class UnityVectorEnv(VectorEnv[Any, Any, Any]):
         self._agents = Lockstep(env, **options)
         self._behavior = self._agents.only_behavior()
         self._spaces = self._agents.spaces[self._behavior]
-        self.num_envs = len(self._agents.seats)
+        self.num_envs = len(self._agents.slots)
         self.single_observation_space = self._spaces.observation
         self.single_action_space = self._spaces.action
         self.observation_space = batch_space(self._spaces.observation, self.num_envs)
@@ -54,19 +54,19 @@ class UnityVectorEnv(VectorEnv[Any, Any, Any]):
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         if self.autoreset_mode == AutoresetMode.NEXT_STEP:
             return self._step_with_later_resets(actions)
-        seats = self._agents.seats
-        self._agents.send({self._behavior: (actions, seats)})
+        slots = self._agents.slots
+        self._agents.send({self._behavior: (actions, slots)})
         self._agents.wait()
         observations, infos = self._observe()
-        ended = np.array([seat.final is not None for seat in seats])
-        truncated = np.array([seat.truncated for seat in seats])
+        ended = np.array([slot.final is not None for slot in slots])
+        truncated = np.array([slot.truncated for slot in slots])
         if ended.any():
-            finals = np.full(len(seats), None, object)
-            for slot, seat in enumerate(seats):
-                finals[slot] = None if seat.final is None else self._spaces.observe_one(seat.final)
+            finals = np.full(len(slots), None, object)
+            for index, slot in enumerate(slots):
+                finals[index] = None if slot.final is None else self._spaces.observe_one(slot.final)
             infos |= {"final_obs": finals, "_final_obs": ended}
             infos |= {"final_info": {}, "_final_info": ended.copy()}
-        rewards = np.array([seat.reward for seat in seats])
+        rewards = np.array([slot.reward for slot in slots])
         return observations, rewards, ended & ~truncated, truncated, infos
 
     def set_parameters(self, parameters: Mapping[str, Any]) -> None:
@@ -82,26 +82,26 @@ class UnityVectorEnv(VectorEnv[Any, Any, Any]):
         A player cannot hold one agent while others go on. That agent then takes its first decision
         idly, and what it earns is added to its next step, so that returns stay the game's own.
         """
-        seats, resetting = self._agents.seats, self._resetting
-        acting = [None if resets else seat for seat, resets in zip(seats, resetting, strict=True)]
+        slots, resetting = self._agents.slots, self._resetting
+        acting = [None if resets else slot for slot, resets in zip(slots, resetting, strict=True)]
         self._agents.send({self._behavior: (actions, acting)})
         self._agents.wait()
-        # A seat whose player was held still has its ending, and so has one whose idle decision
+        # A slot whose player was held still has its ending, and so has one whose idle decision
         # was its whole episode. Neither reward belongs to the episode that starts now.
-        has_final = np.array([seat.final is not None for seat in seats])
-        earned = np.array([seat.reward for seat in seats])
+        has_final = np.array([slot.final is not None for slot in slots])
+        earned = np.array([slot.reward for slot in slots])
         rewards = np.where(resetting, 0.0, earned + self._first_rewards)
         self._first_rewards = np.where(resetting & ~has_final, earned, 0.0)
         ended = has_final & ~resetting
-        truncated = ended & [seat.truncated for seat in seats]
+        truncated = ended & [slot.truncated for slot in slots]
         self._resetting = ended
         observations, infos = self._observe()
         return observations, rewards, ended & ~truncated, truncated, infos
 
     def _observe(self) -> tuple[Any, dict[str, Any]]:
         seen = [
-            seat.outcome if has_ended else (seat.observations, seat.forbidden)
-            for seat, has_ended in zip(self._agents.seats, self._resetting, strict=True)
+            slot.outcome if has_ended else (slot.observations, slot.forbidden)
+            for slot, has_ended in zip(self._agents.slots, self._resetting, strict=True)
         ]
         observations = self._spaces.observe([sensors for sensors, _ in seen])
         allowed = np.stack([~forbidden for _, forbidden in seen]).astype(np.int8)
@@ -115,7 +115,7 @@ class UnityEnv(gymnasium.Env[Any, Any]):
     def __init__(self, env: str | os.PathLike[str], **options: Any) -> None:
         self._agents = Lockstep(env, **options)
         self._behavior = self._agents.only_behavior()
-        if (count := len(self._agents.seats)) > 1:
+        if (count := len(self._agents.slots)) > 1:
             self.close()
             raise InputError(
                 f"There are {count} agents of '{self._behavior}', and UnityEnv takes one. Use "
@@ -133,18 +133,18 @@ class UnityEnv(gymnasium.Env[Any, Any]):
         if seed is not None or not self._has_just_ended:  # else Unity has begun the next episode
             self._agents.reset(seed)
         self._has_just_ended = False
-        (seat,) = self._agents.seats
-        return self._spaces.observe_one(seat.observations), self._spaces.mask_info(seat.forbidden)
+        (slot,) = self._agents.slots
+        return self._spaces.observe_one(slot.observations), self._spaces.mask_info(slot.forbidden)
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        (seat,) = self._agents.seats
-        self._agents.send({self._behavior: (batch_of([action]), [seat])})
+        (slot,) = self._agents.slots
+        self._agents.send({self._behavior: (batch_of([action]), [slot])})
         self._agents.wait()
-        self._has_just_ended = seat.final is not None
-        seen, forbidden = seat.outcome
-        terminated = self._has_just_ended and not seat.truncated
+        self._has_just_ended = slot.final is not None
+        seen, forbidden = slot.outcome
+        terminated = self._has_just_ended and not slot.truncated
         observation, info = self._spaces.observe_one(seen), self._spaces.mask_info(forbidden)
-        return observation, seat.reward, terminated, seat.truncated, info
+        return observation, slot.reward, terminated, slot.truncated, info
 
     def action_masks(self) -> np.ndarray:
         return self._agents.allowed()[0]

@@ -1,4 +1,4 @@
-"""Agents in fixed slots, with all players stepped as one."""
+"""Agents in fixed slots, with all players stepped as one, as vector environments need."""
 
 import logging
 import os
@@ -11,15 +11,24 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from unity_rl.adapters.pool import MaskEnforcer, Pools, adapter_settings, to_actions, to_samplers
+from unity_rl.adapters.pool import (
+    MaskEnforcer,
+    OpenPools,
+    adapter_settings,
+    to_actions,
+    to_samplers,
+)
 from unity_rl.errors import InputError
 from unity_rl.pools.base import EnvPool
-from unity_rl.rollout.exploration import IdlePolicy
+from unity_rl.rollout.exploration import idle_actions
 from unity_rl.settings.parameters import Sampler
 from unity_rl.types import Actions, Spec, Steps
 from unity_rl.unity.side_channels import SideChannelRouter
 
 logger = logging.getLogger(__name__)
+
+# A behaviour that has not decided by then is not in the scene.
+_MOST_OPENING_MESSAGES = 1000
 
 
 class Spaces:
@@ -96,10 +105,13 @@ class AgentSlot:
 
     behavior: str
     key: int
+    max_steps: int | None = None  # of an episode
+    one_episode: bool = False  # for each reset
+    row: int = 0  # of its latest entry, in that entry's batch
     observations: list[np.ndarray] = field(default_factory=list)  # per sensor
     forbidden: np.ndarray = field(default_factory=lambda: np.zeros(0, bool))
     is_open: bool = False  # an episode is under way
-    rests: bool = False  # until the next reset it acts idly, and is not waited for
+    is_idle: bool = False  # until the next reset it takes idle actions, and is not waited for
     length: int = 0  # of that episode, in decisions
     # Of the last step:
     reward: float = 0.0  # its own and its group's
@@ -114,56 +126,81 @@ class AgentSlot:
             return self.observations, self.forbidden
         return self.final, self.final_forbidden
 
+    def add_entry(self, steps: Steps, row: int, reward: float) -> None:
+        """A step can span several messages, since Unity sends an ending as soon as it happens."""
+        self.row, self.observations = row, [sensor[row] for sensor in steps.observations]
+        if self.is_open:  # an episode's first reward was not earned by any action
+            self.reward += reward
+        if steps.ended[row]:
+            has_mask = steps.has_final_mask is not None and steps.has_final_mask[row]
+            self.end(bool(steps.truncated[row]), steps.forbidden[row] if has_mask else None)
+            return
+        self.forbidden = steps.forbidden[row]
+        self.length = self.length + 1 if self.is_open else 0
+        if self.length == self.max_steps:  # it goes on from here, in a new episode
+            self.end(truncated=True)
+            self.length = 0
+        self.is_open = not self.is_idle
 
-class Table:
+    def end(self, truncated: bool, forbidden: np.ndarray | None = None) -> None:
+        """At its latest observations. With no final mask, the last one holds."""
+        if self.is_open and self.final is None:
+            self.final, self.truncated = self.observations, truncated
+            self.final_forbidden = self.forbidden if forbidden is None else forbidden
+            self.is_idle = self.one_episode
+        self.is_open = False
+
+
+class AgentSlots:
+    """The slots of one player. Agents of behaviours other than ``behaviors`` take idle actions."""
+
     def __init__(
         self,
         pool: EnvPool,
         behaviors: Collection[str] | None,
-        rests: bool,
+        one_episode: bool,
         masks: MaskEnforcer,
         max_episode_steps: int | None,
     ) -> None:
-        """Other behaviours act idly. If it ``rests``, a seat plays one episode for each reset."""
         self.pool = pool
-        self.seats: list[AgentSlot] = []
+        self.slots: list[AgentSlot] = []
         self.relaunches = 0  # after a failure, or for graphics
         self._masks = masks
         self._max_episode_steps = max_episode_steps
         self._behaviors = behaviors
-        self._rests = rests
+        self._one_episode = one_episode
         self._is_beginning = True
         self._asked: dict[str, tuple[np.ndarray, list[AgentSlot | None]]] = {}  # with their masks
 
     def reset(self) -> None:
         self.pool.reset()
         self._is_beginning = True
-        for seat in self.seats:
-            seat.is_open, seat.rests, seat.final = False, False, None
+        for slot in self.slots:
+            slot.is_open, slot.is_idle, slot.final = False, False, None
 
     def step(self, actions: Mapping[str, tuple[Actions, Mapping[AgentSlot, int]]]) -> None:
-        """For each behaviour, a batch of actions and the row of each seat in it."""
-        for seat in self.seats:
-            seat.reward, seat.final, seat.truncated = 0.0, None, False
+        """For each behaviour, a batch of actions and the row of each slot in it."""
+        for slot in self.slots:
+            slot.reward, slot.final, slot.truncated = 0.0, None, False
         self._answer(actions)
 
-    def listen(self) -> bool:
+    def receive(self) -> bool:
         """Take one message. Returns whether the step is over; if not, the player goes on."""
         batches = self.pool.recv()
         if self.pool.take_lost_workers():
             self.relaunches += 1
-            for seat in self.seats:
-                self._end(seat, seat.observations, seat.forbidden, truncated=True)
+            for slot in self.slots:
+                slot.end(truncated=True)
         self._asked = {name: self._read(name, steps) for name, steps in batches.items()}
-        deciding = {seat for _, seats in self._asked.values() for seat in seats if seat}
-        awaited = [seat for seat in self.seats if not seat.rests]
-        if self.seats and deciding.issuperset(awaited):
+        deciding = {slot for _, slots in self._asked.values() for slot in slots if slot}
+        awaited = [slot for slot in self.slots if not slot.is_idle]
+        if self.slots and deciding.issuperset(awaited):
             self._is_beginning = False
             return True
         if not deciding.isdisjoint(awaited):
-            missing = Counter(seat.behavior for seat in awaited if seat not in deciding)
+            missing = Counter(slot.behavior for slot in awaited if slot not in deciding)
             name, count = missing.most_common(1)[0]
-            raise not_in_lockstep(f"{count} of '{name}' did not decide when the others did")
+            raise _not_in_lockstep(f"{count} of '{name}' did not decide when the others did")
         self._answer({})
         return False
 
@@ -173,70 +210,49 @@ class Table:
             return forbidden, [None] * len(forbidden)
         keys, ended = steps.keys.tolist(), steps.ended.tolist()
         deciding = {key for key, is_ending in zip(keys, ended, strict=True) if not is_ending}
-        if self._is_beginning and not any(seat.behavior == name for seat in self.seats):
-            self.seats += (AgentSlot(name, key) for key in sorted(deciding))
-        seat_of = {seat.key: seat for seat in self.seats if seat.behavior == name}
+        if self._is_beginning and not any(slot.behavior == name for slot in self.slots):
+            limits = self._max_episode_steps, self._one_episode
+            self.slots += (AgentSlot(name, key, *limits) for key in sorted(deciding))
+        slot_of = {slot.key: slot for slot in self.slots if slot.behavior == name}
         rewards = (steps.rewards + steps.group_rewards).tolist()
         asking: list[AgentSlot | None] = []
         for row, key in enumerate(keys):
-            seat, seen = seat_of.get(key), [sensor[row] for sensor in steps.observations]
-            if seat and seat.is_open:  # an episode's first reward was not earned by any action
-                seat.reward += rewards[row]
-            if ended[row]:
-                if seat:
-                    has_mask = steps.has_final_mask is not None and steps.has_final_mask[row]
-                    mask = steps.forbidden[row] if has_mask else seat.forbidden
-                    self._end(seat, seen, mask, bool(steps.truncated[row]))
-                    asking = [None if each is seat else each for each in asking]
-                continue
-            seat = seat or self._seat_newcomer(name, key, seat_of, deciding)
-            seat.observations, seat.forbidden = seen, steps.forbidden[row]
-            seat.length = seat.length + 1 if seat.is_open else 0
-            if seat.length == self._max_episode_steps:  # it goes on from here, in a new episode
-                self._end(seat, seen, seat.forbidden, truncated=True)
-                seat.length = 0
-            seat.is_open = not seat.rests
-            asking.append(seat)
+            slot = slot_of.get(key)
+            if not ended[row]:
+                slot = slot or self._give_free_slot(name, key, slot_of, deciding)
+                asking.append(slot)
+            elif slot:
+                asking = [None if each is slot else each for each in asking]
+            if slot:
+                slot.add_entry(steps, row, rewards[row])
         return forbidden, asking
 
-    def _seat_newcomer(
-        self, name: str, key: int, seat_of: dict[int, AgentSlot], deciding: set[int]
+    def _give_free_slot(
+        self, name: str, key: int, slot_of: dict[int, AgentSlot], deciding: set[int]
     ) -> AgentSlot:
-        for seat in self.seats:
-            if seat.behavior == name and not seat.is_open and seat.key not in deciding:
-                del seat_of[seat.key]
-                seat.key, seat_of[key] = key, seat
-                return seat
-        raise not_in_lockstep(
+        for slot in self.slots:
+            if slot.behavior == name and not slot.is_open and slot.key not in deciding:
+                del slot_of[slot.key]
+                slot.key, slot_of[key] = key, slot
+                return slot
+        raise _not_in_lockstep(
             f"another agent of '{name}' has joined those that were there at first"
         )
 
-    def _end(
-        self,
-        seat: AgentSlot,
-        observations: list[np.ndarray],
-        forbidden: np.ndarray,
-        truncated: bool,
-    ) -> None:
-        if seat.is_open and seat.final is None:
-            seat.final, seat.truncated, seat.rests = observations, truncated, self._rests
-            seat.final_forbidden = forbidden
-        seat.is_open = False
-
     def _answer(self, chosen: Mapping[str, tuple[Actions, Mapping[AgentSlot, int]]]) -> None:
         answers = {}
-        for name, (forbidden, seats) in self._asked.items():
-            answers[name] = IdlePolicy(self.pool.specs[name]).act((), forbidden, explore=False)
+        for name, (forbidden, slots) in self._asked.items():
+            answers[name] = idle_actions(self.pool.specs[name], forbidden)
             if name in chosen:
                 actions, rows = chosen[name]
-                pairs = [(at, rows[seat]) for at, seat in enumerate(seats) if seat and seat in rows]
+                pairs = [(at, rows[slot]) for at, slot in enumerate(slots) if slot and slot in rows]
                 places, sources = np.array(pairs, int).reshape(-1, 2).T
                 answers[name][places] = actions[sources]
                 self._masks.enforce(answers[name], forbidden, self.pool.specs[name], name)
         self.pool.send(answers)
 
 
-def not_in_lockstep(reason: str) -> InputError:
+def _not_in_lockstep(reason: str) -> InputError:
     return InputError(
         f"The scene's agents cannot be put in lockstep: {reason}. This adapter needs a fixed set "
         "of agents that decide together. Give them one decision period, or use "
@@ -244,15 +260,13 @@ def not_in_lockstep(reason: str) -> InputError:
     )
 
 
-# A behaviour that has not decided by then is not in the scene.
-_MOST_OPENING_MESSAGES = 1000
-
-
 class Lockstep:
+    """All the players, behind the Gymnasium, Stable-Baselines3 and PettingZoo adapters."""
+
     def __init__(
         self,
         env: str | os.PathLike[str],
-        rests: bool = False,
+        one_episode: bool = False,
         *,
         behavior: str | None = None,
         num_envs: int | None = None,
@@ -267,23 +281,23 @@ class Lockstep:
         )
         self._channels = SideChannelRouter(side_channels)
         self._behaviors = None if behavior is None else [behavior]
-        self._rests = rests
+        self._one_episode = one_episode
         self._masks = MaskEnforcer()
         self._samplers: dict[str, Sampler] = {}
-        self._stepping: list[Table] = []
+        self._stepping: list[AgentSlots] = []
         self._launch()
         self._channels.is_opening = True  # the user's first reset is still to come
-        self._behavior_of_seats = [seat.behavior for seat in self.seats]
+        self._behavior_of_slots = [slot.behavior for slot in self.slots]
         self.specs: dict[str, Spec] = {
-            seat.behavior: table.pool.specs[seat.behavior]
-            for table in self._tables
-            for seat in table.seats
+            slot.behavior: player.pool.specs[slot.behavior]
+            for player in self._players
+            for slot in player.slots
         }
         self.spaces = {name: Spaces(spec, uint8_images) for name, spec in self.specs.items()}
 
     @property
-    def seats(self) -> list[AgentSlot]:
-        return [seat for table in self._tables for seat in table.seats]
+    def slots(self) -> list[AgentSlot]:
+        return [slot for player in self._players for slot in player.slots]
 
     def only_behavior(self) -> str:
         if len(self.specs) > 1:
@@ -292,7 +306,7 @@ class Lockstep:
                 f"The scene has the behaviours {', '.join(map(repr, self.specs))}. Choose one "
                 "with behavior=, or use UnityParallelEnv."
             )
-        return self._behavior_of_seats[0]
+        return self._behavior_of_slots[0]
 
     def reset(self, seed: int | None = None) -> None:
         """A player takes its seed as it starts, so a seed launches them all again."""
@@ -303,45 +317,45 @@ class Lockstep:
                 self._launch()
             else:
                 self._begin()
-        if [seat.behavior for seat in self.seats] != self._behavior_of_seats:
-            raise not_in_lockstep("after a reset there are other agents than before")
+        if [slot.behavior for slot in self.slots] != self._behavior_of_slots:
+            raise _not_in_lockstep("after a reset there are other agents than before")
 
     def send(self, actions: Mapping[str, tuple[Any, Sequence[AgentSlot | None]]]) -> None:
-        """For each behaviour, a batch of actions and the seats that they are for, or None.
+        """For each behaviour, a batch of actions and the slots that they are for, or None.
 
-        A seat with no action acts idly, and a player with none at all is not stepped.
+        A slot with no action acts idly, and a player with none at all is not stepped.
         """
         chosen = {
             name: (
-                to_actions(batch, len(seats), self.specs[name], name),
-                {seat: row for row, seat in enumerate(seats) if seat},
+                to_actions(batch, len(slots), self.specs[name], name),
+                {slot: row for row, slot in enumerate(slots) if slot},
             )
-            for name, (batch, seats) in actions.items()
+            for name, (batch, slots) in actions.items()
         }
-        acting = {seat for _, rows in chosen.values() for seat in rows}
-        self._stepping = [table for table in self._tables if not acting.isdisjoint(table.seats)]
+        acting = {slot for _, rows in chosen.values() for slot in rows}
+        self._stepping = [player for player in self._players if not acting.isdisjoint(player.slots)]
         with self._pools.in_use():
-            for table in self._stepping:
-                table.step(chosen)
+            for player in self._stepping:
+                player.step(chosen)
 
     def wait(self) -> None:
         deadline = time.monotonic() + self._settings.timeout_wait
         with self._pools.in_use():
             while self._stepping:
                 if time.monotonic() > deadline:
-                    raise not_in_lockstep("some have left, or not decided within timeout_wait")
+                    raise _not_in_lockstep("some have left, or not decided within timeout_wait")
                 relaunches = self._relaunches()
-                self._stepping = [table for table in self._stepping if not table.listen()]
+                self._stepping = [player for player in self._stepping if not player.receive()]
                 if self._relaunches() > relaunches:  # that time was not the agents'
                     deadline = time.monotonic() + self._settings.timeout_wait
 
     def allowed(self) -> np.ndarray:
-        """[seats, sum of branches] bool"""
-        return ~np.stack([seat.forbidden for seat in self.seats])
+        """[slots, sum of branches] bool"""
+        return ~np.stack([slot.forbidden for slot in self.slots])
 
     def set_parameters(self, parameters: Mapping[str, Any]) -> None:
         self._samplers |= to_samplers(parameters)
-        waits = [table.pool.set_parameters(self._samplers) for table in self._tables]
+        waits = [player.pool.set_parameters(self._samplers) for player in self._players]
         if any(waits):
             logger.warning("This build takes new parameters only when you call reset.")
 
@@ -349,11 +363,11 @@ class Lockstep:
         self._pools.close()
 
     def _relaunches(self) -> int:
-        return sum(table.relaunches for table in self._tables)
+        return sum(player.relaunches for player in self._players)
 
     def _launch(self) -> None:
         """Each player has a pool of its own, so that one can go on while another is held."""
-        self._pools, self._tables = Pools(), []
+        self._pools, self._players = OpenPools(), []
         alone = self._settings.model_copy(update={"num_envs": 1})
         limit = alone.max_episode_steps
         try:
@@ -361,8 +375,8 @@ class Lockstep:
                 for worker in range(self._settings.worker_count):
                     pool = self._pools.open(alone, channels=self._channels, first_worker=worker)
                     pool.set_parameters(self._samplers)
-                    self._tables.append(
-                        Table(pool, self._behaviors, self._rests, self._masks, limit)
+                    self._players.append(
+                        AgentSlots(pool, self._behaviors, self._one_episode, self._masks, limit)
                     )
                 self._begin()
         except BaseException:
@@ -371,13 +385,13 @@ class Lockstep:
 
     def _begin(self) -> None:
         self._stepping = []
-        for table in self._tables:
-            table.reset()
-        waiting = self._tables
+        for player in self._players:
+            player.reset()
+        waiting = self._players
         for _ in range(_MOST_OPENING_MESSAGES):
-            if not (waiting := [table for table in waiting if not table.listen()]):
+            if not (waiting := [player for player in waiting if not player.receive()]):
                 return
         raise InputError(
             f"No agent of {self._behaviors or 'any behaviour'} asked for a decision. The scene has "
-            f"{list(waiting[0].pool.specs)}."
+            f"{list(waiting[0].pool.specs)}. Give behavior= one of those names, or leave it out."
         )

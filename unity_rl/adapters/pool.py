@@ -1,4 +1,4 @@
-"""Agents as Unity sends them: deciding at any time, coming and going."""
+"""``Pool``, which gives agents as Unity sends them, and what the other adapters share with it."""
 
 import contextlib
 import logging
@@ -13,7 +13,7 @@ import numpy as np
 from unity_rl.errors import InputError, RunError
 from unity_rl.pools.base import EnvPool
 from unity_rl.pools.opening import temporary_pool
-from unity_rl.rollout.exploration import IdlePolicy
+from unity_rl.rollout.exploration import idle_actions
 from unity_rl.settings.parameters import Sampler, samplers_at
 from unity_rl.settings.resolving import env_settings
 from unity_rl.settings.run import EnvSettings
@@ -21,112 +21,6 @@ from unity_rl.types import Actions, Spec, Statistic, Steps
 from unity_rl.unity.side_channels import SideChannelRouter
 
 logger = logging.getLogger(__name__)
-
-
-def to_actions(given: Any, count: int, spec: Spec, behavior: str) -> Actions:
-    """``given`` is an array, or if hybrid a mapping of ``continuous`` and ``discrete``."""
-    sizes = {"continuous": spec.continuous_actions, "discrete": len(spec.discrete_branches)}
-    kinds = [kind for kind, size in sizes.items() if size]
-    if not isinstance(given, Mapping):
-        given = dict.fromkeys(kinds[:1], given)
-    actions = Actions.zeros(count, spec)
-    for kind in kinds:
-        shape = count, sizes[kind]
-        try:
-            values = np.asarray(given[kind], np.float64)
-            if values.ndim > 1 and len(values) != count:
-                raise ValueError
-            values = values.reshape(shape)
-        except (KeyError, TypeError, ValueError) as error:
-            raise InputError(
-                f"'{behavior}' has {spec}, and {count} agents are deciding. Give it {kind} actions "
-                f"of the shape {list(shape)}."
-            ) from error
-        if not np.isfinite(values).all():
-            raise InputError(f"An action for '{behavior}' is not a finite number.")
-        if kind == "discrete" and (
-            (values % 1).any() or (values < 0).any() or (values >= spec.discrete_branches).any()
-        ):
-            raise InputError(
-                f"'{behavior}' has the discrete branches {list(spec.discrete_branches)}. Each "
-                "action must be a whole number from 0 to below its branch's size."
-            )
-        getattr(actions, kind)[:] = values
-    return actions
-
-
-def to_samplers(parameters: Mapping[str, Any]) -> dict[str, Sampler]:
-    checked = env_settings({"environment_parameters": dict(parameters)}, {})
-    if any(each.curriculum for each in checked.environment_parameters.values()):
-        raise InputError("set_parameters takes numbers and samplers. Only train follows lessons.")
-    return samplers_at(checked.environment_parameters, {})
-
-
-class MaskEnforcer:
-    """It does not raise, since a library that knows no masks has to be able to train."""
-
-    def __init__(self) -> None:
-        self._warned: set[str] = set()
-
-    def enforce(self, actions: Actions, forbidden: np.ndarray, spec: Spec, behavior: str) -> None:
-        """Replace each masked choice, in place, by the first of its branch that is allowed."""
-        if not forbidden.any():
-            return
-        is_masked = np.take_along_axis(forbidden, actions.discrete + spec.branch_starts, axis=1)
-        if not is_masked.any():
-            return
-        allowed = IdlePolicy(spec).act((), forbidden, explore=False).discrete
-        actions.discrete[is_masked] = allowed[is_masked]
-        if behavior not in self._warned:
-            self._warned.add(behavior)
-            logger.warning(
-                "An agent of '%s' was given an action that its mask forbids. Each such action is "
-                "replaced by the first allowed one of its branch, which a model that you export "
-                "will not do by itself. Use an algorithm that reads masks, such as MaskablePPO or "
-                "unity-rl's own.",
-                behavior,
-            )
-
-
-def adapter_settings(env: Any, overrides: Any, **named: Any) -> EnvSettings:
-    given = {name: value for name, value in named.items() if value is not None}
-    base = {"num_envs": 1, "seed": secrets.randbelow(1_000_000)}
-    settings = env_settings(base, {**(overrides or {}), "env": env, **given})
-    if any(each.curriculum for each in settings.environment_parameters.values()):
-        logger.warning("A curriculum stays in its first lesson here. Call set_parameters.")
-    return settings
-
-
-def warn_of_time_limit(settings: EnvSettings) -> None:
-    """For the adapters that pass on Unity's entries as they come."""
-    if settings.max_episode_steps and settings.kind != "gym":
-        logger.warning("'max_episode_steps' has no effect here: set the agent's Max Step in Unity.")
-
-
-class Pools:
-    """They are closed with this object, or when Python exits."""
-
-    def __init__(self) -> None:
-        self._stack = contextlib.ExitStack()
-        self._finalizer = weakref.finalize(self, self._stack.close)
-
-    def open(self, settings: EnvSettings, **options: Any) -> EnvPool:
-        return self._stack.enter_context(temporary_pool(settings, **options))
-
-    def close(self) -> None:
-        self._finalizer()
-
-    @contextlib.contextmanager
-    def in_use(self) -> Iterator[None]:
-        """A failure closes them, and keeps the players' logs that its message names."""
-        if not self._finalizer.alive:
-            raise InputError("This environment is closed. Make a new one.")
-        try:
-            yield
-        except RunError as error:
-            self._stack.__exit__(type(error), error, error.__traceback__)
-            self.close()
-            raise
 
 
 class Pool:
@@ -144,7 +38,7 @@ class Pool:
     ) -> None:
         settings = adapter_settings(env, overrides, num_envs=num_envs, env_args=env_args, seed=seed)
         warn_of_time_limit(settings)
-        self._pools = Pools()
+        self._pools = OpenPools()
         self._pool = self._pools.open(settings, channels=SideChannelRouter(side_channels))
         self._masks = MaskEnforcer()
         self._asked: dict[str, np.ndarray] | None = None  # the masks of the deciding agents
@@ -206,3 +100,115 @@ class Pool:
 
     def close(self) -> None:
         self._pools.close()
+
+
+def to_actions(given: Any, count: int, spec: Spec, behavior: str) -> Actions:
+    """``given`` is an array, or if hybrid a mapping of ``continuous`` and ``discrete``."""
+    sizes = {"continuous": spec.continuous_actions, "discrete": len(spec.discrete_branches)}
+    kinds = [kind for kind, size in sizes.items() if size]
+    if not isinstance(given, Mapping):
+        given = dict.fromkeys(kinds[:1], given)
+    actions = Actions.zeros(count, spec)
+    for kind in kinds:
+        shape = count, sizes[kind]
+        try:
+            values = np.asarray(given[kind], np.float64)
+            if values.ndim > 1 and len(values) != count:
+                raise ValueError
+            values = values.reshape(shape)
+        except (KeyError, TypeError, ValueError) as error:
+            raise InputError(
+                f"'{behavior}' has {spec}, and {count} agents are deciding. Give it {kind} actions "
+                f"of the shape {list(shape)}."
+            ) from error
+        if not np.isfinite(values).all():
+            raise InputError(f"An action for '{behavior}' is not a finite number.")
+        if kind == "discrete" and (
+            (values % 1).any() or (values < 0).any() or (values >= spec.discrete_branches).any()
+        ):
+            raise InputError(
+                f"'{behavior}' has the discrete branches {list(spec.discrete_branches)}. Each "
+                "action must be a whole number from 0 to below its branch's size."
+            )
+        getattr(actions, kind)[:] = values
+    return actions
+
+
+def to_samplers(parameters: Mapping[str, Any]) -> dict[str, Sampler]:
+    checked = env_settings({"environment_parameters": dict(parameters)}, {})
+    if any(each.curriculum for each in checked.environment_parameters.values()):
+        raise InputError(
+            "set_parameters takes numbers and samplers, not a curriculum. Only unity_rl.train "
+            "follows lessons."
+        )
+    return samplers_at(checked.environment_parameters, {})
+
+
+class MaskEnforcer:
+    """It does not raise, since a library that knows no masks has to be able to train."""
+
+    def __init__(self) -> None:
+        self._warned: set[str] = set()
+
+    def enforce(self, actions: Actions, forbidden: np.ndarray, spec: Spec, behavior: str) -> None:
+        """Replace each masked choice, in place, by the first of its branch that is allowed."""
+        if not forbidden.any():
+            return
+        is_masked = np.take_along_axis(forbidden, actions.discrete + spec.branch_starts, axis=1)
+        if not is_masked.any():
+            return
+        allowed = idle_actions(spec, forbidden).discrete
+        actions.discrete[is_masked] = allowed[is_masked]
+        if behavior not in self._warned:
+            self._warned.add(behavior)
+            logger.warning(
+                "An agent of '%s' was given an action that its mask forbids. Each such action is "
+                "replaced by the first allowed one of its branch, which a model that you export "
+                "will not do by itself. Use an algorithm that reads masks, such as MaskablePPO or "
+                "unity-rl's own.",
+                behavior,
+            )
+
+
+def adapter_settings(env: Any, overrides: Any, **named: Any) -> EnvSettings:
+    given = {name: value for name, value in named.items() if value is not None}
+    base = {"num_envs": 1, "seed": secrets.randbelow(1_000_000)}
+    settings = env_settings(base, {**(overrides or {}), "env": env, **given})
+    if any(each.curriculum for each in settings.environment_parameters.values()):
+        logger.warning(
+            "An adapter does not follow a curriculum, so each parameter keeps its first lesson's "
+            "value. Call set_parameters to change it."
+        )
+    return settings
+
+
+def warn_of_time_limit(settings: EnvSettings) -> None:
+    """For the adapters that pass on Unity's entries as they come."""
+    if settings.max_episode_steps and settings.kind != "gym":
+        logger.warning("'max_episode_steps' has no effect here: set the agent's Max Step in Unity.")
+
+
+class OpenPools:
+    """An adapter's pools. They are closed with this object, or when Python exits."""
+
+    def __init__(self) -> None:
+        self._stack = contextlib.ExitStack()
+        self._finalizer = weakref.finalize(self, self._stack.close)
+
+    def open(self, settings: EnvSettings, **options: Any) -> EnvPool:
+        return self._stack.enter_context(temporary_pool(settings, **options))
+
+    def close(self) -> None:
+        self._finalizer()
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        """A failure closes them, and keeps the players' logs that its message names."""
+        if not self._finalizer.alive:
+            raise InputError("This environment is closed. Make a new one.")
+        try:
+            yield
+        except RunError as error:
+            self._stack.__exit__(type(error), error, error.__traceback__)
+            self.close()
+            raise

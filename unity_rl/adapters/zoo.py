@@ -24,10 +24,10 @@ class UnityParallelEnv(ParallelEnv):
         self._lockstep = Lockstep(env, True, **options)
         counts: Counter[str] = Counter()
         self._spaces: dict[str, Spaces] = {}
-        for seat in self._lockstep.seats:
-            name = f"{seat.behavior}_{counts[seat.behavior]}"
-            self._spaces[name] = self._lockstep.spaces[seat.behavior]
-            counts[seat.behavior] += 1
+        for slot in self._lockstep.slots:
+            name = f"{slot.behavior}_{counts[slot.behavior]}"
+            self._spaces[name] = self._lockstep.spaces[slot.behavior]
+            counts[slot.behavior] += 1
         self.possible_agents = list(self._spaces)
         self.agents: list[str] = []
 
@@ -44,26 +44,26 @@ class UnityParallelEnv(ParallelEnv):
             logger.warning("reset's options have no effect. Call set_parameters.")
         self._lockstep.reset(seed)
         self.agents = list(self.possible_agents)
-        return self._observe(self._live_seats())
+        return self._observe(self._live_slots())
 
     def step(self, actions: Mapping[str, Any]) -> tuple[dict[str, Any], ...]:
-        seats = self._live_seats()
-        if missing := seats.keys() - actions.keys():
+        slots = self._live_slots()
+        if missing := slots.keys() - actions.keys():
             raise InputError(f"Every live agent needs an action, and {min(missing)} has none.")
         batches = {}
-        for behavior in {seat.behavior for seat in seats.values()}:
-            own = {name: seat for name, seat in seats.items() if seat.behavior == behavior}
+        for behavior in {slot.behavior for slot in slots.values()}:
+            own = {name: slot for name, slot in slots.items() if slot.behavior == behavior}
             batches[behavior] = batch_of([actions[name] for name in own]), list(own.values())
-        if seats:
+        if slots:
             self._lockstep.send(batches)
             self._lockstep.wait()
-        self.agents = [name for name, seat in seats.items() if not seat.rests]
-        observations, infos = self._observe(seats)
+        self.agents = [name for name, slot in slots.items() if not slot.is_idle]
+        observations, infos = self._observe(slots)
         return (
             observations,
-            {name: seat.reward for name, seat in seats.items()},
-            {name: seat.rests and not seat.truncated for name, seat in seats.items()},
-            {name: seat.truncated for name, seat in seats.items()},
+            {name: slot.reward for name, slot in slots.items()},
+            {name: slot.is_idle and not slot.truncated for name, slot in slots.items()},
+            {name: slot.truncated for name, slot in slots.items()},
             infos,
         )
 
@@ -76,14 +76,14 @@ class UnityParallelEnv(ParallelEnv):
     def close(self) -> None:
         self._lockstep.close()
 
-    def _live_seats(self) -> dict[str, AgentSlot]:
-        seats = dict(zip(self.possible_agents, self._lockstep.seats, strict=True))
-        return {name: seats[name] for name in self.agents}
+    def _live_slots(self) -> dict[str, AgentSlot]:
+        slots = dict(zip(self.possible_agents, self._lockstep.slots, strict=True))
+        return {name: slots[name] for name in self.agents}
 
-    def _observe(self, seats: dict[str, AgentSlot]) -> tuple[dict[str, Any], dict[str, Any]]:
+    def _observe(self, slots: dict[str, AgentSlot]) -> tuple[dict[str, Any], dict[str, Any]]:
         observations, infos = {}, {}
-        for name, seat in seats.items():
-            seen, forbidden = seat.outcome
+        for name, slot in slots.items():
+            seen, forbidden = slot.outcome
             observations[name] = self._spaces[name].observe_one(seen)
             infos[name] = self._spaces[name].mask_info(forbidden)
         return observations, infos

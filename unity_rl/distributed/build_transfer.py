@@ -18,12 +18,13 @@ from unity_rl.unity.builds import data_folder, find_executable
 
 logger = logging.getLogger(__name__)
 
-MOST_BYTES = 8 * 1024**3
+MAX_BUILD_BYTES = 8 * 1024**3
 # What Unity puts beside a program and its data: libraries, the Mono runtime and a crash reporter.
 _ENGINE_FILES = re.compile(
     r".+\.(dll|dylib|so(\.\d+)*)|Mono(BleedingEdge)?|D3D12|UnityCrashHandler\d*\.exe"
 )
 _MOST_NAMED = 5
+_PART_BYTES = 32 * 1024**2
 
 
 def files_to_ship(build: str, results: Path) -> tuple[dict[str, Path], str]:
@@ -37,10 +38,11 @@ def files_to_ship(build: str, results: Path) -> tuple[dict[str, Path], str]:
             for path in _files_under(part, results):
                 files[path.relative_to(folder).as_posix()] = path
                 size += path.stat().st_size
-                if size > MOST_BYTES:
+                if size > MAX_BUILD_BYTES:
                     raise InputError(
-                        f"The build in {folder} holds over {MOST_BYTES // 1024**3} GiB, too much "
-                        "to ship. Put it at one path on every node."
+                        f"The build in {folder} holds over {MAX_BUILD_BYTES // 1024**3} GiB, too "
+                        "much for ray.ship_build. Turn that off, and put the build at the same "
+                        "path on every node."
                     )
     except OSError as error:
         raise InputError(f"Cannot pack the build in {folder}: {error}.") from error
@@ -70,9 +72,6 @@ def _files_under(part: Path, results: Path) -> Iterator[Path]:
     for place, folders, names in os.walk(part, followlinks=True):
         folders[:] = [name for name in folders if Path(place, name) != results]
         yield from filter(Path.is_file, (Path(place, name) for name in names))
-
-
-_PART_BYTES = 32 * 1024**2
 
 
 class BuildArchive(NamedTuple):

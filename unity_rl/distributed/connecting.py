@@ -67,7 +67,7 @@ class Connection:
         try:
             message = self._pipe.receive(timeout)
         except EOFError:
-            message = self._loss()
+            message = self._disconnected()
         if isinstance(message, UnityRLError):
             self._check_stop()  # a job scheduler signals all processes at once, Ray's too
             raise message
@@ -93,7 +93,7 @@ class Connection:
         self._process.wait()
         self._output.close()
 
-    def _loss(self) -> RunError:
+    def _disconnected(self) -> RunError:
         if self._is_connected:
             return RunError(
                 "The connection to Ray is lost: the cluster's head, or Ray on this machine, has "

@@ -18,15 +18,13 @@ from queue import SimpleQueue
 from typing import Any
 
 import ray
-from ray._private.node import Node
-from ray._private.state import available_resources_per_node
 from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from unity_rl.distributed.actor import Actor
 from unity_rl.distributed.build_transfer import BuildArchive, pack
 from unity_rl.distributed.connecting import CLOSING_SECONDS, LOCAL, cannot_join
-from unity_rl.distributed.messages import Answer, MessagePipe
+from unity_rl.distributed.messages import CallResult, MessagePipe
 from unity_rl.errors import RunError, UnityRLError
 from unity_rl.unity.watchdog import wait_for_parent
 
@@ -41,7 +39,7 @@ class Driver:
     def __init__(self, reply: Callable[[Any], None]) -> None:
         self._reply = reply
         self._actors: dict[int, tuple[Any, SimpleQueue[Any]]] = {}  # handles, and calls under way
-        self._parcel: BuildArchive | None = None
+        self._archive: BuildArchive | None = None
         self._weights: Any = None  # in the object store
 
     def use_paths(self, module_paths: list[str], script: str) -> None:
@@ -52,13 +50,15 @@ class Driver:
         """On the main thread: on Linux, Ray's processes die with the thread that started them."""
         # With the dashboard and statistics off, that server still asks the network which cloud
         # this is. It has no other work here.
-        setattr(Node, "start_api_server", lambda *_, **__: None)  # noqa: B010
+        with contextlib.suppress(ImportError):
+            from ray._private.node import Node
+
+            setattr(Node, "start_api_server", lambda *_, **__: None)  # noqa: B010
         try:
-            options = {"include_dashboard": False, "_node_ip_address": "127.0.0.1", **_QUIET}
-            ray.init(LOCAL, num_cpus=cpus, num_gpus=0, **options)
+            _start_local_ray(num_cpus=cpus, num_gpus=0, include_dashboard=False, **_QUIET)
         except Exception as error:
             raise RunError(
-                f"Ray did not start: {error}. Leave out --ray to train without."
+                f"Ray did not start: {error}. Leave out --ray to train without it."
             ) from error
         self._report_nodes()
 
@@ -70,10 +70,10 @@ class Driver:
         self._report_nodes()
 
     def ship(self, files: dict[str, Path], program: str) -> None:
-        self._parcel = pack(files, program)
-        self._reply(len(self._parcel.parts))
+        self._archive = pack(files, program)
+        self._reply(len(self._archive.parts))
 
-    def create(self, actor: int, node: str | None, cpus: float, assignment: bytes) -> None:
+    def create(self, actor: int, node: str | None, cpus: float, config: bytes) -> None:
         strategy = NodeAffinitySchedulingStrategy(node, soft=True) if node else "SPREAD"
         options: dict[str, Any] = {
             "num_cpus": cpus,
@@ -81,15 +81,15 @@ class Driver:
             "runtime_env": _SPARE_CHILDREN,
         }
         calls: SimpleQueue[Any] = SimpleQueue()
-        self._actors[actor] = ray.remote(**options)(Actor).remote(assignment, self._parcel), calls
+        self._actors[actor] = ray.remote(**options)(Actor).remote(config, self._archive), calls
         threading.Thread(target=self._forward, args=(actor, calls), daemon=True).start()
 
     def publish(self, weights: bytes) -> None:
         self._weights = ray.put(weights)
 
-    def work(self, actor: int, orders: bytes) -> None:
+    def work(self, actor: int, request: bytes) -> None:
         handle, calls = self._actors[actor]
-        calls.put(handle.work.remote(orders, self._weights))
+        calls.put(handle.work.remote(request, self._weights))
 
     def close(self, actor: int) -> None:
         handle, calls = self._actors[actor]
@@ -102,26 +102,45 @@ class Driver:
         ray.kill(handle)
 
     def quit(self) -> None:
-        parcel, had_actors = self._parcel, bool(self._actors)
+        archive, had_actors = self._archive, bool(self._actors)
         with contextlib.suppress(RayError):
             for actor in list(self._actors):
                 self.kill(actor)
-            if parcel and had_actors:
-                _on_every_node(parcel.discard)
+            if archive and had_actors:
+                _on_every_node(archive.discard)
         ray.shutdown()
 
     def _report_nodes(self) -> None:
-        free = {node: each.get("CPU", 0) for node, each in available_resources_per_node().items()}
-        self._reply((free, ray.get_runtime_context().get_node_id()))
+        self._reply((_free_cpus(), ray.get_runtime_context().get_node_id()))
 
     def _forward(self, actor: int, calls: SimpleQueue[Any]) -> None:
         while (call := calls.get()) is not None:
             try:
-                self._reply(Answer(actor, ray.get(call)))
+                self._reply(CallResult(actor, ray.get(call)))
             except Exception as error:
                 text = str(error).strip() or repr(error)
                 cause = text.splitlines()[-1 if isinstance(error, RayTaskError) else 0].strip()
-                self._reply(Answer(actor, None, text, cause))
+                self._reply(CallResult(actor, None, text, cause))
+
+
+def _start_local_ray(**options: Any) -> None:
+    try:
+        ray.init(LOCAL, _node_ip_address="127.0.0.1", **options)
+    except (RuntimeError, TypeError) as error:
+        if "_node_ip_address" not in str(error):
+            raise
+        ray.init(LOCAL, **options)  # this process's variables also keep Ray to loopback
+
+
+def _free_cpus() -> dict[str, float]:
+    """By node. Ray's public API tells only what each node has, and what is free in all."""
+    try:
+        from ray._private.state import available_resources_per_node
+    except ImportError:
+        free = ray.available_resources().get("CPU", 0)
+        nodes = (node for node in ray.nodes() if node["Alive"])
+        return {node["NodeID"]: min(node["Resources"].get("CPU", 0), free) for node in nodes}
+    return {node: each.get("CPU", 0) for node, each in available_resources_per_node().items()}
 
 
 def _on_every_node(function: Callable[[], None]) -> None:
@@ -132,7 +151,7 @@ def _on_every_node(function: Callable[[], None]) -> None:
     ray.wait(calls, num_returns=len(calls), timeout=CLOSING_SECONDS)
 
 
-def _end_with(trainer: int, pipe: MessagePipe) -> None:
+def _exit_with_trainer(trainer: int, pipe: MessagePipe) -> None:
     wait_for_parent(trainer, pipe.reader)
     pipe.stop_receiving()
     time.sleep(2 * CLOSING_SECONDS)
@@ -144,7 +163,7 @@ def _serve(trainer: int) -> None:
     # Ray's own processes must not inherit the pipes, nor its printing reach them.
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
-    threading.Thread(target=_end_with, args=(trainer, pipe), daemon=True).start()
+    threading.Thread(target=_exit_with_trainer, args=(trainer, pipe), daemon=True).start()
     driver = Driver(pipe.send)
     with contextlib.suppress(EOFError):
         while (message := pipe.receive())[0] != "quit":

@@ -1,1 +1,1 @@
-"""From an environment's steps to transitions, and their storage."""
+"""From a pool's steps to transitions and episodes, and the choice of the actions between."""

@@ -1,4 +1,7 @@
-"""A pool, trackers and policies together: actions go out, transitions and episodes come back."""
+"""The loop's inner step: receive from a pool, choose actions, send them, and record transitions.
+
+One such round with every worker is an *exchange*, after the gRPC call that a player makes.
+"""
 
 import functools
 import logging
@@ -50,6 +53,8 @@ class Controller:
 
 @dataclass(frozen=True)
 class Experience:
+    """What one ``collect`` gives for one behaviour."""
+
     steps: int
     transitions: Transitions
     episodes: list[Episode]  # as they finish
@@ -173,8 +178,8 @@ class Collector:
             )
         self._begin_lesson()
         waited = self._pool.waited_seconds - waited
-        bridge = time.perf_counter() - started - waited - acting
-        self.seconds = {"players": waited, "bridge": bridge, "policy": acting}
+        overhead = time.perf_counter() - started - waited - acting
+        self.seconds = {"players": waited, "bridge": overhead, "policy": acting}
         return collected
 
     def _begin_lesson(self) -> None:
@@ -213,7 +218,7 @@ class Collector:
             self._refuse_empty_choices(name, forbidden)
 
         warmup, state = controller.warmup, self.trackers[name].slots
-        # Memory has to follow an episode even while chance plays it.
+        # Memory has to follow an episode even while warm-up plays it.
         if count <= (warmup.remaining if warmup and not controller.policy.memory_size else 0):
             actions = Actions.zeros(count, self._spec(name))
         else:
@@ -228,10 +233,12 @@ class Collector:
             state.in_warmup[slots[: len(random)]] = True
 
         if self._noise_free_worker is not None:
-            calm = np.flatnonzero(key_workers(steps.keys[rows]) == self._noise_free_worker)
-            if len(calm):
-                seen = tuple(sensor[calm] for sensor in observations)
-                actions[calm] = controller.policy.act(seen, forbidden[calm], explore=False)
+            noise_free = np.flatnonzero(key_workers(steps.keys[rows]) == self._noise_free_worker)
+            if len(noise_free):
+                seen = tuple(sensor[noise_free] for sensor in observations)
+                actions[noise_free] = controller.policy.act(
+                    seen, forbidden[noise_free], explore=False
+                )
         return actions
 
 
@@ -245,6 +252,8 @@ def behavior_of(part: str) -> str:
 
 
 class TeamSplitter:
+    """For self-play, splits each batch into the team that learns and its opponents."""
+
     def __init__(self, workers: Workers, plays_itself: Callable[[str], bool]) -> None:
         self.plays_itself = plays_itself
         self.chosen_team: int | None = None

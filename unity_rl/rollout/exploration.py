@@ -17,8 +17,6 @@ logger = logging.getLogger(__name__)
 
 
 class IdlePolicy:
-    """Zeros, or the first action of a branch that its mask allows."""
-
     memory_size = 0
 
     def __init__(self, spec: Spec) -> None:
@@ -27,10 +25,14 @@ class IdlePolicy:
     def act(
         self, observations: tuple[np.ndarray, ...], forbidden: np.ndarray, explore: bool
     ) -> Actions:
-        actions = Actions.zeros(len(forbidden), self._spec)
-        scores = np.zeros(forbidden.shape)
-        actions.discrete[:] = best_allowed(scores, forbidden, self._spec.discrete_branches)
-        return actions
+        return idle_actions(self._spec, forbidden)
+
+
+def idle_actions(spec: Spec, forbidden: np.ndarray) -> Actions:
+    """Zeros, or the first action of a branch that its mask allows."""
+    actions = Actions.zeros(len(forbidden), spec)
+    actions.discrete[:] = best_allowed(np.zeros(forbidden.shape), forbidden, spec.discrete_branches)
+    return actions
 
 
 class RandomPolicy:
@@ -93,35 +95,15 @@ class EpsilonNoise:
     def perturb(
         self, actions: Actions, forbidden: np.ndarray, state: np.ndarray, slots: np.ndarray
     ) -> None:
-        strays = self.random.random(actions.discrete.shape) < self.epsilon
-        actions.discrete[strays] = random_allowed(forbidden, self._branches, self.random)[strays]
-
-
-def advance_ou(state: np.ndarray, slots: np.ndarray, kicks: np.ndarray, theta: float) -> np.ndarray:
-    """Ornstein-Uhlenbeck, in unit time steps: x ← x − θ x + σ N(0, 1)"""
-    state[slots] += kicks - theta * state[slots]
-    return state[slots]
-
-
-def random_allowed(
-    forbidden: np.ndarray, branches: Sequence[int], random: np.random.Generator
-) -> np.ndarray:
-    """[agents, branches], uniform over what each mask allows."""
-    return best_allowed(random.random(forbidden.shape), forbidden, branches)
-
-
-def best_allowed(scores: np.ndarray, forbidden: np.ndarray, branches: Sequence[int]) -> np.ndarray:
-    """[agents, branches], the allowed action with the highest score in each branch."""
-    scores = np.where(forbidden, -np.inf, scores)
-    choices = np.empty((len(scores), len(branches)), np.int64)
-    start = 0
-    for branch, size in enumerate(branches):
-        choices[:, branch] = scores[:, start : start + size].argmax(axis=1)
-        start += size
-    return choices
+        is_random = self.random.random(actions.discrete.shape) < self.epsilon
+        actions.discrete[is_random] = random_allowed(forbidden, self._branches, self.random)[
+            is_random
+        ]
 
 
 class Warmup:
+    """An off-policy run's first actions, drawn from a distribution or from the user's table."""
+
     def __init__(
         self, spec: Spec, settings: WarmupSettings, seed: int, recordings: Recordings | None = None
     ) -> None:
@@ -135,7 +117,9 @@ class Warmup:
             self._table = table.for_actions(spec, settings.table_columns)
             supplied = set(self._table[0]) >= set(range(spec.continuous_actions))
             if supplied and settings.distribution != "uniform":
-                logger.warning("warmup.distribution has no effect: the table gives every action.")
+                logger.warning(
+                    "warmup.distribution has no effect: warmup.table gives every action."
+                )
 
     def act(self, forbidden: np.ndarray, noise: np.ndarray, slots: np.ndarray) -> Actions:
         """Actions for the first of ``slots``, as many as there are steps left.
@@ -155,8 +139,8 @@ class Warmup:
         if self._table:
             self._draw_from_table(*self._table, continuous, discrete, forbidden)
         if settings.ou_sigma:
-            kicks = self.random.normal(0, settings.ou_sigma, shape)
-            continuous += advance_ou(noise, slots, kicks, settings.ou_theta)
+            increments = self.random.normal(0, settings.ou_sigma, shape)
+            continuous += advance_ou(noise, slots, increments, settings.ou_theta)
         return Actions(continuous.clip(-1, 1).astype(np.float32), discrete)
 
     def _draw_from_table(
@@ -176,6 +160,32 @@ class Warmup:
             columns = self._spec.branch_starts[branch] + values.astype(int)
             allowed = ~forbidden[np.arange(len(values)), columns]
             discrete[allowed, branch] = values[allowed]
+
+
+def advance_ou(
+    state: np.ndarray, slots: np.ndarray, increments: np.ndarray, theta: float
+) -> np.ndarray:
+    """Ornstein-Uhlenbeck, in unit time steps: x ← x − θ x + σ N(0, 1)"""
+    state[slots] += increments - theta * state[slots]
+    return state[slots]
+
+
+def random_allowed(
+    forbidden: np.ndarray, branches: Sequence[int], random: np.random.Generator
+) -> np.ndarray:
+    """[agents, branches], uniform over what each mask allows."""
+    return best_allowed(random.random(forbidden.shape), forbidden, branches)
+
+
+def best_allowed(scores: np.ndarray, forbidden: np.ndarray, branches: Sequence[int]) -> np.ndarray:
+    """[agents, branches], the allowed action with the highest score in each branch."""
+    scores = np.where(forbidden, -np.inf, scores)
+    choices = np.empty((len(scores), len(branches)), np.int64)
+    start = 0
+    for branch, size in enumerate(branches):
+        choices[:, branch] = scores[:, start : start + size].argmax(axis=1)
+        start += size
+    return choices
 
 
 def _read_table(name: str, spec: Spec, recordings: Recordings) -> ActionTable:

@@ -11,77 +11,16 @@ from unity_rl.rollout.transitions import Episode, Membership, Transitions
 from unity_rl.types import Actions, Spec, Steps, group_keys, key_streams, key_workers
 
 _FIRST_CAPACITY = 32
-
-
-class Slots:
-    """One row of each array per open episode. Rows are reused, and doubled when all are taken."""
-
-    def __init__(self, spec: Spec, memory_size: int = 0) -> None:
-        sensors = spec.with_memory(memory_size).sensors
-        self.observations = [np.zeros((0, *sensor.shape), sensor.dtype) for sensor in sensors]
-        self.forbidden = np.zeros((0, sum(spec.discrete_branches)), bool)
-        self.continuous_actions = np.zeros((0, spec.continuous_actions), np.float32)
-        self.discrete_actions = np.zeros((0, len(spec.discrete_branches)), np.int64)
-        self.log_probabilities = np.zeros(0, np.float32)
-        self.pending = np.zeros(0, bool)  # the five above hold a decision awaiting its outcome
-        self.groups = np.zeros(0, np.int64)
-        self.previous = np.zeros(0, np.int64)
-        self.noise = np.zeros((0, spec.continuous_actions), np.float32)
-        self.memory = np.zeros((0, memory_size), np.float32)
-
-        self.episode_numbers = np.zeros(0, np.int64)
-        self.returns = np.zeros(0, np.float64)
-        self.group_returns = np.zeros(0, np.float64)
-        self.lengths = np.zeros(0, np.int64)
-        self.dropped = np.zeros(0, bool)
-        self.was_cut = np.zeros(0, bool)
-        self.is_overdue = np.zeros(0, bool)  # so later episodes are scored without it
-        self.in_warmup = np.zeros(0, bool)
-        self.muted_entries = np.zeros(0, np.int64)  # how many more yield no transition
-        self.last_heard = np.zeros(0, np.int64)  # in batches
-
-        self.capacity = 0
-        self.free: list[int] = []
-        self.episodes_started = 0
-
-    def open(self, now: int) -> int:
-        if not self.free:
-            self._grow()
-        slot = self.free.pop()
-        self.pending[slot] = self.dropped[slot] = False
-        self.was_cut[slot] = self.is_overdue[slot] = self.in_warmup[slot] = False
-        self.returns[slot] = self.group_returns[slot] = self.noise[slot] = self.memory[slot] = 0
-        self.lengths[slot] = self.muted_entries[slot] = self.groups[slot] = 0
-        self.previous[slot] = -1
-        self.last_heard[slot] = now
-        self.episode_numbers[slot] = self.episodes_started
-        self.episodes_started += 1
-        return slot
-
-    def _grow(self) -> None:
-        extra = self.capacity or _FIRST_CAPACITY
-
-        def extended(array: np.ndarray) -> np.ndarray:
-            return np.concatenate([array, np.zeros((extra, *array.shape[1:]), array.dtype)])
-
-        self.observations = [extended(array) for array in self.observations]
-        for name, value in vars(self).items():
-            if isinstance(value, np.ndarray):
-                setattr(self, name, extended(value))
-        self.free += reversed(range(self.capacity, self.capacity + extra))
-        self.capacity += extra
-
-
 NO_SLOT = -1
 # An agent that leaves without an ending looks like one that is slow to decide. It counts as gone
 # after this many batches, or four times the longest silence that any agent has come back from.
-PATIENCE = 2000
+MAX_SILENT_BATCHES = 2000
 # Up to this many open episodes cost too little to risk forgetting an agent that was only slow.
 _ALWAYS_KEPT = 1024
 _SWEEP_INTERVAL = 64
-# The rest of a dropped episode is not learned from, but an endless one must not mute its agent
+# The rest of a dropped episode is not learned from, but an endless one must not lose its agent
 # for good.
-MUTED_ENTRIES = 1000
+SKIPPED_ENTRIES = 1000
 # An episode that never ends must not hold every later score back. It is not waited for once at
 # least 100 do wait, and 50 for each like it: too few are then missing to move a mean by much.
 _LEAST_WAITING, _WAITING_PER_OVERDUE = 100, 50
@@ -99,7 +38,7 @@ class Tracker:
         self._longest_silence = 0
         self._transition_count = 0
         self.dropped_episodes = 0  # to a lost worker, or to values that are not finite
-        self.first_of_lesson: float = 0  # the number of the first episode with today's parameters
+        self.first_of_lesson: float = 0  # the number of the first episode with the present lesson
         self._unscored: list[tuple[int, Episode]] = []  # a heap of finished ones, by number
         self._has_new_endings = False
 
@@ -156,12 +95,12 @@ class Tracker:
         for rows in _runs_without_repeats(slots):
             if faulty is not None:
                 self._drop(slots[rows[faulty[rows]]])
-            parts.append(self._join(steps, rows, slots[rows]))
+            parts.append(self._complete_transitions(steps, rows, slots[rows]))
             ended = steps.ended[rows]
             if np.count_nonzero(ended):
-                episodes += self._end(steps, rows[ended], slots[rows[ended]])
+                episodes += self._end_episodes(steps, rows[ended], slots[rows[ended]])
                 rows = rows[~ended]
-            self._remember(steps, rows, slots[rows], actions[action_rows[rows]])
+            self._store_decisions(steps, rows, slots[rows], actions[action_rows[rows]])
         return Transitions.concatenate(parts), episodes
 
     def is_dropped(self, slots: np.ndarray) -> np.ndarray:
@@ -212,12 +151,14 @@ class Tracker:
             scored.append(episode)
         return scored
 
-    def _join(self, steps: Steps, rows: np.ndarray, slots: np.ndarray) -> Transitions:
+    def _complete_transitions(
+        self, steps: Steps, rows: np.ndarray, slots: np.ndarray
+    ) -> Transitions:
         state = self.slots
-        decided = state.last_heard[slots]
+        decided = state.last_seen[slots]
         silence = self._now - int(decided.min(initial=self._now))
         self._longest_silence = max(self._longest_silence, silence)
-        state.last_heard[slots] = self._now
+        state.last_seen[slots] = self._now
 
         # An episode's first entry closes nothing, and its reward was not earned by the policy.
         pending = state.pending[slots]
@@ -264,7 +205,7 @@ class Tracker:
             membership=membership,
         )
 
-    def _remember(
+    def _store_decisions(
         self, steps: Steps, rows: np.ndarray, slots: np.ndarray, actions: Actions
     ) -> None:
         state = self.slots
@@ -278,11 +219,11 @@ class Tracker:
         self._has_groups = self._has_groups or bool(np.count_nonzero(steps.group_ids))
         if self._has_groups:
             state.groups[slots] = group_keys(steps.keys[rows], steps.group_ids[rows])
-        muted = state.muted_entries[slots] > 0
-        state.pending[slots] = ~muted
-        state.muted_entries[slots[muted]] -= 1
+        skipped = state.skipped_entries[slots] > 0
+        state.pending[slots] = ~skipped
+        state.skipped_entries[slots[skipped]] -= 1
 
-    def _end(self, steps: Steps, rows: np.ndarray, slots: np.ndarray) -> list[Episode]:
+    def _end_episodes(self, steps: Steps, rows: np.ndarray, slots: np.ndarray) -> list[Episode]:
         state = self.slots
         state.free += slots.tolist()
         playing: set[int] = set()
@@ -316,15 +257,74 @@ class Tracker:
         self.slots.dropped[slots] = True
         self.slots.pending[slots] = False
         self.slots.previous[slots] = -1
-        self.slots.muted_entries[slots] = MUTED_ENTRIES
+        self.slots.skipped_entries[slots] = SKIPPED_ENTRIES
 
     def _silent(self) -> np.ndarray:
-        return self._now - self.slots.last_heard > max(PATIENCE, 4 * self._longest_silence)
+        return self._now - self.slots.last_seen > max(MAX_SILENT_BATCHES, 4 * self._longest_silence)
 
     def _forget_silent_agents(self) -> None:
         silent = self._silent()
         for key in [key for key, slot in self._slot_of.items() if silent[slot]]:
             self.slots.free.append(self._slot_of.pop(key))
+
+
+class Slots:
+    """One row of each array per open episode. Rows are reused, and doubled when all are taken."""
+
+    def __init__(self, spec: Spec, memory_size: int = 0) -> None:
+        sensors = spec.with_memory(memory_size).sensors
+        self.observations = [np.zeros((0, *sensor.shape), sensor.dtype) for sensor in sensors]
+        self.forbidden = np.zeros((0, sum(spec.discrete_branches)), bool)
+        self.continuous_actions = np.zeros((0, spec.continuous_actions), np.float32)
+        self.discrete_actions = np.zeros((0, len(spec.discrete_branches)), np.int64)
+        self.log_probabilities = np.zeros(0, np.float32)
+        self.pending = np.zeros(0, bool)  # the five above hold a decision awaiting its outcome
+        self.groups = np.zeros(0, np.int64)
+        self.previous = np.zeros(0, np.int64)
+        self.noise = np.zeros((0, spec.continuous_actions), np.float32)
+        self.memory = np.zeros((0, memory_size), np.float32)
+
+        self.episode_numbers = np.zeros(0, np.int64)
+        self.returns = np.zeros(0, np.float64)
+        self.group_returns = np.zeros(0, np.float64)
+        self.lengths = np.zeros(0, np.int64)
+        self.dropped = np.zeros(0, bool)
+        self.was_cut = np.zeros(0, bool)
+        self.is_overdue = np.zeros(0, bool)  # so later episodes are scored without it
+        self.in_warmup = np.zeros(0, bool)
+        self.skipped_entries = np.zeros(0, np.int64)  # how many more yield no transition
+        self.last_seen = np.zeros(0, np.int64)  # in batches
+
+        self.capacity = 0
+        self.free: list[int] = []
+        self.episodes_started = 0
+
+    def open(self, now: int) -> int:
+        if not self.free:
+            self._grow()
+        slot = self.free.pop()
+        self.pending[slot] = self.dropped[slot] = False
+        self.was_cut[slot] = self.is_overdue[slot] = self.in_warmup[slot] = False
+        self.returns[slot] = self.group_returns[slot] = self.noise[slot] = self.memory[slot] = 0
+        self.lengths[slot] = self.skipped_entries[slot] = self.groups[slot] = 0
+        self.previous[slot] = -1
+        self.last_seen[slot] = now
+        self.episode_numbers[slot] = self.episodes_started
+        self.episodes_started += 1
+        return slot
+
+    def _grow(self) -> None:
+        extra = self.capacity or _FIRST_CAPACITY
+
+        def extended(array: np.ndarray) -> np.ndarray:
+            return np.concatenate([array, np.zeros((extra, *array.shape[1:]), array.dtype)])
+
+        self.observations = [extended(array) for array in self.observations]
+        for name, value in vars(self).items():
+            if isinstance(value, np.ndarray):
+                setattr(self, name, extended(value))
+        self.free += reversed(range(self.capacity, self.capacity + extra))
+        self.capacity += extra
 
 
 def _runs_without_repeats(slots: np.ndarray) -> Iterator[np.ndarray]:

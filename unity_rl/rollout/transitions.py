@@ -1,4 +1,4 @@
-"""What a tracker makes of an environment's steps."""
+"""Transitions and episodes, which a tracker makes of steps, and their compact storage."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -12,6 +12,8 @@ LARGEST_GOAL = 1000.0
 
 
 class Membership(NamedTuple):
+    """Each transition's group and times, from which POCA finds who acted together."""
+
     groups: np.ndarray  # see group_keys
     decided_at: np.ndarray  # counted in its tracker's batches
     outcome_at: np.ndarray  # when its reward and next observation came
@@ -89,22 +91,21 @@ class Episode:
     in_group: bool = False
     left_early: bool = False  # its group played on, so it saw only part of that return
     was_cut: bool = False  # by the trainer, and not ended by the game
-    in_warmup: bool = False  # chance chose some of its actions
+    in_warmup: bool = False  # warm-up chose some of its actions
     is_of_earlier_lesson: bool = False  # it began before the environment parameters last changed
 
 
 def group_returns(episodes: Sequence[Episode]) -> list[float]:
-    """As told by the members that stayed to the end."""
+    """Those of the members that stayed to the end."""
     return [each.total_group_reward for each in episodes if each.in_group and not each.left_early]
 
 
-# Storing a BufferSensor's observations without their empty slots, which are rows of zeros.
-#
-# Attention reads the filled slots as a set, so their places need not be kept.
-
-
 def filled_slots(lists: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """[batch, slots, width] to all the filled slots, [filled, width], and each list's count."""
+    """[batch, slots, width] to all the filled slots, [filled, width], and each list's count.
+
+    A BufferSensor's empty slots are rows of zeros. Attention reads the others as a set, so their
+    places need not be stored.
+    """
     is_filled = lists.any(axis=2)
     return lists[is_filled], is_filled.sum(axis=1)
 
