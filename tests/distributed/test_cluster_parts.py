@@ -143,7 +143,7 @@ assert "torch" not in sys.modules
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
-@pytest.mark.parametrize(("flag", "source"), [("auto", "RAY_ADDRESS"), ("ray://host:1", "--ray")])
+@pytest.mark.parametrize(("flag", "source"), [("auto", "RAY_ADDRESS"), ("ray://host:1", "`ray`")])
 def test_ray_client_is_refused_by_name(flag, source, monkeypatch):
     pytest.importorskip("ray")
     monkeypatch.setenv("RAY_ADDRESS", "ray://127.0.0.1:1")

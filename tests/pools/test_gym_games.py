@@ -280,7 +280,7 @@ def test_weights_that_read_a_board_divided_by_255_are_not_given_its_plain_values
     env = register(lambda: Game(observation_space=board, observe=board.sample))
     legacy = {"gym_image_layout": "legacy"}
     train(env, legacy, max_steps=4)
-    with pytest.raises(InputError, match=r"divided by 255.*gym_image_layout=legacy"):
+    with pytest.raises(InputError, match=r"divided by 255.*gym_image_layout.*legacy"):
         train(env, run_id="new", initialize_from="ppo", max_steps=4)
     assert train(env, legacy, run_id="new", initialize_from="ppo", max_steps=4)["models"]
 

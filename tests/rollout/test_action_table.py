@@ -5,11 +5,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from probes import write_recording
 from support import player_notes, vector_spec
 
 import unity_rl
 from unity_rl import InputError
 from unity_rl.rollout.action_table import read_action_table
+from unity_rl.rollout.demonstrations import Recordings
 from unity_rl.rollout.exploration import Warmup
 from unity_rl.settings.algorithms import WarmupSettings
 
@@ -150,3 +152,17 @@ def test_a_missing_table_is_a_warning_in_check_and_an_error_in_train(caplog, run
     with pytest.raises(InputError, match=r"missing\.csv"):
         unity_rl.train("sac", env="standin:reacher", overrides=overrides)
     assert not run.exists()
+
+
+def test_a_run_reads_each_table_and_recording_once():
+    Path("a.csv").write_text("0\n1\n")
+    for name in ("a.demo", "b.demo"):
+        write_recording(name, [3])
+    recordings, spec = Recordings(), vector_spec(1, 0, (3,))
+    recordings.read_table("a.csv"), recordings.read("a.demo"), recordings.read("b.demo")
+    for name in ("a.csv", "a.demo", "b.demo"):
+        Path(name).unlink()
+    for name, choices in [("a.csv", {0, 1}), ("a.demo", {0, 1, 2}), ("b.demo", {0, 1, 2})]:
+        warmup = Warmup(spec, WarmupSettings(table=name), 0, recordings)
+        actions = warmup.act(np.zeros((99, 3), bool), np.zeros((99, 0)), np.arange(99))
+        assert set(actions.discrete.ravel()) == choices

@@ -46,9 +46,9 @@ class ObservationReader:
             logger.warning("'gym_image_layout' has no effect: this game observes no image.")
         if layout == "legacy" and self.sensors != ObservationReader(space, frame_stack).sensors:
             logger.warning(
-                "This run began with an earlier unity-rl, which misread this game's images or "
-                "boards. It goes on reading them that way (gym_image_layout is legacy), because "
-                "its policy has learned from them so. A new run reads them properly."
+                "This run misreads the game's images or boards, because it began with an earlier "
+                "unity-rl that did (gym_image_layout is legacy). Its policy has learned from that "
+                "reading and would fail with another. Train a new run to read them properly."
             )
 
     def read(self, observation: Any, previous: list[np.ndarray] | None = None) -> list[np.ndarray]:

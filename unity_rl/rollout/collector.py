@@ -339,7 +339,7 @@ class FaultMonitor:
         faulty, dropping = len(self._faulty_batches), len(self._dropping_batches)
         if any(faulty >= limit[0] and dropping >= limit[1] for limit in LIMITS):
             raise RunError(
-                f"{fault}, and non-finite values keep coming. Look for a division by zero or "
+                f"{fault}, and such values keep coming. Look for a division by zero or "
                 "unstable physics where the scene computes this value."
             )
         if dropped and dropping <= _WARNINGS_IN_WINDOW:

@@ -146,8 +146,9 @@ def _warn_if_scrambled(path: Path, recording: Demonstration, order: str) -> None
         if own > _CLEARLY_ROUGHER * other:
             logger.warning(
                 "The uncompressed images '%s' in %s look scrambled when read in this scene's "
-                "order, %s. ML-Agents changed that order after package 4.0.0. If the file was "
-                "recorded with another package than the scene's, record it again.",
+                "order of channels, height and width (%s). ML-Agents changed that order after "
+                "package 4.0.0. If the file was recorded with another package than the scene's, "
+                "record it again.",
                 *(sensor.name, path, order),
             )
 
@@ -195,13 +196,15 @@ def _to_transitions(
     in_range = ((actions.discrete >= 0) & (actions.discrete < spec.discrete_branches)).all(axis=1)
     if wrong := np.count_nonzero(usable & ~in_range):
         logger.warning(
-            "%d steps of %s choose an action that their branch lacks, and are left out.",
+            "%d steps of %s choose an action that their branch lacks, and are left out. Check "
+            "that the agent's Heuristic writes only numbers from 0 to below the branch's size.",
             wrong,
             path,
         )
     rows = np.flatnonzero(usable & in_range)
     logger.info(
-        "%s gives %s steps, each with the action in the %s record.",
+        "%s gives %s steps. Each observation is paired with the action in the %s record "
+        "(the setting action_record).",
         *(path, f"{len(rows):,}", action_record),
     )
 

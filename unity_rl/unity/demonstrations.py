@@ -119,8 +119,8 @@ def read_demonstration(path: Path) -> Demonstration:
     except (MalformedEntryError, DecodeError) as error:
         reason = error if isinstance(error, MalformedEntryError) else "a step in it is unreadable"
         raise InputError(
-            f"Cannot read the recording {path}: {reason}. It is damaged, or from a release as "
-            "old as 0.9. Record it again, and leave Play mode before copying it."
+            f"Cannot read the recording {path}: {reason}. It is damaged, or from ML-Agents "
+            "0.9 or earlier. Record it again, and leave Play mode before copying it."
         ) from error
 
 
