@@ -63,20 +63,18 @@ def make_algorithm(name, spec, seed=0, device="cpu", max_steps=10_000, logs=Fals
     return ALGORITHMS[name](context, model(**quick | settings))
 
 
-def train_on_probe(
-    name, rule, starts=(0,), exchanges=400, seed=0, probe=None, kind=Probe, **settings
-):
+def train_on_probe(name, rule, starts=(0,), rounds=400, seed=0, probe=None, kind=Probe, **settings):
     """``name`` is an algorithm's, with ``-discrete`` added for a choice of three actions."""
     torch.manual_seed(seed)
     name, _, discrete = name.partition("-")
     options = {"action_space": spaces.Discrete(3)} if discrete or name == "dqn" else {}
     pool = GymPool("Probe", lambda: kind(rule, starts, **options | (probe or {})), 4, seed)
     if name == "ppo":  # its standardised advantages keep it moving, even at the optimum
-        settings = {"learning_rate_schedule": "linear", "max_steps": 4 * exchanges} | settings
+        settings = {"learning_rate_schedule": "linear", "max_steps": 4 * rounds} | settings
     algorithm = make_algorithm(name, pool.specs["Probe"], seed, **settings)
     collector = Collector(pool, lambda name, spec: algorithm.controller())
     collector.reset()
-    for _ in range(exchanges):
+    for _ in range(rounds):
         algorithm.observe(collector.collect()["Probe"].transitions)
         algorithm.update()
     return algorithm
@@ -138,7 +136,7 @@ def two_transitions(branches=(), **changes):
 
 
 def write_recording(name, lengths, first=0, size=1, choices=3, expert=None):
-    """Episode e counts up from first + 10 e, each step pays 1, and the expert picks count mod 3."""
+    """Episode e counts up from first + 10 e, each step gives 1, and an expert picks count mod 3."""
     agent, episodes = Agent(Side("A?team=0", (Sensor("count", (size,)),), choices)), []
 
     def episode():

@@ -1,4 +1,4 @@
-"""Who an agent's teammates are, what it is paid, and what the group's critic may know."""
+"""Who an agent's teammates are, what its rewards are, and what the group's critic may know."""
 
 import dataclasses
 
@@ -72,9 +72,9 @@ def assert_equals_a_plain_loop(rollout):
         assert found.rewards[row] == pytest.approx(rollout.rewards[row] + theirs, abs=1e-5)
 
     ended = rollout.terminated | rollout.truncated
-    assert (found.successors == np.arange(len(rollout)))[~ended].all()
-    assert (found.rows == found.successors[:, None]).any(axis=1).all()
-    following = successor_rows(rollout)[found.successors]
+    assert (found.outcome_rows == np.arange(len(rollout)))[~ended].all()
+    assert (found.rows == found.outcome_rows[:, None]).any(axis=1).all()
+    following = successor_rows(rollout)[found.outcome_rows]
     # Time passes on the way to an heir's next step, so no chain can run in a circle.
     inherited = ended & (following >= 0)
     assert (decided[following] > decided)[inherited].all()
@@ -104,7 +104,7 @@ def test_teammates_in_unitys_own_traffic():
     # One member is disabled for a while, and may come back before the others next decide.
     assert set((found.rows >= 0).sum(axis=1)) == {1, 2, 3}
     ended = rollout.terminated | rollout.truncated
-    leavers = np.flatnonzero(ended & ~ended[found.successors])
+    leavers = np.flatnonzero(ended & ~ended[found.outcome_rows])
     assert len(leavers) > 3
     assert rollout.terminated[leavers].all()
     assert (rollout.observations[1][leavers, 1] == 2).all()  # its number within its team
@@ -218,7 +218,7 @@ def train_to_sacrifice(episodes, tape):
     algorithm = make_algorithm("poca", spec, attention_size=8, actor_epochs=3, critic_epochs=3)
     algorithm.fast_step, tracker = FastStep(tape), Tracker(spec, tracks_groups=True)
 
-    def exchange(entries):
+    def play_round(entries):
         steps = group_steps(entries, group_of=lambda key: 1 + key // 2)
         steps = dataclasses.replace(steps, forbidden=np.zeros((len(steps), 2), bool))
         deciding = steps[~steps.ended]
@@ -228,10 +228,10 @@ def train_to_sacrifice(episodes, tape):
 
     leavers = range(0, 44, 2)
     for _ in range(episodes):
-        chosen = exchange([(key, key % 2, 0, 0, None) for key in range(44)])
+        chosen = play_round([(key, key % 2, 0, 0, None) for key in range(44)])
         left = [(key, 0, -0.3 * chosen[key], 0, END) for key in leavers]
-        exchange(left + [(key + 1, 2, 0, 0, None) for key in leavers])
-        exchange([(key + 1, 3, 0, chosen[key], END) for key in leavers])
+        play_round(left + [(key + 1, 2, 0, 0, None) for key in leavers])
+        play_round([(key + 1, 3, 0, chosen[key], END) for key in leavers])
         algorithm.update()
     return algorithm
 

@@ -35,7 +35,7 @@ def match_the_state(state, action):
 
 @everything
 def test_rewards_that_are_delayed_and_depend_on_the_observation(name, settings):
-    def rule(state, action):  # 1 → 2 → 3 pays 1 at the end, and −1 pays −1 at once
+    def rule(state, action):  # 1 → 2 → 3 gives 1 at the end, and −1 gives −1 at once
         return state + 1, {3: 1.0, -1: -1.0}.get(state, 0.0), state in (3, -1), False
 
     algorithm = train_on_probe(name, rule, (-1, 1), **settings)
@@ -64,7 +64,7 @@ def test_a_time_limit_bootstraps_from_the_final_observation(name, settings):
 @pytest.mark.parametrize(("truncated", "expected"), [(True, 5), (False, 1)])
 def test_a_constant_reward_with_and_without_a_true_ending(name, truncated, expected):
     algorithm = train_on_probe(
-        name, lambda state, action: (0, 1.0, not truncated, truncated), exchanges=600
+        name, lambda state, action: (0, 1.0, not truncated, truncated), rounds=600
     )
     assert value(algorithm, 0) == pytest.approx(expected, abs=0.25)
 
@@ -98,7 +98,7 @@ def test_several_branches(name):
     [*((name, {}) for name in DISCRETE), ("dqn", {"exploration": {"kind": "softmax"}})],
 )
 def test_a_forbidden_action_is_never_taken_nor_counted_on(name, settings):
-    # Action 2 pays 5 in state 0. It is forbidden in state 1, where the others pay 1.
+    # Action 2 gives 5 in state 0. It is forbidden in state 1, where the others give 1.
     def rule(state, action):
         assert (state, action) != (1, 2)
         if state == -1:
@@ -130,7 +130,7 @@ def test_a_learned_temperature_brings_the_entropy_to_its_target(name, setting, t
 @pytest.mark.parametrize("name", [*CONTINUOUS, "dqn"])
 def test_one_seed_gives_the_same_weights_and_another_does_not(name):
     def weights(seed):
-        algorithm = train_on_probe(name, match_the_state, (-1, 1), exchanges=50, seed=seed)
+        algorithm = train_on_probe(name, match_the_state, (-1, 1), rounds=50, seed=seed)
         return torch.cat([parameter.flatten() for parameter in algorithm.policy.parameters()])
 
     assert torch.equal(weights(1), weights(1))

@@ -19,6 +19,7 @@ from support import make_steps, vector_spec
 import unity_rl
 from unity_rl import InputError, RunError, limits
 from unity_rl.algorithms.ppo import PPO
+from unity_rl.algorithms.sac import SAC
 from unity_rl.buffers import capacity
 from unity_rl.buffers.replay import ReplayBuffer
 from unity_rl.buffers.rollout import RolloutBuffer
@@ -40,6 +41,7 @@ from mlagents_envs.communicator_objects.brain_parameters_pb2 import BrainParamet
 from mlagents_envs.communicator_objects.demonstration_meta_pb2 import DemonstrationMetaProto
 
 AGENTS = 8
+LONG = 10**10
 CAMERA = Spec((Sensor("camera", (3, 64, 64), "uint8"),), 1)
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has these limits")
 
@@ -57,7 +59,7 @@ def scattered(slots, counts, seed=0):
     return rows, values[: len(counts), :2].copy()
 
 
-def exchanges(spec, observe, count):
+def rounds(spec, observe, count):
     tracker, blank = Tracker(spec), make_steps([(key, 0, key, None) for key in range(AGENTS)])
     for number in range(count + 1):
         steps = dataclasses.replace(blank, observations=observe(number))
@@ -95,38 +97,59 @@ def megabytes(monkeypatch):
     return allow
 
 
+@pytest.fixture
+def start(monkeypatch):
+    """Begins a long run, and stops it at its first update. A short run would fill no rollout."""
+
+    class StartedError(Exception):
+        pass
+
+    def stop(self):
+        raise StartedError
+
+    def begin(settings, **options):
+        with monkeypatch.context() as patch, pytest.raises(StartedError):
+            patch.setattr(PPO, "update", stop)
+            patch.setattr(SAC, "update", stop)
+            unity_rl.train(settings, max_steps=LONG, **options)
+
+    return begin
+
+
 @pytest.mark.parametrize(
     ("name", "key"), [("ppo", "rollout_size"), ("poca", "rollout_size"), ("sac", "replay_size")]
 )
 def test_a_run_too_large_is_refused_at_once_with_advice_that_works(
-    name, key, scene, megabytes, observed
+    name, key, scene, megabytes, observed, start
 ):
     megabytes(100)
     with pytest.raises(InputError, match=r"this machine has 100 MB.* of 'A'") as refusal:
-        unity_rl.train(config(algorithm={"name": name, key: 10**9}), max_steps=8)
+        unity_rl.train(config(algorithm={"name": name, key: 10**9}), max_steps=LONG)
     assert not observed
     advised = int(re.search(rf"set algorithm\.{key} to (\d+) or less\.$", str(refusal.value))[1])
-    unity_rl.train(config(algorithm={"name": name, key: advised}, run_id="y"), max_steps=8)
+    start(config(algorithm={"name": name, key: advised}, run_id="y"))
     with pytest.raises(InputError, match=key):
-        unity_rl.train(config(algorithm={"name": name, key: 2 * advised}, run_id="z"), max_steps=8)
+        start(config(algorithm={"name": name, key: 2 * advised}, run_id="z"))
 
 
-def test_behaviours_share_the_memory_and_playing_needs_none(scene, megabytes):
+def test_behaviours_share_the_memory_and_playing_needs_none(scene, megabytes, start):
     megabytes(100)
-    settings = config(algorithm={"name": "ppo", "rollout_size": 200_000}, max_steps=8)
-    unity_rl.train(settings)
+    settings = config(algorithm={"name": "ppo", "rollout_size": 200_000})
+    start(settings)
     scene["B"] = Behavior()
     with pytest.raises(
         InputError, match=r"per_behavior\.A\.algorithm\.rollout_size.*per_behavior\.B"
     ):
-        unity_rl.train(settings, run_id="both")
+        start(settings, run_id="both")
     unity_rl.train(settings, run_id="played", inference=True, max_steps=8)
 
 
 def test_advice_names_the_keys_of_an_mlagents_file(scene, megabytes):
     megabytes(100)
     sizes = "{buffer_size: 100000000, batch_size: 1000000}"
-    Path("theirs.yaml").write_text(f"behaviors: {{A: {{hyperparameters: {sizes}}}}}")
+    Path("theirs.yaml").write_text(
+        f"behaviors: {{A: {{max_steps: {LONG}, hyperparameters: {sizes}}}}}"
+    )
     keys = r"behaviors\.A\.hyperparameters\.buffer_size to \d+ .*\.hyperparameters\.batch_size to"
     with pytest.raises(InputError, match=keys):
         unity_rl.train("theirs.yaml", env="standin:nim")
@@ -141,7 +164,7 @@ def test_lists_count_as_full_as_they_turn_out_to_be(megabytes):
     def observe(filled):
         algorithm = make_algorithm("ppo", list_spec(500), rollout_size=20_000)
         algorithm.context = dataclasses.replace(algorithm.context, budget=capacity.MemoryBudget())
-        for batch in exchanges(list_spec(500), lambda _: scattered(500, [filled] * AGENTS), 1):
+        for batch in rounds(list_spec(500), lambda _: scattered(500, [filled] * AGENTS), 1):
             algorithm.observe(batch)
 
     megabytes(100)
@@ -182,7 +205,7 @@ def test_ulimit_is_a_limit(flag):
 
 
 def test_a_container_that_fills_up_ends_the_run_with_a_save(scene, monkeypatch, observed):
-    monkeypatch.setattr(capacity, "_SECONDS_BETWEEN_LOOKS", 0)
+    monkeypatch.setattr(capacity, "_SECONDS_BETWEEN_CHECKS", 0)
     monkeypatch.setattr(
         capacity, "container_limits", lambda: [MemoryLimit("", 100, 90 + len(observed))]
     )
@@ -200,7 +223,7 @@ def test_a_recording_too_large_is_refused(monkeypatch):
 
 def test_a_save_copies_no_rollout_and_later_steps_do_not_change_it(monkeypatch):
     algorithm = make_algorithm("ppo", CAMERA, rollout_size=1024, hidden_sizes=[4])
-    batches = list(exchanges(CAMERA, pictures, 100))
+    batches = list(rounds(CAMERA, pictures, 100))
     _, without = traced(lambda: serialize(checkpoint_of(algorithm)))
     for batch in batches:
         algorithm.observe(batch)
@@ -223,7 +246,7 @@ def test_a_save_copies_no_rollout_and_later_steps_do_not_change_it(monkeypatch):
 
 def test_a_rollout_holds_what_it_was_given_as_it_grows():
     spec, buffer = list_spec(40), RolloutBuffer(16, lists=[0])
-    batches = list(exchanges(spec, lambda number: scattered(40, range(number, number + AGENTS)), 9))
+    batches = list(rounds(spec, lambda number: scattered(40, range(number, number + AGENTS)), 9))
     for batch in batches:
         buffer.add(batch)
     held, given = buffer.transitions(), batches[0].concatenate(batches)
@@ -238,7 +261,7 @@ def test_a_rollout_holds_what_it_was_given_as_it_grows():
 @pytest.mark.parametrize("name", ["ppo", "sac"])
 def test_a_failed_allocation_while_storing_leaves_a_state_that_resumes(name, monkeypatch):
     spec = list_spec(40)
-    *earlier, last = exchanges(spec, lambda number: scattered(40, [number + 1] * AGENTS), 3)
+    *earlier, last = rounds(spec, lambda number: scattered(40, [number + 1] * AGENTS), 3)
     algorithm, resumed = (make_algorithm(name, spec) for _ in range(2))
     for batch in earlier:
         algorithm.observe(batch)
@@ -284,7 +307,7 @@ def test_a_failed_update_keeps_the_weights_and_the_run_resumes(scene, monkeypatc
 
 def test_a_stored_rollout_that_no_longer_fits_does_not_stop_a_resume(monkeypatch, caplog):
     algorithm, resumed = (make_algorithm("ppo", vector_spec()) for _ in range(2))
-    for batch in exchanges(vector_spec(), lambda _: (np.ones((AGENTS, 1), np.float32),), 2):
+    for batch in rounds(vector_spec(), lambda _: (np.ones((AGENTS, 1), np.float32),), 2):
         algorithm.observe(batch)
     monkeypatch.setattr("unity_rl.buffers.rollout.tightest_limit", lambda: MemoryLimit("", 100, 0))
     resumed.load_experience(algorithm.experience_state(), read_rows=None)
@@ -301,9 +324,7 @@ def trained_with_lists(name, slots, counts, tape=False):
     algorithm = make_algorithm(name, spec, rnd={"hidden_sizes": [4]}, **sizes | epochs)
     for part in (algorithm, algorithm.policy, algorithm.signals):
         part.fast_step = FastStep(tape)
-    for batch in exchanges(
-        spec, lambda number: scattered(slots, counts, number), 10 if tape else 4
-    ):
+    for batch in rounds(spec, lambda number: scattered(slots, counts, number), 10 if tape else 4):
         if len(batch):
             algorithm.policy.act(batch.observations, batch.forbidden, explore=False)
         algorithm.observe(batch)
@@ -349,7 +370,7 @@ def test_one_full_list_slows_no_other_and_all_read_as_if_padded():
 def test_replay_holds_only_filled_slots():
     def filled(slots):
         replay = ReplayBuffer(list_spec(slots), 2000, seed=0, lists=[0])
-        for batch in exchanges(list_spec(slots), lambda n: scattered(slots, range(AGENTS), n), 300):
+        for batch in rounds(list_spec(slots), lambda n: scattered(slots, range(AGENTS), n), 300):
             replay.add(batch)
         return replay
 

@@ -74,10 +74,10 @@ def test_samples_follow_one_episode_however_often_the_ring_wraps(seed, exponent,
     assert 0 < replay.transition_count <= min(capacity, len(outcome))
 
 
-def numbered_episodes(seed, exchanges):
+def numbered_episodes(seed, rounds):
     """Five agents. An observation, and the reward for reaching it, is 100 × episode + step."""
     random, states = np.random.default_rng(seed), np.arange(5) * 100
-    for _ in range(exchanges):
+    for _ in range(rounds):
         entries = []
         for key in np.flatnonzero(random.random(5) < 0.8):
             states[key] += 1

@@ -29,7 +29,7 @@ def random_begins(random, length):
     return np.concatenate([np.arange(size) == 0 for size in sizes])
 
 
-def played(name, exchanges=60, **settings):
+def played(name, rounds=60, **settings):
     """Episodes of 3 and 19 steps, which count down to 0, without a gradient step."""
     torch.manual_seed(0)
     pool = GymPool("A", lambda: Probe(lambda s, a: (s - 1, 1.0, s == 1, False), (3, 19)), 3, 0)
@@ -37,7 +37,7 @@ def played(name, exchanges=60, **settings):
     algorithm.policy.actor.head.reset_parameters()  # near zero, it would ignore its memory
     collector = Collector(pool, lambda *_: algorithm.controller())
     collector.reset()
-    parts = [collector.collect()["A"].transitions for _ in range(exchanges)]
+    parts = [collector.collect()["A"].transitions for _ in range(rounds)]
     return algorithm, Transitions.concatenate(parts)
 
 

@@ -50,13 +50,15 @@ def noise(*shape):
 
 
 def feed(algorithm, rewards, tracker=None):
-    """``rewards`` is [exchanges, agents]. Episodes last 8 steps."""
+    """``rewards`` is [rounds, agents]. Episodes last 8 steps."""
     tracker = tracker or Tracker(vector_spec())
-    for step, paid in enumerate(rewards):
-        keys = step // 8 * len(paid) + np.arange(len(paid))
-        entries = [(key, step % 8, r, None) for key, r in zip(keys, paid, strict=True)]
+    for step, earned in enumerate(rewards):
+        keys = step // 8 * len(earned) + np.arange(len(earned))
+        entries = [(key, step % 8, r, None) for key, r in zip(keys, earned, strict=True)]
         if step and step % 8 == 0:
-            entries += [(k - len(paid), 8, r, "terminal") for k, r in zip(keys, paid, strict=True)]
+            entries += [
+                (k - len(earned), 8, r, "terminal") for k, r in zip(keys, earned, strict=True)
+            ]
         algorithm.observe(track(tracker, entries)[0])
     return algorithm
 
@@ -189,7 +191,7 @@ def test_a_stray_observation_in_a_later_rollout_is_told_from_the_rest(caplog):
         return 1e9 if next(clock) == 200 else np.sin(state + 1 + action[0]), 0, False, False
 
     clock = iter(range(1000))
-    normalizer = train_on_probe("ppo", rule, exchanges=70).policy.encoder.normalizer
+    normalizer = train_on_probe("ppo", rule, rounds=70).policy.encoder.normalizer
     assert 1 < normalizer.scale.item() < 10
     assert "is 1e+09 at index 0" in caplog.text
 
@@ -204,13 +206,11 @@ def test_scaled_rewards_do_not_depend_on_their_unit(size):
     assert scaler.scale * size == approx(0.6 / 2.5, rel=1e-5)  # √(1 − γ²) / RMS
 
 
-@pytest.mark.parametrize("exchange", [1, 30])
+@pytest.mark.parametrize("when", [1, 30])
 @pytest.mark.parametrize(("usual", "stray"), [(1, 1e9), (1, -3e38), (1, 1e4), (1e-4, 1e4)])
-def test_one_stray_reward_changes_neither_the_scale_nor_a_target_much(
-    usual, stray, exchange, caplog
-):
+def test_one_stray_reward_changes_neither_the_scale_nor_a_target_much(usual, stray, when, caplog):
     rewards = np.full((60, AGENTS), usual, float)
-    rewards[exchange, 3] = stray
+    rewards[when, 3] = stray
     algorithm = feed(make_algorithm("sac", vector_spec(), normalize_rewards=True), rewards)
     assert algorithm.reward_scaler.scale * usual == approx(0.6, rel=0.05)
     largest = max(np.abs(learned_rewards(algorithm)).max() for _ in range(100))
@@ -222,9 +222,9 @@ def test_a_goal_counts_in_full_at_once_and_for_as_long_as_it_may_yet_recur():
     rewards = np.full((13, 1000), 0.01)
     rewards[7, 0] = 100
     scaler, limits, scales = RewardScaler(SACSettings(gamma=0.8)), [], []
-    for paid in [*rewards, *rewards[:7]]:
-        assert scaler.update_limit(paid) is None
-        scaler.update(paid)
+    for earned in [*rewards, *rewards[:7]]:
+        assert scaler.update_limit(earned) is None
+        scaler.update(earned)
         limits.append(scaler.limit)
         scales.append(scaler.scale)
     assert limits[6:] == approx([0.1] + [100] * 11 + [0.1] * 2)
@@ -247,7 +247,7 @@ def test_learning_survives_a_stray_reward_and_a_stray_observation(name):
 
     clock = iter(range(10_000))
     settings = {"normalize_rewards": True, "normalize_observations": False, "gamma": 0.3}
-    algorithm = train_on_probe(name, rule, exchanges=300, **settings)
+    algorithm = train_on_probe(name, rule, rounds=300, **settings)
     assert best_action(algorithm, 0) == approx(0.5, abs=0.2)
 
 
@@ -302,16 +302,16 @@ def test_optimisers_forget_gradients_in_other_units(scale, steps):
 
 
 @pytest.fixture(scope="module")
-def paid():
+def earned():
     return np.random.default_rng(0).uniform(0.5, 1.5, (200, AGENTS))
 
 
 @pytest.mark.parametrize("normalize", [False, True])
 @pytest.mark.parametrize("unit", [1e-3, 1, 1e3])
-def test_a_game_that_pays_in_other_units_is_noticed_on_resume(paid, unit, normalize, caplog):
+def test_a_game_with_rewards_in_other_units_is_noticed_on_resume(earned, unit, normalize, caplog):
     settings = {"normalize_rewards": normalize, "replay_size": 10_000}
-    source = feed(make_algorithm("ddpg", vector_spec(), **settings), paid)
-    algorithm = feed(resumed(source), unit * paid[:80])
+    source = feed(make_algorithm("ddpg", vector_spec(), **settings), earned)
+    algorithm = feed(resumed(source), unit * earned[:80])
     old, new = learned_rewards(source), learned_rewards(algorithm)
     ratio = 1 if normalize else unit
     assert new.mean() / old.mean() == approx(ratio, rel=0.15)
@@ -323,9 +323,9 @@ def test_a_game_that_pays_in_other_units_is_noticed_on_resume(paid, unit, normal
     assert resumed(algorithm).replay.transition_count == algorithm.replay.transition_count
 
 
-def test_more_successes_are_not_taken_for_other_units(paid, caplog):
-    source = feed(make_algorithm("ppo", vector_spec()), paid * (paid > 1.48))
-    feed(resumed(source), paid[:80])
+def test_more_successes_are_not_taken_for_other_units(earned, caplog):
+    source = feed(make_algorithm("ppo", vector_spec()), earned * (earned > 1.48))
+    feed(resumed(source), earned[:80])
     assert not caplog.records
 
 
@@ -344,7 +344,7 @@ def test_released_replay_is_converted_or_left_out(changes, is_kept):
     checkpoint = load_checkpoint(folder / "checkpoint-100.pt")
     files, experience = ReplayFiles(folder), checkpoint.experience
     context = make_algorithm("sac", checkpoint.spec).context
-    # The run was paid nothing, so one step gets its reward_clip of 0.03 times its scale of 10.
+    # The run got no reward, so one step gets its reward_clip of 0.03 times its scale of 10.
     ((_, rows),) = files.read(range(*experience["rows"]))
     rows["rewards"][-1] = 0.3
     files.write(range(*experience["rows"]), rows)

@@ -182,8 +182,11 @@ def test_signals_go_on_from_a_checkpoint_unless_their_networks_changed(caplog):
 @pytest.mark.parametrize(
     ("algorithm", "warning"),
     [
-        ({"rnd": {"strength": 0}}, "'algorithm.rnd' has no effect: it applies only when its strength is above 0"),
-        ({"reward_scale": 0}, "reward_scale is 0, and there is nothing else to learn from"),
+        (
+            {"rnd": {"strength": 0}},
+            "'algorithm.rnd' has no effect: it applies only when its strength is above 0",
+        ),
+        ({"reward_scale": 0}, "something to learn from"),
     ],
 )
 def test_settings_that_leave_nothing_to_learn_are_pointed_out(algorithm, warning, caplog):

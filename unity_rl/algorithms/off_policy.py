@@ -155,8 +155,9 @@ class OffPolicyAlgorithm(Algorithm):
             self.rescale_values(ratio)  # the critics have gone on learning mostly from the old
 
     def storage_needs(self, spec: Spec) -> list[Need]:
-        size = self._capacity
-        return [Need("the replay", size * row_bytes(spec), "replay_size", size)] if size else []
+        if not (size := self._capacity):  # the default is chosen from what the rest leaves free
+            return []
+        return [Need("the replay buffer", size * row_bytes(spec), "replay_size", size)]
 
     def metrics(self) -> dict[str, float]:
         return super().metrics() | {"Policy/Replay Size": self.replay.transition_count}

@@ -260,7 +260,7 @@ class PPO(Algorithm):
         # A step holds the observations before and after it.
         step = 2 * row_bytes(spec) * (1 + SPARE_SHARE) + _STEP_BYTES
         size = min(self.settings.rollout_size, self.context.max_steps)
-        return [Need("the rollout", int(size * step), "rollout_size", size)]
+        return [Need("the rollout buffer", int(size * step), "rollout_size", size)]
 
     def metrics(self) -> dict[str, float]:
         metrics = super().metrics()

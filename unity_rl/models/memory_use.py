@@ -54,7 +54,7 @@ def network_needs(
     ]
     cloning = settings.cloning if isinstance(settings, BuiltInSettings) else None
     if cloning and (size := cloning.batch_size or 0) > settings.batch_size:
-        needs.append(Need("the cloning", int(size * (row + kept)), "cloning.batch_size", size))
+        needs.append(Need("cloning", int(size * (row + kept)), "cloning.batch_size", size))
     return needs
 
 

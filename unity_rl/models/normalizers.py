@@ -159,7 +159,7 @@ class ObservationNormalizer(nn.Module):
         if not self.enabled:
             return outlier
 
-        if self._range.batches <= FIRST_BATCHES:  # count them anew, to take a stray value back
+        if self._range.batches <= FIRST_BATCHES:  # count them again, to take a stray value back
             self._first_batches.append(values)
             values = np.concatenate(self._first_batches)
             self._moments[:] = 0
