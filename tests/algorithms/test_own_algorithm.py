@@ -37,7 +37,7 @@ def test_it_learns_resumes_and_then_plays_without_its_code(greedy, build):
 
 
 def test_mistakes_are_named(greedy, caplog):
-    for options, message in [({"speed": 1}, "There are: rate"), ({"rate": "x"}, "valid number")]:
+    for options, message in [({"speed": 1}, "options are: rate"), ({"rate": "x"}, "valid number")]:
         with pytest.raises(InputError, match=message):
             unity_rl.check({"algorithm": {"name": "greedy", "options": options}})
     with pytest.raises(InputError, match="name of its own"):

@@ -188,7 +188,7 @@ def test_a_recording_of_another_shape_is_refused_with_both(part, size, choices, 
     [
         ({"name": "dqn"} | MEMORY, r"memory.*(sac|ppo)"),
         ({"name": "sac", "prioritized_replay": {"enabled": True}} | MEMORY, "prioritized_replay"),
-        ({"name": "dqn", "cloning": {"path": "maze.demo"}}, "no actor for cloning"),
+        ({"name": "dqn", "cloning": {"path": "maze.demo"}}, "cannot learn by cloning"),
         ({"name": "ppo", "replay_recording": {"path": "maze.demo"}}, "replay_recording.*sac"),
         ({"name": "ppo", "batch_size": 2} | MEMORY, "at most batch_size"),
     ],

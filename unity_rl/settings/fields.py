@@ -97,6 +97,11 @@ class Section(BaseModel):
                         return each
         raise TypeError(f"Declare {cls.__name__}.{name} with setting().")
 
+    def changed(self, *names: str) -> list[str]:
+        """Those of the named settings that differ from their defaults."""
+        fields = type(self).model_fields
+        return [name for name in names if getattr(self, name) != fields[name].default]
+
 
 def unused_settings(scope: Scope) -> dict[str, str]:
     """The changed settings that can have no effect, by dotted key, each with the reason.
@@ -105,7 +110,7 @@ def unused_settings(scope: Scope) -> dict[str, str]:
     """
     unused, section = {}, scope.section
     for name, value in section:
-        is_changed = value != type(section).model_fields[name].default
+        is_changed = bool(section.changed(name))
         for condition in (*section.conditions, *section.declaration(name).conditions):
             is_due = condition.in_scene == (scope.spec is not None) and name not in condition.exempt
             if is_due and (is_changed or condition.even_by_default) and not condition.holds(scope):

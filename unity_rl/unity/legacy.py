@@ -219,9 +219,9 @@ class LegacyProtocol:
     def _warn_of_what_it_lacks(self) -> None:
         settings, engine = self._settings, self._settings.engine
         screen = "width", "height", "quality_level", "target_frame_rate", "capture_frame_rate"
-        keys = [*settings.idle(True, "", "num_areas")]
+        keys = settings.changed("num_areas")
         if engine.time_scale > 1:  # 1 chooses the build's own settings for watching
-            keys += (f"engine.{key}" for key in engine.idle(True, "", "time_scale", *screen))
+            keys += (f"engine.{key}" for key in engine.changed("time_scale", *screen))
         if self._config.channels:
             keys.append("side_channels")
         if keys:
