@@ -14,7 +14,7 @@ from unity_rl.cli.main import main
 from unity_rl.settings.algorithms import SETTINGS_OF
 from unity_rl.settings.explaining import setting_paths
 from unity_rl.settings.loading import dotted, load_settings, parse_assignment, presets, to_yaml
-from unity_rl.settings.resolving import unused_in_scene
+from unity_rl.settings.resolving import warn_of_unused_in_scene
 from unity_rl.settings.run import RunSettings
 from unity_rl.types import Sensor, Spec
 
@@ -237,11 +237,12 @@ def test_a_setting_without_effect_is_warned_of(preset, key, value, caplog):
         ({"warmup": {"distribution": "policy"}, "target_entropy_fraction": 0.5}, ""),
     ],
 )
-def test_a_setting_that_the_scene_has_no_use_for_is_found(algorithm, unused):
+def test_a_setting_that_the_scene_has_no_use_for_is_found(algorithm, unused, caplog):
     settings = load_settings({"algorithm": algorithm})
     assert not settings.unused()
     spec = Spec((Sensor("rays", (4,)),), 0, (3,))
-    assert list(unused_in_scene(settings.algorithm, spec)) == unused.split()
+    warn_of_unused_in_scene(settings, "A", spec)
+    assert re.findall(r"'algorithm\.(\S+)' has no effect on 'A'", caplog.text) == unused.split()
 
 
 def test_the_reference_is_current_and_has_every_setting():

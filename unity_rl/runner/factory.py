@@ -29,7 +29,7 @@ from unity_rl.runner.trainer import BehaviorTrainer, Callback, InferenceRunner, 
 from unity_rl.settings.algorithms import LearningSettings, OffPolicySettings, WarmupSettings
 from unity_rl.settings.explaining import nearest
 from unity_rl.settings.loading import dotted
-from unity_rl.settings.resolving import refuse_misspelt_behavior, unused_in_scene
+from unity_rl.settings.resolving import refuse_misspelt_behavior, warn_of_unused_in_scene
 from unity_rl.settings.run import RunSettings
 from unity_rl.storage.checkpoints import Checkpoint, copied_folders, load_checkpoint
 from unity_rl.storage.folder import CONFIGURATION, INITIAL, RunFolder, model_path, safe_name
@@ -242,12 +242,7 @@ class TrainerFactory:
         )
         needed = _for_playing(own.algorithm) if self._context.inference else own.algorithm
         algorithm = algorithm_type(algorithm_context, needed)
-        unused = unused_in_scene(own.algorithm, spec)
-        if settings.mlagents_logs:  # such a file's translation sets these, whatever the scene
-            unused.pop("attention_size", None)
-            unused.pop("initial_deviation", None)
-        for key, reason in unused.items():
-            logger.warning("'algorithm.%s' has no effect on '%s': %s.", key, name, reason)
+        warn_of_unused_in_scene(settings, name, spec)
         if settings.threads is None:
             work = own.algorithm.batch_size * hardware.largest_product(algorithm.policy, spec)
             wanted = hardware.choose_threads(

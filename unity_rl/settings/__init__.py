@@ -1,1 +1,1 @@
-"""Every setting, declared once, and the reading of config files."""
+"""Every setting, declared once (see fields.py), and the loading of configs (see loading.py)."""

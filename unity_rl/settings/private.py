@@ -112,8 +112,8 @@ def without_references(config: dict[str, Any], unneeded: Collection[str]) -> dic
         if path == ("results_dir",):
             return "results"
         raise InputError(
-            f"'{'.'.join(path)}' is {_name_in(value)}, whose place only the account that made the "
-            f"run knows. Add --set {'.'.join(path)}=PATH with the path of your copy."
+            f"'{'.'.join(path)}' is {_name_in(value)}, but a run does not record such paths for "
+            f"other users or machines. Add --set {'.'.join(path)}=PATH with the path of your copy."
         )
 
     return _map_values(config, default)
@@ -177,21 +177,22 @@ def _ask_for_env(stored: Mapping[str, Any]) -> InputError:
     env, words = str(stored["env"]), stored.get("env_args")
     if is_concealed(env):
         return InputError(
-            f"This run was trained on the build {_name_in(env)}, whose place only the account that "
-            "made the run knows. Add --env with the path of your copy of that build."
+            f"This run was trained on the build {_name_in(env)}, but a run does not record that "
+            "path for other users or machines. Add --env with the path of your copy of that build."
         )
     more = ["--env-args", *words] if words and not is_concealed(words) else []
     verb = "import the module" if _module_of(env) else "start the program"
     flags = _as_typed(["--env", env, *more])
     return InputError(
-        f"This run asks to {verb} '{_module_of(env) or env}', and nothing shows that you chose it. "
-        f"Add --env with your own game. If you made the run, these flags are needed once: {flags}"
+        f"This run asks to {verb} '{_module_of(env) or env}', which is not done for a run that may "
+        "be someone else's. Add --env with your own game. If you made the run, add this once: "
+        f"{flags}"
     )
 
 
 def _warn_of_withheld(words: list[str]) -> None:
     logger.warning(
-        "The game starts without the run's env_args, since they are not known to be yours. If it "
+        "The game starts without the run's env_args, since the run may be someone else's. If it "
         "needs them, add --env-args %s",
         "and those arguments." if is_concealed(words) else _as_typed(words),
     )

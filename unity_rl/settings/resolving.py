@@ -12,10 +12,11 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from unity_rl.errors import InputError
-from unity_rl.settings.algorithms import REGISTERED, SETTINGS_OF, CustomSettings, LearningSettings
+from unity_rl.settings.algorithms import REGISTERED, SETTINGS_OF, CustomSettings
 from unity_rl.settings.explaining import describe_value, is_typo
 from unity_rl.settings.fields import Scope, unused_settings
 from unity_rl.settings.loading import load_settings, settings_from, warn_of_unused
+from unity_rl.settings.mlagents.translating import NOT_FROM_THE_FILE
 from unity_rl.settings.run import (
     GYM_COPIES,
     RESTART_SETTINGS,
@@ -96,8 +97,8 @@ def _check_parameters(trained: RunSettings, now: EnvSettings) -> None:
     known = trained.environment_parameters
     for name in now.environment_parameters.keys() - known.keys() if known else ():
         logger.warning(
-            "The run never set the parameter '%s'. It set %s. A scene ignores a name that it "
-            "does not read.",
+            "The run never set the parameter '%s', only %s. Check the name, since a scene "
+            "ignores one that it does not read.",
             *(name, ", ".join(map(repr, known))),
         )
 
@@ -162,6 +163,10 @@ def refuse_misspelt_behavior(
                 )
 
 
-def unused_in_scene(settings: LearningSettings, spec: Spec) -> dict[str, str]:
-    """The changed settings of an algorithm that this behaviour has no use for, with the reasons."""
-    return unused_settings(Scope(settings, spec=spec))
+def warn_of_unused_in_scene(settings: RunSettings, behavior: str, spec: Spec) -> None:
+    """Name the changed settings that this behaviour's sensors and actions have no use for."""
+    algorithm = settings.for_behavior(behavior).algorithm
+    for key, reason in unused_settings(Scope(algorithm, spec=spec)).items():
+        # The translation of a file for mlagents-learn sets some, whatever the scene.
+        if not (settings.mlagents_logs and key in NOT_FROM_THE_FILE):
+            logger.warning("'algorithm.%s' has no effect on '%s': %s.", key, behavior, reason)

@@ -187,8 +187,8 @@ def _with_our_edits(
     ]
     if differences:
         logger.warning(
-            "The run has lost its record of earlier flags, so it keeps its own value of %s, where "
-            "%s has another. Use --set to change one.",
+            "The run's given_config.json is lost, so your edits cannot be told from earlier flags. "
+            "The run keeps its own value of %s, though %s has another. Use --set to change one.",
             *(", ".join(sorted(differences)), given.source),
         )
     overrides = {**supplied, **overrides}
@@ -256,7 +256,7 @@ def _describe_changes(old: Any, new: Any, key: str = "") -> Iterator[tuple[str, 
 
 def _in_words(value: Any) -> str:
     if is_concealed(value):
-        return "a value that only the run's maker knows"
+        return "a value that was not recorded for this user"
     if isinstance(value, dict):
         if "sampler_type" in value:
             return f"a {value['sampler_type']} sampler"

@@ -464,7 +464,7 @@ class RunSettings(BehaviorSettings, EnvSettings):
         None,
         "Record an update's operations once and then play them back, which is faster and gives the "
         "same results. By default this is done on a CPU, for behaviours without images that use "
-        "`adam`. `false` runs plain torch.",
+        "`adam`. `false` runs plain torch, as a GPU and the other optimisers always do.",
         unset="Automatic",
     )
     threads: Annotated[PositiveCount, Field(le=1024)] | None = setting(

@@ -173,9 +173,15 @@ def read_mlagents_file(document: Document, source: str, quiet: bool = False) -> 
 def _switches(reader: Reader, file: schema.File) -> Switches:
     given = file.checkpoint_settings
     if given.load_model:
-        reader.warn(("checkpoint_settings", "load_model"), "load_model is taken as resume.")
+        reader.warn(
+            ("checkpoint_settings", "load_model"),
+            "'load_model' is read as 'resume', its newer name.",
+        )
     if given.train_model:
-        reader.warn(("checkpoint_settings", "train_model"), "train_model is not needed.")
+        reader.warn(
+            ("checkpoint_settings", "train_model"),
+            "'train_model' is not needed, since training is the default.",
+        )
     if file.debug:
         reader.warn(("debug",), "'debug' has no effect in a file. Add --debug to the command.")
     resume = given.resume or given.load_model

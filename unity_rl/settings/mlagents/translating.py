@@ -15,6 +15,7 @@ from unity_rl.settings.mlagents.reading import MLAgentsFile, Reader
 from unity_rl.settings.run import BehaviorSettings, without_completion
 from unity_rl.settings.yaml_text import Document, KeyPath, assign, merged
 
+# Our names for keys of the file whose values only our validation checks.
 _RENAMED = {"env_path": "env", "restarts_rate_limit_n": "max_restarts"}
 _MLAGENTS_RESTART_RATE = {"max_restarts": 1, "restart_period": 60}
 _MLAGENTS_BASE_PORT = "5005"
@@ -43,8 +44,8 @@ _DEVIATION = 1 / 3  # theirs starts at 1, and its actions are divided by 3
 _ATTENTION_SIZE = 128
 # The translation sets these keys of an algorithm, and no line of a file bears on them.
 NOT_FROM_THE_FILE = ("activation", "attention_size", "action_ratios", "initial_deviation")
-# Of a signal's own network_settings. Its sensors are read as the policy reads them.
-_FOLLOWED = {"hidden_units", "num_layers"}
+# The keys of a reward signal's network_settings that count. It reads sensors as the policy does.
+_SIGNAL_NETWORK_KEYS = {"hidden_units", "num_layers"}
 
 
 def override_in_file(file: MLAgentsFile, overrides: Mapping[KeyPath, Any]) -> MLAgentsFile:
@@ -87,7 +88,7 @@ def translate(file: MLAgentsFile) -> Document:
     shared = _behavior(reader, file.unlisted, file.unlisted_place, needless)
     if needless:
         reasons = (f"{key} ({reason})" for key, reason in needless.items())
-        reader.say(logging.INFO, f"Not needed here: {'; '.join(reasons)}.")
+        reader.say(logging.INFO, f"These keys are not needed with unity-rl: {'; '.join(reasons)}.")
 
     checkpoints = sections.checkpoint_settings
     for own in behaviors.values():  # so that they follow --initialize-from
@@ -293,9 +294,7 @@ def _ppo(reader: Reader, given: schema.PPO, buffer: KeyPath) -> dict[str, Any]:
 
 def _sac(reader: Reader, given: schema.SAC, buffer: KeyPath) -> dict[str, Any]:
     if given.buffer_size < 2 * given.batch_size:
-        reader.warn(
-            buffer, "buffer_size is raised to twice batch_size, the least that replay needs."
-        )
+        reader.warn(buffer, "buffer_size is raised to twice batch_size, the least that SAC needs.")
     waits = given.buffer_init_steps
     return {
         "batch_size": given.batch_size,
@@ -343,14 +342,17 @@ def _signal(
             (*place, "gamma"), f"'gamma' has no effect: all rewards share one discount, {gamma}."
         )
     for key, value in network:
-        if key not in _FOLLOWED and value != getattr(schema.Network(), key):
+        if key not in _SIGNAL_NETWORK_KEYS and value != getattr(schema.Network(), key):
             reader.warn(
                 (*place, "network_settings", key),
                 f"'{key}' has no effect: a reward signal reads sensors as the policy does.",
             )
     units = network.hidden_units
     if given.encoding_size and "network_settings" in given.model_fields_set:
-        reader.warn((*place, "encoding_size"), "'encoding_size' gives way to network_settings.")
+        reader.warn(
+            (*place, "encoding_size"),
+            "'encoding_size' has no effect, since network_settings is given.",
+        )
     elif given.encoding_size:
         units = given.encoding_size
     signal: dict[str, Any] = {
@@ -385,7 +387,7 @@ def _note_keys_without_effect(
     if behavior.framework:
         reader.warn((*place, "framework"), "'framework' has no effect: it is always torch.")
     if "threaded" in behavior.model_fields_set:
-        needless["threaded"] = "players always simulate during updates"
+        needless["threaded"] = "the game always runs on while the policy learns"
     if "network_settings" in behavior.reward_signals.extrinsic.model_fields_set:
         needless["extrinsic.network_settings"] = "that signal has no network"
     if isinstance(given, schema.SAC):
