@@ -297,3 +297,10 @@ def test_a_resume_lists_each_change_on_a_short_line(caplog):
         "  per_behavior.B.algorithm.hidden_sizes from [128, 128] to [8, 8]",
         "  per_behavior.B.algorithm.layer_norm from true to false",
     ]
+
+
+def test_a_flag_that_reaches_every_behaviour_is_listed_once(caplog):
+    caplog.set_level(logging.INFO, "unity_rl")
+    file = {"behaviors": {"A": {"max_steps": 10}, "B": {"max_steps": 20}}}
+    log_changes(load_settings(file), load_settings(file, {"max_steps": 30}))
+    assert caplog.messages == ["Resuming with changes: max_steps from 10 to 30."]

@@ -71,7 +71,8 @@ def test_max_steps_beats_per_behavior_in_a_new_run_and_a_resumed_one(scene, capl
     own = {"per_behavior.A.max_steps": 60}
     assert unity_rl.train(file, overrides=own, resume=True)["behaviors"]["A"]["steps"] == 60
     assert unity_rl.train(file, max_steps=80, resume=True)["behaviors"]["A"]["steps"] == 80
-    assert "per_behavior.A.max_steps from 60 to 80" in caplog.text
+    assert "per_behavior.A.max_steps from 40 to 60" in caplog.text
+    assert "max_steps from 40 to 80" in caplog.text
 
 
 def test_any_name_can_be_overridden_whatever_dots_it_has():

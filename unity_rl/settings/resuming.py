@@ -209,10 +209,14 @@ def changed_keys(old: RunSettings, new: RunSettings) -> list[str]:
 def log_changes(old: RunSettings, new: RunSettings) -> None:
     """Tell the user what this resume changes, a line for each change."""
     keys = changed_keys(old, new)
+    # A behaviour that now follows a change of the run's setting needs no line of its own.
+    follow = {f"per_behavior.{name}.{key}" for name in old.per_behavior for key in keys}
+    follow -= dotted(new.to_dict().items()).keys()
+    listed = [key for key in keys if key not in follow]
     lines = [
         line
         for key, line in _describe_changes(_compared(old, new), _compared(new, old))
-        if any(f"{each}.".startswith(f"{key}.") or key.startswith(f"{each}.") for each in keys)
+        if any(f"{each}.".startswith(f"{key}.") or key.startswith(f"{each}.") for each in listed)
     ]
     if len(lines) == 1:
         logger.info("Resuming with changes: %s.", lines[0])
