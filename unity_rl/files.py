@@ -1,36 +1,17 @@
 """Paths, text and files as users give them."""
 
-import codecs
 import contextlib
+import math
 import os
 import re
 from pathlib import Path
 
+import charset_normalizer
+
 from unity_rl.errors import InputError
 
-
-def user_path(path: str | os.PathLike[str]) -> Path:
-    """With ``~`` expanded. ``Path.expanduser`` raises on a file whose name merely starts so."""
-    return Path(os.path.expanduser(path))  # noqa: PTH111
-
-
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # the last is what older Windows programs save
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-
-
-def printable(text: str) -> str:
-    """Drop the control characters that a terminal would act on."""
-    return _CONTROL_CHARACTERS.sub("", text)
-
-
-def decode(content: bytes) -> str:
-    """A text file, in whichever encoding an editor or a spreadsheet saved it."""
-    utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = content.decode("utf-16" if utf16 else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = content.decode("cp1252", errors="replace")  # what older Windows programs save
-    return text.rstrip("\x1a")
-
 
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 _WEB_PAGES = (b"<!doctype html", b"<html")
@@ -45,14 +26,35 @@ _BY_SUFFIX = {
         "Only Unity can play it. Train again to get an .onnx file.",
     ),
     ".sentis": ("a model in Sentis's own format", f"Only Unity can play it. {_GIVE_THE_ONNX}"),
-    ".meta": ("Unity's note on an asset", "Give the asset itself, without .meta."),
-    ".onnx": ("an ONNX model", "'unity-rl eval' plays it. To train on, give the run's folder."),
+    ".meta": ("Unity's import settings for an asset", "Give the asset itself, without .meta."),
+    ".onnx": (
+        "an ONNX model",
+        "'unity-rl eval' plays it. To go on training, give the run's folder.",
+    ),
     ".pt": ("a checkpoint", "Give its run's folder; eval and export also take --checkpoint."),
     ".demo": ("a recording", "'unity-rl inspect' describes it, and a config can learn from it."),
     **dict.fromkeys((".yaml", ".yml"), _CONFIG),
     **dict.fromkeys((".xlsx", ".xls", ".ods", ".numbers"), _WORKBOOK),
     **dict.fromkeys((".zip", ".7z", ".rar", ".gz", ".tgz", ".tar"), _ARCHIVE),
 }
+
+
+def user_path(path: str | os.PathLike[str]) -> Path:
+    """With ``~`` expanded. ``Path.expanduser`` raises on a file whose name merely starts so."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
+def printable(text: str) -> str:
+    """Drop the control characters that a terminal would act on."""
+    return _CONTROL_CHARACTERS.sub("", text)
+
+
+def decode(content: bytes) -> str:
+    """A text file, in whichever encoding an editor or a spreadsheet saved it."""
+    # The first encoding that fits wins. The library's own ranking garbles short UTF-8 files.
+    fits = charset_normalizer.from_bytes(content, threshold=math.inf, cp_isolation=_ENCODINGS)
+    text = min(fits, key=lambda fit: _ENCODINGS.index(fit.encoding), default=None)
+    return (content.decode("cp1252", "replace") if text is None else str(text)).rstrip("\x1a")
 
 
 def refuse_wrong_file(path: Path, wanted: str) -> None:
