@@ -1,21 +1,277 @@
-"""Recording the tensor operations of one call, and playing them back with less overhead."""
+"""Speeding up small networks on a CPU: record a call's tensor operations once, then replay them.
+
+A replay runs the same kernels without Python, modules or autograd around them, so its results are
+those of the plain (eager) call, bit for bit. ``FastStep`` is the way in. Since no Python runs in a
+replay, ``Guard`` checks before each one that the Python values which the call read still hold.
+"""
 
 import contextlib
 import functools
+import inspect
 import logging
-from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterator
+import numbers
+import operator
+import sys
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 import torch
-from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch import Tensor, nn
+
+try:
+    from torch.utils._python_dispatch import TorchDispatchMode
+except ImportError:  # torch may move it, and then every call is eager
+    TorchDispatchMode = object  # type: ignore[assignment, misc]
 
 logger = logging.getLogger(__name__)
 
+Inputs = TypeVar("Inputs")
+Result = TypeVar("Result")
+Step = Callable[[], Any]
+
+# Recording costs as much as some dozens of calls, so a shape must first show that it recurs.
+CALLS_BEFORE_RECORDING = 8
+_MOST_TAPES = 32
+_MOST_RECORDED_BYTES = 2**27  # each tape keeps memory of its own, and lists come in many lengths
+_MOST_COUNTED_SIGNATURES = 1000
+
+_CONTAINERS = (dict, list, tuple)
+_PLAIN = (type(None), int, float, str, numbers.Number, np.generic)
 # What these return is up to the values in a tensor, so the call's Python may have been too.
 _DATA_DEPENDENT = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
-_CONTAINERS = (dict, list, tuple)
+_CONVERSIONS = {"numpy", "tolist"}  # these read a tensor's values without any operation
+_LIBRARIES = {"torch", "numpy", *sys.stdlib_module_names}
+# A Python number would be made into a tensor, and converted, at every call of these.
+_ARITHMETIC = {"add", "sub", "mul", "div", "ge", "gt", "le", "lt"}
+_SHAPE_ONLY = {"ones_like", "zeros_like", "full_like", "empty_like"}
+
+
+class FastStep:
+    """Calls a function: eagerly at first, and from a tape once the same call has recurred.
+
+    Two calls are the same if their keys, their tensors' shapes and their other arguments are,
+    those of a ``partial`` or a closure included. What a call returns is good until the next one.
+
+    The function may change tensors in place. A number that moves, such as a scheduled rate, must
+    be a tensor too. If the function is found to depend on any other state, it goes back to being
+    called eagerly, with a warning: that costs speed, and never changes a result.
+    """
+
+    def __init__(self, tapes: bool = False) -> None:
+        self.tapes = tapes
+        self._recorded: dict[Hashable, _RecordedCall] = {}
+        self._calls: Counter[Hashable] = Counter()
+        self._first_constants: dict[Hashable, list[Any]] = {}
+
+    def __call__(
+        self, function: Callable[[Inputs], Result], inputs: Inputs, key: Hashable = None
+    ) -> Result:
+        if not self.tapes:
+            return function(inputs)
+        tensors: list[Tensor] = []
+        parts = [key]
+        _describe(inputs, parts, tensors)
+        _describe(function, parts, None)
+        signature = tuple(parts)
+        if recorded := self._recorded.get(signature):
+            if not (changed := recorded.guard.changed()):
+                torch._foreach_copy_(recorded.inputs, tensors)
+                return recorded.tape.play()
+            self._stop(f"the code reads '{changed}', which changes and is not a tensor's value")
+        elif self._is_due(signature):
+            return self._record(function, map_tensors(Tensor.clone, inputs), signature)
+        return map_tensors(Tensor.detach, function(inputs))
+
+    def _is_due(self, signature: Hashable) -> bool:
+        if TorchDispatchMode is object or not hasattr(torch, "_foreach_copy_"):
+            self._stop(f"torch {torch.__version__} lacks a function that it needs")
+            return False
+        if len(self._calls) > _MOST_COUNTED_SIGNATURES:
+            self._calls.clear()
+            self._first_constants.clear()
+        self._calls[signature] += 1
+        return (
+            self._calls[signature] >= CALLS_BEFORE_RECORDING
+            and len(self._recorded) < _MOST_TAPES
+            and sum(each.tape.nbytes for each in self._recorded.values()) <= _MOST_RECORDED_BYTES
+        )
+
+    def _record(self, function: Callable[[Any], Any], inputs: Any, signature: Hashable) -> Any:
+        """Make this one call. The second recording becomes the tape, if it matches the first.
+
+        The comparison finds numbers that no variable holds, such as a generator's or a clock's.
+        """
+        guard, is_first = Guard(), signature not in self._first_constants
+        with contextlib.nullcontext() if is_first else guard.watching():
+            recording = record(functools.partial(function, inputs))
+        result = map_tensors(lambda tensor: tensor.detach().clone(), recording.result)
+        try:
+            if guard.saw_conversion or recording.reads_values:
+                self._stop("the code turns tensors into Python values")
+            elif is_first:
+                self._first_constants[signature] = recording.constants()
+            elif self._first_constants.pop(signature) != recording.constants():
+                self._stop("the code uses a number that differs at each call and is not a tensor")
+            else:
+                tape = Tape(recording)
+                self._recorded[signature] = _RecordedCall(function, tensors_in(inputs), tape, guard)
+        except Exception as error:  # a tape rests on private parts of torch, which may change
+            self._stop(f"it does not work with torch {torch.__version__} ({error!r:.200})")
+        return result
+
+    def _stop(self, reason: str) -> None:
+        logger.warning(
+            "The 'tape' speed-up is now off, because %s. The results are the same, only slower. "
+            "Use --set tape=false to hide this warning.",
+            reason,
+        )
+        self.tapes = False
+        self._recorded.clear()
+
+
+class _RecordedCall(NamedTuple):
+    function: Callable[..., Any]  # kept alive, so that the ids in its signature are not reused
+    inputs: list[Tensor]
+    tape: "Tape"
+    guard: "Guard"
+
+
+def _describe(value: Any, parts: list[Any], tensors: list[Tensor] | None) -> None:
+    """Add to a call's signature. Tensors are inputs only if there is a list to gather them in."""
+    if isinstance(value, functools.partial):
+        items: Any = value.func, *value.args, *value.keywords, *value.keywords.values()
+    elif isinstance(value, MethodType):
+        parts += value.__func__, id(value.__self__)
+        return
+    elif isinstance(value, dict):
+        items = *value, *value.values()
+    elif isinstance(value, _CONTAINERS):
+        items = value
+    elif isinstance(value, FunctionType) and hasattr(value, "__wrapped__"):
+        items = (value.__wrapped__,)  # torch.no_grad() wraps it with a new object each time
+    elif isinstance(value, FunctionType):
+        cells = (cell.cell_contents for cell in value.__closure__ or ())
+        items = value.__code__, value.__defaults__, value.__kwdefaults__, *cells
+    elif tensors is not None and isinstance(value, Tensor):
+        items = (value,)
+    else:
+        parts.append(value if isinstance(value, _PLAIN) else id(value))
+        return
+    for item in items:
+        if item is None:
+            parts.append(None)
+        elif tensors is not None and isinstance(item, Tensor):
+            tensors.append(item)
+            parts.append(item.shape)
+        elif item is not value:
+            _describe(item, parts, tensors)
+
+
+class Guard:
+    """The Python state that a call read, and whether it still holds.
+
+    For each function that runs, it takes the names in its code, and follows them from its
+    variables: ``self.schedule.rate`` leads to ``schedule`` and ``rate``. A tensor counts as changed
+    only if another has taken its place, since a tape reads the values afresh.
+    """
+
+    def __init__(self) -> None:
+        self.saw_conversion = False
+        self._seen: set[Hashable] = set()
+        self._visited: list[Any] = []  # so that no id in _seen is reused
+        self._names: list[str] = []
+        self._readers: list[Step] = []
+        self._values: list[Any] = []
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        profiler: Any = sys.getprofile()
+        sys.setprofile(self._on_event)
+        try:
+            yield
+        finally:
+            if hasattr(profiler, "enable"):  # cProfile's, which setprofile cannot put back
+                profiler.enable()
+            else:
+                sys.setprofile(profiler)
+            self._seen.clear()
+            self._visited.clear()
+
+    def changed(self) -> str | None:
+        """The name of a value that has changed, if any."""
+        if _still_give(self._readers, self._values):
+            return None
+        entries = zip(self._names, self._readers, self._values, strict=True)
+        return next(name for name, read, value in entries if not _still_give([read], [value]))
+
+    def _on_event(self, frame: FrameType, event: str, argument: Any) -> None:
+        if event == "c_call":
+            if argument.__name__ in _CONVERSIONS and isinstance(argument.__self__, Tensor):
+                self.saw_conversion = True
+            return
+        code, module = frame.f_code, str(frame.f_globals.get("__name__"))
+        is_library = module == __name__ or module.partition(".")[0] in _LIBRARIES
+        # On entry, to see values before the function changes them. On return, for its variables.
+        if event in ("call", "return") and (code.co_name == "forward" or not is_library):
+            self._watch(frame.f_globals, code)
+            for name, value in list(frame.f_locals.items()):
+                if not isinstance(value, dict | list):  # those are the call's own, and may grow
+                    self._follow(name, value, code)
+
+    def _follow(self, name: str, value: Any, code: CodeType) -> None:
+        if isinstance(value, (Tensor, bytes, *_PLAIN)) or (id(value), code) in self._seen:
+            return
+        self._seen.add((id(value), code))
+        self._visited.append(value)
+        if isinstance(value, np.ndarray):
+            self._add(name, value.tobytes, id(value), code)
+        elif isinstance(value, _CONTAINERS):
+            for item in value.values() if isinstance(value, dict) else value:
+                self._follow(name, item, code)
+        else:
+            attributes = getattr(value, "__dict__", {})
+            self._watch(attributes, code)
+            for each in type(value).__mro__:
+                self._watch(vars(each), code)
+            for slot in code.co_names:
+                if inspect.ismemberdescriptor(vars(type(value)).get(slot)) and hasattr(value, slot):
+                    self._add(slot, functools.partial(getattr, value, slot), id(value), code)
+            if isinstance(value, nn.Module):  # its parameters, buffers and parts are in dicts
+                for each in filter(lambda each: isinstance(each, dict), attributes.values()):
+                    self._watch(each, code)
+
+    def _watch(self, namespace: Mapping[str, Any], code: CodeType) -> None:
+        for name in filter(namespace.__contains__, code.co_names):
+            read = functools.partial(operator.getitem, namespace, name)
+            self._add(name, read, id(namespace), code)
+
+    def _add(self, name: str, read: Step, owner: int, code: CodeType) -> None:
+        value = read()
+        if isinstance(value, FunctionType):  # it may have variables of its own, in a closure
+            for cell in value.__closure__ or ():
+                if isinstance(cell.cell_contents, _PLAIN):
+                    self._add(
+                        name, functools.partial(getattr, cell, "cell_contents"), id(cell), code
+                    )
+        if inspect.isroutine(value) or inspect.isdatadescriptor(value):
+            return
+        if not isinstance(value, type | ModuleType) and (owner, name) not in self._seen:
+            self._seen.add((owner, name))
+            self._names.append(name)
+            self._readers.append(read)
+            is_mutable = isinstance(value, deque | set)  # map_tensors copies the other containers
+            self._values.append(value.copy() if is_mutable else map_tensors(lambda t: t, value))
+        self._follow(name, value, code)
+
+
+def _still_give(readers: list[Step], values: list[Any]) -> bool:
+    try:
+        return list(map(operator.call, readers)) == values  # a list compares by identity first
+    except (LookupError, AttributeError, RuntimeError, ValueError):  # gone, or another tensor
+        return False
 
 
 class Operation(NamedTuple):
@@ -30,8 +286,17 @@ class Recording(NamedTuple):
     result: Any  # of the call
 
     @property
-    def is_repeatable(self) -> bool:
-        return not any(_DATA_DEPENDENT.intersection(each.kernel.tags) for each in self.operations)
+    def reads_values(self) -> bool:
+        return any(_DATA_DEPENDENT.intersection(each.kernel.tags) for each in self.operations)
+
+    def constants(self) -> list[Any]:
+        """What a tape would fix: each kernel, and the numbers that came to it from Python."""
+        constants = []
+        for kernel, arguments, keywords, _ in self.operations:
+            is_literal = kernel is torch.ops.aten.lift_fresh.default  # from torch.tensor(...)
+            shown = map_tensors(Tensor.tolist if is_literal else Tensor.size, (arguments, keywords))
+            constants.append((kernel, repr(shown)))
+        return constants
 
 
 class _Recorder(TorchDispatchMode):
@@ -58,59 +323,17 @@ def record(call: Callable[[], Any]) -> Recording:
     return Recording(recorder.operations, result)
 
 
-@contextlib.contextmanager
-def rehearsal(state: list[Tensor]) -> Iterator[None]:
-    """Undo what is done to these tensors and to the random state, even by a call that fails."""
-    before = [tensor.clone() for tensor in state]
-    try:
-        with torch.random.fork_rng(devices=[]):
-            yield
-    finally:
-        for tensor, values in zip(state, before, strict=True):
-            tensor.copy_(values)
-
-
-def tensors_in(value: Any) -> list[Tensor]:
-    if not isinstance(value, _CONTAINERS):
-        return [value] if isinstance(value, Tensor) else []
-    found = []
-    for item in value.values() if isinstance(value, dict) else value:
-        if isinstance(item, Tensor):
-            found.append(item)
-        elif isinstance(item, _CONTAINERS):
-            found += tensors_in(item)
-    return found
-
-
-def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return change(value)
-    if isinstance(value, dict):
-        return {key: map_tensors(change, item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return getattr(type(value), "_make", type(value))(map_tensors(change, v) for v in value)
-    return value
-
-
-# Playing a recording back on the CPU: the kernels of eager mode, without what surrounds them.
-#
-# Each operation writes into the tensor that it made when it was recorded. So little is allocated,
-# views never need to be taken again, and there is no autograd graph and no module to call. The
-# results are those of eager mode, bit for bit.
-
-Step = Callable[[], Any]
-
-# A Python number would be made into a tensor, and converted, at every call of these.
-_ARITHMETIC = {"add", "sub", "mul", "div", "ge", "gt", "le", "lt"}
-_SHAPE_ONLY = {"ones_like", "zeros_like", "full_like", "empty_like"}
-
-
 class Tape:
+    """A recording, ready to replay. Each operation writes into the tensor that it made then.
+
+    So little is allocated, and views never need to be taken again.
+    """
+
     def __init__(self, recording: Recording) -> None:
         operations, self._result = _share_memory(_needed(recording), recording)
         made = (each.untyped_storage() for step in operations for each in tensors_in(step.result))
         self.nbytes = sum({each.data_ptr(): each.nbytes() for each in made}.values())
-        with rehearsal(tensors_in(list(map(_written, operations)))), torch.inference_mode():
+        with _undone(tensors_in(list(map(_written, operations)))), torch.inference_mode():
             self._steps = list(map(_play_and_bind, operations))
 
     def play(self) -> Any:
@@ -119,6 +342,18 @@ class Tape:
             for step in self._steps:
                 step()
         return self._result
+
+
+@contextlib.contextmanager
+def _undone(state: list[Tensor]) -> Iterator[None]:
+    """Undo what is done to these tensors and to the random state, even by a call that fails."""
+    before = [tensor.clone() for tensor in state]
+    try:
+        with torch.random.fork_rng(devices=[]):
+            yield
+    finally:
+        for tensor, values in zip(state, before, strict=True):
+            tensor.copy_(values)
 
 
 def _memory(value: Any) -> set[int]:
@@ -252,74 +487,23 @@ def _copy_from(call: Step, result: Any) -> None:
         kept.copy_(new)
 
 
-Inputs = TypeVar("Inputs")
-Result = TypeVar("Result")
-
-# Recording costs as much as some dozens of calls, so a shape must first show that it recurs.
-CALLS_BEFORE_RECORDING = 8
-_MOST_PROGRAMS = 32
-_MOST_RECORDED_BYTES = 2**27  # each tape keeps memory of its own, and lists come in many lengths
-_MOST_COUNTED_SHAPES = 1000
-
-
-class FastStep:
-    """The function must run the same operations whenever its key and its shapes are the same.
-
-    So it may change tensors in place but no Python state, and a number that changes between calls
-    must be a tensor. What it returns is good only until the next call.
-    """
-
-    def __init__(self, tapes: bool = False) -> None:
-        self.tapes = tapes
-        self._programs: dict[Hashable, tuple[list[Tensor], Tape]] = {}
-        self._calls: Counter[Hashable] = Counter()
-        self._recorded_bytes = 0
-
-    def __call__(
-        self, function: Callable[[Inputs], Result], inputs: Inputs, key: Hashable = None
-    ) -> Result:
-        if not self.tapes:
-            return function(inputs)
-        tensors = tensors_in(inputs)
-        signature = (key, *[tensor.shape for tensor in tensors])
-        if known := self._programs.get(signature):
-            torch._foreach_copy_(known[0], tensors)
-            return known[1].play()
-
-        if len(self._calls) > _MOST_COUNTED_SHAPES:
-            self._calls.clear()
-        self._calls[signature] += 1
-        is_due = self._calls[signature] > CALLS_BEFORE_RECORDING
-        is_full = self._recorded_bytes > _MOST_RECORDED_BYTES
-        if not is_due or is_full or len(self._programs) >= _MOST_PROGRAMS:
-            return map_tensors(Tensor.detach, function(inputs))
-        own = map_tensors(Tensor.clone, inputs)
-        result, program = self._prepare(functools.partial(function, own))
-        if program:
-            self._programs[signature] = tensors_in(own), program
-        return result
-
-    def _prepare(self, call: Callable[[], Any]) -> tuple[Any, Tape | None]:
-        """Makes this one call, and a program for the later ones. A failure costs only speed."""
-        recording = record(call)
-        result = map_tensors(lambda tensor: tensor.detach().clone(), recording.result)
-        if not recording.is_repeatable:
-            logger.warning("Going on in eager mode, since the operations depend on their values.")
-            self.tapes = False
-
-        program = None
-        try:
-            if self.tapes:
-                program = Tape(recording)
-                self._recorded_bytes += program.nbytes
-        except Exception as error:  # these rest on parts of torch that may change
-            logger.warning(
-                "Going on without a tape, since recording failed: %s", _first_line(error)
-            )
-            self.tapes = False
-        return result, program
+def tensors_in(value: Any) -> list[Tensor]:
+    if not isinstance(value, _CONTAINERS):
+        return [value] if isinstance(value, Tensor) else []
+    found = []
+    for item in value.values() if isinstance(value, dict) else value:
+        if isinstance(item, Tensor):
+            found.append(item)
+        elif isinstance(item, _CONTAINERS):
+            found += tensors_in(item)
+    return found
 
 
-def _first_line(error: Exception) -> str:
-    lines = [line for line in str(error).splitlines() if line.strip() and not line.endswith(":")]
-    return lines[0][:300] if lines else type(error).__name__
+def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return change(value)
+    if isinstance(value, dict):
+        return {key: map_tensors(change, item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return getattr(type(value), "_make", type(value))(map_tensors(change, v) for v in value)
+    return value

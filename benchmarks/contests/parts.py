@@ -68,7 +68,7 @@ def kernels(peers: Peers) -> list[list[str]]:
     for batch, sizes, _ in UPDATES:
         algorithm = _filled(PLAIN | {"batch_size": batch, "hidden_sizes": sizes}, 2000)
         whole = _seconds(_updater(algorithm))
-        ((_, tape),) = algorithm.fast_step._programs.values()
+        (tape,) = (each.tape for each in algorithm.fast_step._recorded.values())
         times = np.zeros((100, len(tape._steps)))
         with torch.inference_mode():
             for row, column in np.ndindex(times.shape):

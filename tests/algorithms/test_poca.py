@@ -239,6 +239,6 @@ def train_to_sacrifice(episodes, tape):
 def test_an_agent_learns_to_give_itself_up_for_its_group_and_alike_on_tape():
     eager, taped = (train_to_sacrifice(15, tape) for tape in (False, True))
     torch.testing.assert_close(taped.state_dict(), eager.state_dict(), rtol=0, atol=0)
-    assert taped.fast_step.tapes and taped.fast_step._programs
+    assert taped.fast_step.tapes and taped.fast_step._recorded
     seen, allowed = (np.zeros((500, 1), np.float32),), np.zeros((500, 2), bool)
     assert eager.policy.act(seen, allowed, explore=True).discrete.mean() > 0.9

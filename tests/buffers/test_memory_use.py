@@ -338,14 +338,14 @@ def test_empty_slots_change_nothing_and_stay_off_the_tape(name):
     few, many = (trained_with_lists(name, slots, range(5, 13), tape=True) for slots in (12, 300))
     assert torch.equal(few.policy.flat_weights(), many.policy.flat_weights())
     for part in (many, many.policy, many.signals):
-        recorded = [inputs for inputs, _ in part.fast_step._programs.values()]
+        recorded = [each.inputs for each in part.fast_step._recorded.values()]
         assert max(each.shape[1] for each in tensors_in(recorded) if each.ndim == 3) == 12
 
 
 def test_long_lists_go_without_a_tape_and_without_a_warning(caplog):
     algorithm = trained_with_lists("ppo", 300, [1, 2, 3, 4, 5, 6, 7, 40], tape=True)
     assert algorithm.fast_step.tapes
-    assert not (algorithm.fast_step._programs or caplog.records)
+    assert not (algorithm.fast_step._recorded or caplog.records)
 
 
 def test_one_full_list_slows_no_other_and_all_read_as_if_padded():

@@ -14,6 +14,11 @@ from unity_rl.settings.algorithms import LearningSettings, OffPolicySettings
 
 Network = TypeVar("Network", bound=nn.Module)
 
+# Each handles a list of tensors in one call. They are private, so each has a public stand-in below.
+_KERNELS = "_foreach_norm", "_foreach_mul", "_foreach_lerp_", "_fused_adam_"
+_HAS_KERNELS = all(hasattr(torch, name) for name in _KERNELS)
+_BETA1, _BETA2, _EPSILON = 0.9, 0.999, 1e-8
+
 
 def regression_loss(errors: Tensor, kind: str, weights: Tensor | None = None) -> Tensor:
     """The mean over the last axis, the batch, of the squared or Huber loss."""
@@ -41,9 +46,9 @@ class Optimizer:
         self.parameters = [parameter for parameter in parameters if parameter.numel()]
         self.learning_rate = self._first_learning_rate = learning_rate
         self._settings = settings
-        self._weight_decay = weight_decay
+        self._options: dict[str, Any] = {"weight_decay": weight_decay, "eps": _EPSILON}
         device = self.parameters[0].device
-        self._is_fused = settings.optimizer == "adam"
+        self._is_adam = settings.optimizer == "adam"
         # A tensor, so that a recorded step follows the schedule. The CUDA kernel wants a float32.
         precision = torch.float64 if device.type == "cpu" else torch.float32
         self._rate = torch.tensor(learning_rate, dtype=precision, device=device)
@@ -51,7 +56,7 @@ class Optimizer:
         self._state = {
             "means": [torch.zeros_like(parameter) for parameter in self.parameters],
             "squares": [torch.zeros_like(parameter) for parameter in self.parameters],
-            "steps": [count if self._is_fused else torch.zeros(()) for _ in self.parameters],
+            "steps": [count if self._is_adam else torch.zeros(()) for _ in self.parameters],
         }
 
     def follow_schedule(self, progress: float) -> None:
@@ -75,29 +80,11 @@ class Optimizer:
     def step(self, gradients: Sequence[Tensor]) -> None:
         gradients = [gradient.contiguous() for gradient in gradients]  # fused Adam ignores strides
         if limit := self._settings.max_gradient_norm:
-            norm = torch.stack(torch._foreach_norm(gradients)).norm()
-            gradients = list(torch._foreach_mul(gradients, limit / norm.clamp(min=limit)))
-
-        means, squares, steps = self._state.values()
-        common: dict[str, Any] = {
-            "weight_decay": self._weight_decay,
-            "eps": 1e-8,
-            "maximize": False,
-        }
-        state = self.parameters, gradients, means, squares
-        if self._is_fused:
-            steps[0].add_(1)
-            torch._fused_adam_(
-                *state, [], steps, lr=self._rate, beta1=0.9, beta2=0.999, amsgrad=False, **common
-            )
-            return
-        common |= {"lr": self.learning_rate, "foreach": True}
-        if self._settings.optimizer == "radam":
-            radam(*state, steps, beta1=0.9, beta2=0.999, **common)
+            gradients = _clip_norm(gradients, limit)
+        if self._is_adam:
+            self._adam_step(gradients)
         else:
-            rmsprop(
-                *state[:2], squares, [], [], steps, alpha=0.99, momentum=0, centered=False, **common
-            )
+            self._other_step(gradients)
 
     def state_dict(self) -> dict[str, Any]:
         return dict(self._state)
@@ -106,6 +93,45 @@ class Optimizer:
         for name, tensors in self._state.items():
             for tensor, saved in zip(tensors, state[name], strict=True):
                 tensor.copy_(saved)
+
+    def _adam_step(self, gradients: list[Tensor]) -> None:
+        means, squares, steps = self._state.values()
+        state, count = (self.parameters, gradients, means, squares), steps[0].add_(1)
+        if _HAS_KERNELS:
+            options: dict[str, Any] = {"amsgrad": False, "maximize": False, **self._options}
+            torch._fused_adam_(
+                *state, [], steps, lr=self._rate, beta1=_BETA1, beta2=_BETA2, **options
+            )
+            return
+        step_size, correction = self._rate / (1 - _BETA1**count), (1 - _BETA2**count).sqrt()
+        for parameter, gradient, mean, square in zip(*state, strict=True):
+            decayed = gradient + self._options["weight_decay"] * parameter
+            mean.lerp_(decayed, 1 - _BETA1)
+            square.lerp_(decayed.square(), 1 - _BETA2)
+            parameter.sub_(step_size * mean / (square.sqrt() / correction + _EPSILON))
+
+    def _other_step(self, gradients: list[Tensor]) -> None:
+        """These take the rate as a Python number, so they cannot be on a tape."""
+        means, squares, steps = self._state.values()
+        state = self.parameters, gradients
+        options: dict[str, Any] = self._options | {
+            "lr": self.learning_rate,
+            "foreach": _HAS_KERNELS,
+        }
+        if self._settings.optimizer == "radam":
+            radam(*state, means, squares, steps, beta1=_BETA1, beta2=_BETA2, **options)
+        else:
+            rmsprop(
+                *state, squares, [], [], steps, alpha=0.99, momentum=0, centered=False, **options
+            )
+
+
+def _clip_norm(gradients: list[Tensor], limit: float) -> list[Tensor]:
+    norms = torch._foreach_norm(gradients) if _HAS_KERNELS else [each.norm() for each in gradients]
+    factor = limit / torch.stack(norms).norm().clamp(min=limit)
+    if _HAS_KERNELS:
+        return list(torch._foreach_mul(gradients, factor))
+    return [each * factor for each in gradients]
 
 
 def minimize(loss: Tensor, optimizers: Sequence[Optimizer]) -> None:
@@ -140,8 +166,13 @@ class Target(Generic[Network]):
     @torch.no_grad()
     def step(self) -> None:
         self._steps += 1
-        if self._targets and self._steps % self._settings.target_update_interval == 0:
+        if self._steps % self._settings.target_update_interval:
+            return
+        if _HAS_KERNELS and self._targets:
             torch._foreach_lerp_(self._targets, self._sources, self._settings.tau)
+        else:
+            for target, source in zip(self._targets, self._sources, strict=True):
+                target.lerp_(source, self._settings.tau)
 
     def state_dict(self) -> dict[str, Any]:
         return {"network": self.network.state_dict(), "steps": self._steps}
