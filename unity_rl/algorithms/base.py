@@ -9,7 +9,7 @@ import json
 import logging
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, ClassVar, Protocol
 
 import numpy as np
@@ -92,7 +92,7 @@ class Context:
 class Algorithm(ABC):
     """The loop calls ``observe`` with each round of decisions, and then ``update``.
 
-    A subclass names what it saves by adding to ``networks``, ``optimizers`` and ``generators``.
+    A subclass names what it saves with ``networks``, ``generators`` and ``add_optimizer``.
     Their keys are those of the checkpoint, so they never change.
     """
 
@@ -110,7 +110,7 @@ class Algorithm(ABC):
         self.reward_history = RewardHistory()
         self.averages = Averages()
         self.networks: dict[str, Saved] = {"policy": self.policy}
-        self.optimizers: dict[str, Optimizer] = {}  # the policy's comes first
+        self.optimizers: dict[str, Optimizer] = {}
         self.generators: dict[str, np.random.Generator] = {}
         self.transitions = 0
         self.episodes = 0
@@ -249,7 +249,7 @@ class Algorithm(ABC):
             metrics[VALUE_TAG] /= self.reward_scaler.scale
         if self.context.mlagents_logs:
             metrics |= self._in_mlagents_units(metrics)
-        if optimizer := next(iter(self.optimizers.values()), None):
+        if optimizer := self.optimizers.get("actor_optimizer") or self.optimizers.get("optimizer"):
             metrics["Policy/Learning Rate"] = optimizer.learning_rate
         return metrics
 
@@ -300,6 +300,13 @@ class Algorithm(ABC):
 
     def tensor(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(self.context.device)
+
+    def add_optimizer(
+        self, key: str, parameters: Iterable[Tensor], rate: float, weight_decay: float = 0.0
+    ) -> Optimizer:
+        """One that is saved under that key, and follows the learning rate's schedule."""
+        self.optimizers[key] = Optimizer(parameters, self.settings, rate, weight_decay)
+        return self.optimizers[key]
 
     def run_step(
         self, learn: Callable[[Inputs], Result], batch: Inputs, key: Hashable = None

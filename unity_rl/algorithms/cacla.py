@@ -7,8 +7,8 @@ from unity_rl.algorithms.base import VALUE_TAG, Context
 from unity_rl.algorithms.off_policy import OffPolicyAlgorithm
 from unity_rl.buffers.replay import ReplayBatch
 from unity_rl.models.layers import make_critics
-from unity_rl.models.optimizers import Optimizer, Target, minimize, regression_loss
-from unity_rl.models.policy import Policy
+from unity_rl.models.optimizers import Target, minimize, regression_loss
+from unity_rl.models.policy import Policy, make_deterministic_policy
 from unity_rl.rollout.collector import Controller
 from unity_rl.rollout.exploration import ContinuousNoise
 from unity_rl.settings.algorithms import CACLASettings
@@ -21,29 +21,23 @@ class CACLA(OffPolicyAlgorithm):
 
     @staticmethod
     def make_policy(spec: Spec, settings: CACLASettings) -> Policy:
-        policy = Policy(spec, settings, "deterministic")
-        policy.actor.start_near_zero()
-        return policy
+        return make_deterministic_policy(spec, settings)
 
     def __init__(self, context: Context, settings: CACLASettings) -> None:
         super().__init__(context, settings)
         self.noise = ContinuousNoise(settings.noise, context.noise_seed)
+        self.generators["noise"] = self.noise.random
         self.value = make_critics(1, self.policy.encoder.size, 1, settings)
         self.value.to(context.device)
         self.target = Target(self.value, settings)
-        critic_parameters = [*self.value.parameters(), *self.policy.body_parameters()]
-        self.critic_optimizer = Optimizer(
-            critic_parameters, settings, settings.critic_learning_rate
-        )
-        self.actor_optimizer = Optimizer(
-            self.policy.actor.parameters(), settings, settings.learning_rate
-        )
         self.networks |= {"value": self.value, "target": self.target}
-        self.optimizers |= {
-            "actor_optimizer": self.actor_optimizer,
-            "critic_optimizer": self.critic_optimizer,
-        }
-        self.generators["noise"] = self.noise.random
+        trained = [*self.value.parameters(), *self.policy.body_parameters()]
+        self.critic_optimizer = self.add_optimizer(
+            "critic_optimizer", trained, settings.critic_learning_rate
+        )
+        self.actor_optimizer = self.add_optimizer(
+            "actor_optimizer", self.policy.actor.parameters(), settings.learning_rate
+        )
 
     def controller(self) -> Controller:
         return Controller(self.policy, explore=False, warmup=self.warmup, noise=self.noise)

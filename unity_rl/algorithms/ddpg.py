@@ -13,8 +13,8 @@ from unity_rl.algorithms.base import VALUE_TAG, Context
 from unity_rl.algorithms.off_policy import OffPolicyAlgorithm
 from unity_rl.buffers.replay import ReplayBatch
 from unity_rl.models.layers import make_critics
-from unity_rl.models.optimizers import Optimizer, Target, regression_loss
-from unity_rl.models.policy import Policy
+from unity_rl.models.optimizers import Target, regression_loss
+from unity_rl.models.policy import Policy, make_deterministic_policy
 from unity_rl.rollout.collector import Controller
 from unity_rl.rollout.exploration import ContinuousNoise
 from unity_rl.settings.algorithms import DDPGSettings
@@ -27,37 +27,26 @@ class DDPG(OffPolicyAlgorithm):
 
     @staticmethod
     def make_policy(spec: Spec, settings: DDPGSettings) -> Policy:
-        policy = Policy(spec, settings, "deterministic")
-        policy.actor.start_near_zero()
-        return policy
+        return make_deterministic_policy(spec, settings)
 
     def __init__(self, context: Context, settings: DDPGSettings) -> None:
         super().__init__(context, settings)
         self.noise = ContinuousNoise(settings.noise, context.noise_seed)
+        self.generators["noise"] = self.noise.random
         inputs = self.policy.encoder.size + context.spec.continuous_actions
         self.critics = make_critics(1 + settings.twin_critics, inputs, 1, settings)
         self.critics.to(context.device)
         self.target_critics = Target(self.critics, settings)
         self.target_actor = Target(self.policy.actor, settings)
-        self.critic_optimizer = Optimizer(
-            [*self.critics.parameters(), *self.policy.body_parameters()],
-            settings,
-            settings.critic_learning_rate,
-            settings.critic_weight_decay,
+        self.networks |= {"critics": self.critics, "target_critics": self.target_critics}
+        self.networks["target_actor"] = self.target_actor
+        trained = [*self.critics.parameters(), *self.policy.body_parameters()]
+        self.critic_optimizer = self.add_optimizer(
+            "critic_optimizer", trained, settings.critic_learning_rate, settings.critic_weight_decay
         )
-        self.actor_optimizer = Optimizer(
-            self.policy.actor.parameters(), settings, settings.learning_rate
+        self.actor_optimizer = self.add_optimizer(
+            "actor_optimizer", self.policy.actor.parameters(), settings.learning_rate
         )
-        self.networks |= {
-            "critics": self.critics,
-            "target_critics": self.target_critics,
-            "target_actor": self.target_actor,
-        }
-        self.optimizers |= {
-            "actor_optimizer": self.actor_optimizer,
-            "critic_optimizer": self.critic_optimizer,
-        }
-        self.generators["noise"] = self.noise.random
 
     def controller(self) -> Controller:
         return Controller(self.policy, explore=False, warmup=self.warmup, noise=self.noise)

@@ -11,7 +11,7 @@ from unity_rl.algorithms.base import VALUE_TAG, Context
 from unity_rl.algorithms.off_policy import OffPolicyAlgorithm
 from unity_rl.buffers.replay import ReplayBatch
 from unity_rl.errors import InputError
-from unity_rl.models.optimizers import Optimizer, Target, regression_loss
+from unity_rl.models.optimizers import Target, regression_loss
 from unity_rl.models.policy import Policy
 from unity_rl.rollout.collector import Controller
 from unity_rl.rollout.exploration import EpsilonNoise
@@ -47,9 +47,10 @@ class DQN(OffPolicyAlgorithm):
         self.noise = EpsilonNoise(context.spec.discrete_branches, 1.0, context.noise_seed)
         self.target_encoder = Target(self.policy.encoder, settings, self.policy.encoder.duplicate())
         self.target_heads = Target(self.policy.actor, settings)
-        self.optimizer = Optimizer(self.policy.parameters(), settings, settings.learning_rate)
+        self.optimizer = self.add_optimizer(
+            "optimizer", self.policy.parameters(), settings.learning_rate
+        )
         self.networks |= {"target_encoder": self.target_encoder, "target_heads": self.target_heads}
-        self.optimizers["optimizer"] = self.optimizer
         self.generators["noise"] = self.noise.random
         self.follow_schedules()
 

@@ -28,7 +28,7 @@ from unity_rl.buffers.capacity import Need, row_bytes
 from unity_rl.buffers.rollout import SPARE_SHARE, RolloutBatch, RolloutBuffer
 from unity_rl.buffers.sequences import cut_chains, discounted_sums, successor_rows
 from unity_rl.models.layers import MLP
-from unity_rl.models.optimizers import Optimizer, minimize, regression_loss, scheduled
+from unity_rl.models.optimizers import minimize, regression_loss, scheduled
 from unity_rl.models.policy import Outputs, Policy, make_clipped_policy
 from unity_rl.rollout.collector import Controller
 from unity_rl.rollout.transitions import Transitions
@@ -79,17 +79,14 @@ class PPO(Algorithm):
         self.clip = torch.tensor(settings.clip, device=context.device)
         self.entropy_weight = torch.tensor(settings.entropy_weight, device=context.device)
 
-        networks = self.make_critic()
-        critic = nn.ModuleDict(networks).to(context.device)
-        self.actor_optimizer = Optimizer(self.policy.parameters(), settings, settings.learning_rate)
-        self.critic_optimizer = Optimizer(
-            critic.parameters(), settings, settings.critic_learning_rate
+        critic = nn.ModuleDict(self.make_critic()).to(context.device)
+        self.networks |= critic.items()
+        self.critic_optimizer = self.add_optimizer(
+            "critic_optimizer", critic.parameters(), settings.critic_learning_rate
         )
-        self.networks |= networks
-        self.optimizers |= {
-            "actor_optimizer": self.actor_optimizer,
-            "critic_optimizer": self.critic_optimizer,
-        }
+        self.actor_optimizer = self.add_optimizer(
+            "actor_optimizer", self.policy.parameters(), settings.learning_rate
+        )
 
     def make_critic(self) -> dict[str, nn.Module]:
         """Returns its networks, by their keys in a checkpoint."""

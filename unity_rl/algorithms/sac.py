@@ -9,7 +9,6 @@ mean over branches of the chosen values, so its expectation under the policy is 
 """
 
 import math
-from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -19,7 +18,7 @@ from unity_rl.algorithms.base import CRITIC_LOSS_TAGS, ENTROPY_TAG, VALUE_TAG, C
 from unity_rl.algorithms.off_policy import OffPolicyAlgorithm
 from unity_rl.buffers.replay import ReplayBatch
 from unity_rl.models.layers import StackedMLP, make_critics
-from unity_rl.models.optimizers import Optimizer, Target, minimize, regression_loss
+from unity_rl.models.optimizers import Target, minimize, regression_loss
 from unity_rl.models.policy import Outputs, Policy, sample_squashed
 from unity_rl.rollout.collector import Controller
 from unity_rl.settings.algorithms import SACSettings
@@ -54,29 +53,19 @@ class SAC(OffPolicyAlgorithm):
         self.log_temperatures = nn.ParameterDict(
             {kind: nn.Parameter(torch.tensor(start)) for kind, size in sizes.items() if size}
         ).to(device)
-
-        def optimizer(parameters: Iterable[Tensor]) -> Optimizer:
-            return Optimizer(parameters, settings, settings.learning_rate)
+        self.networks |= {"critics": self.critics, "target": self.target}
+        self.networks["log_temperatures"] = self.log_temperatures
 
         # Only the critics train the policy's body. The actor reads its features.
-        body = self.policy.body_parameters()
-        self.critic_optimizer = optimizer([*self.critics.parameters(), *body])
-        self.actor_optimizer = optimizer(self.policy.actor.parameters())
-        self.temperature_optimizer = optimizer(self.log_temperatures.parameters())
-        self.networks |= {
-            "critics": self.critics,
-            "target": self.target,
-            "log_temperatures": self.log_temperatures,
-        }
-        self.optimizers |= {
-            "actor_optimizer": self.actor_optimizer,
-            "critic_optimizer": self.critic_optimizer,
-            "temperature_optimizer": self.temperature_optimizer,
-        }
+        add, rate = self.add_optimizer, settings.learning_rate
+        critic_parameters = [*self.critics.parameters(), *self.policy.body_parameters()]
+        self.critic_optimizer = add("critic_optimizer", critic_parameters, rate)
+        self.actor_optimizer = add("actor_optimizer", self.policy.actor.parameters(), rate)
+        temperatures = self.log_temperatures.parameters()
+        self.temperature_optimizer = add("temperature_optimizer", temperatures, rate)
         if self.value:
-            self.value_optimizer = optimizer(self.value.parameters())
             self.networks["value"] = self.value
-            self.optimizers["value_optimizer"] = self.value_optimizer
+            self.value_optimizer = add("value_optimizer", self.value.parameters(), rate)
 
     def controller(self) -> Controller:
         return Controller(self.policy, explore=True, warmup=self.warmup)
