@@ -354,7 +354,7 @@ def test_the_editor_may_not_come_back_with_its_sensors_moved(renamed, is_refused
         with pytest.raises(PausedError):
             pool.recv()
         if is_refused:
-            with pytest.raises(unity_rl.InputError, match=r"'A', 'B'.*'[BY]', 'Z'.*resume=True"):
+            with pytest.raises(unity_rl.InputError, match=r"'A', 'B'.*'[BY]', 'Z'.*--resume"):
                 play(renamed)
         else:
             assert len(play(renamed)["Fake"]) == 4

@@ -136,7 +136,7 @@ def test_a_stored_order_that_is_wrong_for_the_build_is_kept_and_told_once(
     train_fake("--grid chw --package-version 4.0.1", settings, max_steps=40, num_envs=2)
     assert observed[-1].observations[1][0, 0, 0].tolist() == [0, 2, 4, 6, 8]
     assert caplog.text.count("'Grid' are SCRAMBLED") == 1
-    assert "float_image_order=auto" in caplog.text
+    assert '{"float_image_order": "auto"}' in caplog.text
     unity_rl.evaluate(run, episodes=1)
     assert caplog.text.count("'Grid' are SCRAMBLED") == 2
     train_fake("--grid chw --package-version 4.0.1", max_steps=4, run_id="y", initialize_from=run)
