@@ -10,7 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from contests.judging import make_build
+from comparisons.harness import make_build
 from measuring import UNITY_RL, describe_machine
 
 from unity_rl.storage.events import SECONDS_TAG, read_scalars

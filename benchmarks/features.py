@@ -32,7 +32,7 @@ class Row(NamedTuple):
     steps: int
     on: dict[str, Any]  # overrides, under algorithm unless they are a run's own
     off: dict[str, Any]
-    exam: tuple[str, ...] | None = None  # the stand-in's arguments for evaluation
+    evaluation_args: tuple[str, ...] | None = None  # the stand-in's arguments for evaluation
 
 
 def maze(feature: str, config: str, steps: int, gamma: float, **on: Any) -> Row:
@@ -76,7 +76,7 @@ def score(row: Row, changes: dict[str, Any], seed: int, recording: Path) -> floa
         )
         result = unity_rl.evaluate(
             summary["run"],
-            env_args=row.exam,
+            env_args=row.evaluation_args,
             episodes=EPISODES,
             checkpoint="latest",
             deterministic=True,

@@ -132,11 +132,11 @@ def save_rollout(steps: int) -> list[float]:
     algorithm, settings = make_algorithm("ppo", Spec((CAMERA,), 2), {"rollout_size": steps + 100})
     images = np.random.default_rng(0).integers(256, size=(AGENTS, *CAMERA.shape), dtype=np.uint8)
     with tempfile.TemporaryDirectory() as folder:
-        learner = BehaviorTrainer("A", algorithm, settings, RunFolder(Path(folder)))
+        trainer = BehaviorTrainer("A", algorithm, settings, RunFolder(Path(folder)))
         play(algorithm, lambda: (images,), steps)
         before = peak_megabytes()
-        path = learner.save()
-        learner.saver.wait()
+        path = trainer.save()
+        trainer.saver.wait()
         saved = peak_megabytes()
         load_policy(load_checkpoint(path))  # as the export at a run's end does
     return [before, saved, peak_megabytes()]

@@ -38,7 +38,7 @@ def measure_saving(sensor: Sensor, size: int, rate: int, folder: Path) -> tuple[
     spec, random = Spec((sensor,), 4), np.random.default_rng(0)
     settings = load_settings("sac", {"algorithm.replay_size": size})
     algorithm = SAC(Context(spec, torch.device("cpu"), size, 0, 0, 0), settings.algorithm)
-    learner, tracker = BehaviorTrainer("A", algorithm, settings, RunFolder(folder)), Tracker(spec)
+    trainer, tracker = BehaviorTrainer("A", algorithm, settings, RunFolder(folder)), Tracker(spec)
     zeros, no = np.zeros(AGENTS, np.float32), np.zeros(AGENTS, bool)
     longest = 0.0
     for _ in range(size // AGENTS):
@@ -47,14 +47,14 @@ def measure_saving(sensor: Sensor, size: int, rate: int, folder: Path) -> tuple[
         steps = Steps(np.arange(AGENTS), observations, zeros, no, no, masks, zeros, zeros)
         batch, _ = tracker.record(steps, tracker.match(steps), Actions.zeros(AGENTS, spec))
         algorithm.replay.add(batch)
-        learner.steps += AGENTS
+        trainer.steps += AGENTS
         started = time.perf_counter()
-        learner.saver.keep_up()
-        if learner.steps % settings.checkpoint_interval == 0:
-            learner.save()
+        trainer.saver.keep_up()
+        if trainer.steps % settings.checkpoint_interval == 0:
+            trainer.save()
         longest = max(longest, time.perf_counter() - started)
         time.sleep(AGENTS / rate)
-    learner.saver.wait()
+    trainer.saver.wait()
 
     started = time.perf_counter()
     with replacing(folder / "whole.npz") as file:

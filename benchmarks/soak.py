@@ -118,7 +118,7 @@ def kill_the_trainer(soak: Soak, times: int) -> None:
     print(f"{times} SIGKILLs of the trainer, {during_saves} of them during a save.")
 
 
-def harm_the_players(soak: Soak, faults: int, steps: int) -> None:
+def fail_the_players(soak: Soak, faults: int, steps: int) -> None:
     soak.launch()
     first_step, memory = soak.saved_steps(), {}
 
@@ -134,9 +134,9 @@ def harm_the_players(soak: Soak, faults: int, steps: int) -> None:
         soak.wait_until(
             lambda fault=fault: steps_taken() >= steps * fault / faults and soak.players()
         )
-        victim = random.choice(soak.players())
-        (victim.suspend if fault % 2 else victim.kill)()
-        soak.wait_until(lambda victim=victim: not victim.is_running())
+        player = random.choice(soak.players())
+        (player.suspend if fault % 2 else player.kill)()
+        soak.wait_until(lambda player=player: not player.is_running())
     while steps_taken() < steps:
         soak.wait_until(lambda taken=steps_taken(): steps_taken() > taken)  # noqa: B008
     soak.players()
@@ -171,7 +171,7 @@ def main() -> None:
         soak = Soak(Path(results), arguments.players)
         try:
             kill_the_trainer(soak, arguments.trainer_kills)
-            harm_the_players(soak, arguments.player_faults, arguments.steps)
+            fail_the_players(soak, arguments.player_faults, arguments.steps)
         finally:
             if soak.trainer and soak.trainer.poll() is None:
                 soak.trainer.kill()

@@ -12,24 +12,23 @@ import re
 import time
 from pathlib import Path
 
-from contests import parts, pendulum, races, scenes
-from contests.peers import Peers
+from comparisons import parts, throughput, time_to_score
+from comparisons.harness import ROOT, Peers
 from measuring import describe_machine
 
-ROOT = Path(__file__).resolve().parents[1]
 PAGE = ROOT / "docs" / "performance.md"
-CONTESTS = {
-    "3dball": races.race_3dball,
-    "reacher": races.race_reacher,
-    "memory": races.race_memory,
-    "poca": races.race_poca,
-    "self-play": races.race_self_play,
-    "pendulum": pendulum.race,
-    "throughput": scenes.throughput,
-    "players": scenes.sleeping_players,
+TABLES = {
+    "3dball": time_to_score.ball,
+    "reacher": time_to_score.reacher,
+    "memory": time_to_score.memory,
+    "poca": time_to_score.poca,
+    "self-play": time_to_score.self_play,
+    "pendulum": time_to_score.pendulum,
+    "throughput": throughput.throughput,
+    "players": throughput.sleeping_players,
     "update": parts.update,
     "kernels": parts.kernels,
-    "exchange": scenes.exchange,
+    "exchange": throughput.decision_round,
     "codec": parts.codec,
     "scaling": parts.scaling,
 }
@@ -44,15 +43,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("tables", nargs="*", help=f"of {', '.join(CONTESTS)} (default: all)")
+    parser.add_argument("tables", nargs="*", help=f"of {', '.join(TABLES)} (default: all)")
     parser.add_argument("--peers", type=Path, default=ROOT / ".peers", help="default: .peers")
     arguments = parser.parse_args()
-    if unknown := set(arguments.tables) - CONTESTS.keys():
+    if unknown := set(arguments.tables) - TABLES.keys():
         parser.error(f"there is no table {', '.join(unknown)}")
     print(describe_machine())
-    for name in arguments.tables or CONTESTS:
+    for name in arguments.tables or TABLES:
         started = time.monotonic()
-        table = to_markdown(CONTESTS[name](Peers(arguments.peers.absolute())))
+        table = to_markdown(TABLES[name](Peers(arguments.peers.absolute())))
         print(f"\n{name}, in {time.monotonic() - started:.0f} s\n{table}\n", flush=True)
         place = re.compile(rf"(<!-- {name} -->\n).*?(<!-- end -->)", re.DOTALL)
         text = PAGE.read_text(encoding="utf-8")

@@ -157,7 +157,7 @@ def evaluate(
     if not isinstance(episodes, int) or episodes < 1:
         raise InputError(f"episodes must be a whole number of 1 or more, not {episodes!r}.")
     rendering = RenderOptions(render, _path(video), _path(frames))
-    rendering.refuse_the_impossible()
+    rendering.validate()
     named = _given(env=env, env_args=env_args, seed=seed, timeout_wait=timeout_wait)
     changes = dotted((overrides or {}).items()) | named
     source = find_source(user_path(run), _text(checkpoint), changes)

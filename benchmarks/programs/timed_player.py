@@ -1,4 +1,4 @@
-"""A stand-in that keeps the score, so that every trainer is timed by the same judge.
+"""A stand-in that keeps the score, so that every trainer is timed in the same way.
 
     timed_player.py SCENE SCORE_FILE [the arguments of a Unity build]
 

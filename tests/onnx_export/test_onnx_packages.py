@@ -140,7 +140,7 @@ def test_a_sampled_model_draws_as_its_policy_unless_it_is_told_not_to(version):
         for kind, summary in itertools.product(("continuous", "discrete"), (np.mean, np.std)):
             ours, theirs = (summary(getattr(each, kind), axis=0) for each in (played, expected))
             assert ours == pytest.approx(theirs, abs=0.05 if explore else 1e-3)
-    with pytest.raises(unity_rl.InputError, match="deterministic=False"):
+    with pytest.raises(unity_rl.InputError, match="--sampled"):
         OnnxPolicy(saved(build_model(policy, spec, deterministic=True)), spec, "sampled")
 
 
@@ -183,7 +183,7 @@ def test_attention_has_nothing_that_barracuda_takes_for_a_change_to_channels_las
 def test_what_a_package_cannot_run_is_refused(version, sensor, kind, settings, first_version):
     spec = Spec((sensor,), *ACTIONS[kind], package_version=version)
     policy = make_policy("ppo", spec, np.random.default_rng(0), **settings)
-    with pytest.raises(unity_rl.InputError, match=f'{version}.*package_version="{first_version}'):
+    with pytest.raises(unity_rl.InputError, match=f"{version}.*--package-version {first_version}"):
         build_model(policy, spec)
     assert not unsupported(dataclasses.replace(spec, package_version=first_version), bool(settings))
 

@@ -13,8 +13,8 @@ from onnx import TensorProto
 
 from unity_rl.errors import InputError
 from unity_rl.models.policy import LOG_DEVIATION_RANGE, Policy
-from unity_rl.onnx_export.encoders import encode, read_sensors
-from unity_rl.onnx_export.graph import EarlyBarracudaGraph, Graph, Operand, body, dense, lstm_step
+from unity_rl.onnx_export.graph import EarlyBarracudaGraph, Graph, Operand
+from unity_rl.onnx_export.layers import dense, encode, lstm_step, mlp_body, read_sensors
 from unity_rl.onnx_export.packages import (
     DEFAULT_PACKAGE,
     in_player_order,
@@ -29,11 +29,11 @@ _SMALLEST_GAP = 1e-6  # between an action and ±1, where its space has no bound
 
 
 def continuous_actions(
-    graph: Graph, policy: Policy, hidden: str, spec: Spec, draws: bool
+    graph: Graph, policy: Policy, hidden: str, spec: Spec, stochastic: bool
 ) -> tuple[str, str]:
     """The actions that are played by default, and the best ones."""
 
-    def finished(value: str) -> str:
+    def bounded(value: str) -> str:
         if policy.form == "clipped":
             value = graph.apply("Clip", value, min=-1.0, max=1.0)
         else:
@@ -42,8 +42,8 @@ def continuous_actions(
 
     count, (low, high) = spec.continuous_actions, LOG_DEVIATION_RANGE
     means = dense(graph, policy.actor.head, hidden, slice(count))
-    best = finished(means)
-    if not draws:
+    best = bounded(means)
+    if not stochastic:
         return best, best
     deviations: Operand
     if policy.log_deviations is None:
@@ -52,7 +52,7 @@ def continuous_actions(
     else:
         deviations = policy.log_deviations.clamp(low, high).exp()
     noise = graph.apply("RandomNormalLike", means, dtype=TensorProto.FLOAT)
-    return finished(graph.apply("Add", means, graph.apply("Mul", noise, deviations))), best
+    return bounded(graph.apply("Add", means, graph.apply("Mul", noise, deviations))), best
 
 
 def masked_scores(graph: Graph, policy: Policy, hidden: str, spec: Spec) -> list[str]:
@@ -69,7 +69,9 @@ def masked_scores(graph: Graph, policy: Policy, hidden: str, spec: Spec) -> list
     return branches
 
 
-def choices(graph: Graph, branches: list[str], spec: Spec, draws: bool) -> tuple[str, str]:
+def discrete_actions(
+    graph: Graph, branches: list[str], spec: Spec, stochastic: bool
+) -> tuple[str, str]:
     """For format 3: the choice in each branch that is played by default, and the best one."""
 
     def joined(values: list[str]) -> str:
@@ -78,16 +80,16 @@ def choices(graph: Graph, branches: list[str], spec: Spec, draws: bool) -> tuple
         return graph.apply("Add", value, graph.constant(starts)) if starts.any() else value
 
     best = joined([graph.apply("ArgMax", scores, axis=1, keepdims=1) for scores in branches])
-    if not draws:
+    if not stochastic:
         return best, best
     logs = [_log_softmax(graph, scores) for scores in branches]
-    drawn = [graph.apply("Multinomial", x, dtype=TensorProto.INT64, sample_size=1) for x in logs]
-    return joined(drawn), best
+    sampled = [graph.apply("Multinomial", x, dtype=TensorProto.INT64, sample_size=1) for x in logs]
+    return joined(sampled), best
 
 
-def log_probabilities(graph: Graph, branches: list[str], draws: bool) -> str:
-    """For format 2, where Unity always draws from these: the best action is made certain."""
-    if draws:
+def log_probabilities(graph: Graph, branches: list[str], stochastic: bool) -> str:
+    """For format 2, where Unity always samples from these: the best action is made certain."""
+    if stochastic:
         return graph.join([_log_softmax(graph, scores) for scores in branches])
     logs = []
     for scores in branches:  # the Barracuda of packages before 1.7 has no ArgMax
@@ -138,45 +140,49 @@ def build_model(
     if reason := unsupported(spec, policy.memory is not None):
         raise InputError(reason)
     package = parse_package(spec.package_version) or DEFAULT_PACKAGE
-    draws = not deterministic and policy.form != "deterministic"
+    stochastic = not deterministic and policy.form != "deterministic"
 
     graph = EarlyBarracudaGraph() if package.has_early_barracuda else Graph()
     features = encode(graph, policy.encoder, spec, read_sensors(graph, spec, package))
     if policy.memory is not None:
         features = graph.join([features, lstm_step(graph, policy.memory, features)])
-    hidden = body(graph, policy.actor, features)
+    hidden = mlp_body(graph, policy.actor, features)
     graph.constant_output("version_number", [package.model_format])
     graph.constant_output("memory_size", [policy.memory_size])
     write_outputs = _format_3_outputs if package.model_format == 3 else _format_2_outputs
-    write_outputs(graph, policy, hidden, spec, draws)
+    write_outputs(graph, policy, hidden, spec, stochastic)
 
     model = graph.model()
-    onnx.helper.set_model_props(model, {**metadata, **_own_metadata(spec, draws)})
+    onnx.helper.set_model_props(model, {**metadata, **_metadata(spec, stochastic)})
     return model
 
 
-def _format_3_outputs(graph: Graph, policy: Policy, hidden: str, spec: Spec, draws: bool) -> None:
+def _format_3_outputs(
+    graph: Graph, policy: Policy, hidden: str, spec: Spec, stochastic: bool
+) -> None:
     if count := spec.continuous_actions:
-        played, best = continuous_actions(graph, policy, hidden, spec, draws)
+        played, best = continuous_actions(graph, policy, hidden, spec, stochastic)
         graph.output("continuous_actions", played, [count])
         graph.constant_output("continuous_action_output_shape", [count])
         graph.output("deterministic_continuous_actions", best, [count])
     if sizes := spec.discrete_branches:
         scores = masked_scores(graph, policy, hidden, spec)
-        played, best = choices(graph, scores, spec, draws)
+        played, best = discrete_actions(graph, scores, spec, stochastic)
         graph.output("discrete_actions", played, [len(sizes)], TensorProto.INT64)
         graph.constant_output("discrete_action_output_shape", [sizes])
         graph.output("deterministic_discrete_actions", best, [len(sizes)], TensorProto.INT64)
 
 
-def _format_2_outputs(graph: Graph, policy: Policy, hidden: str, spec: Spec, draws: bool) -> None:
+def _format_2_outputs(
+    graph: Graph, policy: Policy, hidden: str, spec: Spec, stochastic: bool
+) -> None:
     outputs = {}
     if count := spec.continuous_actions:
-        played, _ = continuous_actions(graph, policy, hidden, spec, draws)
+        played, _ = continuous_actions(graph, policy, hidden, spec, stochastic)
         outputs["continuous"] = played, count
     if count := sum(spec.discrete_branches):
         scores = masked_scores(graph, policy, hidden, spec)
-        outputs["discrete"] = log_probabilities(graph, scores, draws), count
+        outputs["discrete"] = log_probabilities(graph, scores, stochastic), count
     for kind, (value, width) in outputs.items():
         if len(outputs) == 1:  # the names that every 1.x package reads
             graph.output("action", value, [width])
@@ -187,9 +193,9 @@ def _format_2_outputs(graph: Graph, policy: Policy, hidden: str, spec: Spec, dra
             graph.constant_output(f"{kind}_action_output_shape", [width])
 
 
-def _own_metadata(spec: Spec, draws: bool) -> dict[str, str]:
+def _metadata(spec: Spec, stochastic: bool) -> dict[str, str]:
     metadata = {
-        "actions": "sampled" if draws else "deterministic",
+        "actions": "sampled" if stochastic else "deterministic",
         "sensors": json.dumps([spec.sensors[index].name for index in in_player_order(spec)]),
     }
     if parse_package(spec.package_version):

@@ -42,17 +42,17 @@ class Layout(NamedTuple):
 
     model_format: int
     has_memory: bool
-    has_first_names: bool  # all its actions are in the output ``action``
+    has_single_action_output: bool  # ``action``, which every 1.x package reads
     tables_for_barracuda: bool
     tables_for_sentis: bool
 
-    def fault_in(self, package: Package) -> str | None:
+    def problem_with(self, package: Package) -> str | None:
         """What that package does wrong with the model."""
         if self.model_format > package.model_format:
             return f"rejects models of format {self.model_format}"
         if self.model_format < package.model_format and self.has_memory:
             return "rejects models of format 2 that have memory"
-        if package < FIRST_WITH_HYBRID_ACTIONS and not self.has_first_names:
+        if package < FIRST_WITH_HYBRID_ACTIONS and not self.has_single_action_output:
             return "does not know this model's action outputs"
         if package < FIRST_WITH_TABLES and (self.tables_for_barracuda or self.tables_for_sentis):
             return "cannot feed a model a BufferSensor"
@@ -60,13 +60,15 @@ class Layout(NamedTuple):
             return "hands a model the values of a BufferSensor in another order than this one reads"
         return None
 
-    def suited_packages(self) -> str:
+    def compatible_packages(self) -> str:
         firsts = [Package(1, 0), FIRST_WITH_HYBRID_ACTIONS, FIRST_WITH_TABLES]
-        suited = [p for p in (*firsts, Package(2, 0), DEFAULT_PACKAGE) if not self.fault_in(p)]
-        if not suited:
+        compatible = [
+            p for p in (*firsts, Package(2, 0), DEFAULT_PACKAGE) if not self.problem_with(p)
+        ]
+        if not compatible:
             return "none"
-        last = "and later" if suited[-1] == DEFAULT_PACKAGE else f"to {suited[-1].major}.x"
-        return f"{suited[0].major}.{suited[0].minor} {last}"
+        last = "and later" if compatible[-1] == DEFAULT_PACKAGE else f"to {compatible[-1].major}.x"
+        return f"{compatible[0].major}.{compatible[0].minor} {last}"
 
 
 def parse_package(version: str) -> Package | None:
@@ -126,8 +128,8 @@ def unsupported(spec: Spec, has_memory: bool) -> str | None:
     name = f"ML-Agents package {spec.package_version}"
     if has_memory:
         return (
-            f"{name} cannot run this policy's memory, since it hands no state back to such a "
-            f"model. {_UPGRADE.format('2.0')} Or train without memory."
+            f"{name} cannot run a policy that has memory, since it does not pass the memory "
+            f"from one step to the next. {_UPGRADE.format('2.0')} Or train without memory."
         )
     if spec.continuous_actions and spec.discrete_branches and package < FIRST_WITH_HYBRID_ACTIONS:
         return (
@@ -137,7 +139,7 @@ def unsupported(spec: Spec, has_memory: bool) -> str | None:
     for sensor in spec.sensors:
         if len(sensor.shape) == 2 and package < FIRST_WITH_TABLES:
             return (
-                f"{name} cannot feed a model the rows of the sensor '{sensor.name}'. "
+                f"{name} cannot pass the BufferSensor '{sensor.name}' to a model. "
                 f"{_UPGRADE.format('1.9')}"
             )
     if spec.discrete_branches and any(first for first, _ in spec.action_bounds):

@@ -19,59 +19,20 @@ from unity_rl.onnx_export import packages
 from unity_rl.rollout.exploration import best_allowed
 from unity_rl.types import Actions, Spec
 
-_DRAWS = {"Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
-
-
-def is_random(graph: onnx.GraphProto, outputs: Collection[str]) -> bool:
-    """Whether any of these outputs depends on a random number."""
-    random: set[str] = set()
-    for node in graph.node:  # ONNX lists a node after those that it reads
-        if node.op_type in _DRAWS or not random.isdisjoint(node.input):
-            random.update(node.output)
-    return not random.isdisjoint(outputs)
-
-
-def without_draws(model: onnx.ModelProto) -> onnx.ModelProto:
-    """A copy in which Gaussian noise is zero, and a drawn choice is the likeliest one."""
-    nodes = []
-    for node in model.graph.node:
-        given = {each.name: helper.get_attribute_value(each) for each in node.attribute}
-        if node.op_type == "RandomNormalLike" and not given.get("mean"):
-            nodes.append(helper.make_node("Sub", [node.input[0]] * 2, node.output))
-        elif node.op_type == "Multinomial" and given.get("sample_size", 1) == 1:
-            best, kind = f"{node.output[0]}/best", given.get("dtype", TensorProto.INT32)
-            nodes.append(helper.make_node("ArgMax", node.input, [best], axis=1, keepdims=1))
-            nodes.append(helper.make_node("Cast", [best], node.output, to=kind))
-        else:
-            nodes.append(node)
-    copy = onnx.ModelProto()
-    copy.CopyFrom(model)
-    del copy.graph.node[:]
-    copy.graph.node.extend(nodes)
-    return copy
-
-
-def undoes_barracuda_order(graph: onnx.GraphProto, name: str) -> bool:
-    """Whether this input is only ever read through Transpose (0, 2, 1) and then Reshape."""
-
-    def readers(value: str) -> list[onnx.NodeProto]:
-        return [node for node in graph.node if value in node.input and node.op_type != "Shape"]
-
-    return bool(readers(name)) and all(
-        node.op_type == "Transpose"
-        and [list(each.ints) for each in node.attribute] == [[0, 2, 1]]
-        and {each.op_type for each in readers(node.output[0])} == {"Reshape"}
-        for node in readers(name)
-    )
-
+_RANDOM_OPERATORS = {
+    "Multinomial",
+    "RandomNormal",
+    "RandomNormalLike",
+    "RandomUniform",
+    "RandomUniformLike",
+}
+MAX_MODEL_BYTES = 2**31 - 1  # protobuf's limit
+_INPUTS = re.compile(r"(obs|visual_observation)_\d+|vector_observation|action_masks|recurrent_in")
+_BATCHED = re.compile(r"(actions?|recurrent_out)$")
 
 # unity_rl/__init__.py sets the variable that turns telemetry off. This is for Windows builds that
 # do not read it, and for a program that imported onnxruntime before unity_rl.
 onnxruntime.disable_telemetry_events()
-
-MAX_MODEL_BYTES = 2**31 - 1  # protobuf's limit
-_INPUTS = re.compile(r"(obs|visual_observation)_\d+|vector_observation|action_masks|recurrent_in")
-_BATCHED = re.compile(r"(actions?|recurrent_out)$")
 
 
 def set_seed(seed: int) -> None:
@@ -80,8 +41,11 @@ def set_seed(seed: int) -> None:
 
 
 class OnnxModel:
-    """Format 3 has an input per sensor and gives choices. Format 2 joins the vectors, and gives
-    log-probabilities."""
+    """A model's file, checked and opened.
+
+    Format 3 has an input per sensor and gives choices. Format 2 joins the vectors, and gives
+    log-probabilities.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -120,16 +84,16 @@ class OnnxModel:
         self._layout = packages.Layout(
             self.format_version,
             has_memory=bool(self.memory_size),
-            has_first_names="action" in self._output_shapes
+            has_single_action_output="action" in self._output_shapes
             and not (self._continuous and self._choices),
             tables_for_barracuda=bool(self._for_barracuda),
             tables_for_sentis=len(tables) > len(self._for_barracuda),
         )
-        unity_draws = self.format_version == 2 and self._choices
-        draws = is_random(graph, self._played) or (
-            unity_draws and self.metadata.get("actions") != "deterministic"
+        unity_samples = self.format_version == 2 and self._choices
+        is_stochastic = is_random(graph, self._default_outputs) or (
+            unity_samples and self.metadata.get("actions") != "deterministic"
         )
-        self.actions = "sampled" if draws else "deterministic"
+        self.actions = "sampled" if is_stochastic else "deterministic"
 
     def __str__(self) -> str:
         observations = [self._shapes[name] for name in self._sensor_inputs]
@@ -145,7 +109,7 @@ class OnnxModel:
         return {
             "format_version": self.format_version,
             "producer": f"{self._model.producer_name} {self._model.producer_version}".strip(),
-            "packages": self._layout.suited_packages(),
+            "packages": self._layout.compatible_packages(),
             "inputs": {name: ["batch", *shape] for name, shape in self._shapes.items()},
             "outputs": self._output_shapes,
             "memory_size": self.memory_size,
@@ -168,10 +132,10 @@ class OnnxModel:
     def mismatch(self, spec: Spec) -> str | None:
         """How the spec's package would misread or reject this file, with the fix."""
         package = packages.parse_package(spec.package_version)
-        if package is None or not (fault := self._layout.fault_in(package)):
+        if package is None or not (problem := self._layout.problem_with(package)):
             return None
         return (
-            f"This build has ML-Agents package {spec.package_version}, which {fault}, so "
+            f"This build has ML-Agents package {spec.package_version}, which {problem}, so "
             f"{self.path.name} will not play in Unity as it does here. Write it again with "
             f"unity-rl export RUN --package-version {spec.package_version}, or with the "
             "mlagents-learn that belongs to that package."
@@ -186,8 +150,8 @@ class OnnxModel:
             )
         if actions == "deterministic" and self.actions == "sampled" and self._best is None:
             raise InputError(
-                f"{self.path} has no deterministic outputs, and draws its actions in a way that "
-                "cannot be taken out. Leave out --deterministic, or export the model again with "
+                f"{self.path} has no deterministic outputs, and the randomness in its actions "
+                "cannot be turned off. Leave out --deterministic, or export the model again with "
                 "a newer trainer."
             )
         return actions or self.actions
@@ -212,16 +176,18 @@ class OnnxModel:
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Continuous actions, discrete choices or log-probabilities, and the new memory."""
         count = len(forbidden)
-        if (
-            self.format_version == 2 and self.memory_size and count > 1
-        ):  # it takes a batch for a sequence
+        if self.format_version == 2 and self.memory_size and count > 1:
+            # Such a model would take a batch of agents for one agent's sequence of steps.
             singly = [
                 self.run({n: x[[i]] for n, x in feed.items()}, forbidden[[i]], memory[[i]], actions)
                 for i in range(count)
             ]
             continuous, discrete, memory = map(np.concatenate, zip(*singly, strict=True))
             return continuous, discrete, memory
-        session, outputs = (actions != self.actions and self._best) or (self._session, self._played)
+        session, outputs = (actions != self.actions and self._best) or (
+            self._session,
+            self._default_outputs,
+        )
         outputs = [*outputs, "recurrent_out" if self.memory_size else ""]
         feed = feed | {
             "action_masks": (~forbidden).astype(np.float32),
@@ -238,8 +204,8 @@ class OnnxModel:
             raise RunError(f"The policy in {self.path} failed to run: {error}") from error
         if not np.isfinite(continuous).all() or np.isnan(discrete).any():
             raise RunError(
-                f"The policy in {self.path} gave an action that is not finite, so its weights "
-                "have diverged. Export an earlier checkpoint."
+                f"The policy in {self.path} gave an action that is not finite (NaN or infinity), "
+                "so its training had diverged. Export an earlier checkpoint."
             )
         return continuous, discrete, memory
 
@@ -248,11 +214,11 @@ class OnnxModel:
         """Where a model that draws has its best continuous and discrete actions, if anywhere."""
         best = [
             f"deterministic_{name}" if f"deterministic_{name}" in self._output_shapes else name
-            for name in self._played
+            for name in self._default_outputs
         ]
         if not is_random(self._model.graph, best):
             return self._session, best
-        rewired = without_draws(self._model)
+        rewired = without_sampling(self._model)
         return None if is_random(rewired.graph, best) else (_open(rewired), best)
 
     def _read_constants(self) -> None:
@@ -285,9 +251,12 @@ class OnnxModel:
             self._continuous, self._branches = (size, []) if is_continuous else (0, [size])
         self._choices = sum(self._branches)
 
-        self._played = [names[0] if self._continuous else "", names[1] if self._choices else ""]
-        needed = {*self._played, "recurrent_out" if self.memory_size else ""} - {""}
-        if not any(self._played) or not needed <= values.keys():
+        self._default_outputs = [
+            names[0] if self._continuous else "",
+            names[1] if self._choices else "",
+        ]
+        needed = {*self._default_outputs, "recurrent_out" if self.memory_size else ""} - {""}
+        if not any(self._default_outputs) or not needed <= values.keys():
             raise ValueError("it lacks an output for its actions or its memory")
 
     def _inputs_for(self, spec: Spec) -> dict[str, list[int]]:
@@ -336,6 +305,49 @@ class OnnxPolicy:
         logs = discrete.astype(np.float64).clip(min=np.finfo(np.float32).min)  # −∞ may be allowed
         # The largest of log-probabilities plus Gumbel noise is a draw from them.
         return logs + self._random.gumbel(size=logs.shape) if self._actions == "sampled" else logs
+
+
+def is_random(graph: onnx.GraphProto, outputs: Collection[str]) -> bool:
+    """Whether any of these outputs depends on a random number."""
+    random: set[str] = set()
+    for node in graph.node:  # ONNX lists a node after those that it reads
+        if node.op_type in _RANDOM_OPERATORS or not random.isdisjoint(node.input):
+            random.update(node.output)
+    return not random.isdisjoint(outputs)
+
+
+def without_sampling(model: onnx.ModelProto) -> onnx.ModelProto:
+    """A copy in which Gaussian noise is zero, and a drawn choice is the likeliest one."""
+    nodes = []
+    for node in model.graph.node:
+        given = {each.name: helper.get_attribute_value(each) for each in node.attribute}
+        if node.op_type == "RandomNormalLike" and not given.get("mean"):
+            nodes.append(helper.make_node("Sub", [node.input[0]] * 2, node.output))
+        elif node.op_type == "Multinomial" and given.get("sample_size", 1) == 1:
+            best, kind = f"{node.output[0]}/best", given.get("dtype", TensorProto.INT32)
+            nodes.append(helper.make_node("ArgMax", node.input, [best], axis=1, keepdims=1))
+            nodes.append(helper.make_node("Cast", [best], node.output, to=kind))
+        else:
+            nodes.append(node)
+    copy = onnx.ModelProto()
+    copy.CopyFrom(model)
+    del copy.graph.node[:]
+    copy.graph.node.extend(nodes)
+    return copy
+
+
+def undoes_barracuda_order(graph: onnx.GraphProto, name: str) -> bool:
+    """Whether this input is only ever read through Transpose (0, 2, 1) and then Reshape."""
+
+    def readers(value: str) -> list[onnx.NodeProto]:
+        return [node for node in graph.node if value in node.input and node.op_type != "Shape"]
+
+    return bool(readers(name)) and all(
+        node.op_type == "Transpose"
+        and [list(each.ints) for each in node.attribute] == [[0, 2, 1]]
+        and {each.op_type for each in readers(node.output[0])} == {"Reshape"}
+        for node in readers(name)
+    )
 
 
 def _from_box_units(values: np.ndarray, bounds: np.ndarray) -> np.ndarray:

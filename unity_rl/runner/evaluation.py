@@ -152,7 +152,7 @@ def run_evaluation(
         evaluation, is_complete = _Evaluation(setup, settings, pool, renderer, check_stop), False
         try:
             evaluation.play()
-            renderer.refuse_if_blind()
+            renderer.check_has_camera()
             is_complete = evaluation.check_counts()
         except (StoppedError, PlayerQuitError) as stop:
             if isinstance(stop, PlayerQuitError) and not options.render:

@@ -1,4 +1,4 @@
-"""Choosing torch's device and threads, and how updates run."""
+"""Choosing torch's device and threads, and whether updates are taped."""
 
 import contextlib
 import logging
@@ -15,6 +15,22 @@ from unity_rl.types import Spec
 
 logger = logging.getLogger(__name__)
 
+# Waking another thread costs about as much as this many multiply-adds save.
+_WORK_PER_THREAD = 8_000_000
+_THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS")
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    if name != "cpu" and int(name.partition(":")[2] or 0) >= torch.cuda.device_count():
+        raise InputError(
+            f"'device' is {name}, but torch {torch.__version__} sees "
+            f"{torch.cuda.device_count()} CUDA devices (NVIDIA GPUs). Use --set device=cpu, or "
+            "install a CUDA build of torch."
+        )
+    return torch.device(name)
+
 
 def choose_tape(settings: RunSettings, name: str, spec: Spec, device: torch.device) -> bool:
     """Whether this behaviour's updates are recorded once and then replayed: see ``tape.py``."""
@@ -30,23 +46,6 @@ def choose_tape(settings: RunSettings, name: str, spec: Spec, device: torch.devi
     if settings.tape:
         logger.warning("'tape' has no effect on '%s': %s.", name, obstacle)
     return False
-
-
-# Waking another thread costs about as much as this many multiply-adds save.
-_WORK_PER_THREAD = 8_000_000
-_THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS")
-
-
-def choose_device(name: str) -> torch.device:
-    if name == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    if name != "cpu" and int(name.partition(":")[2] or 0) >= torch.cuda.device_count():
-        raise InputError(
-            f"'device' is {name}, but torch {torch.__version__} sees "
-            f"{torch.cuda.device_count()} CUDA devices. Use --set device=cpu, or install a CUDA "
-            "build of torch."
-        )
-    return torch.device(name)
 
 
 def choose_threads(cores: int, players: int, multiply_adds: int) -> int:

@@ -1,4 +1,7 @@
-"""Where frames go. Each output imports its library only when it is asked for."""
+"""Where frames go: a video, PNG files or a window.
+
+Each output imports its library only when it is asked for.
+"""
 
 import contextlib
 import logging
@@ -15,9 +18,9 @@ from PIL import Image
 from unity_rl.errors import InputError, RunError, StoppedError
 from unity_rl.storage.folder import replacing
 
-_LONGEST_SIDE = 8192  # in pixels; H.264's highest level goes little further
-
 logger = logging.getLogger(__name__)
+
+_LONGEST_SIDE = 8192  # in pixels; H.264's highest level goes little further
 
 
 class VideoFormat(NamedTuple):

@@ -38,6 +38,9 @@ logger = logging.getLogger(__name__)
 
 Curve = tuple[np.ndarray, np.ndarray]  # x and y
 _SHARED_POINTS = 500
+_TITLES = {RETURN_TAG: "Return", EVALUATION_TAG: "Evaluation return", LENGTH_TAG: "Episode length"}
+_COLUMNS = 3
+_NAMED_SEEDS = 3
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,58 @@ class RunCurves:
     game: str | None  # what tells its game from others with these settings, if that is known
     has_ended: bool  # at its max_steps or its target
     behaviors: dict[str, dict[str, Curve]]  # by behaviour, then by tag
+
+
+def write_plot(runs: Sequence[Path], out: Path, against: str, smoothing: float) -> None:
+    kind = out.suffix.lower().lstrip(".")
+    if kind not in FigureCanvasBase.get_supported_filetypes() or kind == "pgf":  # that runs LaTeX
+        raise InputError(f"--out is {out}. End its name with .png, .svg or .pdf.")
+    curves = [read_run(run, against) for run in runs]
+    # A $ in a name is not mathematics, and no name may reach LaTeX.
+    with matplotlib.rc_context({"text.parse_math": False, "text.usetex": False}):
+        figure = draw(curves, against, smoothing)
+        try:
+            out.parent.mkdir(parents=True, exist_ok=True)
+            with replacing(out) as file:
+                figure.savefig(file, format=kind, dpi=120)
+        except OSError as error:
+            raise InputError(
+                f"Cannot write {out}: {error.strerror}. Choose another --out."
+            ) from error
+
+
+def draw(runs: Sequence[RunCurves], against: str, smoothing: float) -> Figure:
+    """A panel for each behaviour and quantity. Runs that differ only in seed share a colour."""
+    groups = group_seeds(runs)
+    names = _names([run.path for seeds in groups for run in seeds])
+    _explain_split(groups, names)
+    panels = _panels(runs)
+    if not panels:
+        raise InputError(
+            "These runs have finished no episode and no update, so there is nothing to plot. "
+            "Train for longer."
+        )
+    columns = min(len(panels), _COLUMNS)
+    rows = -(-len(panels) // columns)
+    figure = Figure(figsize=(4.5 * columns, 3.2 * rows + 0.5), layout="constrained")
+    for number, (behavior, tag) in enumerate(panels, 1):
+        axes = figure.add_subplot(rows, columns, number)
+        axes.set_title(printable(f"{behavior}: {_TITLES.get(tag, tag.removeprefix('Losses/'))}"))
+        axes.set_xlabel("Steps" if against == "steps" else "Seconds")
+        if against == "steps":
+            axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+        axes.grid(alpha=0.3)
+        for colour, seeds in enumerate(groups):
+            if logged := [run for run in seeds if tag in run.behaviors.get(behavior, {})]:
+                _draw_group(axes, logged, behavior, tag, f"C{colour}", smoothing)
+    figure.legend(
+        [Line2D([], [], color=f"C{colour}") for colour in range(len(groups))],
+        [printable(_label([names[run.path] for run in seeds])) for seeds in groups],
+        loc="outside lower center",
+        ncols=columns,
+        frameon=False,
+    )
+    return figure
 
 
 def read_run(run: Path, against: str) -> RunCurves:
@@ -156,60 +211,6 @@ def _game(settings: RunSettings, summary: dict[str, Any], folders: list[Path]) -
     return None
 
 
-_TITLES = {RETURN_TAG: "Return", EVALUATION_TAG: "Evaluation return", LENGTH_TAG: "Episode length"}
-_COLUMNS = 3
-_NAMED_SEEDS = 3
-
-
-def write_plot(runs: Sequence[Path], out: Path, against: str, smoothing: float) -> None:
-    kind = out.suffix.lower().lstrip(".")
-    if kind not in FigureCanvasBase.get_supported_filetypes() or kind == "pgf":  # that runs LaTeX
-        raise InputError(f"--out is {out}. End its name with .png, .svg or .pdf.")
-    curves = [read_run(run, against) for run in runs]
-    # A $ in a name is not mathematics, and no name may reach LaTeX.
-    with matplotlib.rc_context({"text.parse_math": False, "text.usetex": False}):
-        figure = draw(curves, against, smoothing)
-        try:
-            out.parent.mkdir(parents=True, exist_ok=True)
-            with replacing(out) as file:
-                figure.savefig(file, format=kind, dpi=120)
-        except OSError as error:
-            raise InputError(
-                f"Cannot write {out}: {error.strerror}. Choose another --out."
-            ) from error
-
-
-def draw(runs: Sequence[RunCurves], against: str, smoothing: float) -> Figure:
-    """A panel for each behaviour and quantity. Runs that differ only in seed share a colour."""
-    groups = group_seeds(runs)
-    names = _names([run.path for seeds in groups for run in seeds])
-    _explain_split(groups, names)
-    panels = _panels(runs)
-    if not panels:
-        raise InputError("These runs have finished no episode and no update. Train for longer.")
-    columns = min(len(panels), _COLUMNS)
-    rows = -(-len(panels) // columns)
-    figure = Figure(figsize=(4.5 * columns, 3.2 * rows + 0.5), layout="constrained")
-    for number, (behavior, tag) in enumerate(panels, 1):
-        axes = figure.add_subplot(rows, columns, number)
-        axes.set_title(printable(f"{behavior}: {_TITLES.get(tag, tag.removeprefix('Losses/'))}"))
-        axes.set_xlabel("Steps" if against == "steps" else "Seconds")
-        if against == "steps":
-            axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-        axes.grid(alpha=0.3)
-        for colour, seeds in enumerate(groups):
-            if logged := [run for run in seeds if tag in run.behaviors.get(behavior, {})]:
-                _draw_group(axes, logged, behavior, tag, f"C{colour}", smoothing)
-    figure.legend(
-        [Line2D([], [], color=f"C{colour}") for colour in range(len(groups))],
-        [printable(_label([names[run.path] for run in seeds])) for seeds in groups],
-        loc="outside lower center",
-        ncols=columns,
-        frameon=False,
-    )
-    return figure
-
-
 def _panels(runs: Sequence[RunCurves]) -> list[tuple[str, str]]:
     tags: dict[str, set[str]] = defaultdict(set)
     for run in runs:
@@ -257,7 +258,8 @@ def _explain_split(groups: list[list[RunCurves]], names: dict[Path, str]) -> Non
         alike = [first for first, *_ in groups if first.settings == settings]
         if len(alike) > 1:
             logger.info(
-                "The runs %s have the same settings, but are not drawn as seeds, since %s.",
+                "The runs %s have the same settings, but are not drawn as seeds of one experiment, "
+                "since %s.",
                 ", ".join(names[run.path] for run in alike),
                 "they played different builds of the game"
                 if all(run.game for run in alike)

@@ -1,4 +1,4 @@
-"""Turning an evaluation's exchanges into frames, for a window, a video or PNG files."""
+"""Turning an evaluation's steps into frames, for a window, a video or PNG files."""
 
 import contextlib
 import math
@@ -20,14 +20,121 @@ from unity_rl.viz.outputs import VIDEO_FORMATS, Frame, FrameFiles, Output, Video
 _SENSOR_FRAME_RATE = 10.0
 _SLOWEST_FRAME_RATE = 0.01
 _SMALLEST_SIDE = 256
+# After this many rounds of decisions a scene has shown its sensors, and an unseen agent has left.
+_MOST_ROUNDS_UNSEEN = 200
 
 
 @dataclass(frozen=True)
 class View:
+    """Where a scene's pictures come from."""
+
     behavior: str
     frame_rate: float
     draw: Callable[[Steps, int], np.ndarray]  # for an agent's row, [height, width, 3] bytes
     shows_endings: bool = False
+
+
+@dataclass(frozen=True)
+class RenderOptions:
+    render: bool = False
+    video: Path | None = None
+    frames: Path | None = None
+
+    def needs_window(self, settings: EnvSettings) -> bool:
+        """Unity has one of its own."""
+        return self.render and settings.kind in ("gym", "standin")
+
+    def needs_frames(self, settings: EnvSettings) -> bool:
+        return bool(self.needs_window(settings) or self.video or self.frames)
+
+    def validate(self) -> None:
+        if self.render and not has_display():
+            raise InputError("--render needs a display, and there is none. Use --video FILE.")
+        if self.video and self.video.suffix.lower() not in VIDEO_FORMATS:
+            raise InputError(f"--video is {self.video}. End its name with .mp4 or .gif.")
+        if self.video and self.video.is_dir():
+            raise InputError(f"--video is {self.video}, which is a folder. Give it a file's name.")
+        if self.frames and any(self.frames.glob("episode-*")):
+            raise InputError(f"{self.frames} already holds frames. Choose another folder.")
+
+
+class Renderer:
+    """Follows one agent, so that episodes and steps are that agent's."""
+
+    def __init__(
+        self, options: RenderOptions, settings: EnvSettings, pool: EnvPool, episodes: int
+    ) -> None:
+        self._settings = settings
+        self._pool = pool
+        self._episodes = episodes
+        self._view: View | None = None
+        self._key: int | None = None
+        self._episode = self._step = self._rounds_unseen = 0
+        self._first_frame: Frame | None = None
+        self._outputs: list[Output] = []
+        if options.needs_frames(settings) and not has_display():
+            os.environ.setdefault("SDL_VIDEODRIVER", "dummy")  # or pygame prints an error
+        with contextlib.ExitStack() as opened:
+            if options.video:
+                self._add(Video(options.video), opened)
+            if options.frames:
+                self._add(FrameFiles(options.frames), opened)
+            if options.needs_window(settings):
+                self._add(Window(str(settings.env)), opened)
+            self._cleanup = opened.pop_all()
+
+    def watch(self, batches: Mapping[str, Steps]) -> None:
+        if not self._outputs:
+            return
+        self._rounds_unseen += 1
+        self._view = self._view or choose_view(self._settings, self._pool)
+        if self._view is None and self._rounds_unseen > _MOST_ROUNDS_UNSEEN:
+            self.check_has_camera()
+        if self._view is None or self._view.behavior not in batches:
+            return
+        steps = batches[self._view.behavior]
+        for row in self._follow(steps):
+            if self._view.shows_endings or not steps.ended[row]:
+                self._show(self._view.draw(steps, row), self._view.frame_rate)
+            self._step += 1
+            if steps.ended[row]:
+                self._episode, self._step = self._episode + 1, 0
+
+    def check_has_camera(self) -> None:
+        if self._outputs and self._view is None:
+            raise InputError(
+                "The scene has no camera sensor, so there is nothing to take frames from. Add "
+                "one, or use --render and a screen recorder."
+            )
+
+    def close(self) -> None:
+        self._cleanup.close()
+
+    def _add(self, output: Output, opened: contextlib.ExitStack) -> None:
+        self._outputs.append(output)
+        opened.callback(output.close)
+
+    def _follow(self, steps: Steps) -> list[int]:
+        """Its rows. Another agent takes over if it has not come back from an ending, or is gone."""
+        deciding = steps.keys[~steps.ended]
+        is_free = self._step == 0 or self._rounds_unseen > _MOST_ROUNDS_UNSEEN
+        if is_free and len(deciding) and self._key not in steps.keys:
+            self._key = int(deciding[0])
+            self._episode, self._step = self._episode + (self._step > 0), 0
+        rows = np.flatnonzero(steps.keys == self._key).tolist()
+        if rows:
+            self._rounds_unseen = 0
+        return rows
+
+    def _show(self, pixels: np.ndarray, frame_rate: float) -> None:
+        frame = Frame(self._episode + 1, self._step, pixels, frame_rate)
+        if self._step == 0:  # held back, since evaluation ends just as an episode opens
+            self._first_frame = frame
+        elif frame.episode <= self._episodes:
+            for each in filter(None, (self._first_frame, frame)):
+                for output in self._outputs:
+                    output.add(each)
+            self._first_frame = None
 
 
 def choose_view(settings: EnvSettings, pool: EnvPool) -> View | None:
@@ -84,110 +191,3 @@ def _sensor_view(name: str, sensor: int) -> View:
         return sensor_picture(steps.observations[sensor][row])
 
     return View(name, _SENSOR_FRAME_RATE, draw, shows_endings=True)
-
-
-# After this many exchanges a scene has shown its sensors, and a silent agent has left.
-_PATIENCE = 200
-
-
-@dataclass(frozen=True)
-class RenderOptions:
-    render: bool = False
-    video: Path | None = None
-    frames: Path | None = None
-
-    def needs_window(self, settings: EnvSettings) -> bool:
-        """Unity has one of its own."""
-        return self.render and settings.kind in ("gym", "standin")
-
-    def needs_frames(self, settings: EnvSettings) -> bool:
-        return bool(self.needs_window(settings) or self.video or self.frames)
-
-    def refuse_the_impossible(self) -> None:
-        if self.render and not has_display():
-            raise InputError("--render needs a display, and there is none. Use --video FILE.")
-        if self.video and self.video.suffix.lower() not in VIDEO_FORMATS:
-            raise InputError(f"--video is {self.video}. End its name with .mp4 or .gif.")
-        if self.video and self.video.is_dir():
-            raise InputError(f"--video is {self.video}, which is a folder. Give it a file's name.")
-        if self.frames and any(self.frames.glob("episode-*")):
-            raise InputError(f"{self.frames} already holds frames. Choose another folder.")
-
-
-class Renderer:
-    """Follows one agent, so that episodes and steps are that agent's."""
-
-    def __init__(
-        self, wishes: RenderOptions, settings: EnvSettings, pool: EnvPool, episodes: int
-    ) -> None:
-        self._settings = settings
-        self._pool = pool
-        self._episodes = episodes
-        self._view: View | None = None
-        self._key: int | None = None
-        self._episode = self._step = self._silence = 0
-        self._opening: Frame | None = None
-        self._outputs: list[Output] = []
-        if wishes.needs_frames(settings) and not has_display():
-            os.environ.setdefault("SDL_VIDEODRIVER", "dummy")  # or pygame prints an error
-        with contextlib.ExitStack() as opened:
-            if wishes.video:
-                self._add(Video(wishes.video), opened)
-            if wishes.frames:
-                self._add(FrameFiles(wishes.frames), opened)
-            if wishes.needs_window(settings):
-                self._add(Window(str(settings.env)), opened)
-            self._cleanup = opened.pop_all()
-
-    def watch(self, batches: Mapping[str, Steps]) -> None:
-        if not self._outputs:
-            return
-        self._silence += 1
-        self._view = self._view or choose_view(self._settings, self._pool)
-        if self._view is None and self._silence > _PATIENCE:
-            self.refuse_if_blind()
-        if self._view is None or self._view.behavior not in batches:
-            return
-        steps = batches[self._view.behavior]
-        for row in self._follow(steps):
-            if self._view.shows_endings or not steps.ended[row]:
-                self._show(self._view.draw(steps, row), self._view.frame_rate)
-            self._step += 1
-            if steps.ended[row]:
-                self._episode, self._step = self._episode + 1, 0
-
-    def refuse_if_blind(self) -> None:
-        if self._outputs and self._view is None:
-            raise InputError(
-                "The scene has no camera sensor, so there is nothing to take frames from. Add "
-                "one, or use --render and a screen recorder."
-            )
-
-    def close(self) -> None:
-        self._cleanup.close()
-
-    def _add(self, output: Output, opened: contextlib.ExitStack) -> None:
-        self._outputs.append(output)
-        opened.callback(output.close)
-
-    def _follow(self, steps: Steps) -> list[int]:
-        """Its rows. Another agent takes over if it has not come back from an ending, or is gone."""
-        deciding = steps.keys[~steps.ended]
-        is_free = self._step == 0 or self._silence > _PATIENCE
-        if is_free and len(deciding) and self._key not in steps.keys:
-            self._key = int(deciding[0])
-            self._episode, self._step = self._episode + (self._step > 0), 0
-        rows = np.flatnonzero(steps.keys == self._key).tolist()
-        if rows:
-            self._silence = 0
-        return rows
-
-    def _show(self, pixels: np.ndarray, frame_rate: float) -> None:
-        frame = Frame(self._episode + 1, self._step, pixels, frame_rate)
-        if self._step == 0:  # held back, since evaluation ends just as an episode opens
-            self._opening = frame
-        elif frame.episode <= self._episodes:
-            for each in filter(None, (self._opening, frame)):
-                for output in self._outputs:
-                    output.add(each)
-            self._opening = None

@@ -4,17 +4,25 @@ import tempfile
 from pathlib import Path
 
 import unity_rl
-from contests.judging import Record, Runner, idle, judge, make_build, mlagents, ours
-from contests.peers import PROGRAMS, Peers
-from contests.recipes import PUBLISHED
-
-ROOT = Path(__file__).resolve().parents[2]
+from comparisons.configs import PUBLISHED
+from comparisons.harness import (
+    PROGRAMS,
+    ROOT,
+    Command,
+    Peers,
+    RunLog,
+    idle,
+    make_build,
+    mlagents,
+    ours,
+    run_timed,
+)
 
 
 def throughput(peers: Peers) -> list[list[str]]:
-    def rate(trainer: Runner, scene: str, first: int, count: int) -> tuple[float, Record]:
-        record = judge(trainer, scene, lambda so_far, _: so_far.step_count >= first + count)
-        return record.steps_per_second(first, count), record
+    def rate(trainer: Command, scene: str, first: int, count: int) -> tuple[float, RunLog]:
+        log = run_timed(trainer, scene, lambda so_far, _: so_far.step_count >= first + count)
+        return log.steps_per_second(first, count), log
 
     columns = "Steps a second", "Seconds to the first step", "Peak memory (GB)"
     rows = [["Work", *columns, "Ratio", "Target", "Share of a trainer that does nothing"]]
@@ -22,19 +30,19 @@ def throughput(peers: Peers) -> list[list[str]]:
     (camera,) = PUBLISHED["Camera"]
     # A threaded peer may put off the updates of 100 trajectories, so each window starts after that.
     # It holds whole cycles. The peer's end with episodes: 24,000 steps on Light, 40,000 on Reacher.
-    for scene, recipe, first, count, our_count in [
+    for scene, config, first, count, our_count in [
         ("Light", ppo, 30_000, 48_000, 4 * 20_480),
         ("Light", sac, 26_000, 12_000, 24_000),
         ("Reacher", ppo, 10_000, 40_000, 2 * 20_480),
         ("Camera", camera, 1000, 4096, 8192),
     ]:
-        configs = [recipe._replace(other=recipe.other | {"threaded": t}) for t in (False, True)]
+        configs = [config._replace(other=config.other | {"threaded": t}) for t in (False, True)]
         tried = [
             rate(mlagents(peers.mlagents, each.for_mlagents(scene), 0), scene, first, count)
             for each in configs
         ]
         theirs = max(tried, key=lambda each: each[0])
-        mine = rate(ours(recipe.for_us(), 0), scene, first, our_count)
+        mine = rate(ours(config.for_us(), 0), scene, first, our_count)
         most, _ = rate(idle, scene, first, count)
         cells = [
             f"{mine[0]:,.0f} against {theirs[0]:,.0f}",
@@ -44,13 +52,13 @@ def throughput(peers: Peers) -> list[list[str]]:
             "4" if scene == "Light" else "",
             f"{mine[0] / most:.0%}",
         ]
-        rows.append([f"{recipe.algorithm.upper()} on {scene}", *cells])
+        rows.append([f"{config.algorithm.upper()} on {scene}", *cells])
         print(rows[-1], flush=True)
     return rows
 
 
-def exchange(peers: Peers) -> list[list[str]]:
-    """Where the milliseconds of an exchange go, beside those of a trainer that does nothing."""
+def decision_round(peers: Peers) -> list[list[str]]:
+    """Where the milliseconds of one round go, beside those of a trainer that does nothing."""
     parts = "players", "bridge", "policy", "learning"
     rows = [["Work", "Exchange", *map(str.capitalize, parts), "A trainer that does nothing"]]
     (reacher, _), (camera,) = PUBLISHED["Reacher"], PUBLISHED["Camera"]
@@ -70,8 +78,8 @@ def exchange(peers: Peers) -> list[list[str]]:
                 overrides={"device": "cpu", "engine.graphics": False},
                 progress=False,
             )
-        record = judge(idle, scene, lambda so_far, _, steps=steps: so_far.step_count >= steps)
-        floor = agents / record.steps_per_second(steps // 4, steps // 2)
+        log = run_timed(idle, scene, lambda so_far, _, steps=steps: so_far.step_count >= steps)
+        floor = agents / log.steps_per_second(steps // 4, steps // 2)
         seconds = [summary["time"][part] * agents / steps for part in parts]
         rows.append([label, *(f"{1000 * each:.2f}" for each in (sum(seconds), *seconds, floor))])
     return rows

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 
-class Recipe(NamedTuple):
+class TrainerConfig(NamedTuple):
     algorithm: str
     units: int
     layers: int
@@ -68,18 +68,20 @@ def _sac(batch: int, buffer: int, interval: int, temperature: float) -> dict[str
 # From config/ppo and config/sac in Unity's ml-agents repository. The camera task takes GridWorld's.
 PUBLISHED = {
     "3DBall": [
-        Recipe("ppo", 128, 2, 0.99, _ppo(64, 12_000, 0.001, 0.99), {"max_steps": 500_000}),
-        Recipe("sac", 64, 2, 0.99, _sac(64, 200_000, 10, 0.5), {"max_steps": 200_000}),
+        TrainerConfig("ppo", 128, 2, 0.99, _ppo(64, 12_000, 0.001, 0.99), {"max_steps": 500_000}),
+        TrainerConfig("sac", 64, 2, 0.99, _sac(64, 200_000, 10, 0.5), {"max_steps": 200_000}),
     ],
     "Reacher": [
-        Recipe("ppo", 128, 2, 0.995, _ppo(512, 20_480, 0.001, 0.95), {"threaded": True}),
-        Recipe("sac", 128, 2, 0.99, _sac(128, 500_000, 20, 1.0), {"threaded": True}),
+        TrainerConfig("ppo", 128, 2, 0.995, _ppo(512, 20_480, 0.001, 0.95), {"threaded": True}),
+        TrainerConfig("sac", 128, 2, 0.99, _sac(128, 500_000, 20, 1.0), {"threaded": True}),
     ],
-    "Camera": [Recipe("ppo", 128, 1, 0.9, _ppo(32, 256, 0.005, 0.95), {"time_horizon": 5}, False)],
+    "Camera": [
+        TrainerConfig("ppo", 128, 1, 0.9, _ppo(32, 256, 0.005, 0.95), {"time_horizon": 5}, False)
+    ],
 }
 
 
-def _with_ours(published: Recipe, source: str, **changes: Any) -> dict[str, Recipe]:
+def _with_ours(published: TrainerConfig, source: str, **changes: Any) -> dict[str, TrainerConfig]:
     """Unity's settings for its nearest example, and ours as far as that trainer has them."""
     quick = _ppo(256, 1024, 0.003, 0.95) | {"learning_rate": 3e-3}
     like_ours = published._replace(
@@ -89,16 +91,20 @@ def _with_ours(published: Recipe, source: str, **changes: Any) -> dict[str, Reci
 
 
 SELF_PLAY = {"self_play": {"save_steps": 2000, "window": 5, "team_change": 100_000}}
-GAME_RECIPES = {
+GAME_CONFIGS = {
     "Recall": _with_ours(
-        Recipe("ppo", 128, 2, 0.99, _ppo(128, 1024, 0.03, 0.95), {}, False, {"memory_size": 128}),
+        TrainerConfig(
+            "ppo", 128, 2, 0.99, _ppo(128, 1024, 0.03, 0.95), {}, False, {"memory_size": 128}
+        ),
         "Hallway",
         memory={"memory_size": 64, "sequence_length": 16},
     ),
     "Gate": _with_ours(
-        Recipe("poca", 256, 2, 0.99, _ppo(1024, 10_240, 0.01, 0.95), {}, False), "DungeonEscape"
+        TrainerConfig("poca", 256, 2, 0.99, _ppo(1024, 10_240, 0.01, 0.95), {}, False),
+        "DungeonEscape",
     ),
     "Nim": _with_ours(
-        Recipe("ppo", 512, 2, 0.99, _ppo(2048, 20_480, 0.005, 0.95), SELF_PLAY, False), "SoccerTwos"
+        TrainerConfig("ppo", 512, 2, 0.99, _ppo(2048, 20_480, 0.005, 0.95), SELF_PLAY, False),
+        "SoccerTwos",
     ),
 }

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from measuring import measure
 
-from contests.peers import PROGRAMS, Peers
+from comparisons.harness import PROGRAMS, Peers
 from unity_rl.algorithms.base import Context
 from unity_rl.algorithms.sac import SAC
 from unity_rl.envs import messages
@@ -92,7 +92,7 @@ def codec(peers: Peers) -> list[list[str]]:
         reader, request = _opened(agents), _message(agents)
         actions = {NAME: Actions.zeros(agents, SPEC)}
 
-        def exchange(reader=reader, request=request, actions=actions) -> None:
+        def round_trip(reader=reader, request=request, actions=actions) -> None:
             reader.decode(Envelope.FromString(request).unity_output)
             reader.encode(actions)
 
@@ -101,7 +101,7 @@ def codec(peers: Peers) -> list[list[str]]:
             files[0].write_bytes(_message(agents, opening=True))
             files[1].write_bytes(request)
             command = [peers.mlagents, PROGRAMS / "official_codec.py", *files]
-            rounds = [[float(measure(command).output), _seconds(exchange)] for _ in range(ROUNDS)]
+            rounds = [[float(measure(command).output), _seconds(round_trip)] for _ in range(ROUNDS)]
         theirs, mine = 1e6 * np.median(rounds, axis=0)
         rows.append(
             [str(agents), f"{theirs:,.0f}", f"{mine:,.0f}", f"{theirs / mine:.1f}", str(target)]

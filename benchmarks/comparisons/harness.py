@@ -1,8 +1,10 @@
-"""Running any trainer on a stand-in that keeps the score, and ending it when the result is in."""
+"""Installing other trainers, and running any trainer on a stand-in that records its returns."""
 
 import contextlib
+import importlib.metadata
 import json
 import shlex
+import shutil
 import socket
 import statistics
 import subprocess
@@ -19,16 +21,59 @@ import psutil
 import yaml
 from measuring import UNITY_RL, resident_bytes
 
-from contests.peers import PROGRAMS
-
+ROOT = Path(__file__).resolve().parents[2]
+PROGRAMS = ROOT / "benchmarks" / "programs"
 SCORE_EPISODES = 100
 GAMES = ("Recall", "Gate", "Nim")
 
-Runner = Callable[[Path], list[Any]]  # from a build, to the command that trains on it
+Command = Callable[[Path], list[Any]]  # from a build, to the command that trains on it
+
+
+class Peers:
+    """The trainers that we compare with, each in a Python environment of its own."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    @property
+    def mlagents(self) -> Path:
+        """Its Python. It needs 3.10.12 at the newest."""
+        home = self._folder / "mlagents"
+        python = home / "bin" / "python"
+        if not (home / "installed").exists():
+            conda = next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
+            if conda is None:
+                sys.exit("mlagents-learn needs an old Python. Install micromamba, mamba or conda.")
+            packages = ["python=3.10.12", "pytorch-cpu=2.1", "numpy=1.23.5", "setuptools<70", "pip"]
+            _run(conda, "create", "--yes", "--quiet", "-p", home, "-c", "conda-forge", *packages)
+            _run(python, "-m", "pip", "install", "--quiet", "mlagents==1.1.0")
+            (home / "installed").touch()
+        return python
+
+    @property
+    def baselines(self) -> Path:
+        """The Python of Stable-Baselines3 and SBX, with the same release of torch as ours."""
+        home = self._folder / "baselines"
+        python = home / "bin" / "python"
+        if not (home / "installed").exists():
+            torch = importlib.metadata.version("torch").partition("+")[0]
+            _run(sys.executable, "-m", "venv", home)
+            _run(python, "-m", "pip", "install", "--quiet", f"torch=={torch}")
+            _run(
+                python,
+                "-m",
+                "pip",
+                "install",
+                "--quiet",
+                "stable-baselines3==2.9.2",
+                "sbx-rl==0.28.0",
+            )
+            (home / "installed").touch()
+        return python
 
 
 @dataclass
-class Record:
+class RunLog:
     """Times are seconds from the trainer's launch."""
 
     steps: list[tuple[float, int]] = field(default_factory=list)
@@ -50,7 +95,7 @@ class Record:
         return count / (end - start)
 
 
-def ours(config: str | dict[str, Any], seed: int, *flags: Any) -> Runner:
+def ours(config: str | dict[str, Any], seed: int, *flags: Any) -> Command:
     def command(build: Path) -> list[Any]:
         name = config if isinstance(config, str) else _write(config, build)
         place = ["--env", build, "--results-dir", build.parent / "results", "--seed", seed]
@@ -61,7 +106,7 @@ def ours(config: str | dict[str, Any], seed: int, *flags: Any) -> Runner:
     return command
 
 
-def mlagents(python: Path, config: dict[str, Any], seed: int) -> Runner:
+def mlagents(python: Path, config: dict[str, Any], seed: int) -> Command:
     def command(build: Path) -> list[Any]:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
@@ -83,9 +128,9 @@ def make_build(folder: Path, program: Sequence[Any]) -> Path:
     return build
 
 
-def judge(trainer: Runner, scene: str, is_over: Callable[[Record, float], bool]) -> Record:
+def run_timed(trainer: Command, scene: str, is_over: Callable[[RunLog, float], bool]) -> RunLog:
     """Until ``is_over`` says so, given the record and the seconds, or the trainer finishes."""
-    record = Record()
+    record = RunLog()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         scores, log = folder / "scores.jsonl", folder / "trainer.log"
@@ -109,7 +154,11 @@ def judge(trainer: Runner, scene: str, is_over: Callable[[Record, float], bool])
     return record
 
 
-def _read(lines: list[str], launched: float, record: Record) -> None:
+def _run(*command: object) -> None:
+    subprocess.run(list(map(str, command)), check=True)
+
+
+def _read(lines: list[str], launched: float, record: RunLog) -> None:
     for moment, steps, returns in map(json.loads, lines):
         record.steps.append((moment - launched, steps))
         for value in returns:
@@ -119,12 +168,12 @@ def _read(lines: list[str], launched: float, record: Record) -> None:
 
 
 def _end(process: psutil.Popen) -> None:
-    family = [process]
+    processes = [process]
     with contextlib.suppress(psutil.Error):
-        family += process.children(recursive=True)
-    for member in family:
+        processes += process.children(recursive=True)
+    for each in processes:
         with contextlib.suppress(psutil.Error):
-            member.kill()
+            each.kill()
     process.wait()
 
 

@@ -1,6 +1,7 @@
-"""The ONNX form of an ``Encoder``, from the model's inputs to its features."""
+"""The ONNX form of each layer of a policy, from the model's inputs to the actor's body."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from torch import nn
@@ -12,13 +13,88 @@ from unity_rl.models.layers import (
     EMPTY_BELOW,
     HYPER_CODES,
     HYPER_WIDTH,
+    MLP,
     EntityEncoder,
     HyperLayer,
+    Memory,
     SetAttention,
 )
-from unity_rl.onnx_export.graph import Graph, dense, layer_norm, normalized, silu
+from unity_rl.models.normalizers import LINEAR_RANGE
+from unity_rl.onnx_export.graph import Graph
 from unity_rl.onnx_export.packages import Package, input_sensors, is_table, joined_shape
 from unity_rl.types import Sensor, Spec
+
+_LAYER_NORM_EPSILON = 1e-5  # torch's
+
+
+def dense(graph: Graph, layer: nn.Linear, value: str, rows: slice = slice(None)) -> str:
+    weight = layer.weight[rows]
+    bias = weight.new_zeros(len(weight)) if layer.bias is None else layer.bias[rows]
+    return graph.apply("Gemm", value, weight, bias, alpha=1.0, beta=1.0, transB=1)
+
+
+def normalized(graph: Graph, normalizer: Any, value: str) -> str:
+    clip = normalizer.clip.item()
+    if normalizer.enabled:
+        value = graph.apply("Mul", graph.apply("Sub", value, normalizer.mean), normalizer.scale)
+    value = graph.apply("Clip", value, min=-clip, max=clip)
+    if not normalizer.enabled or clip <= LINEAR_RANGE:
+        return value
+    # ln(|z| / 5) is ½ ln(z² / 25), which needs only operators that Unity's own models use.
+    linear = graph.apply("Clip", value, min=-LINEAR_RANGE, max=LINEAR_RANGE)
+    squares = graph.apply("Div", graph.apply("Mul", value, value), LINEAR_RANGE**2)
+    logs = graph.apply("Log", graph.apply("Clip", squares, min=1.0, max=clip**2))
+    return graph.apply("Mul", linear, graph.apply("Add", graph.apply("Mul", logs, 0.5), 1.0))
+
+
+def silu(graph: Graph, value: str) -> str:
+    return graph.apply("Mul", value, graph.apply("Sigmoid", value))
+
+
+def layer_norm(graph: Graph, value: str) -> str:
+    """(x − mean) / √(variance + ε)"""
+    centred = graph.apply("Sub", value, graph.apply("ReduceMean", value, axes=[1], keepdims=1))
+    variance = graph.apply("ReduceMean", graph.apply("Mul", centred, centred), axes=[1], keepdims=1)
+    deviation = graph.apply("Sqrt", graph.apply("Add", variance, _LAYER_NORM_EPSILON))
+    return graph.apply("Div", centred, deviation)
+
+
+def mlp_body(graph: Graph, network: MLP, value: str) -> str:
+    for layer in network.layers:
+        assert isinstance(layer, nn.Linear)
+        value = dense(graph, layer, value)
+        if network.layer_norm:
+            value = layer_norm(graph, value)
+        if network.activation == "silu":
+            value = silu(graph, value)
+        else:
+            value = graph.apply({"relu": "Relu", "tanh": "Tanh"}[network.activation], value)
+    return value
+
+
+def lstm_step(graph: Graph, memory: Memory, features: str) -> str:
+    """Its output. The one step is spelled out in the operators that the other layers use."""
+    width = memory.width
+    state = graph.reshape(graph.input("recurrent_in", [1, memory.size]), memory.size)
+    output, cell = (
+        graph.columns(state, slice(0, width)),
+        graph.columns(state, slice(width, 2 * width)),
+    )
+    embedded = silu(graph, dense(graph, memory.embedding, features))
+    gates = graph.apply(
+        "Add", dense(graph, memory.from_input, embedded), dense(graph, memory.from_output, output)
+    )
+    input_gate, output_gate, forget_gate, candidate = (
+        graph.apply(activation, graph.columns(gates, slice(index * width, (index + 1) * width)))
+        for index, activation in enumerate(("Sigmoid", "Sigmoid", "Sigmoid", "Tanh"))
+    )
+    cell = graph.apply(
+        "Add", graph.apply("Mul", forget_gate, cell), graph.apply("Mul", input_gate, candidate)
+    )
+    output = graph.apply("Mul", output_gate, graph.apply("Tanh", cell))
+    state = graph.reshape(graph.join([output, cell]), 1, memory.size)
+    graph.output("recurrent_out", state, [1, memory.size])
+    return output
 
 
 def read_sensors(graph: Graph, spec: Spec, package: Package) -> dict[int, str]:
@@ -57,7 +133,7 @@ def encode(graph: Graph, encoder: Encoder, spec: Spec, inputs: Mapping[int, str]
     if encoder.hyper is None:
         return features
     goal = graph.join([graph.columns(features, each) for each in encoder.goal_columns])
-    return graph.join([features, _conditioned(graph, encoder.hyper, features, goal)])
+    return graph.join([features, _goal_conditioning(graph, encoder.hyper, features, goal)])
 
 
 def _image_features(graph: Graph, layers: nn.Sequential, value: str) -> str:
@@ -104,21 +180,21 @@ def _entity_features(
         embedded.append(graph.reshape(rows, count, size))
         sizes = graph.apply("ReduceSum", graph.apply("Mul", value, value), axes=[2], keepdims=0)
         absent.append(graph.apply("Cast", graph.apply("Less", sizes, EMPTY_BELOW), to=1))
-    members = graph.join(embedded)
+    entities = graph.join(embedded)
     if encoder.context is not None:
         context = dense(graph, encoder.context, graph.join(others))
-        members = graph.apply("Add", members, graph.reshape(context, 1, size))
+        entities = graph.apply("Add", entities, graph.reshape(context, 1, size))
     count = sum(sensor.shape[0] for _, sensor in lists)
-    return _attention(graph, encoder.attention, silu(graph, members), graph.join(absent), count)
+    return _attention(graph, encoder.attention, silu(graph, entities), graph.join(absent), count)
 
 
-def _attention(graph: Graph, block: SetAttention, members: str, absent: str, count: int) -> str:
+def _attention(graph: Graph, block: SetAttention, entities: str, absent: str, count: int) -> str:
     size = block.size
-    members = layer_norm(graph, graph.reshape(members, size))  # [batch × members, size]
+    entities = layer_norm(graph, graph.reshape(entities, size))  # [batch × entities, size]
 
     def by_head(part: int) -> str:
         rows = slice(part * size, (part + 1) * size)
-        values = dense(graph, block.queries_keys_values, members, rows)
+        values = dense(graph, block.queries_keys_values, entities, rows)
         values = graph.reshape(values, count, ATTENTION_HEADS, size // ATTENTION_HEADS)
         return graph.apply("Transpose", values, perm=[0, 2, 1, 3])
 
@@ -133,16 +209,16 @@ def _attention(graph: Graph, block: SetAttention, members: str, absent: str, cou
     weights = graph.apply("Softmax", graph.apply("Add", scores, penalties), axis=3)
     mixed = graph.apply("MatMul", weights, by_head(2))
     mixed = graph.reshape(graph.apply("Transpose", mixed, perm=[0, 2, 1, 3]), size)
-    members = layer_norm(graph, graph.apply("Add", members, dense(graph, block.output, mixed)))
+    entities = layer_norm(graph, graph.apply("Add", entities, dense(graph, block.output, mixed)))
 
     present = graph.apply("Sub", 1.0, absent)
     total = graph.apply("Add", graph.apply("ReduceSum", present, axes=[1], keepdims=1), 1e-7)
     shares = graph.reshape(graph.apply("Div", present, total), count, 1)
-    weighted = graph.apply("Mul", graph.reshape(members, count, size), shares)
+    weighted = graph.apply("Mul", graph.reshape(entities, count, size), shares)
     return graph.apply("ReduceSum", weighted, axes=[1], keepdims=0)
 
 
-def _conditioned(graph: Graph, layer: HyperLayer, features: str, goal: str) -> str:
+def _goal_conditioning(graph: Graph, layer: HyperLayer, features: str, goal: str) -> str:
     outputs = dense(graph, layer.bases, silu(graph, dense(graph, layer.embedding, features)))
     # Repeating and summing are matrix products, since early Barracuda can drop no axis.
     repeat = np.eye(HYPER_CODES).repeat(HYPER_WIDTH, axis=0)
