@@ -11,11 +11,13 @@ import gymnasium
 import pytest
 from probes import Probe
 from scripted_pool import Behavior, config, curriculum
-from support import read_summary
+from support import read_summary, vector_spec
 
 import unity_rl
+from unity_rl.algorithms.registry import ALGORITHMS
 from unity_rl.runner.selection import select_checkpoints
 from unity_rl.runner.trainer import BehaviorTrainer
+from unity_rl.settings.loading import load_settings
 
 RUN = Path("results/x")
 FOUR_SAVES = {"max_steps": 2000, "checkpoint_interval": 500, "keep_checkpoints": 4}
@@ -236,3 +238,11 @@ def test_real_players_get_the_same_episodes(train_fake, run, final_evaluation):
     assert [each["actions"] for each in played[:3]] == ["sampled", *["deterministic"] * 2]
     assert played[1]["score"] == played[2]["score"]
     assert played[1]["error"] > 0.05
+
+
+@pytest.mark.parametrize("name", ALGORITHMS)
+def test_an_algorithm_says_whether_its_policy_can_draw_actions(name):
+    algorithm = ALGORITHMS[name]
+    spec = vector_spec() if algorithm.continuous else vector_spec(actions=0, branches=(2,))
+    policy = algorithm.make_policy(spec, load_settings({"algorithm": {"name": name}}).algorithm)
+    assert algorithm.stochastic == (policy.form != "deterministic")

@@ -77,6 +77,7 @@ def test_only_whole_games_are_rated_and_the_loser_pays():
     games = Experience(3, None, [Episode(0, 0, -5, 0, 1, final_reward=1, **k) for k in kinds])
     assert self_play.record_games({"A": games, opponents_of("B"): games}, 0) == {"A": games}
     assert [each.elo for each in pools.values()] == [1200.5, 1199.5]
+    assert pools["B"].has_unsaved_games
 
 
 def test_opponents_come_from_the_window_and_hold_still_between_swaps():
@@ -106,10 +107,10 @@ def test_sides_part_the_teams_and_each_action_returns_to_its_agent(seed):
     random = np.random.default_rng(seed)
     teams = {"A": dict(enumerate([0, 1, 2, 0])), "B": {4: 1}, "Apart": {5: 0, 6: 7}}
     workers = SimpleNamespace(teams=teams, specs=dict.fromkeys(teams, vector_spec()))
-    sides = TeamSplitter(workers, lambda name: name != "Apart")
-    assert (sides.teams, sides.learning_team) == ([0, 1, 2], 0)
+    splitter = TeamSplitter(workers, lambda name: name != "Apart")
+    assert (splitter.teams, splitter.learning_team) == ([0, 1, 2], 0)
     for _ in range(20):
-        team = sides.chosen_team = int(random.integers(3))
+        team = splitter.chosen_team = int(random.integers(3))
         batches, expected = {}, {}
         for name in random.choice(list(teams), 2).tolist():
             entries = []
@@ -120,14 +121,16 @@ def test_sides_part_the_teams_and_each_action_returns_to_its_agent(seed):
             steps = batches[name] = make_steps(entries)
             expected[name] = steps.observations[0][~steps.ended].tolist()
 
-        parted, actions = sides.split(batches), {}
+        parted, actions = splitter.split(batches), {}
         assert sum(map(len, parted.values())) == sum(map(len, batches.values()))
         for side, steps in parted.items():
             if side != "Apart":  # each entry's reward tells its team
                 assert set(steps.rewards == team) == {side in teams}
             seen = steps.observations[0][~steps.ended]
             actions[side] = Actions(seen, np.zeros((len(seen), 0), np.int64))
-        assert {n: each.continuous.tolist() for n, each in sides.merge(actions).items()} == expected
+        assert {
+            n: each.continuous.tolist() for n, each in splitter.merge(actions).items()
+        } == expected
 
 
 def test_a_progress_lesson_does_not_count_the_opponents_steps(observed, caplog):
@@ -250,7 +253,9 @@ def test_their_file_prints_elo_and_inference_leaves_the_pool_alone(cli):
     Path("x.yaml").write_text(json.dumps({"behaviors": {"Nim": nim | {"self_play": TURNS}}}))
     status, output, errors = cli("train", "x.yaml", "--env", "standin:nim", "--run-id", "x")
     assert status == 0
-    assert re.search(r"Nim\. Step: 400\. .* Training\. ELO: 1\d{3}\.\d{3}\.\n", output + errors)
+    assert re.search(
+        r"Nim\. Step: 400\. .* Training\. ELO: 1\d{3}\.\d{3}\. Time Left", output + errors
+    )
     assert re.search(r"Elo 1\d{3}", output)
     assert 400 in logged_scalars(RUN / "Nim")["Self-play/ELO"]
 
@@ -258,7 +263,7 @@ def test_their_file_prints_elo_and_inference_leaves_the_pool_alone(cli):
     flags = "--env", "standin:nim", "--run-id", "x", "--resume", "--inference", "--max-steps", 400
     status, output, errors = cli("train", "x.yaml", *flags)
     assert status == 0
-    assert "Not Training.\n" in output + errors
+    assert "Not Training. Time Left" in output + errors
     assert saved == {path: path.read_bytes() for path in RUN.glob("*/*.pt")}
 
 

@@ -99,6 +99,7 @@ class Algorithm(ABC):
     continuous: ClassVar[bool]  # the kinds of action that it can learn
     discrete: ClassVar[bool]
     on_policy: ClassVar[bool] = False
+    stochastic: ClassVar[bool] = False  # whether its policy can draw actions by chance
 
     def __init__(self, context: Context, settings: LearningSettings) -> None:
         self.context = context

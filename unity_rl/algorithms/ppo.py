@@ -59,7 +59,7 @@ def generalized_advantages(
 
 
 class PPO(Algorithm):
-    continuous = discrete = on_policy = True
+    continuous = discrete = on_policy = stochastic = True
     settings: OnPolicySettings
     critic: nn.Module
 

@@ -48,7 +48,7 @@ class TrainablePolicy:
 class Custom(Algorithm):
     """Runs an algorithm that a user has registered."""
 
-    continuous = discrete = on_policy = True
+    continuous = discrete = on_policy = stochastic = True
 
     @staticmethod
     def make_policy(spec: Spec, settings: CustomSettings) -> Policy:

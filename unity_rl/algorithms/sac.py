@@ -32,7 +32,7 @@ class SoftValues(NamedTuple):
 
 
 class SAC(OffPolicyAlgorithm):
-    continuous = discrete = True
+    continuous = discrete = stochastic = True
     settings: SACSettings
 
     @staticmethod

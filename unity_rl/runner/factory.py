@@ -99,9 +99,8 @@ class TrainerFactory:
         checkpoints, settings = self._checkpoints, self._settings
         for each in self._pool.specs:  # all at once, before any has saved or overwritten a thing
             self._refuse_if_unlisted(each)
-            if (
-                each not in checkpoints.stored and each not in self.trainers
-            ):  # what has begun goes on
+            is_under_way = each in checkpoints.stored or each in self.trainers
+            if not is_under_way:
                 known = [*self._pool.specs, *checkpoints.stored]
                 refuse_misspelt_behavior(
                     each, known, settings.per_behavior, self.curriculum.watched

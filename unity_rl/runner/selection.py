@@ -268,7 +268,7 @@ def _measured_actions(checkpoint: Checkpoint, earlier: Shipped | None) -> Action
 
 
 def _can_draw(checkpoint: Checkpoint) -> bool:
-    return load_policy(checkpoint).form != "deterministic"
+    return algorithm_type(checkpoint.settings.name).stochastic
 
 
 def _result_of(played: Iterable[Played], checkpoint: str, actions: ActionChoice) -> Played | None:

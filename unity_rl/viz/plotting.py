@@ -20,7 +20,6 @@ from matplotlib.ticker import EngFormatter
 
 from unity_rl.errors import InputError
 from unity_rl.files import printable, refuse_placeholder, refuse_wrong_file
-from unity_rl.settings.loading import load_settings, read_stored_config
 from unity_rl.settings.run import RunSettings
 from unity_rl.storage.events import (
     EVALUATION_TAG,
@@ -30,8 +29,9 @@ from unity_rl.storage.events import (
     Point,
     read_scalars,
 )
-from unity_rl.storage.folder import CONFIGURATION, EVENTS_PREFIX, SUMMARY, replacing
+from unity_rl.storage.folder import EVENTS_PREFIX, SUMMARY, replacing
 from unity_rl.storage.ranking import ranked
+from unity_rl.storage.run_settings import stored_settings
 from unity_rl.unity.builds import absolute_path
 
 logger = logging.getLogger(__name__)
@@ -122,9 +122,7 @@ def read_run(run: Path, against: str) -> RunCurves:
     behaviors = {name: _curves(scalars, against) for name, scalars in logged.items() if scalars}
     path, summary = absolute_path(str(run)), _summary(run)
     has_ended = summary.get("status") in ("finished", "solved")
-    try:
-        settings = load_settings(read_stored_config(run / CONFIGURATION))
-    except InputError:
+    if (settings := stored_settings(run)) is None:
         return RunCurves(path, None, None, has_ended, behaviors)
     shared = settings.model_dump_json(exclude={"seed", "run_id", "results_dir", "base_port"})
     return RunCurves(path, shared, _game(settings, summary, folders), has_ended, behaviors)

@@ -1,0 +1,48 @@
+"""The interface between the training loop and its callbacks."""
+
+import itertools
+
+import pytest
+from support import TINY, logged_scalars, train_pendulum
+
+from unity_rl import RunError
+from unity_rl.algorithms.base import Algorithm
+from unity_rl.runner.callbacks import CallbackList
+from unity_rl.runner.trainer import Callback
+
+
+@pytest.fixture
+def heard(monkeypatch):
+    """Each event that reaches a run's last callback, with its arguments."""
+    events, listener = [], Callback()
+    for name in (name for name in dir(Callback) if name.startswith("on_")):
+        setattr(listener, name, lambda *given, name=name: events.append((name, *given)))
+    monkeypatch.setattr(
+        "unity_rl.runner.loop.CallbackList", lambda *others: CallbackList(*others, listener)
+    )
+    return events
+
+
+def test_a_callback_hears_the_whole_run_and_gets_the_metrics_of_tensorboard(heard, run):
+    train_pendulum(overrides=TINY | {"log_interval": 80})
+    names = [name.removeprefix("on_") for name, _ in itertools.groupby(e[0] for e in heard)]
+    assert names == [
+        *("training_start", "behavior_start", "step", "metrics", "step", "metrics", "save"),
+        *("step", "training_end", "behavior_end"),
+    ]
+    periodic, at_the_save = (event[2] for event in heard if event[0] == "on_metrics")
+    assert (periodic.step, periodic.is_periodic, at_the_save.is_periodic) == (80, True, False)
+    logged = {tag: each[80] for tag, each in logged_scalars(run / "Pendulum-v1").items()}
+    assert "Losses/Q1 Loss" in logged
+    assert periodic.scalars == pytest.approx(logged)
+
+
+def test_callbacks_see_a_divergence_and_still_get_to_clean_up(heard, monkeypatch):
+    monkeypatch.setattr(Algorithm, "metrics", lambda _: {"Loss": float("nan")})
+    with pytest.raises(RunError, match="diverged: 'Loss'"):
+        train_pendulum(overrides=TINY | {"log_interval": 10})
+    assert [event[0] for event in heard[-3:]] == [
+        "on_metrics",
+        "on_training_end",
+        "on_behavior_end",
+    ]
