@@ -15,6 +15,7 @@ from support import read_summary, vector_spec
 
 import unity_rl
 from unity_rl.algorithms.registry import ALGORITHMS
+from unity_rl.runner.final_evaluation import FinalEvaluation, _OutOfTimeError
 from unity_rl.runner.selection import select_checkpoints
 from unity_rl.runner.trainer import BehaviorTrainer
 from unity_rl.settings.loading import load_settings
@@ -101,6 +102,23 @@ def test_the_final_evaluation_keeps_to_its_time(scene, monkeypatch):
     launches = len(scene.pools)
     shipped(final_evaluation_seconds=0, run_id="y")
     assert len(scene.pools) == launches + 1
+
+
+def test_a_shipped_policy_keeps_its_score_when_there_is_no_time_to_play_it(
+    scene, chances, final_evaluation, monkeypatch
+):
+    chances |= {0: 1.0, 2500: 0.0}  # training's returns do not show the collapse
+    assert shipped()["step"] == 2000
+    play = FinalEvaluation._play
+
+    def play_only_the_last(self, name, policies, *more):
+        if policies[name].checkpoint.steps < 2500:
+            raise _OutOfTimeError
+        return play(self, name, policies, *more)
+
+    monkeypatch.setattr(FinalEvaluation, "_play", play_only_the_last)
+    result = shipped(max_steps=2500, resume=True)
+    assert (result["step"], result["score"], score()) == (2000, 1, 1)
 
 
 def test_training_s_players_serve_when_another_cannot_be_launched(

@@ -6,7 +6,7 @@ import logging
 import statistics
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, cast
 
@@ -308,6 +308,9 @@ def _best(
             if kept:
                 others = f"the best of {len(kept)} scored {max(each.mean for each in kept):.4g}"
                 reason = f"No earlier policy was clearly better: {others}."
+        winner = next((each for each in each_at_best if each.policy.path == policy.path), None)
+        if winner and (earlier := _shipped_if_better(task, winner, paths)):
+            policy, reason = earlier, earlier.reason
     by_actions = {
         each.policy.actions: each.mean for each in results if each.policy.path == policy.path
     }
@@ -334,8 +337,31 @@ def _best(
         for each in results
     ]
     if policy.path not in paths:  # what an earlier evaluation found of it still holds
-        played += measured.played
+        played += policy.played
     return dataclasses.replace(policy, reason=reason, played=tuple(played), is_final=is_complete)
+
+
+def _shipped_if_better(task: EvalTask, best: _Result, played: Collection[Path]) -> Selection | None:
+    """The policy that an earlier launch chose keeps its score if there was no time to play it."""
+    shipped, last = task.shipped, task.last
+    path = shipped and shipped.path_in(last.path.parent)
+    if (
+        not (shipped and path)
+        or path in played
+        or shipped.last_step < Scores.of(last.checkpoint).since
+    ):
+        return None
+    for then in shipped.played:
+        is_its = (then.checkpoint, then.actions) == (path.name, shipped.actions)
+        if (
+            is_its
+            and Score(then.score, then.error).is_clearly_above(best.score)
+            and (kept := load_kept(path))
+        ):
+            kept = dataclasses.replace(kept, spec=last.checkpoint.spec)
+            reason = f"It scored {then.score:.4g} earlier, and the best one now {best.mean:.4g}."
+            return Selection(path, kept, shipped.actions, reason, last.last_step, (then,))
+    return None
 
 
 def _with_other_actions(policy: Selection) -> Selection:
