@@ -1,6 +1,7 @@
 """What users read: the progress line, and advice in the words of the command or of Python."""
 
 import re
+import sys
 
 import pytest
 from support import TINY, train_pendulum
@@ -56,6 +57,13 @@ def test_the_progress_line_has_the_time_left_the_lesson_and_elo(capsys, monkeypa
     output = capsys.readouterr().out
     assert re.search(r"Nim: step \d+ of 200, [\d:]+ left, .*, Elo \d+, lesson 0 \('Easy'\)", output)
     assert "lesson 1" in output.splitlines()[-1]
+
+
+def test_the_last_progress_line_comes_before_the_news_of_the_last_save(caplog, capsys):
+    caplog.set_level("INFO")
+    caplog.handler.setStream(sys.stdout)
+    train_pendulum()
+    assert re.search(r"step 100 of 100.*\nINFO.* Saved ", capsys.readouterr().out)
 
 
 def test_an_evaluation_is_shown_beside_the_best_so_far(caplog):

@@ -14,7 +14,7 @@ from unity_rl.errors import InputError, naming_arguments
 from unity_rl.files import user_path
 from unity_rl.onnx_export.packages import check_package_version
 from unity_rl.pools.opening import player_program
-from unity_rl.runner.context import RunContext
+from unity_rl.runner.context import RunOptions, load_demonstrations
 from unity_rl.settings.algorithms import CustomSettings
 from unity_rl.settings.loading import (
     Config,
@@ -120,10 +120,10 @@ def train(
     limit = settings.max_steps if "max_steps" in changes else None
     if ray is None and settings.ray != RaySettings():
         logger.warning("The settings under 'ray' have no effect without --ray.")
-    context = RunContext(
+    options = RunOptions(
         resume, force, inference, limit, SideChannelRouter(side_channels), progress, ray
     )
-    return run_training(settings, record, earlier, context)
+    return run_training(settings, record, earlier, options)
 
 
 @naming_arguments
@@ -233,8 +233,6 @@ def plot(
 @naming_arguments
 def check(config: Config, *, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
     """Return a config's resolved settings. Nothing is started; a missing build is a warning."""
-    from unity_rl.runner.context import load_demonstrations
-
     given = read_config(config)
     settings = load_settings(given, overrides)
     for name, is_on in (given.switches or Switches())._asdict().items():

@@ -7,7 +7,6 @@ from support import TINY, logged_scalars, train_pendulum
 
 from unity_rl import RunError
 from unity_rl.algorithms.base import Algorithm
-from unity_rl.runner.callbacks import CallbackList
 from unity_rl.runner.trainer import Callback
 
 
@@ -17,9 +16,7 @@ def heard(monkeypatch):
     events, listener = [], Callback()
     for name in (name for name in dir(Callback) if name.startswith("on_")):
         setattr(listener, name, lambda *given, name=name: events.append((name, *given)))
-    monkeypatch.setattr(
-        "unity_rl.runner.loop.CallbackList", lambda *others: CallbackList(*others, listener)
-    )
+    monkeypatch.setattr("unity_rl.runner.loop.ProgressCallback", lambda _: listener)
     return events
 
 

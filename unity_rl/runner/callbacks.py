@@ -7,7 +7,6 @@ import textwrap
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import cast
 
 import numpy as np
@@ -16,10 +15,11 @@ from tqdm.contrib.logging import logging_redirect_tqdm
 
 from unity_rl.errors import PlayerError
 from unity_rl.files import printable
-from unity_rl.pools.base import EnvPool, Workers
+from unity_rl.pools.base import EnvPool
 from unity_rl.pools.opening import open_pool
 from unity_rl.rollout.collector import Controller
 from unity_rl.rollout.transitions import Episode
+from unity_rl.runner.context import RunContext
 from unity_rl.runner.curriculum import Curriculum
 from unity_rl.runner.episodes import EpisodeRunner, beside_training, describe
 from unity_rl.runner.metrics import GROUP_RETURN_TAG, Metrics, Stopwatch
@@ -27,11 +27,10 @@ from unity_rl.runner.scores import Score
 from unity_rl.runner.trainer import BehaviorTrainer, Callback
 from unity_rl.settings.loading import to_yaml
 from unity_rl.settings.private import conceal
-from unity_rl.settings.run import RunSettings, evaluation_seed
+from unity_rl.settings.run import evaluation_seed
 from unity_rl.storage.events import EVALUATION_TAG, RETURN_TAG, SECONDS_TAG, EventLog
-from unity_rl.storage.folder import RunFolder
+from unity_rl.storage.folder import EVALUATION_LOGS, RunFolder
 from unity_rl.types import Spec
-from unity_rl.unity.side_channels import SideChannelRouter
 
 _BAR_SECONDS = 0.25
 _LINE_SECONDS = 10.0
@@ -39,42 +38,6 @@ _BAR_FORMAT = "{desc} {percentage:3.0f}%|{bar}| {n:,}/{total:,}{postfix}"
 _ENDLESS_FORMAT = "{desc} {n:,}{postfix}"
 
 logger = logging.getLogger(__name__)
-
-
-class CallbackList(Callback):
-    """Passes each event to several callbacks, in their order."""
-
-    def __init__(self, *callbacks: Callback) -> None:
-        self._callbacks = callbacks
-
-    def on_training_start(self) -> None:
-        for callback in self._callbacks:
-            callback.on_training_start()
-
-    def on_behavior_start(self, trainer: BehaviorTrainer) -> None:
-        for callback in self._callbacks:
-            callback.on_behavior_start(trainer)
-
-    def on_step(self, trainers: Mapping[str, BehaviorTrainer]) -> None:
-        for callback in self._callbacks:
-            callback.on_step(trainers)
-
-    def on_metrics(self, trainer: BehaviorTrainer, metrics: Metrics) -> None:
-        for callback in self._callbacks:
-            callback.on_metrics(trainer, metrics)
-
-    def on_save(self, trainer: BehaviorTrainer) -> None:
-        for callback in self._callbacks:
-            callback.on_save(trainer)
-
-    def on_training_end(self) -> None:
-        with contextlib.ExitStack() as stack:  # each gets to clean up, even if another fails
-            for callback in reversed(self._callbacks):
-                stack.callback(callback.on_training_end)
-
-    def on_behavior_end(self, trainer: BehaviorTrainer) -> None:
-        for callback in self._callbacks:
-            callback.on_behavior_end(trainer)
 
 
 class TensorBoardCallback(Callback):
@@ -208,24 +171,18 @@ class EvalCallback(Callback):
 
     def __init__(
         self,
-        settings: RunSettings,
-        training_pool: Workers,
-        reset_training: Callable[[], None],
-        log_folder: Path,
-        channels: SideChannelRouter,
+        context: RunContext,
         curriculum: Curriculum,
         stopwatch: Stopwatch,
-        check_stop: Callable[[], None],
+        reset_training: Callable[[], None],
     ) -> None:
-        self._settings = settings
-        self._shares_pool = settings.kind == "editor"
-        self._pool = cast(EnvPool, training_pool) if self._shares_pool else None
-        self._reset_training = reset_training
-        self._log_folder = log_folder
-        self._channels = channels
+        self._context = context
+        self._settings = context.settings
         self._curriculum = curriculum
         self._stopwatch = stopwatch
-        self._check_stop = check_stop
+        self._reset_training = reset_training
+        self._shares_pool = context.settings.kind == "editor"
+        self._pool = cast(EnvPool, context.pool) if self._shares_pool else None
         self._failed_launches = 0
 
     @property
@@ -289,7 +246,7 @@ class EvalCallback(Callback):
                     estimate = trainers[name].algorithm.estimate_values
                     if (estimates := estimate(seen.observations, seen.forbidden)) is not None:
                         values[name].append(estimates)
-            self._check_stop()
+            self._context.check_stop()
 
         played = runner.episodes()
         for name in due:
@@ -305,10 +262,11 @@ class EvalCallback(Callback):
             self._pool.close()
 
     def _open(self) -> EnvPool:
-        settings = self._settings
+        settings, context = self._settings, self._context
         episodes = max(each.evaluation.episodes for each in settings.every_behavior)
         settings = beside_training(settings, episodes, evaluation_seed(settings.seed))
-        return open_pool(settings, self._log_folder, self._check_stop, channels=self._channels)
+        logs = context.folder.path / EVALUATION_LOGS
+        return open_pool(settings, logs, context.check_stop, channels=context.options.channels)
 
 
 def _record(trainer: BehaviorTrainer, episodes: list[Episode], value: float | None) -> None:

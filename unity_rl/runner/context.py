@@ -1,4 +1,4 @@
-"""What a command has beside its settings: its flags, its recordings and its check for Ctrl+C."""
+"""What the parts of a run share: its flags, its pool, its recordings and its check for Ctrl+C."""
 
 import contextlib
 import logging
@@ -6,16 +6,17 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from types import FrameType
 from typing import Any, NamedTuple
 
 from unity_rl.errors import StoppedError
 from unity_rl.files import user_path
-from unity_rl.pools.base import EnvPool
+from unity_rl.pools.base import EnvPool, Workers
 from unity_rl.pools.opening import temporary_pool
 from unity_rl.rollout.demonstrations import Recordings
 from unity_rl.settings.run import EnvSettings, RunSettings
+from unity_rl.storage.folder import RunFolder
 from unity_rl.unity.demonstrations import names_recordings
 from unity_rl.unity.side_channels import SideChannelRouter
 
@@ -25,7 +26,9 @@ _HANG_SECONDS = 3.0
 logger = logging.getLogger(__name__)
 
 
-class RunContext(NamedTuple):
+class RunOptions(NamedTuple):
+    """The arguments of ``train`` that are not settings, and so are not stored."""
+
     resume: bool
     force: bool
     inference: bool
@@ -33,6 +36,17 @@ class RunContext(NamedTuple):
     channels: SideChannelRouter
     show_progress: bool
     ray: str | None  # a cluster's address
+
+
+class RunContext(NamedTuple):
+    settings: RunSettings
+    options: RunOptions
+    pool: Workers
+    folder: RunFolder  # which is claimed
+    settings_files: Mapping[str, str]  # their text, by path in the run
+    recordings: Recordings
+    game: str | None  # the fingerprint that tells one build from another
+    check_stop: Callable[[], None]
 
 
 @contextlib.contextmanager

@@ -6,13 +6,12 @@ import itertools
 import json
 import logging
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from unity_rl.errors import InputError, RunError
 from unity_rl.onnx_export.packages import unknown_package_note
-from unity_rl.pools.base import Workers
 from unity_rl.pools.opening import temporary_pool
 from unity_rl.runner.context import RunContext
 from unity_rl.runner.curriculum import Curriculum
@@ -32,7 +31,6 @@ from unity_rl.runner.selection import (
 )
 from unity_rl.runner.trainer import BehaviorTrainer
 from unity_rl.settings.loading import load_settings
-from unity_rl.settings.run import RunSettings
 from unity_rl.storage.checkpoints import Checkpoint, serialize
 from unity_rl.storage.folder import is_folder_of, model_path, safe_name, write_bytes
 from unity_rl.storage.ranking import (
@@ -52,26 +50,15 @@ logger = logging.getLogger(__name__)
 class Exporter:
     """Chooses each behaviour's policy at the end of training, and writes its model."""
 
-    def __init__(
-        self,
-        settings: RunSettings,
-        pool: Workers,
-        run: Path,
-        check_stop: Callable[[], None],
-        context: RunContext,
-    ) -> None:
+    def __init__(self, context: RunContext, curriculum: Curriculum) -> None:
         self.models: dict[str, str] = {}
         self.summaries: dict[str, dict[str, Any]] = {}
-        self._settings = settings
-        self._pool = pool
-        self._run = run
-        self._check_stop = check_stop
         self._context = context
+        self._curriculum = curriculum
+        self._run = context.folder.path
         self._started = time.monotonic()
 
-    def export(
-        self, trainers: Mapping[Path, BehaviorTrainer], curriculum: Curriculum, may_play: bool
-    ) -> None:
+    def export(self, trainers: Mapping[Path, BehaviorTrainer], may_play: bool) -> None:
         """``trainers`` are by folder. Raises ``RunError`` if one of them is left with no model."""
         self.models, self.summaries = {}, {}
         chosen, unchanged, tasks, users_models = {}, {}, {}, {}
@@ -84,7 +71,7 @@ class Exporter:
             if trainer.steps == trainer.first_step:
                 users_models[trainer.name] = _users_model(path, checkpoint, shipped, trainer)
             name, checkpoint = trainer.name, dataclasses.replace(checkpoint, spec=trainer.spec)
-            if _choice_stands(path, checkpoint, shipped, trainer, curriculum):
+            if self._choice_stands(path, checkpoint, shipped, trainer):
                 chosen[name] = unchanged[name] = select_best(path, checkpoint, shipped)
             else:
                 chosen[name] = select_by_scores(path, checkpoint, shipped)
@@ -92,9 +79,9 @@ class Exporter:
                     chosen[name] = chosen[name].acting("deterministic")
             if not (chosen[name].is_final or trainer.opponents):
                 last = dataclasses.replace(chosen[name], path=path, checkpoint=checkpoint)
-                teams = set(self._pool.teams.get(name, {}).values())
+                teams = set(self._context.pool.teams.get(name, {}).values())
                 tasks[name] = EvalTask(last, shipped, final_episode_limit(trainer), len(teams) > 1)
-        if may_play and tasks and (evaluation := self._final_evaluation(curriculum)):
+        if may_play and tasks and (evaluation := self._final_evaluation()):
             try:
                 chosen = evaluation.choose(chosen, tasks)
             finally:
@@ -103,7 +90,7 @@ class Exporter:
         failures = []
         for name, selection in chosen.items():
             try:
-                self._ship(selection, unchanged.get(name), users_models.get(name), curriculum)
+                self._ship(selection, unchanged.get(name), users_models.get(name))
             except Exception as error:
                 failures.append(f"'{name}' is saved, but it was not exported. {error}")
                 if not isinstance(error, InputError):  # which says what to do
@@ -113,29 +100,37 @@ class Exporter:
         if failures:
             raise RunError("\n".join(failures))
 
-    def _final_evaluation(self, curriculum: Curriculum) -> FinalEvaluation | None:
-        seconds = time.monotonic() - self._started
+    def _choice_stands(
+        self, path: Path, latest: Checkpoint, shipped: Shipped | None, trainer: BehaviorTrainer
+    ) -> bool:
+        """Whether nothing has changed since an earlier launch chose."""
+        if not (is_current(shipped, latest.steps) and shipped.path_in(path.parent)):
+            return False
+        then = shipped.spec, shipped.curriculum["values"]
+        now = latest.spec.to_dict(), self._curriculum.state_dict()["values"]
+        return then == now and trainer.scores.since <= latest.steps
+
+    def _final_evaluation(self) -> FinalEvaluation | None:
+        context, seconds = self._context, time.monotonic() - self._started
         return make_final_evaluation(
-            self._settings,
-            self._context,
-            self._pool,
-            curriculum,
+            context.settings,
+            context.options,
+            context.pool,
+            self._curriculum,
             self._run,
             seconds,
-            self._check_stop,
+            context.check_stop,
         )
 
     def _ship(
-        self,
-        selection: Selection,
-        earlier: Selection | None,
-        users_model: Path | None,
-        curriculum: Curriculum,
+        self, selection: Selection, earlier: Selection | None, users_model: Path | None
     ) -> None:
         name, model = selection.checkpoint.behavior, model_path(selection.path.parent)
         keeps_model = bool(users_model) and not _is_model_of(model, selection)
         if selection is not earlier or not model.is_file():
-            _record_and_export(selection, self._run, curriculum.state_dict(), keeps_model)
+            _record_choice(selection, self._curriculum.state_dict())
+            if not keeps_model:
+                _export_policy(selection, self._run, model)
         self.models[name] = str(model)
         if keeps_model:
             logger.info("Nothing was trained, so %s stays as the export command wrote it.", model)
@@ -180,11 +175,8 @@ def run_export(
     return models
 
 
-def _record_and_export(
-    selection: Selection, run: Path, curriculum: dict[str, Any], keeps_model: bool
-) -> None:
-    """Record a run's choice of policy, and write its model unless the user's own is to stay."""
-    checkpoint, folder = selection.checkpoint, selection.path.parent
+def _record_choice(selection: Selection, curriculum: dict[str, Any]) -> None:
+    checkpoint = selection.checkpoint
     is_last = checkpoint.steps == selection.last_step
     logger.info(
         "For its model, '%s' uses %s, with %s actions. %s",
@@ -203,9 +195,7 @@ def _record_and_export(
         played=list(selection.played),
         is_final=selection.is_final,
     )
-    write_shipped(folder, record)
-    if not keeps_model:
-        _export_policy(selection, run, model_path(folder))
+    write_shipped(selection.path.parent, record)
 
 
 def _is_model_of(path: Path, selection: Selection) -> bool:
@@ -342,6 +332,7 @@ def _save_again_if_gone(trainer: BehaviorTrainer, selection: Selection | None) -
     """The run's folder can be moved or deleted while the final evaluation plays."""
     if not trainer.saver.is_on_disk(trainer.last_saved):
         trainer.save_last()
+        logger.info("Saved %s", trainer.last_saved)
     if selection and not selection.path.exists():
         write_bytes(selection.path, serialize(selection.checkpoint))
 
@@ -352,18 +343,3 @@ def _retire_model(model: Path) -> str:
         return f"The model of an earlier export is now named {_set_model_aside(model).name}."
     except OSError:
         return f"{model} is still the model of an earlier export."
-
-
-def _choice_stands(
-    path: Path,
-    latest: Checkpoint,
-    shipped: Shipped | None,
-    trainer: BehaviorTrainer,
-    curriculum: Curriculum,
-) -> bool:
-    """Whether nothing has changed since an earlier launch chose."""
-    if not (is_current(shipped, latest.steps) and shipped.path_in(path.parent)):
-        return False
-    then = shipped.spec, shipped.curriculum["values"]
-    now = latest.spec.to_dict(), curriculum.state_dict()["values"]
-    return then == now and trainer.scores.since <= latest.steps

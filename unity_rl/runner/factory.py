@@ -5,7 +5,7 @@ It starts afresh, resumes from its own last checkpoint, or takes the weights of 
 
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +18,9 @@ from unity_rl.algorithms.registry import choose_algorithm
 from unity_rl.buffers.capacity import MemoryBudget
 from unity_rl.errors import InputError
 from unity_rl.onnx_export.packages import unsupported
-from unity_rl.pools.base import Workers
-from unity_rl.rollout.demonstrations import Recordings
 from unity_rl.runner import hardware
 from unity_rl.runner.context import RunContext
 from unity_rl.runner.curriculum import Curriculum
-from unity_rl.runner.hardware import choose_tape
 from unity_rl.runner.selection import load_latest, select_checkpoints
 from unity_rl.runner.trainer import BehaviorTrainer, Callback, InferenceRunner, summarize_stored
 from unity_rl.settings.algorithms import LearningSettings, OffPolicySettings, WarmupSettings
@@ -61,42 +58,30 @@ logger = logging.getLogger(__name__)
 
 
 class TrainerFactory:
-    def __init__(
-        self,
-        settings: RunSettings,
-        pool: Workers,
-        folder: RunFolder,
-        device: torch.device,
-        settings_files: Mapping[str, str],
-        context: RunContext,
-        recordings: Recordings,
-        game: str | None,
-    ) -> None:
-        """The folder must be claimed. Checkpoints that cannot be used are refused here."""
+    def __init__(self, context: RunContext, device: torch.device) -> None:
+        """Checkpoints that cannot be used are refused here."""
+        settings, folder = context.settings, context.folder
         self.trainers: dict[str, BehaviorTrainer] = {}
         self.curriculum = Curriculum(settings.environment_parameters)
-        self._game = game
-        self._budget = MemoryBudget(settings.per_behavior, settings.mlagents_logs)
         self._context = context
-        self._recordings = recordings
         self._settings = settings
-        self._pool = pool
-        self._folder = folder
+        self._pool = context.pool
+        self._is_inference = context.options.inference
         self._device = device
-        self._settings_files = settings_files
+        self._budget = MemoryBudget(settings.per_behavior, settings.mlagents_logs)
         self._most_threads = hardware.thread_limit()
         self._checkpoints = InitialCheckpoints(settings, folder)
         self.curriculum.load(each.curriculum for each in self.to_resume.values())
         if not folder.holds_earlier_run:
-            folder.begin(settings_files)
+            folder.begin(context.settings_files)
 
     @property
     def to_resume(self) -> Mapping[str, Checkpoint]:
         """Of the resumed behaviours that have yet to appear."""
         return self._checkpoints.stored
 
-    def add(self, name: str, spec: Spec, callback: Callback) -> BehaviorTrainer:
-        checkpoints, settings = self._checkpoints, self._settings
+    def add(self, name: str, spec: Spec, callbacks: Sequence[Callback]) -> BehaviorTrainer:
+        checkpoints, settings, folder = self._checkpoints, self._settings, self._context.folder
         for each in self._pool.specs:  # all at once, before any has saved or overwritten a thing
             self._refuse_if_unlisted(each)
             is_under_way = each in checkpoints.stored or each in self.trainers
@@ -112,7 +97,7 @@ class TrainerFactory:
             checkpoints.resumed(name, spec) or checkpoints.warm_start(name, spec) or (None, spec)
         )
         resumed = checkpoints.stored.get(name)
-        if settings.renamed_sensors and not (source or self._folder.resumed):
+        if settings.renamed_sensors and not (source or folder.resumed):
             logger.warning(
                 "'renamed_sensors' has no effect on '%s': it has no earlier weights.", name
             )
@@ -120,25 +105,33 @@ class TrainerFactory:
         if source and not resumed:
             algorithm.load_weights(source.algorithm)
 
-        only_plays = self._context.inference and self._folder.resumed
-        if self._folder.holds_earlier_run and not only_plays:  # and only once a run can go ahead
-            spared = () if self._folder.resumed else copied_folders(self._folder.path)
-            self._folder.begin(self._settings_files, spared, checkpoints.source_paths)
-        if self._context.inference and resumed:
+        only_plays = self._is_inference and folder.resumed
+        if folder.holds_earlier_run and not only_plays:  # and only once a run can go ahead
+            spared = () if folder.resumed else copied_folders(folder.path)
+            folder.begin(self._context.settings_files, spared, checkpoints.source_paths)
+        if self._is_inference and resumed:
             source = checkpoints.shipped(name)
         path = checkpoints.commit(name) if resumed else None
-        if self._context.inference:
-            return self._add_inference(name, algorithm, source, callback)
-        trainer = BehaviorTrainer(
+        if self._is_inference:
+            if source:
+                algorithm.load_weights(source.algorithm)
+            else:
+                logger.warning("'%s' plays untrained. Add --resume or --initialize-from.", name)
+            runner = self.trainers[name] = InferenceRunner(
+                name, algorithm, settings, folder, curriculum=self.curriculum, callbacks=callbacks
+            )
+            runner.max_steps = self._context.options.inference_steps
+            return runner
+        trainer = self.trainers[name] = BehaviorTrainer(
             name,
             algorithm,
             settings,
-            self._folder,
+            folder,
             resumed,
             resumed_path=path,
             curriculum=self.curriculum,
-            game=self._game,
-            callback=callback,
+            game=self._context.game,
+            callbacks=callbacks,
         )
         if reason := unsupported(spec, algorithm.policy.memory is not None):
             logger.warning("'%s' will train, but it cannot be exported as it is. %s", name, reason)
@@ -150,7 +143,6 @@ class TrainerFactory:
                 "evaluation.patience, whichever ended it.",
                 *(name, f"{trainer.steps:,}"),
             )
-        self.trainers[name] = trainer
         return trainer
 
     @property
@@ -195,25 +187,6 @@ class TrainerFactory:
             "(in our format, set listed_behaviors_only to false)."
         )
 
-    def _add_inference(
-        self, name: str, algorithm: Algorithm, source: Checkpoint | None, callback: Callback
-    ) -> BehaviorTrainer:
-        if source:
-            algorithm.load_weights(source.algorithm)
-        else:
-            logger.warning("'%s' plays untrained. Add --resume or --initialize-from.", name)
-        runner = InferenceRunner(
-            name,
-            algorithm,
-            self._settings,
-            self._folder,
-            curriculum=self.curriculum,
-            callback=callback,
-        )
-        runner.max_steps = self._context.inference_steps
-        self.trainers[name] = runner
-        return runner
-
     def _make_algorithm(self, name: str, spec: Spec) -> Algorithm:
         settings = self._settings
         own = settings.for_behavior(name)
@@ -227,19 +200,18 @@ class TrainerFactory:
         algorithm_type = choose_algorithm(own.algorithm.name, name, spec)
         seeds = np.random.SeedSequence([settings.seed or 0, len(self.trainers)]).generate_state(3)
         replay_seed, warmup_seed, noise_seed = seeds.tolist()
-        tape = choose_tape(settings, name, spec, self._device)
         algorithm_context = Context(
             *(spec, self._device, own.max_steps),
             replay_seed=replay_seed,
             warmup_seed=warmup_seed,
             noise_seed=noise_seed,
-            budget=None if self._context.inference else self._budget,
+            budget=None if self._is_inference else self._budget,
             mlagents_logs=settings.mlagents_logs,
-            tape=tape,
-            recordings=self._recordings,
+            tape=hardware.choose_tape(settings, name, spec, self._device),
+            recordings=self._context.recordings,
             behavior=name,
         )
-        needed = _for_playing(own.algorithm) if self._context.inference else own.algorithm
+        needed = _for_playing(own.algorithm) if self._is_inference else own.algorithm
         algorithm = algorithm_type(algorithm_context, needed)
         warn_of_unused_in_scene(settings, name, spec)
         if settings.threads is None:
@@ -248,7 +220,7 @@ class TrainerFactory:
                 hardware.usable_cores(), self._pool.process_count, work
             )
             torch.set_num_threads(max(min(wanted, self._most_threads), torch.get_num_threads()))
-        if self._context.inference:
+        if self._is_inference:
             logger.info("Playing '%s' without learning: %s.", name, spec)
             return algorithm
         threads = torch.get_num_threads()

@@ -15,7 +15,7 @@ from unity_rl.pools.base import EnvPool, Workers
 from unity_rl.pools.opening import open_pool
 from unity_rl.rollout.collector import Controller
 from unity_rl.rollout.transitions import Episode, group_returns
-from unity_rl.runner.context import RunContext
+from unity_rl.runner.context import RunOptions
 from unity_rl.runner.curriculum import Curriculum
 from unity_rl.runner.episodes import EpisodeRunner, beside_training
 from unity_rl.runner.scores import Score, Scores
@@ -202,7 +202,7 @@ class FinalEvaluation:
 
 def make_final_evaluation(
     settings: RunSettings,
-    context: RunContext,
+    context: RunOptions,
     workers: Workers,
     curriculum: Curriculum,
     run: Path,

@@ -16,7 +16,7 @@ from unity_rl.errors import InputError, RunError, StoppedError, is_out_of_memory
 from unity_rl.pools.base import Workers
 from unity_rl.pools.opening import game_fingerprint, open_pool
 from unity_rl.rollout.demonstrations import Recordings
-from unity_rl.runner.context import RunContext, deferred_signals, load_demonstrations
+from unity_rl.runner.context import RunContext, RunOptions, deferred_signals, load_demonstrations
 from unity_rl.settings.loading import load_settings
 from unity_rl.settings.private import is_concealed
 from unity_rl.settings.resuming import Record, log_changes
@@ -39,18 +39,18 @@ logger = logging.getLogger(__name__)
 
 
 def run_training(
-    settings: RunSettings, record: Record, earlier: RunSettings | None, context: RunContext
+    settings: RunSettings, record: Record, earlier: RunSettings | None, options: RunOptions
 ) -> dict[str, Any]:
     """``earlier`` are the settings that a resumed run had."""
-    started, resume = time.monotonic(), context.resume
+    started, resume = time.monotonic(), options.resume
     settings = _made_repeatable(settings)
     # Of several behaviours that a config lists, the scene may lack the one whose file is missing.
     may_be_missing = len(settings.per_behavior) > 1
     recordings = (
-        Recordings() if context.inference else load_demonstrations(settings, may_be_missing)
+        Recordings() if options.inference else load_demonstrations(settings, may_be_missing)
     )
     folder = RunFolder(Path(settings.results_dir, str(settings.run_id)), resume)
-    if context.inference and not resume and holds_checkpoints(folder.path):
+    if options.inference and not resume and holds_checkpoints(folder.path):
         raise InputError(
             f"{folder.path} holds a trained run, which inference never overwrites. Add --resume "
             "to play it, or choose another --run-id."
@@ -60,21 +60,21 @@ def run_training(
 
     with contextlib.ExitStack() as stack:
         check_stop = stack.enter_context(deferred_signals())
-        playing = settings.without_self_play() if context.inference else settings
+        playing = settings.without_self_play() if options.inference else settings
         place = _with_new_episodes(playing, folder), folder.logs, check_stop
         pool: Workers
-        if context.ray is None:
+        if options.ray is None:
             pool = open_pool(
-                *place, wait_for_play=settings.wait_for_play, channels=context.channels
+                *place, wait_for_play=settings.wait_for_play, channels=options.channels
             )
             stack.callback(pool.close)
         else:
-            pool = stack.enter_context(open_actor_group(context.ray, *place, context.channels))
+            pool = stack.enter_context(open_actor_group(options.ray, *place, options.channels))
         if settings.device not in ("auto", "cpu"):  # refused before there is a folder
             from unity_rl.runner.hardware import choose_device
 
             choose_device(settings.device)
-        stack.enter_context(folder.claim(context.force))
+        stack.enter_context(folder.claim(options.force))
         stack.callback(pool.close)  # the players write to the folder until they are gone
         # Torch and a Unity player each take seconds to load, so they do that side by side, unless
         # there are checkpoints that may yet be refused.
@@ -87,12 +87,11 @@ def run_training(
         from unity_rl.runner.metrics import Stopwatch, describe_time
 
         files, game = settings_files(settings, record), game_fingerprint(playing)
+        context = RunContext(playing, options, pool, folder, files, recordings, game, check_stop)
         stopwatch, runner, status = Stopwatch(), None, "failed"
         try:
             check_stop()
-            runner = Runner(
-                playing, pool, folder, files, check_stop, context, recordings, game, stopwatch
-            )
+            runner = Runner(context, stopwatch)
             status = runner.run()
         except (StoppedError, KeyboardInterrupt) as stop:
             logger.info("%s", str(stop) or "Interrupted.")
@@ -120,7 +119,7 @@ def run_training(
             } | (runner.summary() if runner else {})
             _write_summary(summary, folder)
     if stopwatch.seconds["policy"]:  # there was more than one round of decisions
-        logger.info("%s", describe_time(stopwatch.seconds, settings, bool(context.ray)))
+        logger.info("%s", describe_time(stopwatch.seconds, settings, bool(options.ray)))
     return summary
 
 

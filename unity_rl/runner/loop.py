@@ -4,7 +4,6 @@ import contextlib
 import logging
 import sys
 import traceback
-from collections.abc import Callable, Mapping
 from typing import Any, cast
 
 from unity_rl.errors import (
@@ -15,7 +14,7 @@ from unity_rl.errors import (
     StoppedError,
     is_out_of_memory,
 )
-from unity_rl.pools.base import EnvPool, Workers
+from unity_rl.pools.base import EnvPool
 from unity_rl.rollout.collector import (
     Collector,
     Controller,
@@ -23,10 +22,8 @@ from unity_rl.rollout.collector import (
     TeamSplitter,
     behavior_of,
 )
-from unity_rl.rollout.demonstrations import Recordings
 from unity_rl.runner import hardware
 from unity_rl.runner.callbacks import (
-    CallbackList,
     EvalCallback,
     MLAgentsProgressCallback,
     ProgressCallback,
@@ -39,41 +36,26 @@ from unity_rl.runner.factory import TrainerFactory
 from unity_rl.runner.metrics import Stopwatch
 from unity_rl.runner.self_play import SelfPlay
 from unity_rl.runner.trainer import BehaviorTrainer, Callback
-from unity_rl.settings.run import RunSettings
-from unity_rl.storage.folder import EVALUATION_LOGS, RunFolder
 from unity_rl.types import Spec
 
 logger = logging.getLogger(__name__)
 
 
 class Runner:
-    def __init__(
-        self,
-        settings: RunSettings,
-        pool: Workers,
-        folder: RunFolder,
-        settings_files: Mapping[str, str],
-        check_stop: Callable[[], None],
-        context: RunContext,
-        recordings: Recordings,
-        game: str | None,
-        stopwatch: Stopwatch,
-    ) -> None:
+    def __init__(self, context: RunContext, stopwatch: Stopwatch) -> None:
+        settings, pool = context.settings, context.pool
+        self._context = context
         self._settings = settings
         self._pool = pool
-        self._folder = folder
-        self._check_stop = check_stop
-        self._context = context
         self._stopwatch = stopwatch
         self._has_finished = False
         self._unmet: list[str] = []  # a sentence on each goal that the run fell short of
+        self._just_saved: list[BehaviorTrainer] = []
         self._device = hardware.choose_device(settings.device)
-        self._exporter = Exporter(settings, pool, folder.path, check_stop, context)
-        self._factory = TrainerFactory(
-            settings, pool, folder, self._device, settings_files, context, recordings, game
-        )
+        self._factory = TrainerFactory(context, self._device)
         self._trainers = self._factory.trainers
         self._curriculum = self._factory.curriculum
+        self._exporter = Exporter(context, self._curriculum)
 
         self._splitter: TeamSplitter | None = None
         self._self_play: SelfPlay | None = None
@@ -83,17 +65,13 @@ class Runner:
                 self._splitter, pool, self._trainers, settings.noise_free_index
             )
             self._self_play.load(each.self_play for each in self._factory.to_resume.values())
-        self._collector = self._make_collector(self._splitter)
+        self._collector = self._make_collector()
 
-        logs, curriculum = folder.path / EVALUATION_LOGS, self._curriculum
-        self._evaluation = EvalCallback(
-            settings, pool, self._reset, logs, context.channels, curriculum, stopwatch, check_stop
-        )
-        callbacks: list[Callback] = [TensorBoardCallback(folder), self._evaluation]
-        if context.show_progress and sys.stdout is not None:
+        self._evaluation = EvalCallback(context, self._curriculum, stopwatch, self._reset)
+        self._callbacks: list[Callback] = [TensorBoardCallback(context.folder), self._evaluation]
+        if context.options.show_progress and sys.stdout is not None:
             progress = MLAgentsProgressCallback if settings.mlagents_logs else ProgressCallback
-            callbacks.append(progress(curriculum))
-        self._callback = CallbackList(*callbacks)
+            self._callbacks.append(progress(self._curriculum))
 
     def run(self) -> str:
         """Train, then save and export however that ends. Returns ``solved`` or ``finished``."""
@@ -104,9 +82,11 @@ class Runner:
             contextlib.ExitStack() as self._at_exit,  # runs last to first, whatever fails
         ):
             self._at_exit.push(self._export_at_exit)
-            self._at_exit.callback(self._callback.on_training_end)
+            for callback in reversed(self._callbacks):
+                self._at_exit.callback(callback.on_training_end)
             self._at_exit.callback(self._factory.warn_of_absent_behaviors)
-            self._callback.on_training_start()
+            for callback in self._callbacks:
+                callback.on_training_start()
             self._pool.set_parameters(self._curriculum.samplers)
             self._collector.reset()
             while True:
@@ -133,9 +113,9 @@ class Runner:
             },
         }
 
-    def _make_collector(self, splitter: TeamSplitter | None) -> ExperienceSource:
-        settings = self._settings
-        if self._context.ray is None:
+    def _make_collector(self) -> ExperienceSource:
+        settings, splitter = self._settings, self._splitter
+        if self._context.options.ray is None:
             pool, limit = cast(EnvPool, self._pool), settings.max_episode_steps
             return Collector(pool, self._add_behavior, limit, settings.noise_free_index, splitter)
         from unity_rl.distributed.actor_group import ActorGroup
@@ -181,8 +161,9 @@ class Runner:
                     and self._splitter.is_opponent_only(name)
                 ):
                     trainer.forgo_outcomes()  # under Ray, its last steps can come after its turn
-            self._callback.on_step(trainers)
-            if self._curriculum.watched and not self._context.inference:
+            for callback in self._callbacks:
+                callback.on_step(trainers)
+            if self._curriculum.watched and not self._context.options.inference:
                 self._follow_curriculum()
 
             present = [trainer for name, trainer in trainers.items() if name in presence]
@@ -201,7 +182,7 @@ class Runner:
                         "for it.",
                         *(name, f"{presence.patience:,}"),
                     )
-            self._check_stop()
+            self._context.check_stop()
 
     def _follow_curriculum(self) -> None:
         learning = [each for each in self._trainers.values() if each.progress < 1]
@@ -220,7 +201,7 @@ class Runner:
             trainer.forgo_outcomes()
 
     def _report_unmet_goals(self, present: list[BehaviorTrainer]) -> None:
-        if self._context.inference:
+        if self._context.options.inference:
             return
         for name, trainer in self._trainers.items():
             if trainer not in present and not (trainer.solved or trainer.finished):
@@ -255,8 +236,9 @@ class Runner:
         )
 
     def _add_trainer(self, name: str, spec: Spec) -> BehaviorTrainer:
-        trainer = self._factory.add(name, spec, self._callback)
-        self._callback.on_behavior_start(trainer)
+        trainer = self._factory.add(name, spec, self._callbacks)
+        for callback in self._callbacks:
+            callback.on_behavior_start(trainer)
         self._after_export.callback(trainer.close)
 
         @self._at_exit.push
@@ -273,8 +255,10 @@ class Runner:
     def _save(self, trainer: BehaviorTrainer) -> None:
         """A run that is cut short before it has learned a thing does not replace an earlier one."""
         has_learned = any(each.has_learned for each in self._trainers.values())
-        if trainer.learns and (has_learned or self._has_finished or not self._folder.is_replacing):
+        may_save = has_learned or self._has_finished or not self._context.folder.is_replacing
+        if trainer.learns and may_save:
             trainer.save_last()
+            self._just_saved.append(trainer)
 
     def _export_at_exit(self, _: object, error: BaseException | None, __: object) -> None:
         try:
@@ -285,12 +269,10 @@ class Runner:
             logger.warning("%s", failure)  # the first failure is the one to report
 
     def _export(self) -> None:
-        if self._folder.is_replacing:
+        while self._just_saved:  # said only now, so that it follows the last progress line
+            logger.info("Saved %s", self._just_saved.pop(0).last_saved)
+        if self._context.folder.is_replacing:
             logger.info("This run has saved nothing, so the earlier one in its folder stays.")
-            return
-        folders = {
-            self._folder.behavior_path(name): each
-            for name, each in self._trainers.items()
-            if each.learns
-        }
-        self._exporter.export(folders, self._curriculum, may_play=self._has_finished)
+        else:
+            learning = {each.folder: each for each in self._trainers.values() if each.learns}
+            self._exporter.export(learning, may_play=self._has_finished)

@@ -9,7 +9,7 @@ import dataclasses
 import logging
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -73,7 +73,7 @@ class BehaviorTrainer:
         resumed_path: Path | None = None,
         curriculum: Curriculum | None = None,
         game: str | None = None,
-        callback: Callback | None = None,
+        callbacks: Sequence[Callback] = (),
     ) -> None:
         """``game`` is the fingerprint that tells one build from another."""
         self.name = name
@@ -95,7 +95,7 @@ class BehaviorTrainer:
         self._run = run
         self._curriculum = curriculum or Curriculum({})
         self._game = game
-        self._callback = callback or Callback()
+        self._callbacks = callbacks
         self._last_saved = resumed_path
         self._evaluated_at: int | None = None
         self._has_logged = False
@@ -163,10 +163,8 @@ class BehaviorTrainer:
     @property
     def solved(self) -> bool:
         """Only the last lesson is the task."""
-        target, evaluation_target = (
-            self.settings.target_return,
-            self.settings.evaluation.target_return,
-        )
+        target = self.settings.target_return
+        evaluation_target = self.settings.evaluation.target_return
         if (target is None and evaluation_target is None) or self._curriculum.pending:
             return False
         if evaluation_target is not None and self.scores.evaluations[-1:] >= [evaluation_target]:
@@ -296,7 +294,6 @@ class BehaviorTrainer:
             self.saver.wait()
         if not self.saver.is_on_disk(self.last_saved):
             raise self.saver.rescue()
-        logger.info("Saved %s", self.last_saved)
 
     def record_evaluation(self, score: Score | None, scalars: Mapping[str, float] = {}) -> None:
         """There is no score if no episode finished."""
@@ -338,7 +335,8 @@ class BehaviorTrainer:
         self._saved_steps, self._was_interim = self.steps, is_interim
         if self.opponents:
             self.opponents.has_unsaved_games = False
-        self._callback.on_save(self)
+        for callback in self._callbacks:
+            callback.on_save(self)
         return self._last_saved
 
     def close(self) -> None:
@@ -348,7 +346,8 @@ class BehaviorTrainer:
         if not self._has_logged and self.steps < self.settings.log_interval:
             with contextlib.suppress(DivergedError):  # it is too late to stop for that
                 self._log()
-        self._callback.on_behavior_end(self)
+        for callback in self._callbacks:
+            callback.on_behavior_end(self)
 
     def summary(self) -> dict[str, Any]:
         return _summarize(self.steps, self.algorithm.updates, self.episodes, self.scores, self.elo)
@@ -372,7 +371,9 @@ class BehaviorTrainer:
             scalars["Self-play/ELO"] = self.opponents.elo
         scalars |= {**learning, **more, SECONDS_TAG: self._seconds}
         self._has_logged = True
-        self._callback.on_metrics(self, self.metrics.take(step, scalars, is_periodic))
+        metrics = self.metrics.take(step, scalars, is_periodic)
+        for callback in self._callbacks:
+            callback.on_metrics(self, metrics)
         for tag, value in learning.items():
             if not math.isfinite(value):
                 raise DivergedError(self.name, f"'{tag}' is {value}")
@@ -383,10 +384,8 @@ class BehaviorTrainer:
     def _add_episodes(self, experience: Experience) -> None:
         if not (experience.episodes or experience.scored):
             return
-        finished, scored = (
-            self._split_noise_free(experience.episodes),
-            self._split_noise_free(experience.scored),
-        )
+        finished = self._split_noise_free(experience.episodes)
+        scored = self._split_noise_free(experience.scored)
         self.episodes += len(finished[0])
         was_cut = self.episode_limit
         self.scores.add(*scored, self.steps)
