@@ -1,16 +1,17 @@
 """Paths, text and files as users give them."""
 
 import contextlib
-import math
 import os
 import re
 from pathlib import Path
 
-import charset_normalizer
+from bs4 import UnicodeDammit
 
 from unity_rl.errors import InputError
 
-_ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # the last is what older Windows programs save
+# Without a byte order mark, the first that fits. Older Windows programs save the second, and older
+# Mac programs the last. Any bytes fit that one, so nothing is ever guessed.
+_ENCODINGS = ["utf-8", "cp1252", "mac-roman"]
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
@@ -51,10 +52,7 @@ def printable(text: str) -> str:
 
 def decode(content: bytes) -> str:
     """A text file, in whichever encoding an editor or a spreadsheet saved it."""
-    # The first encoding that fits wins. The library's own ranking garbles short UTF-8 files.
-    fits = charset_normalizer.from_bytes(content, threshold=math.inf, cp_isolation=_ENCODINGS)
-    text = min(fits, key=lambda fit: _ENCODINGS.index(fit.encoding), default=None)
-    return (content.decode("cp1252", "replace") if text is None else str(text)).rstrip("\x1a")
+    return str(UnicodeDammit(content, user_encodings=_ENCODINGS).unicode_markup).rstrip("\x1a")
 
 
 def refuse_wrong_file(path: Path, wanted: str) -> None:
