@@ -186,7 +186,7 @@ def test_signals_go_on_from_a_checkpoint_unless_their_networks_changed(caplog):
             {"rnd": {"strength": 0}},
             "'algorithm.rnd' has no effect: it applies only when its strength is above 0",
         ),
-        ({"reward_scale": 0}, "something to learn from"),
+        ({"reward_scale": 0}, "This run will learn nothing, because algorithm.reward_scale is 0"),
     ],
 )
 def test_settings_that_leave_nothing_to_learn_are_pointed_out(algorithm, warning, caplog):

@@ -226,6 +226,31 @@ def test_a_setting_without_effect_is_warned_of(preset, key, value, caplog):
 
 
 @pytest.mark.parametrize(
+    ("config", "steps", "key"),
+    [
+        ("ppo", 2048, "algorithm.rollout_size"),
+        ({"algorithm": {"name": "sac"}}, 1000, "algorithm.warmup.steps"),
+        ({"behaviors": {"A": {}}}, 10_240, "hyperparameters.buffer_size"),
+    ],
+)
+def test_a_run_too_short_to_learn_is_warned_of_once(config, steps, key, caplog):
+    unity_rl.check(config, overrides={"max_steps": steps + 1})
+    assert not caplog.text
+    unity_rl.check(config, overrides={"max_steps": 500})
+    assert caplog.messages == [
+        "This run will learn nothing, because the run ends at 500 steps, and learning begins only "
+        f"after {steps:,}. Raise max_steps, or lower {key}."
+    ]
+
+
+def test_a_behaviour_too_short_to_learn_is_named(caplog):
+    unity_rl.check({"per_behavior": {"A": {"max_steps": 500}, "B": {}}})
+    assert [each.partition(",")[0] for each in caplog.messages] == [
+        "Behaviour 'A' will learn nothing"
+    ]
+
+
+@pytest.mark.parametrize(
     ("algorithm", "unused"),
     [
         (

@@ -22,7 +22,7 @@ from unity_rl.runner.curriculum import Curriculum
 from unity_rl.runner.metrics import Metrics, MetricsRecorder
 from unity_rl.runner.scores import TARGET_EPISODES, Score, Scores
 from unity_rl.runner.self_play import OpponentPool
-from unity_rl.settings.run import NOISE_FREE_WORKER, RunSettings
+from unity_rl.settings.run import RunSettings
 from unity_rl.storage.checkpoints import Checkpoint
 from unity_rl.storage.events import SECONDS_TAG
 from unity_rl.storage.folder import INFERENCE, RunFolder
@@ -234,7 +234,7 @@ class BehaviorTrainer:
         transitions = experience.transitions
         if self._run_settings.noise_free_worker and self.algorithm.on_policy:
             # Its actions were not drawn from the policy.
-            transitions = transitions[transitions.workers != NOISE_FREE_WORKER]
+            transitions = transitions[transitions.workers != self._run_settings.noise_free_index]
         self.metrics.add_transitions(transitions)
         if experience.staleness is not None:
             self.metrics.add_staleness(experience.staleness)

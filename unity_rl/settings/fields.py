@@ -50,7 +50,6 @@ class When:
     text: str  # completes "It applies only when ..."
     holds: Callable[[Scope], Any]
     in_scene: bool = False  # it reads the spec, so it is checked as each behaviour appears
-    even_by_default: bool = False  # warn even if the user has not changed the setting
     exempt: tuple[str, ...] = ()  # of a whole section's condition, the keys that apply anyway
     hint: Callable[[Scope], str] | None = None  # a sentence more for the warning
 
@@ -110,10 +109,10 @@ def unused_settings(scope: Scope) -> dict[str, str]:
     """
     unused, section = {}, scope.section
     for name, value in section:
-        is_changed = bool(section.changed(name))
-        for condition in (*section.conditions, *section.declaration(name).conditions):
+        conditions = (*section.conditions, *section.declaration(name).conditions)
+        for condition in conditions if section.changed(name) else ():
             is_due = condition.in_scene == (scope.spec is not None) and name not in condition.exempt
-            if is_due and (is_changed or condition.even_by_default) and not condition.holds(scope):
+            if is_due and not condition.holds(scope):
                 hint = f". {condition.hint(scope)}" if condition.hint else ""
                 unused[name] = f"it applies only when {condition.text}{hint}".replace("`", "")
                 break

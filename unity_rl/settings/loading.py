@@ -19,7 +19,12 @@ from pydantic import ValidationError
 
 from unity_rl.errors import InputError
 from unity_rl.files import user_path
-from unity_rl.settings.algorithms import SETTINGS_OF, algorithm_name
+from unity_rl.settings.algorithms import (
+    SETTINGS_OF,
+    OffPolicySettings,
+    OnPolicySettings,
+    algorithm_name,
+)
 from unity_rl.settings.explaining import Origin, explain, is_typo, nearest, setting_paths
 from unity_rl.settings.migration import migrate, stated_version, with_present_names
 from unity_rl.settings.mlagents.reading import (
@@ -171,6 +176,8 @@ def parse_assignment(assignment: str) -> tuple[str, Any]:
 def warn_of_unused(settings: EnvSettings) -> None:
     for key, reason in settings.unused().items():
         logger.warning("'%s' has no effect: %s.", key, reason)
+    if isinstance(settings, RunSettings):
+        _warn_if_nothing_is_learned(settings)
 
 
 def to_yaml(settings: Mapping[str, Any], encoding: str = "utf-8") -> str:
@@ -182,6 +189,44 @@ def newer_format(source: str, version: int, newest: int = FORMAT_VERSION) -> Inp
     return InputError(
         f"{source} has format_version {version}, and this unity-rl reads up to {newest}. "
         "Upgrade unity-rl."
+    )
+
+
+def _warn_if_nothing_is_learned(settings: RunSettings) -> None:
+    behaviors = {f"Behaviour '{name}'": own for name, own in settings.per_behavior.items()}
+    if not settings.listed_behaviors_only:
+        behaviors["A behaviour that the config does not list"] = settings
+    causes = [_why_nothing_is_learned(each, settings.mlagents_logs) for each in behaviors.values()]
+    subjects = ["This run"] if len(set(causes)) == 1 else behaviors
+    for subject, cause in zip(subjects, causes, strict=False):
+        if cause:
+            logger.warning("%s will learn nothing, because %s", subject, cause)
+
+
+def _why_nothing_is_learned(behavior: BehaviorSettings, mlagents_keys: bool) -> str | None:
+    algorithm = behavior.algorithm
+    cloning = getattr(algorithm, "cloning", None)
+    if not (algorithm.reward_scale or algorithm.signals or cloning):
+        key = "reward_signals.extrinsic.strength" if mlagents_keys else "algorithm.reward_scale"
+        return (
+            f"{key} is 0, which turns the scene's rewards off. Raise it, or add a reward signal or "
+            "cloning to learn from."
+        )
+    if cloning and cloning.initial_updates:  # those come before the first step
+        return None
+    if isinstance(algorithm, OnPolicySettings):
+        steps = algorithm.rollout_size
+        key = "hyperparameters.buffer_size" if mlagents_keys else "algorithm.rollout_size"
+    elif isinstance(algorithm, OffPolicySettings) and algorithm.warmup.steps_per_update is None:
+        steps = algorithm.warmup.steps
+        key = "hyperparameters.buffer_init_steps" if mlagents_keys else "algorithm.warmup.steps"
+    else:
+        return None
+    if behavior.max_steps > steps:
+        return None
+    return (
+        f"the run ends at {behavior.max_steps:,} steps, and learning begins only after {steps:,}. "
+        f"Raise max_steps, or lower {key}."
     )
 
 

@@ -10,7 +10,6 @@ from unity_rl.settings.algorithms import (
     SETTINGS_OF,
     AlgorithmSettings,
     OffPolicySettings,
-    OnPolicySettings,
     SACSettings,
     SelfPlaySettings,
     algorithm_name,
@@ -32,7 +31,6 @@ from unity_rl.settings.yaml_text import merged
 
 FORMAT_VERSION = 2  # see migration.py
 GYM_COPIES = 20
-NOISE_FREE_WORKER = 0
 RESTART_SETTINGS = ("max_restarts", "restart_period", "max_lifetime_restarts")
 # Those that a game is unlikely to have too.
 _OUR_FLAGS = (
@@ -46,20 +44,6 @@ _Int32 = Annotated[Count, Field(lt=2**31)]
 _HAS_PLAYERS = When("`env` is not a Gymnasium environment", lambda s: s.run.kind != "gym")
 _IS_GYM = When("`env` is a Gymnasium environment", lambda s: s.run.kind == "gym")
 _IS_LAUNCHED = When("`env` is not `editor`", lambda s: s.run.kind != "editor")
-
-
-def _has_something_to_learn(scope: Scope) -> bool:
-    algorithm = scope.section.algorithm
-    return bool(algorithm.reward_scale or algorithm.signals or getattr(algorithm, "cloning", None))
-
-
-def _reaches_an_update(scope: Scope) -> bool:
-    algorithm, max_steps = scope.section.algorithm, scope.section.max_steps
-    if (cloning := getattr(algorithm, "cloning", None)) and cloning.initial_updates:
-        return True  # those come before the first step
-    if isinstance(algorithm, OffPolicySettings):
-        return max_steps > algorithm.warmup.steps or algorithm.warmup.steps_per_update is not None
-    return not isinstance(algorithm, OnPolicySettings) or max_steps > algorithm.rollout_size
 
 
 class EngineSettings(Section):
@@ -376,19 +360,9 @@ class BehaviorSettings(Section):
     )
     algorithm: AlgorithmSettings = setting(
         SACSettings(),
-        "The algorithm and its settings. See [all algorithms](#all-algorithms).",
-        When(
-            "there is something to learn from: a `reward_scale` above 0, a reward signal or "
-            "`cloning`",
-            _has_something_to_learn,
-            even_by_default=True,
-        ),
-        When(
-            "the run lasts until its first update, which needs a `max_steps` above `rollout_size` "
-            "or `warmup.steps`",
-            _reaches_an_update,
-            even_by_default=True,
-        ),
+        "The algorithm and its settings. See [all algorithms](#all-algorithms). To learn anything "
+        "it needs a `reward_scale` above 0, a reward signal or `cloning`, and a `max_steps` above "
+        "its `rollout_size` or `warmup.steps`. You are warned if either is lacking.",
     )
 
     @field_validator("initialize_from")
@@ -508,7 +482,7 @@ class RunSettings(BehaviorSettings, EnvSettings):
     @property
     def noise_free_index(self) -> int | None:
         """The number of the worker that never explores, if there is one."""
-        return NOISE_FREE_WORKER if self.noise_free_worker else None
+        return 0 if self.noise_free_worker else None
 
     @property
     def every_behavior(self) -> list[BehaviorSettings]:
