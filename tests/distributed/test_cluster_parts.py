@@ -116,20 +116,22 @@ def test_without_ray_the_error_says_how_to_get_it(monkeypatch):
         unity_rl.train("reacher", ray="local")
 
 
-def test_a_local_ray_starts_without_its_private_module_and_option(monkeypatch):
+@pytest.mark.parametrize("change", ["no module", "no method", "ignores the variable"])
+def test_a_local_ray_that_cannot_be_kept_to_this_machine_is_not_started(change, monkeypatch):
     ray = pytest.importorskip("ray")
     from unity_rl.distributed.driver import Driver
 
     started = []
-
-    def init(address, *, num_cpus, num_gpus, include_dashboard, logging_level, log_to_driver):
-        started.append((address, num_cpus, include_dashboard))
-
-    monkeypatch.setitem(sys.modules, "ray._private.node", None)
-    monkeypatch.setattr(ray, "init", init)
-    monkeypatch.setattr(Driver, "_report_nodes", lambda self: None)
-    Driver(print).start(3)
-    assert started == [("local", 3, False)]
+    monkeypatch.setattr(ray, "init", lambda *arguments, **options: started.append(options))
+    is_open = change == "ignores the variable"
+    monkeypatch.setattr("ray._private.ray_constants.ENABLE_RAY_CLUSTER", is_open)
+    if change == "no module":
+        monkeypatch.setitem(sys.modules, "ray._private.node", None)
+    elif change == "no method":
+        monkeypatch.delattr("ray._private.node.Node.start_api_server")
+    with pytest.raises(InputError, match="from contacting other machines"):
+        Driver(print).start(3)
+    assert not started
 
 
 def test_the_actor_group_imports_no_ray_and_the_driver_no_torch():

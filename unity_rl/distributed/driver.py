@@ -25,7 +25,7 @@ from unity_rl.distributed.actor import Actor
 from unity_rl.distributed.build_transfer import BuildArchive, pack
 from unity_rl.distributed.connecting import CLOSING_SECONDS, LOCAL, cannot_join
 from unity_rl.distributed.messages import CallResult, MessagePipe
-from unity_rl.errors import RunError, UnityRLError
+from unity_rl.errors import InputError, RunError, UnityRLError
 from unity_rl.unity.watchdog import wait_for_parent
 
 _QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
@@ -48,14 +48,9 @@ class Driver:
 
     def start(self, cpus: int) -> None:
         """On the main thread: on Linux, Ray's processes die with the thread that started them."""
-        # With the dashboard and statistics off, that server still asks the network which cloud
-        # this is. It has no other work here.
-        with contextlib.suppress(ImportError):
-            from ray._private.node import Node
-
-            setattr(Node, "start_api_server", lambda *_, **__: None)  # noqa: B010
+        _keep_ray_on_this_machine()
         try:
-            _start_local_ray(num_cpus=cpus, num_gpus=0, include_dashboard=False, **_QUIET)
+            ray.init(LOCAL, num_cpus=cpus, num_gpus=0, include_dashboard=False, **_QUIET)
         except Exception as error:
             raise RunError(
                 f"Ray did not start: {error}. Leave out --ray to train without it."
@@ -123,13 +118,23 @@ class Driver:
                 self._reply(CallResult(actor, None, text, cause))
 
 
-def _start_local_ray(**options: Any) -> None:
-    try:
-        ray.init(LOCAL, _node_ip_address="127.0.0.1", **options)
-    except (RuntimeError, TypeError) as error:
-        if "_node_ip_address" not in str(error):
-            raise
-        ray.init(LOCAL, **options)  # this process's variables also keep Ray to loopback
+def _keep_ray_on_this_machine() -> None:
+    """Ray's public API cannot, so a release whose private parts have changed is refused."""
+    with contextlib.suppress(ImportError):
+        from ray._private.node import Node
+        from ray._private.ray_constants import ENABLE_RAY_CLUSTER
+
+        # This process's variables turn clusters off, so Ray listens on loopback and does not look
+        # for its outside address. But its API server asks the network which cloud this is, even
+        # with the dashboard and statistics off. That server has no other work here.
+        if not ENABLE_RAY_CLUSTER and hasattr(Node, "start_api_server"):
+            setattr(Node, "start_api_server", lambda *_, **__: None)  # noqa: B010
+            return
+    raise InputError(
+        f"--ray local cannot keep Ray {ray.__version__} from contacting other machines, so it has "
+        "not started it. Leave out --ray to train without it, or install a release that is known "
+        "to work: pip install 'ray==2.61.*'"
+    )
 
 
 def _free_cpus() -> dict[str, float]:
