@@ -22,6 +22,7 @@ from pettingzoo.utils import parallel_to_aec
 from probes import Probe
 from shared_files import ROOT
 from stable_baselines3 import PPO
+from support import make_steps
 
 from unity_rl import InputError, RunError
 from unity_rl.adapters import (
@@ -34,6 +35,7 @@ from unity_rl.adapters import (
     lockstep,
 )
 from unity_rl.adapters.lockstep import AgentSlots
+from unity_rl.pools.unity import UnityPool
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # the checkers' advice on style
 
@@ -201,6 +203,18 @@ def test_a_masked_action_never_reaches_the_player(kind, make, caplog):
             env.step(dict.fromkeys(env.agents, (1, 1)) if kind is UnityParallelEnv else actions)
     assert caplog.text.count("its mask forbids") == 1
     assert actions.all()  # the caller's array is its own
+
+
+def test_the_brain_interface_sums_an_agents_rewards_up_to_its_ending(make, monkeypatch):
+    env = make(UnityEnvironment, "--observations 1")
+    entries = [
+        *[(1, 0, 1.0, None), (1, 0, 2.0, None)],
+        *[(2, 0, 1.0, None), (2, 0, 2.0, "terminal"), (2, 0, 4.0, None), (2, 5, 8.0, None)],
+    ]
+    monkeypatch.setattr(UnityPool, "recv", lambda _: {"Fake": make_steps(entries)})
+    info = env.step()["Fake"]
+    assert (info.agents, info.rewards, info.local_done) == ([1, 2], [3, 3], [False, True])
+    assert info.vector_observations.tolist() == [[0], [5]]
 
 
 def test_the_documented_stable_baselines3_example_logs_returns(counting, capsys):

@@ -45,7 +45,16 @@ class BrainParameters:
         self.vector_action_space_size = sizes[0] if len(sizes) == 1 else list(sizes)
 
     def __str__(self) -> str:
-        return "\n".join(f"{name}: {value}" for name, value in vars(self).items())
+        return (
+            f"brain_name: {self.brain_name}\n"
+            f"num_stacked_vector_observations: {self.num_stacked_vector_observations}\n"
+            f"vector_observation_space_size: {self.vector_observation_space_size}\n"
+            f"vector_observation_space_type: {self.vector_observation_space_type}\n"
+            f"camera_resolutions: {self.camera_resolutions}\n"
+            f"number_visual_observations: {self.number_visual_observations}\n"
+            f"vector_action_space_type: {self.vector_action_space_type}\n"
+            f"vector_action_space_size: {self.vector_action_space_size}"
+        )
 
 
 @dataclass(frozen=True)
@@ -170,7 +179,9 @@ class UnityEnvironment:
                 for row, key in enumerate(steps.keys.tolist()):
                     if not (is_first and steps.ended[row]):
                         slot = own.setdefault(key, AgentSlot(name, key, is_open=True))
-                        slot.add_entry(steps, row, 0.0 if is_first else rewards[row])
+                        # Its rewards add up, but none of a new episode goes to the one that ended.
+                        counts = not is_first and slot.final is None
+                        slot.add_entry(steps, row, rewards[row] if counts else 0.0)
             if any(steps.decision_count for steps in self._batches.values()):
                 break
             self._pool.send({})
