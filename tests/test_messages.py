@@ -8,6 +8,7 @@ from support import TINY, train_pendulum
 
 import unity_rl
 from unity_rl.errors import with_arguments
+from unity_rl.types import Sensor, Spec
 
 
 @pytest.mark.parametrize(
@@ -73,3 +74,14 @@ def test_an_evaluation_is_shown_beside_the_best_so_far(caplog):
     lines = re.findall(r"mean return (\S+) over.*so far scored (\S+)\.", caplog.text)
     scores, bests = ([float(each) for each in column] for column in zip(*lines, strict=True))
     assert bests == [max(scores[: number + 1]) for number in range(5)] != scores
+
+
+def test_a_spec_names_its_sensors_and_only_the_actions_that_it_has():
+    eyes, camera = Sensor("Eyes", (8,)), Sensor("", (3, 20, 30))
+    assert str(Spec((eyes,), 2)) == "1 sensor ('Eyes': 8 values) and 2 continuous actions"
+    assert str(Spec((eyes, camera), 1, (3, 2))) == (
+        "2 sensors ('Eyes': 8 values, 3x20x30 values), 1 continuous action and "
+        "2 discrete branches (3 and 2 choices)"
+    )
+    assert str(Spec((), 0)) == "no sensors and no actions"
+    assert Spec((eyes,), 2).fits(Spec((Sensor("Renamed", (8,)),), 2))

@@ -31,6 +31,10 @@ class Sensor:
     def size(self) -> int:
         return math.prod(self.shape)
 
+    def __str__(self) -> str:
+        values = f"{'x'.join(map(str, self.shape))} value{'s' * (self.size != 1)}"
+        return f"'{self.name}': {values}" if self.name else values
+
 
 @dataclass(frozen=True)
 class Spec:
@@ -52,9 +56,17 @@ class Spec:
         """Where each branch begins in a mask, or in a row of scores."""
         return list(itertools.accumulate(self.discrete_branches, initial=0))[:-1]
 
+    def has_shapes_of(self, other: "Spec") -> bool:
+        """Whether both have the same actions, and sensors of the same shapes in the same order."""
+        return (
+            [sensor.shape for sensor in self.sensors] == [sensor.shape for sensor in other.sensors]
+            and self.continuous_actions == other.continuous_actions
+            and self.discrete_branches == other.discrete_branches
+        )
+
     def fits(self, other: "Spec") -> bool:
         """Whether one policy can serve both as they are. Names may differ, but not have moved."""
-        if str(self) != str(other):
+        if not self.has_shapes_of(other):
             return False
         own, others = ([sensor.name for sensor in spec.sensors] for spec in (self, other))
         return not any(a and a != b and a in others for a, b in zip(own, others, strict=True))
@@ -118,11 +130,17 @@ class Spec:
         return replace(self, sensors=(*self.sensors, Sensor("memory", (size,)))) if size else self
 
     def __str__(self) -> str:
-        return (
-            f"observations {[list(sensor.shape) for sensor in self.sensors]}, "
-            f"{self.continuous_actions} continuous actions, "
-            f"discrete branches {list(self.discrete_branches)}"
-        )
+        """Such as: 1 sensor ('Eyes': 8 values) and 2 continuous actions"""
+        parts = ["no sensors"]
+        if count := len(self.sensors):
+            parts = [f"{count} sensor{'s' * (count > 1)} ({', '.join(map(str, self.sensors))})"]
+        if count := self.continuous_actions:
+            parts.append(f"{count} continuous action{'s' * (count > 1)}")
+        if count := len(self.discrete_branches):
+            sizes = _listed(list(map(str, self.discrete_branches)))
+            choices = f"{sizes} choice{'s' * (sizes != '1')}"
+            parts.append(f"{count} discrete branch{'es' * (count > 1)} ({choices})")
+        return _listed(parts if parts[1:] else [*parts, "no actions"])
 
     def to_dict(self) -> dict[str, Any]:
         for_export = {
@@ -230,6 +248,11 @@ class Statistic(NamedTuple):
     name: str
     value: float
     aggregation: Literal["mean", "latest", "sum", "histogram"]
+
+
+def _listed(words: list[str]) -> str:
+    *others, last = words
+    return f"{', '.join(others)} and {last}" if others else last
 
 
 def agent_keys(worker: int | np.ndarray, stream: int, ids: np.ndarray) -> np.ndarray:

@@ -137,7 +137,7 @@ def test_a_folder_that_is_empty_or_mixed_is_refused():
         transitions_of("demos", COUNTING)
     write_recording("demos/1.demo", [3])
     write_recording("demos/2.demo", [3], size=2)
-    with pytest.raises(InputError, match=r"2\.demo was recorded with observations \[\[2\]\]"):
+    with pytest.raises(InputError, match=r"2\.demo was recorded with 1 sensor \(.*2 values"):
         transitions_of("demos", COUNTING)
 
 
@@ -145,8 +145,8 @@ def test_a_folder_that_is_empty_or_mixed_is_refused():
 @pytest.mark.parametrize(
     ("recorded", "shapes"),
     [
-        ({"size": 8, "choices": 6}, ["observations [[8]]", "observations [[10]]"]),
-        ({"size": 10, "choices": 1}, ["branches [1]", "branches [6]"]),
+        ({"size": 8, "choices": 6}, ["8 values", "10 values"]),
+        ({"size": 10, "choices": 1}, ["(1 choice)", "(6 choices)"]),
     ],
 )
 def test_a_recording_of_another_shape_is_refused_before_training(

@@ -242,7 +242,7 @@ def test_unitys_3dball_model_plays_the_stand_in(cli):
     status, output, _ = cli("eval", model, "--env", "standin:3dball", "--episodes", 12, "--json")
     assert (status, json.loads(output)["behaviors"]["3DBall"]["mean_return"] >= 90) == (0, True)
     status, _, errors = cli("eval", model, "--env", "standin:reacher")
-    assert (status, "[[8]]" in errors, "[[33]]" in errors) == (2, True, True)
+    assert (status, "8 values" in errors, "33 values" in errors) == (2, True, True)
 
 
 def test_each_agent_keeps_its_own_memory_until_its_episode_ends(build, monkeypatch):

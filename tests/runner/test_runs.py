@@ -273,7 +273,7 @@ def test_a_newer_checkpoint_asks_for_an_upgrade(tmp_path):
 
 def test_evaluating_on_another_shape_names_both(run):
     train_pendulum()
-    with pytest.raises(InputError, match=r"\[\[3\]\].*\[\[2\]\]"):
+    with pytest.raises(InputError, match=r"3 values.*2 values"):
         unity_rl.evaluate(run, env="gym:MountainCarContinuous-v0")
 
 

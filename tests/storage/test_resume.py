@@ -325,7 +325,7 @@ def test_after_a_full_disk_the_previous_checkpoint_resumes(run, monkeypatch):
     [
         ({"algorithm.hidden_sizes": [32, 8]}, r"hidden_sizes \[16\].*\[32, 8\]"),
         ({"algorithm.activation": "relu"}, "silu.*relu"),
-        ({"env": "gym:MountainCarContinuous-v0"}, r"\[\[3\]\].*\[\[2\]\]"),
+        ({"env": "gym:MountainCarContinuous-v0"}, r"3 values.*2 values"),
         ({"algorithm.name": "td3"}, "sac.*td3"),
     ],
 )

@@ -167,7 +167,7 @@ def test_a_bad_recording_is_refused_before_there_is_a_run(part, damage, demo, cl
 @pytest.mark.parametrize("part", ["gail", "cloning"])
 @pytest.mark.parametrize(
     ("size", "choices", "recorded"),
-    [(8, 6, r"observations \[\[8\]\]"), (10, 1, r"branches \[1\]")],
+    [(8, 6, "8 values"), (10, 1, "1 choice")],
 )
 def test_a_recording_of_another_shape_is_refused_with_both(part, size, choices, recorded, build):
     agent = Agent(Side("Fake?team=0", (Sensor("Vector", (size,)),), choices))
@@ -178,7 +178,7 @@ def test_a_recording_of_another_shape_is_refused_with_both(part, size, choices, 
 
     Path("other.demo").write_bytes(record(episode, lambda _: 0, episodes=3))
     player = ["--observations", "10", "--actions", "0", "--branches", "6"]
-    with pytest.raises(InputError, match=rf"other\.demo .*{recorded}.* has .*\[\[10\]\].*\[6\]"):
+    with pytest.raises(InputError, match=rf"other\.demo .*{recorded}.* has .*10 values.*6 choices"):
         train("", PPO | {part: {"path": "other.demo"}}, env=build, env_args=player)
     assert not list(RUN.glob("*/*.pt"))
 

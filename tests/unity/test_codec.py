@@ -138,7 +138,7 @@ def test_fields_in_another_order_or_from_a_newer_sdk_are_still_read():
 
 
 def test_an_agent_with_another_shape_is_named():
-    with pytest.raises(RunError, match=r"agent 7 sent observations \[\[2\]\].*\[\[1\]\]"):
+    with pytest.raises(RunError, match=r"agent 7 sent .*2 values, but .*1 value"):
         Codec(0).decode(output([entry([1.0]), entry([1.0, 2.0], id=7)]))
 
 

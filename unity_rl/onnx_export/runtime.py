@@ -17,7 +17,7 @@ from unity_rl.errors import InputError, RunError
 from unity_rl.files import refuse_wrong_file
 from unity_rl.onnx_export import packages
 from unity_rl.rollout.exploration import best_allowed
-from unity_rl.types import Actions, Spec
+from unity_rl.types import Actions, Sensor, Spec
 
 _RANDOM_OPERATORS = {
     "Multinomial",
@@ -96,14 +96,10 @@ class OnnxModel:
         self.actions = "sampled" if is_stochastic else "deterministic"
 
     def __str__(self) -> str:
-        observations = [self._shapes[name] for name in self._sensor_inputs]
-        discrete = (
-            self._branches if self.format_version == 3 else f"of {self._choices} actions in all"
-        )
-        return (
-            f"observations {observations}, {self._continuous} continuous actions, "
-            f"discrete branches {discrete}"
-        )
+        sensors = tuple(Sensor(name, tuple(self._shapes[name])) for name in self._sensor_inputs)
+        text = str(Spec(sensors, self._continuous, tuple(self._branches)))
+        joins_branches = self.format_version == 2 and self._choices
+        return f"{text}, counting all its branches as one" if joins_branches else text
 
     def describe(self) -> dict[str, Any]:
         return {
@@ -184,10 +180,9 @@ class OnnxModel:
             ]
             continuous, discrete, memory = map(np.concatenate, zip(*singly, strict=True))
             return continuous, discrete, memory
-        session, outputs = (actions != self.actions and self._best) or (
-            self._session,
-            self._default_outputs,
-        )
+        session, outputs = self._session, self._default_outputs
+        if actions != self.actions and self._best:
+            session, outputs = self._best
         outputs = [*outputs, "recurrent_out" if self.memory_size else ""]
         feed = feed | {
             "action_masks": (~forbidden).astype(np.float32),

@@ -122,7 +122,7 @@ class UnityPool:
         first = self._first_specs.setdefault(wire_name, spec)
         if player.launch:
             _check_after_relaunch(name, first, spec, is_editor=player.process is None)
-        if str(known) != str(spec) and player.launch and not self._has_named(player, name):
+        if not known.has_shapes_of(spec) and player.launch and not self._has_named(player, name):
             raise InputError(
                 f"Behaviour '{name}' had {known}, and since its player started again it has "
                 f"{spec}. Undo that change to the scene and add --resume, or start a new run."
@@ -179,7 +179,7 @@ def _check_after_relaunch(name: str, before: Spec, now: Spec, is_editor: bool) -
 
 def _check_shares_policy(name: str, known: Spec, spec: Spec, who: str, shared: SharedState) -> None:
     """All the agents of a behaviour share its policy by position, as they do inside Unity."""
-    if str(known) != str(spec):
+    if not known.has_shapes_of(spec):
         raise InputError(
             f"Behaviour '{name}' has {known}, but {who} has {spec}. Agents that differ need "
             "different behaviour names."

@@ -171,7 +171,7 @@ def _sensor_order(
             "Neither names nor shapes tell which is which"
         )
         fix = 'give the new name of each recorded one with --set "renamed_sensors={OLD: NEW}".'
-        if str(recording.spec) != str(spec):
+        if not recording.spec.has_shapes_of(spec):
             raise InputError(f"{doubt}, so {fix}") from None
         logger.warning("%s, so they are paired in that order. If that is wrong, %s", doubt, fix)
         return list(range(len(spec.sensors)))

@@ -227,8 +227,9 @@ def decode_entries(entries: Sequence[bytes], spec: Spec) -> Steps:
     for row, agent in enumerate(agents):
         shapes = [list(observation.shape) for observation in agent.observations]
         if list(map(sorted, shapes)) != [sorted(sensor.shape) for sensor in spec.sensors]:
+            sent = ", ".join(str(Sensor(o.name, tuple(o.shape))) for o in agent.observations)
             raise MalformedEntryError(
-                f"agent {agent.id} sent observations {shapes}, but the behaviour has {spec}"
+                f"agent {agent.id} sent {sent or 'no observations'}, but the behaviour has {spec}"
             )
         for index, observation in enumerate(agent.observations):
             observations[index][row] = _read_observation(observation, spec.sensors[index])

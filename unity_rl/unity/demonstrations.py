@@ -151,7 +151,10 @@ def _read(records: _Records) -> Demonstration:
     steps, actions = _read_steps(pairs, count, spec, channels_last)
     name = behavior_name(parameters.brain_name)
     return Demonstration(
-        *(name, spec, steps, actions),
+        name,
+        spec,
+        steps,
+        actions,
         # Unity's recorder, which leaves that copy, stores the action that led to a record.
         action_record="next" if records.bytes_left else "same",
         endings_begin_episodes=name == parameters.brain_name,  # they also predate teams
@@ -177,7 +180,7 @@ def _read_steps(
             if part.any():  # zeros take no memory until they are written, and most masks are zeros
                 column[start : start + len(part)] = part
     if not has_actions:
-        raise MalformedEntryError(f"its actions do not match its {spec}")
+        raise MalformedEntryError(f"its actions do not match a behaviour with {spec}")
     continuous, discrete, rewards, ended, truncated, forbidden, group_rewards, *sensors = columns
     no_keys, no_groups = np.zeros(count, np.int64), np.zeros(count, np.int32)
     outcomes = rewards, ended, truncated, forbidden, no_groups, group_rewards
@@ -202,16 +205,15 @@ def _decode(pairs: list[Any], spec: Spec, channels_last: Collection[int]) -> lis
 
 
 def _action_values(action: Any) -> list[float]:
-    return [*action.continuous_actions, *action.discrete_actions] or [
-        *action.vector_actions_deprecated
-    ]
+    values = [*action.continuous_actions, *action.discrete_actions]
+    return values or [*action.vector_actions_deprecated]
 
 
 def _read_actions(recorded: list[Any], spec: Spec) -> Actions:
     count, size = spec.continuous_actions, spec.continuous_actions + len(spec.discrete_branches)
     rows = list(map(_action_values, recorded))
     if count < 0 or {len(row) for row in rows} - {0, size}:
-        raise MalformedEntryError(f"its actions do not match its {spec}")
+        raise MalformedEntryError(f"its actions do not match a behaviour with {spec}")
     values = np.array([row or [0] * size for row in rows], np.float64)
     # A heuristic can write any number, and real recordings hold choices outside their branches.
     if not (np.abs(values) < 2**31).all():
