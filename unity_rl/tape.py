@@ -499,6 +499,12 @@ def tensors_in(value: Any) -> list[Tensor]:
     return found
 
 
+def split_rows(batch: Inputs, size: int) -> Iterator[Inputs]:
+    """In parts of at most so many rows. Every tensor of the batch must have one for each."""
+    for start in range(0, len(tensors_in(batch)[0]), size):
+        yield map_tensors(operator.itemgetter(slice(start, start + size)), batch)
+
+
 def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
     if isinstance(value, Tensor):
         return change(value)

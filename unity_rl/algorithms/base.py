@@ -119,7 +119,6 @@ class Algorithm(ABC):
         self._last_reported = 0, 0  # transitions and episodes, when signals' rewards last were
         self._is_loaded = False
         self._has_seen_steps = False
-        self._has_schedule = settings.learning_rate_schedule != "constant"
         self._loaded_rewards: dict[str, Any] = {}  # the scaler's state, as it was loaded
         self._warnings = 0
         self._recordings = {
@@ -317,7 +316,7 @@ class Algorithm(ABC):
         return self.policy.encoder.run_step(self.fast_step, learn, batch, key)
 
     def follow_schedules(self) -> None:
-        if self._has_schedule:
+        if self.settings.learning_rate_schedule != "constant":
             for optimizer in self.optimizers.values():
                 optimizer.follow_schedule(self.progress)
 

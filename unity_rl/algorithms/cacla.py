@@ -4,31 +4,19 @@ import torch
 from torch import Tensor, nn
 
 from unity_rl.algorithms.base import VALUE_TAG, Context
-from unity_rl.algorithms.off_policy import OffPolicyAlgorithm
+from unity_rl.algorithms.off_policy import DeterministicAlgorithm
 from unity_rl.buffers.replay import ReplayBatch
-from unity_rl.models.layers import make_critics
+from unity_rl.models.layers import Critics
 from unity_rl.models.optimizers import Target, minimize, regression_loss
-from unity_rl.models.policy import Policy, make_deterministic_policy
-from unity_rl.rollout.collector import Controller
-from unity_rl.rollout.exploration import ContinuousNoise
 from unity_rl.settings.algorithms import CACLASettings
-from unity_rl.types import Spec
 
 
-class CACLA(OffPolicyAlgorithm):
-    continuous, discrete = True, False
+class CACLA(DeterministicAlgorithm):
     settings: CACLASettings
-
-    @staticmethod
-    def make_policy(spec: Spec, settings: CACLASettings) -> Policy:
-        return make_deterministic_policy(spec, settings)
 
     def __init__(self, context: Context, settings: CACLASettings) -> None:
         super().__init__(context, settings)
-        self.noise = ContinuousNoise(settings.noise, context.noise_seed)
-        self.generators["noise"] = self.noise.random
-        self.value = make_critics(1, self.policy.encoder.size, 1, settings)
-        self.value.to(context.device)
+        self.value = Critics(1, self.policy.encoder.size, 1, settings).to(context.device)
         self.target = Target(self.value, settings)
         self.networks |= {"value": self.value, "target": self.target}
         trained = [*self.value.parameters(), *self.policy.body_parameters()]
@@ -38,9 +26,6 @@ class CACLA(OffPolicyAlgorithm):
         self.actor_optimizer = self.add_optimizer(
             "actor_optimizer", self.policy.actor.parameters(), settings.learning_rate
         )
-
-    def controller(self) -> Controller:
-        return Controller(self.policy, explore=False, warmup=self.warmup, noise=self.noise)
 
     def update(self) -> None:
         for _ in range(self.schedule.take()):
@@ -79,10 +64,3 @@ class CACLA(OffPolicyAlgorithm):
 
     def value_layers(self) -> list[nn.Module]:
         return [self.value.layers[-1], self.target.network.layers[-1]]
-
-    def follow_schedules(self) -> None:
-        super().follow_schedules()
-        self.noise.episodes = self.episodes
-
-    def metrics(self) -> dict[str, float]:
-        return super().metrics() | {"Policy/Noise": self.noise.sigma}

@@ -10,31 +10,20 @@ import torch
 from torch import Tensor, nn
 
 from unity_rl.algorithms.base import VALUE_TAG, Context
-from unity_rl.algorithms.off_policy import OffPolicyAlgorithm
+from unity_rl.algorithms.off_policy import DeterministicAlgorithm
 from unity_rl.buffers.replay import ReplayBatch
-from unity_rl.models.layers import make_critics
+from unity_rl.models.layers import Critics
 from unity_rl.models.optimizers import Target, regression_loss
-from unity_rl.models.policy import Policy, make_deterministic_policy
-from unity_rl.rollout.collector import Controller
-from unity_rl.rollout.exploration import ContinuousNoise
 from unity_rl.settings.algorithms import DDPGSettings
-from unity_rl.types import Spec
 
 
-class DDPG(OffPolicyAlgorithm):
-    continuous, discrete = True, False
+class DDPG(DeterministicAlgorithm):
     settings: DDPGSettings
-
-    @staticmethod
-    def make_policy(spec: Spec, settings: DDPGSettings) -> Policy:
-        return make_deterministic_policy(spec, settings)
 
     def __init__(self, context: Context, settings: DDPGSettings) -> None:
         super().__init__(context, settings)
-        self.noise = ContinuousNoise(settings.noise, context.noise_seed)
-        self.generators["noise"] = self.noise.random
         inputs = self.policy.encoder.size + context.spec.continuous_actions
-        self.critics = make_critics(1 + settings.twin_critics, inputs, 1, settings)
+        self.critics = Critics(1 + settings.twin_critics, inputs, 1, settings)
         self.critics.to(context.device)
         self.target_critics = Target(self.critics, settings)
         self.target_actor = Target(self.policy.actor, settings)
@@ -47,9 +36,6 @@ class DDPG(OffPolicyAlgorithm):
         self.actor_optimizer = self.add_optimizer(
             "actor_optimizer", self.policy.actor.parameters(), settings.learning_rate
         )
-
-    def controller(self) -> Controller:
-        return Controller(self.policy, explore=False, warmup=self.warmup, noise=self.noise)
 
     def update(self) -> None:
         for _ in range(self.schedule.take()):
@@ -101,10 +87,3 @@ class DDPG(OffPolicyAlgorithm):
 
     def value_layers(self) -> list[nn.Module]:
         return [self.critics.layers[-1], self.target_critics.network.layers[-1]]
-
-    def follow_schedules(self) -> None:
-        super().follow_schedules()
-        self.noise.episodes = self.episodes
-
-    def metrics(self) -> dict[str, float]:
-        return super().metrics() | {"Policy/Noise": self.noise.sigma}

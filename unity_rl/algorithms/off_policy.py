@@ -20,9 +20,16 @@ from unity_rl.algorithms.base import (
 )
 from unity_rl.buffers.capacity import Need, default_capacity, row_bytes
 from unity_rl.buffers.replay import ReplayBatch, ReplayBuffer, SavedRows
-from unity_rl.rollout.exploration import Warmup
+from unity_rl.models.policy import Policy
+from unity_rl.rollout.collector import Controller
+from unity_rl.rollout.exploration import ContinuousNoise, Warmup
 from unity_rl.rollout.transitions import Transitions
-from unity_rl.settings.algorithms import OffPolicySettings, WarmupSettings
+from unity_rl.settings.algorithms import (
+    CACLASettings,
+    DDPGSettings,
+    OffPolicySettings,
+    WarmupSettings,
+)
 from unity_rl.tape import map_tensors
 from unity_rl.types import Spec
 
@@ -220,6 +227,33 @@ class OffPolicyAlgorithm(Algorithm):
             self.averages.add(self.signals.learn(first_steps))
         sums = settings.gamma ** np.arange(settings.n_step, dtype=np.float32) @ (rewards * counted)
         return self.tensor(sums[:, None] if self._per_branch else sums)
+
+
+class DeterministicAlgorithm(OffPolicyAlgorithm):
+    """Its actor gives one continuous action, so it explores by adding noise to that."""
+
+    continuous, discrete = True, False
+
+    @staticmethod
+    def make_policy(spec: Spec, settings: OffPolicySettings) -> Policy:
+        policy = Policy(spec, settings, "deterministic")
+        policy.actor.start_near_zero()
+        return policy
+
+    def __init__(self, context: Context, settings: DDPGSettings | CACLASettings) -> None:
+        super().__init__(context, settings)
+        self.noise = ContinuousNoise(settings.noise, context.noise_seed)
+        self.generators["noise"] = self.noise.random
+
+    def controller(self) -> Controller:
+        return Controller(self.policy, explore=False, warmup=self.warmup, noise=self.noise)
+
+    def follow_schedules(self) -> None:
+        super().follow_schedules()
+        self.noise.episodes = self.episodes
+
+    def metrics(self) -> dict[str, float]:
+        return super().metrics() | {"Policy/Noise": self.noise.sigma}
 
 
 def _in_scene_units(parts: SavedRows, shaped: dict[str, Any]) -> SavedRows:

@@ -8,7 +8,6 @@ import functools
 import itertools
 import logging
 import math
-import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -33,7 +32,7 @@ from unity_rl.models.policy import Outputs, Policy, make_clipped_policy
 from unity_rl.rollout.collector import Controller
 from unity_rl.rollout.transitions import Transitions
 from unity_rl.settings.algorithms import OnPolicySettings, PPOSettings
-from unity_rl.tape import map_tensors
+from unity_rl.tape import split_rows
 from unity_rl.types import Spec
 
 logger = logging.getLogger(__name__)
@@ -110,11 +109,8 @@ class PPO(Algorithm):
         settings = self.settings
         if len(self.rollout) < settings.rollout_size:
             return
-        rollout, updates_before, was_untrained = (
-            self.rollout.take(),
-            self.updates,
-            self._is_untrained,
-        )
+        rollout = self.rollout.take()
+        updates_before, was_untrained = self.updates, self._is_untrained
 
         clip = settings.clip, settings.final_clip, settings.clip_schedule
         weight = settings.entropy_weight, settings.final_entropy_weight, settings.entropy_schedule
@@ -316,9 +312,8 @@ class PPO(Algorithm):
 
         Where older weights acted, the difference is shared out, so that the sum is still theirs.
         """
-        parts, step = [], self.rows_at_once
-        for start in range(0, len(log_probabilities), step):
-            part = map_tensors(operator.itemgetter(slice(start, start + step)), whole)
+        parts = []
+        for part in split_rows(whole, self.rows_at_once):
             outputs = self.policy(self.policy.encode(part.observations)[0])
             actions = part.forbidden, part.continuous_actions, part.discrete_actions
             parts.append(self.policy.log_probabilities_by_action(outputs, *actions))

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from unity_rl.algorithms.base import CRITIC_LOSS_TAGS, ENTROPY_TAG, VALUE_TAG, Context
 from unity_rl.algorithms.off_policy import OffPolicyAlgorithm
 from unity_rl.buffers.replay import ReplayBatch
-from unity_rl.models.layers import StackedMLP, make_critics
+from unity_rl.models.layers import Critics
 from unity_rl.models.optimizers import Target, minimize, regression_loss
 from unity_rl.models.policy import Outputs, Policy, sample_squashed
 from unity_rl.rollout.collector import Controller
@@ -43,10 +43,10 @@ class SAC(OffPolicyAlgorithm):
         super().__init__(context, settings)
         spec, device, features = context.spec, context.device, self.policy.feature_size
         inputs, outputs = features + spec.continuous_actions, sum(spec.discrete_branches) or 1
-        self.critics = make_critics(2, inputs, outputs, settings).to(device)
+        self.critics = Critics(2, inputs, outputs, settings).to(device)
         self.value = None
         if settings.value_network:
-            self.value = make_critics(1, features, 1, settings).to(device)
+            self.value = Critics(1, features, 1, settings).to(device)
         self.target = Target(self.value or self.critics, settings)
         sizes = {"Continuous": spec.continuous_actions, "Discrete": spec.discrete_branches}
         start = math.log(settings.temperature)
@@ -115,7 +115,7 @@ class SAC(OffPolicyAlgorithm):
         minimize(loss, optimizers)
         return metrics, errors
 
-    def soft_values(self, critics: StackedMLP, features: Tensor, forbidden: Tensor) -> SoftValues:
+    def soft_values(self, critics: Critics, features: Tensor, forbidden: Tensor) -> SoftValues:
         """V(s) = min Q(s, a) + α H, with a fresh continuous a ~ π, averaged over discrete ones."""
         outputs = self.policy(features)
         entropies = {}

@@ -164,10 +164,8 @@ class ReplayBuffer:
     def steps_within(self, batch: ReplayBatch, n_step: int) -> tuple[ReplayBatch, np.ndarray]:
         """The single steps that its returns sum, as n batches in a row, and [n, batch] flags of
         those that count. The others repeat the step before them."""
-        paths, counted = (
-            [batch.rows.numpy()],
-            np.arange(n_step)[:, None] < batch.steps.cpu().numpy(),
-        )
+        paths = [batch.rows.numpy()]
+        counted = np.arange(n_step)[:, None] < batch.steps.cpu().numpy()
         for counts in counted[1:]:
             paths.append(np.where(counts, self._successors[paths[-1]], paths[-1]))
         rows = np.concatenate(paths)

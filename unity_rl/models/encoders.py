@@ -129,19 +129,13 @@ class Encoder(nn.Module):
     def update_normalizers(self, observations: Sequence[np.ndarray]) -> dict[int, Outlier]:
         """Count one batch. Returns outliers by sensor, each with its column within that sensor."""
         outliers = {}
-        if self.vectors and (
-            found := self.normalizer.update([observations[i] for i in self.vectors])
-        ):
-            widths = [observations[index][0].size for index in self.vectors]
-            columns = [
-                (i, c) for i, width in zip(self.vectors, widths, strict=True) for c in range(width)
-            ]
+        vectors = [observations[index] for index in self.vectors]
+        if vectors and (found := self.normalizer.update(vectors)):
+            columns = [(i, c) for i in self.vectors for c in range(observations[i][0].size)]
             sensor, column = columns[found.column]
             outliers[sensor] = Outlier(column, found.value)
         if self.entities is not None:
-            of_lists = self.entities.update_normalizers(
-                [observations[index] for index in self.lists]
-            )
+            of_lists = self.entities.update_normalizers([observations[i] for i in self.lists])
             outliers |= {i: each for i, each in zip(self.lists, of_lists, strict=True) if each}
         return outliers
 

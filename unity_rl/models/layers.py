@@ -56,35 +56,22 @@ class MLP(nn.Module):
         self.head.bias.zero_()
 
 
-class StackedMLP(nn.Module):
+class Critics(nn.Module):
     """Several independent networks over one input, run as one batched product per layer."""
 
-    def __init__(
-        self,
-        members: int,
-        inputs: int,
-        hidden_sizes: Sequence[int],
-        outputs: int,
-        activation: str,
-        layer_norm: bool,
-    ) -> None:
+    def __init__(self, count: int, inputs: int, outputs: int, settings: OffPolicySettings) -> None:
         super().__init__()
-        self._members = members
-        self._activation = ACTIVATIONS[activation]
-        self._layer_norm = layer_norm
-        sizes = itertools.pairwise([inputs, *hidden_sizes, outputs])
-        self.layers = nn.ModuleList(_StackedLinear(members, *pair) for pair in sizes)
+        self._count = count
+        self._activation = ACTIVATIONS[settings.activation]
+        self._layer_norm = settings.layer_norm
+        sizes = itertools.pairwise([inputs, *settings.hidden_sizes, outputs])
+        self.layers = nn.ModuleList(_StackedLinear(count, *pair) for pair in sizes)
 
     def forward(self, values: Tensor) -> Tensor:
-        """[batch, inputs] to [members, batch, outputs]"""
-        values = values.expand(self._members, -1, -1)
+        """[batch, inputs] to [count, batch, outputs]"""
+        values = values.expand(self._count, -1, -1)
         *hidden_layers, output_layer = self.layers
         return output_layer(_hidden(values, hidden_layers, self._activation, self._layer_norm))
-
-
-def make_critics(count: int, inputs: int, outputs: int, settings: OffPolicySettings) -> StackedMLP:
-    layers = settings.hidden_sizes, outputs, settings.activation, settings.layer_norm
-    return StackedMLP(count, inputs, *layers)
 
 
 def _hidden(
@@ -198,9 +185,8 @@ class SetAttention(nn.Module):
         if count > _MOST_SLOTS_TOGETHER:  # this kernel never holds the scores of all pairs
             mixed = functional.scaled_dot_product_attention(queries, keys, values, penalties)
         else:
-            scores = torch.add(
-                penalties, queries @ keys.mT, alpha=(size // ATTENTION_HEADS) ** -0.5
-            )
+            scale = (size // ATTENTION_HEADS) ** -0.5
+            scores = torch.add(penalties, queries @ keys.mT, alpha=scale)
             mixed = scores.softmax(dim=3) @ values
         mixed = mixed.transpose(1, 2).reshape(batch, count, size)
         members = functional.layer_norm(members + self.output(mixed), (size,))
@@ -232,12 +218,10 @@ class EntityEncoder(nn.Module):
         return torch.cat(parts).index_select(0, torch.cat(groups).argsort())
 
     def _attend(self, sensors: Sequence[Tensor], context: Tensor | None) -> Tensor:
-        embedded = [
-            embedding(normalizer([rows.flatten(0, 1)])).view(*rows.shape[:2], -1)
-            for rows, normalizer, embedding in zip(
-                sensors, self.normalizers, self.embeddings, strict=True
-            )
-        ]
+        embedded = []
+        for index, rows in enumerate(sensors):
+            normalized = self.normalizers[index]([rows.flatten(0, 1)])
+            embedded.append(self.embeddings[index](normalized).view(*rows.shape[:2], -1))
         members = torch.cat(embedded, dim=1)
         if self.context is not None:
             members = members + self.context(context)[:, None]

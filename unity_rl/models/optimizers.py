@@ -43,7 +43,7 @@ class Optimizer:
         learning_rate: float,
         weight_decay: float = 0.0,
     ) -> None:
-        self.parameters = [parameter for parameter in parameters if parameter.numel()]
+        self.parameters = [each for each in parameters if each.requires_grad and each.numel()]
         self.learning_rate = self._first_learning_rate = learning_rate
         self._settings = settings
         self._options: dict[str, Any] = {"weight_decay": weight_decay, "eps": _EPSILON}
@@ -114,10 +114,7 @@ class Optimizer:
         """These take the rate as a Python number, so they cannot be on a tape."""
         means, squares, steps = self._state.values()
         state = self.parameters, gradients
-        options: dict[str, Any] = self._options | {
-            "lr": self.learning_rate,
-            "foreach": _HAS_KERNELS,
-        }
+        options = {**self._options, "lr": self.learning_rate, "foreach": _HAS_KERNELS}
         if self._settings.optimizer == "radam":
             radam(*state, means, squares, steps, beta1=_BETA1, beta2=_BETA2, **options)
         else:

@@ -244,12 +244,6 @@ def make_clipped_policy(spec: Spec, settings: LearningSettings, deviation: float
     return policy
 
 
-def make_deterministic_policy(spec: Spec, settings: LearningSettings) -> Policy:
-    policy = Policy(spec, settings, "deterministic")
-    policy.actor.start_near_zero()
-    return policy
-
-
 def sample_squashed(outputs: Outputs) -> tuple[Tensor, Tensor]:
     """Reparameterised actions [batch, actions] and their log-probabilities [batch]."""
     noise = torch.randn_like(outputs.means)

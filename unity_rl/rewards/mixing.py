@@ -2,7 +2,6 @@
 
 import logging
 import math
-import operator
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,7 @@ from unity_rl.models.policy import Policy
 from unity_rl.rewards.signals import GAIL, RND, Batch, Curiosity, Signal
 from unity_rl.rollout.demonstrations import Recordings
 from unity_rl.settings.algorithms import GAILSettings, LearningSettings, SignalSettings
-from unity_rl.tape import FastStep, map_tensors
+from unity_rl.tape import FastStep, split_rows
 from unity_rl.types import Spec
 
 _ROWS_REMEMBERED = 2048
@@ -60,22 +59,17 @@ class RewardSignals:
         self._encoder = policy.encoder
         self._rows_at_once = policy.encoder.rows_at_once(settings.batch_size)
         self._optimizers = {
-            name: Optimizer(
-                (each for each in signal.parameters() if each.requires_grad),
-                settings,
-                self._settings[name].learning_rate,
-            )
+            name: Optimizer(signal.parameters(), settings, self._settings[name].learning_rate)
             for name, signal in self.signals.items()
         }
         self._standardizers = {name: Standardizer() for name in self.signals}
 
     def compute_rewards(self, batch: Batch) -> dict[str, np.ndarray]:
         """Each signal's rewards, by its name. They are [batch], in the units of the scene's."""
-        rewards, step = {}, self._rows_at_once
+        rewards = {}
         for name, signal in self.signals.items():
             evaluate, parts = torch.no_grad()(signal.rewards), []
-            for start in range(0, len(batch.forbidden), step):
-                part = map_tensors(operator.itemgetter(slice(start, start + step)), batch)
+            for part in split_rows(batch, self._rows_at_once):
                 result = self._encoder.run_step(self.fast_step, evaluate, part, key=name)
                 parts.append(result.cpu().numpy().copy())
             values = np.concatenate(parts)

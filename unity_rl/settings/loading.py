@@ -7,7 +7,6 @@ function, and goes by its dotted key. What depends on the scene comes later, in 
 import difflib
 import logging
 import os
-import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from importlib import resources
@@ -38,6 +37,7 @@ from unity_rl.settings.parameters import Parameter, SamplerParameters
 from unity_rl.settings.private import reveal, without_network_paths
 from unity_rl.settings.run import (
     FORMAT_VERSION,
+    NOT_IN_A_FOLDER_NAME,
     OFF_BY_DEFAULT,
     BehaviorSettings,
     EnvSettings,
@@ -69,7 +69,7 @@ class LoadedConfig:
     @property
     def default_run_id(self) -> str:
         stem = self.path.stem if self.path else ""
-        return re.sub(r'[\x00-\x1f\\:*?"<>|]', "_", stem)[:50].strip(". ") or "run"
+        return NOT_IN_A_FOLDER_NAME.sub("_", stem)[:50].strip(". ") or "run"
 
 
 def load_settings(
@@ -346,19 +346,18 @@ def _end_of_behavior(parts: list[str]) -> int:
         if parts[end] in BehaviorSettings.model_fields:
             return end
     words = {path[-1] for path in setting_paths(RunSettings)}
-    ends = (
-        end for end in range(1, len(parts)) if difflib.get_close_matches(parts[end], words, 1, 0.8)
-    )
-    return next(ends, len(parts))
+    for end in range(1, len(parts)):
+        if difflib.get_close_matches(parts[end], words, 1, 0.8):
+            return end
+    return len(parts)
 
 
 def _refuse_misspelt_parameters(given: Collection[str], known: Collection[str]) -> None:
     """A scene ignores a parameter that it does not read, so nothing else would catch the typo."""
     others = {str(name).casefold(): name for name in known if name not in given}
     for name in (each for each in given if each not in known):
-        close = [
-            others[each] for each in difflib.get_close_matches(name.casefold(), others, 3, 0.7)
-        ]
+        matches = difflib.get_close_matches(name.casefold(), others, 3, 0.7)
+        close = [others[each] for each in matches]
         meant = next((each for each in close if is_typo(name, each)), None)
         parameter, _, key = name.rpartition(".")
         if parameter in others.values() and key in SamplerParameters.model_fields:

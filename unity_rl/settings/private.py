@@ -263,9 +263,8 @@ def _run_key(stored: Mapping[str, Any]) -> list[Any]:
 
 def keyed_digest(data: Any) -> str:
     """Keyed, so that nobody can test guesses of a secret against it."""
-    return hmac.new(_user_key(private_folder()), json.dumps(data).encode(), "sha256").hexdigest()[
-        :16
-    ]
+    key = _user_key(private_folder())
+    return hmac.new(key, json.dumps(data).encode(), "sha256").hexdigest()[:16]
 
 
 @functools.cache

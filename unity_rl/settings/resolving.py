@@ -33,7 +33,7 @@ _EPSILON = "algorithm.exploration.evaluation_epsilon"
 NORMAL_SPEED = {"time_scale": 1, "capture_frame_rate": 0, "target_frame_rate": 60}
 WINDOW = {"graphics": True, "width": 1280, "height": 720}
 _METHODS = ("learn", "state_dict", "load_state_dict")
-_KINDS: dict[type, Any] = {bool: bool, int: int | float, float: float}
+_TYPE_BY_DEFAULT: dict[type, Any] = {bool: bool, int: int | float, float: float}
 _IF_THERE_ARE_TWO = (
     " If these are two behaviours, list both under per_behavior (or under behaviors, in a file "
     "for mlagents-learn)."
@@ -73,14 +73,13 @@ def evaluation_settings(
         base = {key: value for key, value in base.items() if key not in RESTART_SETTINGS}
     if kind == "gym":
         del base["environment_parameters"], base["num_areas"]
+        base["num_envs"] = 1 if render or recording else min(episodes, GYM_COPIES)
     else:  # Unity plays on after a cut, so that would score only a part of each episode
         del base["max_episode_steps"], base["gym_image_layout"]
     if kind in ("build", "standin"):  # a score without the episodes that crashed would be false
         base["max_restarts"] = 0
     if kind == trained.kind == "editor":
         base["base_port"] = trained.base_port
-    if kind == "gym":
-        base["num_envs"] = 1 if render or recording else min(episodes, GYM_COPIES)
     if render and kind in ("build", "editor"):
         base["engine"] |= NORMAL_SPEED
     if render and kind == "build":
@@ -129,7 +128,7 @@ def registered_with_options(settings: CustomSettings) -> tuple[Callable[..., Any
         raise InputError(f"algorithm.options: {error}. The options are: {names}.") from error
     options: dict[str, Any] = dict(settings.options)
     for name in options.keys() & signature.parameters.keys():
-        kind = _KINDS.get(type(signature.parameters[name].default))
+        kind = _TYPE_BY_DEFAULT.get(type(signature.parameters[name].default))
         try:
             if kind and isinstance(options[name], str):
                 options[name] = TypeAdapter(kind).validate_python(options[name])

@@ -227,17 +227,26 @@ def log_changes(old: RunSettings, new: RunSettings) -> None:
         logger.warning("initialize_from has no effect on a behaviour that has a checkpoint.")
     for key in keys:
         if key.endswith("replay_recording.path"):
-            logger.warning("'%s' has no effect, unless the run saved no replay.", key)
+            logger.warning(
+                "'%s' has no effect if the run saved its replay buffer, since a recording is only "
+                "put into an empty one.",
+                key,
+            )
 
 
 def _compared(settings: RunSettings, other: RunSettings) -> dict[str, Any]:
     """As plain data, with the settings in force for each behaviour that either of them lists."""
-    keys = set(BehaviorSettings.model_fields)
-    behaviors = {
-        name: settings.for_behavior(name).model_dump(mode="json", include=keys)
-        for name in settings.per_behavior | other.per_behavior
-    }
+    names = settings.per_behavior | other.per_behavior
+    behaviors = {name: _in_force(settings, name) for name in names}
     return settings.model_dump(mode="json") | {"per_behavior": behaviors}
+
+
+def _in_force(settings: RunSettings, behavior: str | None) -> dict[str, Any]:
+    """As plain data, those of that behaviour, or else the run's own."""
+    if behavior is None:
+        return settings.model_dump(mode="json", exclude={"per_behavior"})
+    keys = set(BehaviorSettings.model_fields)
+    return settings.for_behavior(behavior).model_dump(mode="json", include=keys)
 
 
 def _describe_changes(old: Any, new: Any, key: str = "") -> Iterator[tuple[str, str]]:
@@ -304,16 +313,10 @@ def _with_mlagents_edits(
     flags = dotted(overrides.items())
 
     def merge(name: str | None) -> dict[str, Any]:
-        def dump(settings: RunSettings) -> dict[str, Any]:
-            if name is None:
-                return settings.model_dump(mode="json", exclude={"per_behavior"})
-            keys = set(BehaviorSettings.model_fields)
-            return settings.for_behavior(name).model_dump(mode="json", include=keys)
-
         algorithm = (now if name is None else now.for_behavior(name)).algorithm
-        same = dump(before) if before else {"algorithm": _not_from_the_file(algorithm)}
+        same = _in_force(before, name) if before else {"algorithm": _not_from_the_file(algorithm)}
         own_flags = {key.removeprefix(f"per_behavior.{name}.") for key in flags}
-        return _keep_unedited(dump(old), same, dump(now), own_flags)
+        return _keep_unedited(_in_force(old, name), same, _in_force(now, name), own_flags)
 
     data = merge(None) | {"per_behavior": {name: merge(name) for name in now.per_behavior}}
     data["seed"] = old.seed if now.seed is None else now.seed

@@ -31,6 +31,7 @@ from unity_rl.settings.yaml_text import merged
 
 FORMAT_VERSION = 2  # see migration.py
 GYM_COPIES = 20
+NOT_IN_A_FOLDER_NAME = re.compile(r'[\x00-\x1f/\\:*?"<>|]')
 RESTART_SETTINGS = ("max_restarts", "restart_period", "max_lifetime_restarts")
 # Those that a game is unlikely to have too.
 _OUR_FLAGS = (
@@ -502,10 +503,9 @@ class RunSettings(BehaviorSettings, EnvSettings):
 
     def recordings(self) -> list[str]:
         """The ``.demo`` files and folders that any behaviour learns from."""
-        parts = (
-            part for each in self.every_behavior for part in each.algorithm.recordings.values()
-        )
-        return list(dict.fromkeys(part.path for part in parts))
+        algorithms = [each.algorithm for each in self.every_behavior]
+        paths = [part.path for each in algorithms for part in each.recordings.values()]
+        return list(dict.fromkeys(paths))
 
     def action_tables(self) -> list[str]:
         algorithms = [each.algorithm for each in self.every_behavior]
@@ -517,12 +517,8 @@ class RunSettings(BehaviorSettings, EnvSettings):
     def _behaviors_inherit(cls, data: Any) -> Any:
         if not isinstance(data, Mapping) or not isinstance(data.get("per_behavior"), Mapping):
             return data
-        return {
-            **data,
-            "per_behavior": {
-                name: as_inherited(data, own) for name, own in data["per_behavior"].items()
-            },
-        }
+        behaviors = {name: as_inherited(data, own) for name, own in data["per_behavior"].items()}
+        return {**data, "per_behavior": behaviors}
 
     @model_validator(mode="after")
     def _some_worker_explores(self) -> Self:
@@ -562,7 +558,7 @@ class RunSettings(BehaviorSettings, EnvSettings):
         if run_id is not None and (
             not run_id.strip(". ")
             or len(run_id.encode(errors="replace")) > 200
-            or any(character in '/\\:*?"<>|' or character < " " for character in run_id)
+            or NOT_IN_A_FOLDER_NAME.search(run_id)
         ):
             raise ValueError(
                 'must be a plain folder name, without / \\ : * ? " < > |; '
@@ -574,9 +570,7 @@ class RunSettings(BehaviorSettings, EnvSettings):
     @classmethod
     def _is_a_device(cls, device: str) -> str:
         device = device.lower()
-        if device not in ("auto", "cpu", "cuda") and not (
-            device.startswith("cuda:") and device[5:].isdecimal()
-        ):
+        if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", device):
             raise ValueError("must be auto, cpu, cuda or cuda:N")
         return device
 

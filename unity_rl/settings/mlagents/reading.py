@@ -58,6 +58,10 @@ _FLAT_SWITCHES: dict[str, tuple[KeyPath, dict[str, str]]] = {
     ),
 }
 _SWITCHED_KEYS = [key for switch, (_, keys) in _FLAT_SWITCHES.items() for key in (switch, *keys)]
+_OLD_SWITCHES = {
+    "load_model": "is read as 'resume', its newer name",
+    "train_model": "is not needed, since training is the default",
+}
 _CURRICULUM_KEYS = ("measure", "thresholds", "min_lesson_length", "signal_smoothing", "parameters")
 
 
@@ -81,12 +85,8 @@ class Reader:
     def where(self, path: KeyPath) -> str:
         lines = self.document.lines
         inherited = ("default_settings", *path[2:])
-        if (
-            path[:1] == ("behaviors",)
-            and path not in lines
-            and len(path) > 2
-            and inherited in lines
-        ):
+        is_in_behavior = len(path) > 2 and path[0] == "behaviors"
+        if is_in_behavior and path not in lines and inherited in lines:
             path = inherited
         line = self.document.line_of(path)
         return f"{self._source}, line {line}: " if line else f"{self._source}: "
@@ -172,16 +172,9 @@ def read_mlagents_file(document: Document, source: str, quiet: bool = False) -> 
 
 def _switches(reader: Reader, file: schema.File) -> Switches:
     given = file.checkpoint_settings
-    if given.load_model:
-        reader.warn(
-            ("checkpoint_settings", "load_model"),
-            "'load_model' is read as 'resume', its newer name.",
-        )
-    if given.train_model:
-        reader.warn(
-            ("checkpoint_settings", "train_model"),
-            "'train_model' is not needed, since training is the default.",
-        )
+    for key, text in _OLD_SWITCHES.items():
+        if getattr(given, key):
+            reader.warn(("checkpoint_settings", key), f"'{key}' {text}.")
     if file.debug:
         reader.warn(("debug",), "'debug' has no effect in a file. Add --debug to the command.")
     resume = given.resume or given.load_model
@@ -279,7 +272,7 @@ def _add_samplers(reader: Reader, samplers: Mapping[str, Any], new: Document) ->
     for name, sampler in samplers.items():
         origin = ("parameter_randomization", name)
         if name == "resampling-interval":
-            reader.warn(origin, f"'{name}' has no effect: the scene draws at every read.")
+            reader.warn(origin, f"'{name}' has no effect: each read by the scene gets a new value.")
             continue
         given = dict(_section(reader, sampler, origin))
         if "sampler-type" in given:
