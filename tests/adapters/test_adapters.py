@@ -365,3 +365,11 @@ def test_a_build_that_fails_to_start_shows_its_log(make):
 def test_a_script_that_forgets_to_close_still_exits():
     code = "from unity_rl.adapters import UnityVectorEnv as E; env = E('standin:3dball')"
     subprocess.run([sys.executable, "-c", code], check=True, timeout=30)
+
+
+@pytest.mark.parametrize("adapter", [Pool, UnityEnv])
+def test_an_adapters_errors_name_its_own_arguments(adapter):
+    with pytest.raises(InputError, match="Give `env` the game's"):
+        adapter("Missing")
+    with pytest.raises(RunError, match="raise `timeout_wait`"):
+        adapter("standin:reacher", timeout_wait=0.01).recv()  # only a Pool gets as far as recv

@@ -18,7 +18,7 @@ from unity_rl.adapters.pool import (
     to_actions,
     to_samplers,
 )
-from unity_rl.errors import InputError
+from unity_rl.errors import InputError, naming_arguments
 from unity_rl.pools.base import EnvPool
 from unity_rl.rollout.exploration import idle_actions
 from unity_rl.settings.parameters import Sampler
@@ -263,6 +263,7 @@ def _not_in_lockstep(reason: str) -> InputError:
 class Lockstep:
     """All the players, behind the Gymnasium, Stable-Baselines3 and PettingZoo adapters."""
 
+    @naming_arguments
     def __init__(
         self,
         env: str | os.PathLike[str],
@@ -272,12 +273,18 @@ class Lockstep:
         num_envs: int | None = None,
         env_args: Sequence[str] | None = None,
         seed: int | None = None,
+        timeout_wait: float | None = None,
         overrides: Mapping[str, Any] | None = None,
         side_channels: Sequence[Any] = (),
         uint8_images: bool = True,
     ) -> None:
         self._settings = adapter_settings(
-            env, overrides, num_envs=num_envs, env_args=env_args, seed=seed
+            env,
+            overrides,
+            num_envs=num_envs,
+            env_args=env_args,
+            seed=seed,
+            timeout_wait=timeout_wait,
         )
         self._channels = SideChannelRouter(side_channels)
         self._behaviors = None if behavior is None else [behavior]

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from unity_rl.errors import InputError, RunError
+from unity_rl.errors import InputError, RunError, naming_arguments, with_arguments
 from unity_rl.pools.base import EnvPool
 from unity_rl.pools.opening import temporary_pool
 from unity_rl.rollout.exploration import idle_actions
@@ -26,6 +26,7 @@ logger = logging.getLogger(__name__)
 class Pool:
     """Call ``recv`` and ``send`` in turn. The players simulate from one until the other."""
 
+    @naming_arguments
     def __init__(
         self,
         env: str | os.PathLike[str],
@@ -33,10 +34,18 @@ class Pool:
         num_envs: int | None = None,
         env_args: Sequence[str] | None = None,
         seed: int | None = None,
+        timeout_wait: float | None = None,
         overrides: Mapping[str, Any] | None = None,
         side_channels: Sequence[Any] = (),
     ) -> None:
-        settings = adapter_settings(env, overrides, num_envs=num_envs, env_args=env_args, seed=seed)
+        settings = adapter_settings(
+            env,
+            overrides,
+            num_envs=num_envs,
+            env_args=env_args,
+            seed=seed,
+            timeout_wait=timeout_wait,
+        )
         warn_of_time_limit(settings)
         self._pools = OpenPools()
         self._pool = self._pools.open(settings, channels=SideChannelRouter(side_channels))
@@ -211,4 +220,5 @@ class OpenPools:
         except RunError as error:
             self._stack.__exit__(type(error), error, error.__traceback__)
             self.close()
+            error.args = (with_arguments(str(error)),)
             raise

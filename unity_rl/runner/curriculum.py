@@ -160,11 +160,11 @@ class Curriculum:
 
     def _warn_of_group_rewards(self, behavior: str) -> None:
         count, best = self._in_groups[behavior]
+        if count < _EPISODES_BEFORE_WARNING:
+            return
         for name, criteria in self.pending.items():
             is_watched = criteria.behavior == behavior and criteria.measure == "reward"
-            is_out_of_reach = count >= _EPISODES_BEFORE_WARNING and best <= min(
-                criteria.threshold, 0
-            )
+            is_out_of_reach = best <= min(criteria.threshold, 0)
             if is_watched and is_out_of_reach and (name, self.lessons[name]) not in self._warned:
                 self._warned.add((name, self.lessons[name]))
                 logger.warning(

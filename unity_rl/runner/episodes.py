@@ -127,9 +127,8 @@ class EpisodeRunner:
         """
         teams = len(self.teams(name))
         share = math.ceil(self._counts[name] / teams)
-        has_opponents = (
-            len({team for each in self._pool.teams.values() for team in each.values()}) > 1
-        )
+        in_scene = {team for each in self._pool.teams.values() for team in each.values()}
+        has_opponents = len(in_scene) > 1
         return share, max(share, has_opponents * self._agents[name] // teams)
 
     def _has_enough(self, name: str) -> bool:

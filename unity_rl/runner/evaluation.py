@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import itertools
 import logging
 import math
 import time
@@ -76,9 +75,8 @@ def find_source(run: Path, checkpoint: str | None, overrides: Mapping[str, Any])
     except InputError:
         if not model:
             raise
-        return EvalSource(
-            folder, model, None, None, {}
-        )  # alone, or in a folder of mlagents-learn's
+        # The model is alone, or in a folder of mlagents-learn's.
+        return EvalSource(folder, model, None, None, {})
     trained = trained.model_copy(update=trusted_launch(config.as_stored, chosen))
     if checkpoint and is_model(named := user_path(checkpoint)):
         model = named if named.exists() else run / named
@@ -110,11 +108,8 @@ def prepare_evaluation(
             logger.warning("evaluation_epsilon has no effect on an ONNX model.")
         policies = loader.model(source.model, actions)
     else:
-        explorations = (
-            (getattr(e.algorithm, "exploration", None) for e in trained.every_behavior)
-            if trained
-            else ()
-        )
+        behaviors = trained.every_behavior if trained else []
+        explorations = (getattr(each.algorithm, "exploration", None) for each in behaviors)
         is_greedy = not any(getattr(each, "evaluation_epsilon", 0) for each in explorations)
         policies = loader.run(source.folder, source.checkpoint, actions, epsilon, is_greedy)
 
@@ -261,19 +256,13 @@ class _Evaluation:
 
     def _play_episodes(self, counts: Mapping[str, int], splitter: TeamSplitter | None) -> bool:
         """Returns false if it has to begin again, in another way."""
-        runner = EpisodeRunner(
-            self._pool,
-            lambda s, spec: self._controller(s, spec, splitter),
-            counts,
-            self._limit,
-            splitter,
-        )
+        make_controller = functools.partial(self._controller, splitter)
+        runner = EpisodeRunner(self._pool, make_controller, counts, self._limit, splitter)
         is_void = False
         try:
             for _ in runner.exchanges():
-                if is_void := (not splitter and self._needs_opponent()) or self._needs_limit(
-                    runner
-                ):
+                is_void = (not splitter and self._needs_opponent()) or self._needs_limit(runner)
+                if is_void:
                     break
                 self._renderer.watch(runner.collector.batches)
                 if time.monotonic() > self._next_report:
@@ -285,9 +274,8 @@ class _Evaluation:
             is_void = True
             self._forget_assignments()
         finally:
-            self.dropped_episodes += sum(
-                t.dropped_episodes for t in runner.collector.trackers.values()
-            )
+            for tracker in runner.collector.trackers.values():
+                self.dropped_episodes += tracker.dropped_episodes
             for name, episodes in () if is_void else runner.episodes().items():
                 self._episodes[name] |= self._by_team(name, episodes)
         return not is_void
@@ -313,7 +301,7 @@ class _Evaluation:
         return bool(self._limit)
 
     def _controller(
-        self, side: str, spec: Spec, splitter: TeamSplitter | None
+        self, splitter: TeamSplitter | None, side: str, spec: Spec
     ) -> Controller | None:
         name = behavior_of(side)
         if name not in self._controllers:
@@ -329,9 +317,10 @@ class _Evaluation:
         policies = self._setup.policies
         if name in policies and name not in self._awaited:  # another, that came first, was given it
             raise _WrongBehaviorError
-        is_taken = any(each is own for each in policies.values() for own in self._scored.values())
         sibling = None if name in policies else self._setup.sibling(name, spec)
-        is_taken = is_taken or _has_own_model(name, sibling, policies)
+        # A lone policy, which was trained as another, is not meant for one with its own model.
+        has_own = sibling is not None and not any(each.is_for(name) for each in policies.values())
+        is_taken = bool(self._scored) or has_own
         if trained_as := _choose(name, self._pool.specs, policies, is_taken):
             self._scored[name] = policies[trained_as]
             self._awaited[name] = self._awaited.pop(trained_as)
@@ -368,23 +357,14 @@ class _Evaluation:
         return " and ".join(sorted(self._faced_by[team] or set(others)))
 
     def _teams(self, behavior: str | None = None) -> list[int]:
-        chosen = (
-            each.values() for name, each in self._pool.teams.items() if behavior in (None, name)
-        )
-        return sorted(set(itertools.chain.from_iterable(chosen)))
+        chosen = (each for name, each in self._pool.teams.items() if behavior in (None, name))
+        return sorted({team for each in chosen for team in each.values()})
 
     def _by_team(self, name: str, episodes: list[Episode]) -> dict[int, list[Episode]]:
         teams = defaultdict(list)
         for episode in episodes:
             teams[self._pool.teams.get(name, {}).get(episode.stream, 0)].append(episode)
         return dict(sorted(teams.items()))
-
-
-def _has_own_model(
-    name: str, sibling: LoadedPolicy | None, policies: Mapping[str, LoadedPolicy]
-) -> bool:
-    """So that a lone policy, which was trained as another behaviour, is not meant for it."""
-    return sibling is not None and not any(each.is_for(name) for each in policies.values())
 
 
 def _title(path: Path) -> str:

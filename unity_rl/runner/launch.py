@@ -22,7 +22,7 @@ from unity_rl.settings.private import is_concealed
 from unity_rl.settings.resuming import Record, log_changes
 from unity_rl.settings.run import RunSettings
 from unity_rl.storage.folder import SUMMARY, RunFolder, holds_checkpoints
-from unity_rl.storage.ranking import from_mlagents_name, latest_step
+from unity_rl.storage.ranking import behavior_folders, from_mlagents_name, latest_step
 from unity_rl.storage.run_settings import settings_files
 from unity_rl.unity.builds import absolute_path
 
@@ -144,8 +144,10 @@ def _made_repeatable(settings: RunSettings) -> RunSettings:
     if settings.env and settings.kind == "build":
         data["env"] = str(absolute_path(settings.env))
     for name, behavior in [("", data), *data["per_behavior"].items()]:
-        for section in behavior.get("algorithm", {}).items():
-            _make_path_absolute(*section)
+        for part, section in behavior.get("algorithm", {}).items():
+            key = "table" if part == "warmup" else "path"
+            if part != "options" and isinstance(section, dict) and section.get(key):
+                section[key] = str(absolute_path(section[key]))
         if (source := behavior.get("initialize_from")) and not is_concealed(source):
             by_id = absolute_path(settings.results_dir) / source
             is_id = Path(source).name == source and os.path.isdir(by_id)  # noqa: PTH112
@@ -157,13 +159,8 @@ def _made_repeatable(settings: RunSettings) -> RunSettings:
     return load_settings(data)
 
 
-def _make_path_absolute(name: str, section: Any) -> None:
-    key = "table" if name == "warmup" else "path"
-    if name != "options" and isinstance(section, dict) and section.get(key):
-        section[key] = str(absolute_path(section[key]))
-
-
 def _with_new_episodes(settings: RunSettings, folder: RunFolder) -> RunSettings:
     """With the run's own seed, resumed workers would play its first episodes over again."""
-    shift = _SEEDS_PER_STEP * latest_step(folder.path) if folder.resumed else 0
+    folders = behavior_folders(folder.path) if folder.resumed else []
+    shift = _SEEDS_PER_STEP * max(map(latest_step, folders), default=0)
     return settings.model_copy(update={"seed": ((settings.seed or 0) + shift) % 2**31})

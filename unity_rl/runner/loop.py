@@ -154,13 +154,10 @@ class Runner:
                     trainer.save_if_overdue()
             if self._self_play and self._self_play.change_team_if_due():
                 self._reset()
-            for name, trainer in trainers.items():
-                if (
-                    trainer.awaits_outcomes
-                    and self._splitter
-                    and self._splitter.is_opponent_only(name)
-                ):
-                    trainer.forgo_outcomes()  # under Ray, its last steps can come after its turn
+            if self._splitter:  # under Ray, a behaviour's last steps can come after its turn
+                for name, trainer in trainers.items():
+                    if trainer.awaits_outcomes and self._splitter.is_opponent_only(name):
+                        trainer.forgo_outcomes()
             for callback in self._callbacks:
                 callback.on_step(trainers)
             if self._curriculum.watched and not self._context.options.inference:
@@ -168,12 +165,10 @@ class Runner:
 
             present = [trainer for name, trainer in trainers.items() if name in presence]
             busy = [e.name for e in present if e.awaits_outcomes or not (e.solved or e.finished)]
-            if (
-                present
-                and not busy
-                and not (exchange < presence.patience and self._factory.awaited)
-            ):
-                return present
+            if present and not busy:
+                may_yet_appear = exchange < presence.patience and self._factory.awaited
+                if not may_yet_appear:
+                    return present
             for name in busy:
                 if presence.silence(name) > presence.patience and name not in awaited:
                     awaited.add(name)

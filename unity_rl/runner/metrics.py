@@ -183,14 +183,9 @@ def _advice(part: str, settings: RunSettings) -> str:
         if isinstance(settings.algorithm, OffPolicySettings):
             return "raise algorithm.steps_per_update or lower algorithm.hidden_sizes"
         return "lower algorithm.actor_epochs and critic_epochs, or algorithm.hidden_sizes"
-    if (
-        part == "players"
-        and settings.kind != "gym"
-        and settings.worker_count > 1
-        and settings.lockstep
-    ):
-        return "set lockstep to false, or raise --num-envs while cores are free"
     if part == "players":
+        if settings.kind != "gym" and settings.worker_count > 1 and settings.lockstep:
+            return "set lockstep to false, or raise --num-envs while cores are free"
         return {
             "build": "raise --num-envs while cores are free, or engine.time_scale",
             "standin": "raise --num-envs while cores are free",

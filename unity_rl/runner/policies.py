@@ -16,7 +16,14 @@ from unity_rl.rollout.collector import Controller
 from unity_rl.runner.curriculum import furthest
 from unity_rl.settings.algorithms import DQNSettings, LearningSettings
 from unity_rl.storage.folder import model_path
-from unity_rl.storage.ranking import ActionChoice, is_current, ranked, read_shipped, step_of
+from unity_rl.storage.ranking import (
+    ActionChoice,
+    behavior_folders,
+    is_current,
+    latest_step,
+    read_shipped,
+    step_of,
+)
 from unity_rl.types import Spec
 
 if TYPE_CHECKING:
@@ -66,7 +73,7 @@ class PolicyLoader:
         from unity_rl.runner.selection import select_checkpoints
 
         chosen = {each.checkpoint.behavior: each for each in select_checkpoints(run, choice)}
-        if len(chosen) < len(_behavior_folders(run)):  # one file was named
+        if len(chosen) < len(behavior_folders(run)):  # one file was named
             shipped = {each.checkpoint.behavior: each for each in select_checkpoints(run, None)}
             if len(shipped) > 1 and chosen.keys().isdisjoint(shipped):
                 raise InputError(
@@ -102,12 +109,12 @@ class PolicyLoader:
     def _current_models(self, run: Path) -> list["OnnxModel"]:
         """None at all, if one is missing or holds other weights than those that ship."""
         models = []
-        for folder in _behavior_folders(run):
+        for folder in behavior_folders(run):
             try:
                 models.append(self._open(model_path(folder)))
             except InputError:
                 return []
-            metadata, last_step = models[-1].metadata, step_of(ranked(folder)[-1])
+            metadata, last_step = models[-1].metadata, latest_step(folder)
             shipped = read_shipped(folder)
             path = shipped.path_in(folder) if is_current(shipped, last_step) else None
             steps = str(step_of(path) if path else last_step), str(last_step)
@@ -181,21 +188,17 @@ class PolicyLoader:
 
 def reached_lessons(run: Path) -> Mapping[str, Any]:
     """As ``describe_lessons`` gives them, for the latest step of a run."""
-    records = {folder: read_shipped(folder) for folder in _behavior_folders(run)}
+    records = {folder: read_shipped(folder) for folder in behavior_folders(run)}
     states = [
         shipped.curriculum
         for folder, shipped in records.items()
-        if is_current(shipped, step_of(ranked(folder)[-1]))
+        if is_current(shipped, latest_step(folder))
     ]
     if len(states) < len(records):
         from unity_rl.runner.selection import load_latest
 
         states += [each.curriculum for each in load_latest(run).values()]
     return furthest(states)
-
-
-def _behavior_folders(run: Path) -> list[Path]:
-    return list(filter(ranked, sorted(run.glob("*/"))))
 
 
 def _with_epsilon(settings: LearningSettings, epsilon: float | None, name: str) -> LearningSettings:

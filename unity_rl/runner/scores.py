@@ -141,9 +141,8 @@ class Scores:
         """Over the last 100 episodes, with their groups' returns."""
         if not self.own:
             return None
-        return mean_without_outlier(self.own.values) + mean_without_outlier(
-            self.groups.values or [0]
-        )
+        of_groups = mean_without_outlier(self.groups.values or [0])
+        return mean_without_outlier(self.own.values) + of_groups
 
     def has_reached(self, target: float) -> bool:
         """Over 100 episodes, and over the recent ones too, in case it has just got worse."""

@@ -124,19 +124,15 @@ def select_by_scores(path: Path, latest: Checkpoint, shipped: Shipped | None) ->
         return Selection(path, latest, _measured_actions(latest, None), reason, latest.steps)
     if shipped and (still_better := _still_better(shipped, path.parent, latest)):
         return still_better
-    chosen, checkpoint, reason = (
-        path,
-        latest,
-        "No earlier checkpoint is known to be clearly better.",
-    )
-    for earlier in highest_scoring(path.parent, Scores.of(latest).since):
+    chosen, checkpoint, scores = path, latest, Scores.of(latest)
+    reason = "No earlier checkpoint is known to be clearly better."
+    for earlier in highest_scoring(path.parent, scores.since):
         kept = load_kept(earlier) if step_of(earlier) < latest.steps else None
-        if kept and (why := _why_better(earlier, Scores.of(kept), path, Scores.of(latest))):
+        if kept and (why := _why_better(earlier, Scores.of(kept), path, scores)):
             chosen, checkpoint, reason = earlier, dataclasses.replace(kept, spec=latest.spec), why
             break
-    return Selection(
-        chosen, checkpoint, _measured_actions(checkpoint, shipped), reason, latest.steps
-    )
+    actions = _measured_actions(checkpoint, shipped)
+    return Selection(chosen, checkpoint, actions, reason, latest.steps)
 
 
 def load_policy(checkpoint: Checkpoint) -> Policy:
@@ -216,9 +212,8 @@ def _in_place_of(best: Selection, path: Path, checkpoint: Checkpoint) -> Selecti
 
 def _why_better(earlier_path: Path, earlier: Scores, last_path: Path, last: Scores) -> str | None:
     """An evaluation outweighs training's returns, which include exploration and lag."""
-    earlier_is_evaluated, last_is_evaluated = (
-        evaluation_score(each) is not None for each in (earlier_path, last_path)
-    )
+    earlier_is_evaluated = evaluation_score(earlier_path) is not None
+    last_is_evaluated = evaluation_score(last_path) is not None
     # The latest evaluation speaks for the steps after it too, unless those have done better.
     has_recovered = not last_is_evaluated and _is_above(last.training, earlier.training)
     measures = []

@@ -71,7 +71,9 @@ def serialize(checkpoint: Checkpoint) -> Parts:
         "spec": checkpoint.spec.to_dict(),
         "settings": conceal(checkpoint.settings.model_dump(mode="json")),
     }
-    return archive_parts(contents, unchanging=tensors_in(checkpoint.experience))
+    writer: Any = _PartWriter(unchanging=tensors_in(checkpoint.experience))
+    torch.save(contents, writer)
+    return writer.parts
 
 
 def load_checkpoint(path: Path) -> Checkpoint:
@@ -82,7 +84,7 @@ def load_checkpoint(path: Path) -> Checkpoint:
         raise InputError(f"Cannot read the checkpoint {path}: {error.strerror}.") from error
     try:
         with file:
-            contents = read_archive(path, file, seldom_read="experience")
+            contents = _read_archive(path, file)
         version = contents.pop("format_version")
         if is_known := _FIRST_RELEASED_VERSION <= version <= FORMAT_VERSION:
             contents = migrate_checkpoint(contents, version)
@@ -155,6 +157,8 @@ def _load_latest_intact(folder: Path) -> tuple[Path, Checkpoint]:
 
 
 class _PartWriter:
+    """A file in memory, which refers to the ``unchanging`` tensors and does not copy them."""
+
     def __init__(self, unchanging: Iterable[Tensor]) -> None:
         self.parts: Parts = []
         arrays = (each.numpy().reshape(-1) for each in unchanging)
@@ -171,22 +175,15 @@ class _PartWriter:
         pass
 
 
-def archive_parts(contents: dict[str, Any], unchanging: Iterable[Tensor]) -> Parts:
-    """Those tensors of the contents that are ``unchanging`` are referred to, and not copied."""
-    writer: Any = _PartWriter(unchanging)
-    torch.save(contents, writer)
-    return writer.parts
-
-
-def read_archive(path: Path, file: IO[bytes], seldom_read: str) -> dict[str, Any]:
-    """In a large archive, the entry ``seldom_read`` stays on the disk until it is used."""
+def _read_archive(path: Path, file: IO[bytes]) -> dict[str, Any]:
+    """In a large one, the experience stays on the disk until it is used."""
     if zipfile.ZipFile(file).testzip():  # torch does not check the checksums that it writes
         raise zipfile.BadZipFile("a checksum is wrong")
     # Windows would not let a mapped file be pruned.
     if os.name == "posix" and file.seek(0, os.SEEK_END) >= _MAPPED_FROM_BYTES:
         with contextlib.suppress(RuntimeError, OSError):  # not every file system can map
             mapped = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-            return {k: v if k == seldom_read else copy.deepcopy(v) for k, v in mapped.items()}
+            return {k: v if k == "experience" else copy.deepcopy(v) for k, v in mapped.items()}
     file.seek(0)
     return torch.load(file, map_location="cpu", weights_only=True)
 

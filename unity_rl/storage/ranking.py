@@ -11,7 +11,13 @@ from typing import Any, Literal, TypeGuard
 from pydantic import BaseModel, ValidationError
 
 from unity_rl.errors import InputError
-from unity_rl.storage.folder import CHECKPOINT_NAME, CHECKPOINT_PATTERN, DAMAGED, SHIPPED, replacing
+from unity_rl.storage.folder import (
+    CHECKPOINT_NAME,
+    CHECKPOINT_PATTERN,
+    DAMAGED,
+    SHIPPED,
+    write_bytes,
+)
 
 FORMAT_VERSION = 1  # of shipped.json
 
@@ -94,9 +100,13 @@ def from_mlagents_name(path: Path) -> Path:
     return next((each for each in reversed(ranked(path.parent)) if wanted.match(each.name)), path)
 
 
-def latest_step(run: Path) -> int:
-    names = (CHECKPOINT_NAME.fullmatch(path.name) for path in run.glob(f"*/{CHECKPOINT_PATTERN}"))
-    return max((int(match["step"]) for match in names if match), default=0)
+def behavior_folders(run: Path) -> list[Path]:
+    """Those that hold checkpoints."""
+    return list(filter(ranked, sorted(run.glob("*/"))))
+
+
+def latest_step(folder: Path) -> int:
+    return max(map(step_of, ranked(folder)), default=0)
 
 
 def prune_checkpoints(
@@ -127,8 +137,7 @@ def is_current(shipped: Shipped | None, last_step: int) -> TypeGuard[Shipped]:
 
 
 def write_shipped(folder: Path, shipped: Shipped) -> None:
-    with replacing(folder / SHIPPED) as file:
-        file.write(shipped.model_dump_json(indent=2).encode() + b"\n")
+    write_bytes(folder / SHIPPED, shipped.model_dump_json(indent=2).encode() + b"\n")
 
 
 def read_shipped(folder: Path) -> Shipped | None:

@@ -15,7 +15,7 @@ from unity_rl.settings.resuming import Record, parse_record
 from unity_rl.settings.run import RunSettings
 from unity_rl.settings.yaml_text import MAX_FILE_BYTES, parse_yaml
 from unity_rl.storage.folder import CONFIGURATION, GIVEN_CONFIG
-from unity_rl.storage.ranking import ranked
+from unity_rl.storage.ranking import behavior_folders, ranked
 from unity_rl.unity.images import order_matters
 
 if TYPE_CHECKING:
@@ -77,7 +77,7 @@ def read_record(run: Path) -> Record | None:
 
 
 def _latest_checkpoints(run: Path) -> dict[Path, "Checkpoint"]:
-    if not (folders := list(filter(ranked, sorted(run.glob("*/"))))):
+    if not (folders := behavior_folders(run)):
         return {}
     from unity_rl.storage.checkpoints import load_checkpoints  # this loads torch
 
