@@ -32,7 +32,7 @@ def assert_all_finite(observed, run):
 )
 def test_one_bad_value_costs_one_episode(failure, fault, train_fake, run, observed, caplog):
     summary = train_fake(f"{SCENE} --fail {failure} --at 303", max_steps=4 * 401)
-    assert f"Behaviour 'Fake', agent 2 of worker 0: {fault}" in caplog.text
+    assert f"Behaviour 'Fake', agent 2 of player 0: {fault}" in caplog.text
     assert summary["behaviors"]["Fake"]["episodes"] == 4 * 40 - 1
     assert summary["behaviors"]["Fake"]["mean_return"] == 10
     assert sum(map(len, observed)) == 4 * 400 - 8

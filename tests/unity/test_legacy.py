@@ -15,7 +15,6 @@ from unity_rl import InputError, RunError
 from unity_rl.adapters import UnityEnvironment
 from unity_rl.envs.messages import picture
 from unity_rl.envs.wire import Fields, field, floats
-from unity_rl.settings.parameters import samplers_at
 from unity_rl.settings.run import EnvSettings
 from unity_rl.types import Actions, key_ids
 from unity_rl.unity.legacy import LegacyProtocol, legacy_version
@@ -33,11 +32,8 @@ def brain(version, name, controlled=True):
 
 
 def connected(version, *brains, **settings):
-    checked = EnvSettings(**settings)
-    parameters = samplers_at(checked.environment_parameters, {})
-    protocol = LegacyProtocol(
-        version, 0, 0, 7, checked, PlayerConfig(checked.engine, parameters, SideChannelRouter())
-    )
+    config = PlayerConfig(EnvSettings(**settings), SideChannelRouter())
+    protocol = LegacyProtocol(version, 0, 0, 7, config)
     hello = b"".join(field(5, each) for each in brains) + field(6, field(1, field(1, "size")))
     reply = protocol.handshake(protocol.envelope.FromString(field(2, field(2, hello))).unity_output)
     assert Fields(reply).message(3).message(2).integer(1) == 7

@@ -52,21 +52,24 @@ class UnityVectorEnv(VectorEnv[Any, Any, Any]):
         return self._observe()
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
-        if self.autoreset_mode == AutoresetMode.NEXT_STEP:
-            return self._step_with_later_resets(actions)
-        slots = self._agents.slots
-        self._agents.send({self._behavior: (actions, slots)})
+        slots, resetting = self._agents.slots, self._resetting
+        acting = [None if resets else slot for slot, resets in zip(slots, resetting, strict=True)]
+        self._agents.send({self._behavior: (actions, acting)})
         self._agents.wait()
+        rewards = np.array([slot.reward for slot in slots])
+        has_final = np.array([slot.final is not None for slot in slots])
+        ended = has_final & ~resetting
+        truncated = ended & [slot.truncated for slot in slots]
+        if self.autoreset_mode == AutoresetMode.NEXT_STEP:
+            rewards = self._move_first_rewards(rewards, has_final)
+            self._resetting = ended
         observations, infos = self._observe()
-        ended = np.array([slot.final is not None for slot in slots])
-        truncated = np.array([slot.truncated for slot in slots])
-        if ended.any():
+        if self.autoreset_mode == AutoresetMode.SAME_STEP and ended.any():
             finals = np.full(len(slots), None, object)
             for index, slot in enumerate(slots):
                 finals[index] = None if slot.final is None else self._spaces.observe_one(slot.final)
             infos |= {"final_obs": finals, "_final_obs": ended}
             infos |= {"final_info": {}, "_final_info": ended.copy()}
-        rewards = np.array([slot.reward for slot in slots])
         return observations, rewards, ended & ~truncated, truncated, infos
 
     def set_parameters(self, parameters: Mapping[str, Any]) -> None:
@@ -76,27 +79,17 @@ class UnityVectorEnv(VectorEnv[Any, Any, Any]):
         if hasattr(self, "_agents"):  # Gymnasium also closes one that failed to start
             self._agents.close()
 
-    def _step_with_later_resets(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
-        """The step after an ending ignores that slot's action, and starts its next episode.
+    def _move_first_rewards(self, earned: np.ndarray, has_final: np.ndarray) -> np.ndarray:
+        """Under NextStep, the step after an ending ignores that slot's action and has no reward.
 
         A player cannot hold one agent while others go on. That agent then takes its first decision
         idly, and what it earns is added to its next step, so that returns stay the game's own.
         """
-        slots, resetting = self._agents.slots, self._resetting
-        acting = [None if resets else slot for slot, resets in zip(slots, resetting, strict=True)]
-        self._agents.send({self._behavior: (actions, acting)})
-        self._agents.wait()
+        rewards = np.where(self._resetting, 0.0, earned + self._first_rewards)
         # A slot whose player was held still has its ending, and so has one whose idle decision
         # was its whole episode. Neither reward belongs to the episode that starts now.
-        has_final = np.array([slot.final is not None for slot in slots])
-        earned = np.array([slot.reward for slot in slots])
-        rewards = np.where(resetting, 0.0, earned + self._first_rewards)
-        self._first_rewards = np.where(resetting & ~has_final, earned, 0.0)
-        ended = has_final & ~resetting
-        truncated = ended & [slot.truncated for slot in slots]
-        self._resetting = ended
-        observations, infos = self._observe()
-        return observations, rewards, ended & ~truncated, truncated, infos
+        self._first_rewards = np.where(self._resetting & ~has_final, earned, 0.0)
+        return rewards
 
     def _observe(self) -> tuple[Any, dict[str, Any]]:
         seen = [

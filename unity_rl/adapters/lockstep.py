@@ -50,10 +50,10 @@ class Spaces:
             else:  # an uncompressed grid can hold any values
                 low, high = (0.0, 1.0) if is_camera else (-np.inf, np.inf)
                 parts[name] = spaces.Box(low, high, shape)
-        self._vector_size = sum(sensors[index].size for index in self._vectors)
-        if self._vector_size or not parts:
-            parts["vector"] = spaces.Box(-np.inf, np.inf, (self._vector_size,))
-        self._parts = list(parts)
+        size = sum(sensors[index].size for index in self._vectors)
+        if size or not parts:
+            parts["vector"] = spaces.Box(-np.inf, np.inf, (size,))
+        self._has_vector = "vector" in parts
         self.observation = _one_or_all(parts, spaces.Dict)
 
         kinds: dict[str, spaces.Space[Any]] = {}
@@ -72,18 +72,16 @@ class Spaces:
         for name, images in parts.items():
             if images.dtype == np.uint8 and not self._uint8_images:
                 parts[name] = images.astype(np.float32) / 255
-        if "vector" in self._parts:
-            flat = [
-                sensors[i].reshape(len(agents), self._spec.sensors[i].size) for i in self._vectors
-            ]
+        if self._has_vector:
+            flat = [sensors[index].reshape(len(agents), -1) for index in self._vectors]
             parts["vector"] = np.hstack([np.empty((len(agents), 0), np.float32), *flat])
         return _one_or_all(parts, dict)
 
     def observe_one(self, sensors: Sequence[np.ndarray]) -> Any:
         batch = self.observe([sensors])
-        return (
-            {key: each[0] for key, each in batch.items()} if isinstance(batch, dict) else batch[0]
-        )
+        if isinstance(batch, dict):
+            return {key: each[0] for key, each in batch.items()}
+        return batch[0]
 
     def mask_info(self, forbidden: np.ndarray) -> dict[str, Any]:
         """One agent's mask, in the form that ``action_space.sample`` takes. 1 allows."""

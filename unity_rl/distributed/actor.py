@@ -97,10 +97,8 @@ class Actor:
     def _add_logs_and_counts(self, report: Report, is_last: bool = False) -> Report:
         restarts = self._pool.restarts if self._pool else 0
         report.restarts, self._restarts = restarts - self._restarts, restarts
-        report.logs, report.frames = (
-            self._logs.read(is_last),
-            self._config.channels.take_received(),
-        )
+        report.logs = self._logs.read(is_last)
+        report.frames = self._config.channels.take_received()
         messages, self._handler.messages = self._handler.messages, []
         report.messages = [
             (level, self._with_trainer_paths(text), topic) for level, text, topic in messages

@@ -62,10 +62,10 @@ class Connection:
     def send(self, method: str, *arguments: Any) -> None:
         self._pipe.send((method, *arguments))
 
-    def receive(self, timeout: float = _POLL_SECONDS) -> Any:
+    def receive(self) -> Any:
         """None if nothing comes in time."""
         try:
-            message = self._pipe.receive(timeout)
+            message = self._pipe.receive(_POLL_SECONDS)
         except EOFError:
             message = self._disconnected()
         if isinstance(message, UnityRLError):
@@ -85,7 +85,7 @@ class Connection:
         if self._output.closed:
             return
         self.send("quit")
-        self._pipe.close(timeout=0)
+        self._pipe.close()
         if self._is_connected:
             with contextlib.suppress(psutil.TimeoutExpired):
                 self._process.wait(2 * CLOSING_SECONDS)

@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 _LOG_NAME = re.compile(r"Player-\d+(-failed)?\.(log|out)")
 _MOST_BYTES_AT_ONCE = 1024**2  # of one file, in one report
 _COMPARED_BYTES = 4096
+_NOISE_LEVELS = ("episodes", "epsilon")  # of ContinuousNoise and of EpsilonNoise
 
 
 @dataclass(frozen=True)
@@ -97,8 +98,8 @@ def replicate(controller: Controller, seed: list[int], share: float) -> Controll
 
 
 def weights_of(controller: Controller) -> Weights:
-    noise = vars(controller.noise) if controller.noise else {}
-    levels = {name: value for name, value in noise.items() if isinstance(value, int | float)}
+    noise = controller.noise
+    levels = {name: getattr(noise, name) for name in _NOISE_LEVELS if hasattr(noise, name)}
     return Weights(cast("Policy", controller.policy).flat_weights().numpy(), levels)
 
 
@@ -106,8 +107,8 @@ def load_weights(replica: Controller, weights: Weights) -> None:
     import torch  # not at the top: the driver never loads it, and players launch before it
 
     cast("Policy", replica.policy).load_flat_weights(torch.tensor(weights.values))
-    if replica.noise:
-        vars(replica.noise).update(weights.noise)
+    for name, level in weights.noise.items():
+        setattr(replica.noise, name, level)
 
 
 class LogPiece(NamedTuple):
@@ -135,10 +136,8 @@ class LogReader:
                 content = file.read(room if whole else min(room, _MOST_BYTES_AT_ONCE))
                 if content or is_new:
                     pieces.append(LogPiece(path.name, offset, content))
-                    self._ends[path.name] = (
-                        offset + len(content),
-                        (last + content)[-_COMPARED_BYTES:],
-                    )
+                    last = (last + content)[-_COMPARED_BYTES:]
+                    self._ends[path.name] = offset + len(content), last
         return pieces
 
 
@@ -167,9 +166,8 @@ class MessagePipe:
         self._received: SimpleQueue[Any] = SimpleQueue()
         self._unsent: SimpleQueue[Any] = SimpleQueue()
         self.reader = threading.Thread(target=self._read, args=(incoming,), daemon=True)
-        self._writer = threading.Thread(target=self._write, args=(outgoing,), daemon=True)
         self.reader.start()
-        self._writer.start()
+        threading.Thread(target=self._write, args=(outgoing,), daemon=True).start()
 
     def send(self, message: Any) -> None:
         self._unsent.put(message)
@@ -188,10 +186,9 @@ class MessagePipe:
     def stop_receiving(self) -> None:
         self._received.put(None)
 
-    def close(self, timeout: float) -> None:
-        """After what has been sent."""
+    def close(self) -> None:
+        """Once what has been sent is written. It does not wait for that."""
         self._unsent.put(None)
-        self._writer.join(timeout)
 
     def _read(self, file: IO[bytes]) -> None:
         try:

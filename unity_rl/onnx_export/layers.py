@@ -76,10 +76,8 @@ def lstm_step(graph: Graph, memory: Memory, features: str) -> str:
     """Its output. The one step is spelled out in the operators that the other layers use."""
     width = memory.width
     state = graph.reshape(graph.input("recurrent_in", [1, memory.size]), memory.size)
-    output, cell = (
-        graph.columns(state, slice(0, width)),
-        graph.columns(state, slice(width, 2 * width)),
-    )
+    output = graph.columns(state, slice(0, width))
+    cell = graph.columns(state, slice(width, 2 * width))
     embedded = silu(graph, dense(graph, memory.embedding, features))
     gates = graph.apply(
         "Add", dense(graph, memory.from_input, embedded), dense(graph, memory.from_output, output)

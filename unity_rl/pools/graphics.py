@@ -130,10 +130,8 @@ class Graphics:
         soon = _SOON_SECONDS + self._settings.timeout_wait
         is_soon = len(failures) > 1 and failures[-1] - failures[-2] < soon
         is_last_chance = reached_limit(self._settings, failures) is not None
-        if had_graphics and not self._has_images:
-            self._trying_graphics.discard(
-                worker
-            )  # they are slow, and nothing shows that they are needed
+        if had_graphics and not self._has_images:  # they are slow, and nothing shows a need
+            self._trying_graphics.discard(worker)
             if is_soon:
                 self._not_helped.add(worker)
         keeps_failing = (is_soon or is_last_chance) and worker not in self._not_helped
@@ -196,10 +194,8 @@ class VirtualDisplay:
         self._process: psutil.Popen | None = None
         if (program := shutil.which("Xvfb")) is None:
             return
-        authority, cookie = (
-            Path(tempfile.mkdtemp(prefix="unity-rl-"), "Xauthority"),
-            secrets.token_bytes(16),
-        )
+        authority = Path(tempfile.mkdtemp(prefix="unity-rl-"), "Xauthority")
+        cookie = secrets.token_bytes(16)
         self._watchdog = Watchdog(authority.parent)
         authority.write_bytes(_authority_entry("", cookie))
         # -displayfd makes it pick a free number, and print that once it is ready.

@@ -316,15 +316,14 @@ def _seed_members(environment: gymnasium.Env[Any, Any], seed: int, fixed: Collec
         if name not in vars(game) and isinstance(getattr(type(game), name, None), gymnasium.Space):
             setattr(game, name, deepcopy(getattr(game, name)))  # its class shares that one
     seeds = np.random.default_rng(seed)
-    for member in (
-        game.np_random,
-        *(each for name, each in vars(game).items() if name not in fixed),
-    ):
+    members: list[Any] = [game.np_random]  # reading it may create it
+    members += [each for name, each in vars(game).items() if name not in fixed]
+    for member in members:
         if isinstance(member, np.random.Generator):
             bits = member.bit_generator
-            bits.state = type(bits)(int(seeds.integers(2**31))).state
+            bits.state = type(bits)(_draw_seed(seeds)).state
         elif isinstance(member, gymnasium.Space | np.random.RandomState | random.Random):
-            member.seed(int(seeds.integers(2**31)))
+            member.seed(_draw_seed(seeds))
 
 
 def _seeds_itself(environment: gymnasium.Env[Any, Any]) -> bool:

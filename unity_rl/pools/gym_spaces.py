@@ -278,10 +278,8 @@ def _has_mask_method(environment: gymnasium.Env[Any, Any]) -> bool:
         return False
     layer = environment
     while isinstance(layer, gymnasium.Wrapper) and not hasattr(layer, "action_masks"):
-        if (
-            isinstance(layer, gymnasium.ActionWrapper)
-            or layer.action_space != layer.env.action_space
-        ):
+        has_own_space = layer.action_space != layer.env.action_space
+        if has_own_space or isinstance(layer, gymnasium.ActionWrapper):
             if not isinstance(layer.action_space, spaces.Box):
                 logger.warning(
                     "The game's action_masks() is not used, since %s changes its actions. Give "

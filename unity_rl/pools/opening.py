@@ -16,7 +16,6 @@ from typing import Any
 
 from unity_rl.errors import InputError, RunError
 from unity_rl.pools.base import EnvPool, SharedState, shared_state
-from unity_rl.settings.parameters import samplers_at
 from unity_rl.settings.private import keyed_digest
 from unity_rl.settings.run import EnvSettings
 from unity_rl.unity.builds import built_files, find_executable
@@ -88,12 +87,11 @@ def open_pool(
 
     shared = SharedState() if channels is None else shared_state(channels)
     graphics = Graphics(settings, shared, needs_pictures)
-    parameters = samplers_at(settings.environment_parameters, {})
-    config = PlayerConfig(settings.engine, parameters, channels or SideChannelRouter())
+    config = PlayerConfig(settings, channels or SideChannelRouter())
     supervisor = PlayerSupervisor(
-        settings, program, graphics, log_folder, check_stop, config, wait_for_play, first_worker
+        config, program, graphics, log_folder, check_stop, wait_for_play, first_worker
     )
-    return UnityPool(supervisor, settings.float_image_order, shared)
+    return UnityPool(supervisor, shared)
 
 
 @contextlib.contextmanager

@@ -12,10 +12,9 @@ from queue import Empty, SimpleQueue
 from unity_rl.errors import PausedError, PlayerError, StoppedError
 from unity_rl.pools.base import count_restart
 from unity_rl.pools.graphics import Graphics
-from unity_rl.settings.run import EnvSettings
 from unity_rl.types import Statistic, Steps
 from unity_rl.unity.player import Player
-from unity_rl.unity.process import Launch, PlayerProcess, make_log_folder
+from unity_rl.unity.process import PlayerProcess, make_log_folder
 from unity_rl.unity.protocol import PlayerConfig
 from unity_rl.unity.server import refuse_forked_child
 from unity_rl.unity.watchdog import Watchdog
@@ -35,24 +34,22 @@ logger = logging.getLogger(__name__)
 class PlayerSupervisor:
     def __init__(
         self,
-        settings: EnvSettings,
+        config: PlayerConfig,
         program: Sequence[str] | None,
         graphics: Graphics,
         log_folder: Path,
         check_stop: Callable[[], None],
-        config: PlayerConfig,
         wait_for_play: bool = False,
         first_worker: int = 0,
     ) -> None:
         """With no ``program``, serve the Editor. ``check_stop`` may raise to end a wait."""
-        self.size = settings.worker_count
         self.config = config
-        self._workers = range(first_worker, first_worker + self.size)
         self.restarts = 0
         self.waited_seconds = 0.0
         self.lost_workers: list[int] = []
         self.statistics: deque[Statistic] = deque(maxlen=_MOST_UNREAD_STATISTICS)
-        self._settings = settings
+        self._settings = config.settings
+        self._workers = range(first_worker, first_worker + config.settings.worker_count)
         self._program = program
         self._graphics = graphics
         self._log_folder = log_folder
@@ -96,7 +93,12 @@ class PlayerSupervisor:
                 self._check_stop()
             for player in call[:1] if call else self.players:
                 try:
-                    self._receive_or_check(player, call[1] if call else None, calls)
+                    if call is None:
+                        player.check_health()
+                    elif player in self.players:  # and not one that has been replaced since
+                        entries = player.receive(call[1])
+                        if entries is not None:
+                            calls[player] = entries
                 except (PlayerError, StoppedError) as error:
                     calls.pop(player, None)
                     is_silent = call is None  # it crashed or froze
@@ -156,14 +158,6 @@ class PlayerSupervisor:
                 player.add_wait(min(now - since, _LONGEST_COUNTED_WAIT))
         self._last_poll = now
         return call
-
-    def _receive_or_check(self, player: Player, request: bytes | None, calls: Calls) -> None:
-        if request is None:
-            player.check_health()
-        elif player in self.players:  # and not one that has been replaced since
-            entries = player.receive(request)
-            if entries is not None:
-                calls[player] = entries
 
     def _retry_with_graphics(self, player: Player, error: Exception) -> bool:
         """Whether all the players were replaced, after this one's first launch came to nothing."""
@@ -240,7 +234,6 @@ class PlayerSupervisor:
             launch_number,
             base_port + index if base_port else None,
             seed % 2**31,
-            settings,
             self.config,
             deliver=lambda player, request: self._inbox.put((player, request)),
             report=self.statistics.extend,
@@ -249,11 +242,15 @@ class PlayerSupervisor:
     def _start(self, player: Player) -> None:
         assert self._program and self._watchdog
         log = self._log_folder / f"Player-{player.index}.log"
-        graphics = self._graphics.is_on(player.index)
-        launch = Launch(
-            self._program, self._settings.env_args, graphics, self._graphics.display_variables
+        player.process = PlayerProcess(
+            self._program,
+            self._settings.env_args,
+            player.server.port,
+            log,
+            self._watchdog,
+            self._graphics.is_on(player.index),
+            self._graphics.display_variables,
         )
-        player.process = PlayerProcess(launch, player.server.port, log, self._watchdog)
 
     def _close_players(self) -> None:
         players, self.players = self.players, []

@@ -18,12 +18,12 @@ from unity_rl.unity.player import Player
 class UnityPool:
     """Joins the players' entries by behaviour, and splits the actions among them again."""
 
-    def __init__(self, supervisor: PlayerSupervisor, image_order: str, shared: SharedState) -> None:
+    def __init__(self, supervisor: PlayerSupervisor, shared: SharedState) -> None:
         self.specs: dict[str, Spec] = {}
         self.teams: dict[str, dict[int, int]] = {}
-        self.process_count = supervisor.size
+        self.process_count = supervisor.config.settings.worker_count
         self._supervisor = supervisor
-        self._image_order = image_order
+        self._image_order = supervisor.config.settings.float_image_order
         self._shared = shared
         self._first_specs: dict[str, Spec] = {}  # by name with team
         self._started = self._was_reset = False
@@ -127,9 +127,8 @@ class UnityPool:
                 f"Behaviour '{name}' had {known}, and since its player started again it has "
                 f"{spec}. Undo that change to the scene and add --resume, or start a new run."
             )
-        _check_shares_policy(
-            name, known, spec, f"'{wire_name}' in player {player.index}", self._shared
-        )
+        who = f"'{wire_name}' in player {player.index}"
+        _check_shares_policy(name, known, spec, who, self._shared)
         check_image_order(self._image_order, spec, self._shared)
         return name
 

@@ -117,10 +117,8 @@ def _read_npy(path: Path) -> ActionTable:
         raise InputError(
             f"{path} is not a table of numbers ({error}). Save a 2-D array with numpy.save."
         ) from error
-    cells = np.array(array, np.float64)
-    return ActionTable(
-        path, [], cells[:, None] if cells.ndim == 1 else cells, range(1, len(cells) + 1)
-    )
+    cells = np.array(array[:, None] if array.ndim == 1 else array, np.float64)
+    return ActionTable(path, [], cells, range(1, len(cells) + 1))
 
 
 def _read_csv(path: Path) -> ActionTable:

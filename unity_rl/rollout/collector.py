@@ -349,7 +349,7 @@ class FaultMonitor:
     def _describe(self, steps: Steps, row: int) -> str:
         agent = (
             f"Behaviour '{self._behavior}', agent {key_ids(steps.keys)[row]} "
-            f"of worker {key_workers(steps.keys)[row]}"
+            f"of player {key_workers(steps.keys)[row]}"
         )
         for number, sensor in enumerate(self._spec.sensors):
             values = steps.observations[number][row].ravel()

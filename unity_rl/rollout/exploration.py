@@ -96,9 +96,8 @@ class EpsilonNoise:
         self, actions: Actions, forbidden: np.ndarray, state: np.ndarray, slots: np.ndarray
     ) -> None:
         is_random = self.random.random(actions.discrete.shape) < self.epsilon
-        actions.discrete[is_random] = random_allowed(forbidden, self._branches, self.random)[
-            is_random
-        ]
+        drawn = random_allowed(forbidden, self._branches, self.random)
+        actions.discrete[is_random] = drawn[is_random]
 
 
 class Warmup:
@@ -111,7 +110,7 @@ class Warmup:
         self._spec = spec
         self._settings = settings
         self.random = np.random.default_rng(seed)
-        self._table = None
+        self._table: tuple[list[int], np.ndarray] | None = None
         if settings.table and self.steps:
             table = _read_table(settings.table, spec, recordings or Recordings())
             self._table = table.for_actions(spec, settings.table_columns)
@@ -137,20 +136,18 @@ class Warmup:
             continuous = self.random.normal(0, settings.gaussian_sigma, shape).clip(-1, 1)
         discrete = random_allowed(forbidden, self._spec.discrete_branches, self.random)
         if self._table:
-            self._draw_from_table(*self._table, continuous, discrete, forbidden)
+            self._draw_from_table(continuous, discrete, forbidden)
         if settings.ou_sigma:
             increments = self.random.normal(0, settings.ou_sigma, shape)
             continuous += advance_ou(noise, slots, increments, settings.ou_theta)
         return Actions(continuous.clip(-1, 1).astype(np.float32), discrete)
 
     def _draw_from_table(
-        self,
-        actions: list[int],
-        table: np.ndarray,
-        continuous: np.ndarray,
-        discrete: np.ndarray,
-        forbidden: np.ndarray,
+        self, continuous: np.ndarray, discrete: np.ndarray, forbidden: np.ndarray
     ) -> None:
+        """Overwrites the actions that the table supplies, unless a mask forbids its choice."""
+        assert self._table
+        actions, table = self._table
         drawn = table[self.random.integers(len(table), size=len(continuous))]
         for action, values in zip(actions, drawn.T, strict=True):
             branch = action - self._spec.continuous_actions

@@ -46,7 +46,7 @@ class Transitions:
     def __getitem__(self, rows: slice | np.ndarray) -> "Transitions":
         selected: list[Any] = [
             tuple(array[rows] for array in value) if isinstance(value, tuple) else value[rows]
-            for value in self._values()
+            for value in self.to_dict().values()
         ]
         return Transitions(*selected)
 
@@ -58,7 +58,7 @@ class Transitions:
             tuple(map(np.concatenate, zip(*values, strict=True)))
             if isinstance(values[0], tuple)
             else np.concatenate(values)
-            for values in zip(*(part._values() for part in parts), strict=True)
+            for values in zip(*(part.to_dict().values() for part in parts), strict=True)
         ]
         return cls(*joined)
 
@@ -72,10 +72,7 @@ class Transitions:
         )
 
     def to_dict(self) -> dict[str, Any]:
-        return dict(zip(self.__slots__, self._values(), strict=True))
-
-    def _values(self) -> list[Any]:
-        return [getattr(self, field.name) for field in dataclasses.fields(self)]
+        return {name: getattr(self, name) for name in self.__slots__}
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,7 +13,6 @@ from mlagents_envs.communicator_objects.command_pb2 import RESET
 
 from unity_rl.errors import InputError, RunError
 from unity_rl.settings.parameters import Sampler
-from unity_rl.settings.run import EnvSettings
 from unity_rl.types import Actions, Sensor, Spec, Steps, agent_keys
 from unity_rl.unity.codec import (
     STATUS_CONTINUE,
@@ -106,18 +105,11 @@ class LegacyProtocol:
     listens_only_at_reset = True
 
     def __init__(
-        self,
-        version: int,
-        worker: int,
-        launch: int,
-        seed: int,
-        settings: EnvSettings,
-        config: PlayerConfig,
+        self, version: int, worker: int, launch: int, seed: int, config: PlayerConfig
     ) -> None:
         self.scene_ended = False
         self._version = version
         self._worker, self._launch, self._seed = worker, launch, seed
-        self._settings = settings
         self._config = config
         self._brains: dict[str, Any] = {}  # those that we control
         self._readers: dict[str, BrainReader] = {}
@@ -217,7 +209,7 @@ class LegacyProtocol:
         return random.uniform(low, high)
 
     def _warn_of_what_it_lacks(self) -> None:
-        settings, engine = self._settings, self._settings.engine
+        settings, engine = self._config.settings, self._config.settings.engine
         screen = "width", "height", "quality_level", "target_frame_rate", "capture_frame_rate"
         keys = settings.changed("num_areas")
         if engine.time_scale > 1:  # 1 chooses the build's own settings for watching

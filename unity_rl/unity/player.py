@@ -6,12 +6,11 @@ from typing import Any
 from google.protobuf.message import DecodeError
 
 from unity_rl.errors import PlayerError, PlayerQuitError, StoppedError
-from unity_rl.settings.run import EnvSettings
 from unity_rl.types import Actions, Statistic, Steps
 from unity_rl.unity.codec import STATUS_CONTINUE
 from unity_rl.unity.legacy import LegacyProtocol, legacy_version
 from unity_rl.unity.process import PlayerProcess
-from unity_rl.unity.protocol import ModernProtocol, PlayerConfig, WireProtocol
+from unity_rl.unity.protocol import ModernProtocol, PlayerConfig
 from unity_rl.unity.server import PlayerServer
 from unity_rl.unity.side_channels import read_statistics
 
@@ -27,19 +26,18 @@ class Player:
         launch: int,
         port: int | None,
         seed: int,
-        settings: EnvSettings,
         config: PlayerConfig,
         deliver: Callable[["Player", bytes], None],
         report: Callable[[list[Statistic]], None],
     ) -> None:
         self.index = index
         self.launch = launch
-        self.protocol: WireProtocol = ModernProtocol(index, launch, seed, settings, config)
+        self.protocol: ModernProtocol | LegacyProtocol = ModernProtocol(index, launch, seed, config)
         self.process: PlayerProcess | None = None  # stays None for the Editor
         self.holds_call = False  # it is waiting for actions or a reset
         self.has_decided = False
         self._seed = seed
-        self._settings = settings
+        self._timeout = config.settings.timeout_wait
         self._config = config
         self._report = report
         self._calls = 0
@@ -58,7 +56,7 @@ class Player:
     @property
     def responsive(self) -> bool:
         """Whether it can be expected to quit when told to. It ignores that during the handshake."""
-        return self.is_playing and self._silent_seconds < self._settings.timeout_wait
+        return self.is_playing and self._silent_seconds < self._timeout
 
     def receive(self, request: bytes) -> dict[str, Steps] | None:
         """The entries in a call, or None if it was part of the handshake."""
@@ -67,7 +65,7 @@ class Player:
         self._silent_seconds = 0.0
         if self._calls == 1:
             if version := legacy_version(output.rl_initialization_output.communication_version):
-                known = self.index, self.launch, self._seed, self._settings, self._config
+                known = self.index, self.launch, self._seed, self._config
                 self.protocol = LegacyProtocol(version, *known)
                 output = self._parse(request)
             self.server.reply(self.protocol.handshake(output))
@@ -84,7 +82,7 @@ class Player:
         if any(steps.decision_count for steps in decoded.values()):
             self.has_decided = True
             self._seconds_without_decision = 0.0
-        elif self._seconds_without_decision > self._settings.timeout_wait:
+        elif self._seconds_without_decision > self._timeout:
             raise self._no_decision_error()
         return decoded
 
@@ -104,7 +102,7 @@ class Player:
         if self.process and (ending := self.process.exit_description()):
             when = "before it connected" if self._calls == 0 else "while connected"
             raise self._error(f"{ending} {when}.")
-        if self._silent_seconds < self._settings.timeout_wait:
+        if self._silent_seconds < self._timeout:
             return
         if self._calls == 0:
             advice = (
@@ -148,7 +146,7 @@ class Player:
 
     def _timeout_error(self, stage: str, advice: str) -> PlayerError:
         return self._error(
-            f"{stage} (waited {self._settings.timeout_wait:g} s). {advice}. "
+            f"{stage} (waited {self._timeout:g} s). {advice}. "
             "If it only needs more time, raise --timeout-wait."
         )
 

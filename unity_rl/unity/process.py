@@ -8,7 +8,6 @@ import subprocess
 import sys
 import threading
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO
 
@@ -31,30 +30,30 @@ _TAIL_BYTES = 4096
 _LAST_OUTPUT_SECONDS = 2.0  # something that the player started may keep its output open
 
 
-@dataclass(frozen=True)
-class Launch:
-    """How to start a player."""
-
-    program: Sequence[str]
-    user_arguments: Sequence[str]
-    graphics: bool
-    variables: Mapping[str, str] = field(default_factory=dict)  # added to its environment
-
-
 class PlayerProcess:
-    def __init__(self, launch: Launch, port: int, log: Path, watchdog: Watchdog) -> None:
-        self.has_graphics = launch.graphics
-        command = [*launch.program]
-        if not launch.graphics:
+    def __init__(
+        self,
+        program: Sequence[str],
+        user_arguments: Sequence[str],
+        port: int,
+        log: Path,
+        watchdog: Watchdog,
+        graphics: bool,
+        variables: Mapping[str, str],
+    ) -> None:
+        """``variables`` are added to its environment."""
+        self.has_graphics = graphics
+        command = [*program]
+        if not graphics:
             command += ["-nographics", "-batchmode"]
         command += ["--mlagents-port", str(port)]
-        if not any(each.partition("=")[0] == "--port" for each in launch.user_arguments):
+        if not any(each.partition("=")[0] == "--port" for each in user_arguments):
             command += ["--port", str(port)]  # what builds up to API-10 look for
-        lowered = [argument.lower() for argument in launch.user_arguments]
+        lowered = [argument.lower() for argument in user_arguments]
         self._log = log = log.absolute()
         self._own_log: Path | None = None  # a file that the player writes itself
         if "-logfile" in lowered[:-1]:
-            chosen = launch.user_arguments[lowered.index("-logfile") + 1]
+            chosen = user_arguments[lowered.index("-logfile") + 1]
             self._own_log = None if chosen in ("-", "/dev/stdout") else Path(chosen)
         elif argument := standard_output_argument(Path(command[0])):
             command += ["-logFile", argument]
@@ -62,7 +61,7 @@ class PlayerProcess:
             log.unlink(missing_ok=True)  # it may be a link
             self._own_log = log
             command += ["-logFile", str(log)]
-        command += launch.user_arguments
+        command += user_arguments
 
         self._watchdog = watchdog
         try:
@@ -72,7 +71,7 @@ class PlayerProcess:
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
                 bufsize=0,
-                env=_environment(launch),
+                env={**_environment(), **variables},
                 **detached(),
             )
         except OSError as error:
@@ -135,13 +134,12 @@ class PlayerProcess:
             self._trimmer.close()
 
 
-def _environment(launch: Launch) -> dict[str, str]:
+def _environment() -> dict[str, str]:
     # gRPC honours http_proxy even for localhost, which would send the player astray.
     # Its older releases read only no_proxy.
     loopback = "localhost,127.0.0.1,::1"
     no_proxy = ",".join(filter(None, [os.environ.get("no_proxy"), loopback]))
-    environment = os.environ | {"no_grpc_proxy": loopback, "no_proxy": no_proxy}
-    return {**environment, **launch.variables}
+    return os.environ | {"no_grpc_proxy": loopback, "no_proxy": no_proxy}
 
 
 def standard_output_argument(program: Path, platform: str = sys.platform) -> str | None:

@@ -1,12 +1,12 @@
 """What the trainer says to a player: the handshake, resets, engine settings and parameters.
 
-``ModernProtocol`` speaks to ML-Agents 1.0 and later, and ``legacy`` to earlier builds.
+``ModernProtocol`` speaks to ML-Agents 1.0 and later, and ``LegacyProtocol``, which has the same
+members, to earlier builds.
 """
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 from mlagents_envs.communicator_objects import command_pb2
 from mlagents_envs.side_channel.engine_configuration_channel import EngineConfigurationChannel
@@ -15,7 +15,7 @@ from mlagents_envs.side_channel.side_channel_manager import SideChannelManager
 
 from unity_rl._version import __version__
 from unity_rl.errors import InputError
-from unity_rl.settings.parameters import Sampler
+from unity_rl.settings.parameters import Sampler, samplers_at
 from unity_rl.settings.run import EngineSettings, EnvSettings
 from unity_rl.types import Actions, Spec, Steps
 from unity_rl.unity.codec import STATUS_CONTINUE, Codec, Envelope
@@ -24,43 +24,26 @@ from unity_rl.unity.side_channels import SideChannelRouter
 PROTOCOL_VERSION = "1.5.0"
 
 
-@dataclass
 class PlayerConfig:
     """What all of a pool's players are told, whenever they start. Replace its values whole."""
 
-    engine: EngineSettings
-    parameters: Mapping[str, Sampler]
-    channels: SideChannelRouter
-
-
-class WireProtocol(Protocol):
-    """An ``output`` is the ``unity_output`` of an ``envelope``, and bytes are a whole reply."""
-
-    envelope: Any
-    listens_only_at_reset: bool  # to new environment parameters
-    scene_ended: bool  # the last message ended every episode, as only a legacy build's can
-
-    def spec(self, name: str) -> Spec: ...
-
-    def handshake(self, output: Any) -> bytes: ...
-
-    def decode(self, output: Any) -> dict[str, Steps]: ...
-
-    def encode(self, actions: Mapping[str, Actions]) -> bytes: ...
-
-    def reset(self) -> bytes: ...
+    def __init__(self, settings: EnvSettings, channels: SideChannelRouter) -> None:
+        self.settings = settings
+        self.channels = channels
+        self.engine = settings.engine
+        self.parameters: Mapping[str, Sampler] = samplers_at(settings.environment_parameters, {})
 
 
 class ModernProtocol:
-    envelope = Envelope
-    listens_only_at_reset = scene_ended = False
+    """An ``output`` is the ``unity_output`` of an ``envelope``, and bytes are a whole reply."""
 
-    def __init__(
-        self, worker: int, launch: int, seed: int, settings: EnvSettings, config: PlayerConfig
-    ) -> None:
-        self._codec = Codec(worker, launch, settings.float_image_order)
+    envelope = Envelope
+    listens_only_at_reset = False  # to new environment parameters
+    scene_ended = False  # the last message ended every episode, as only a legacy build's can
+
+    def __init__(self, worker: int, launch: int, seed: int, config: PlayerConfig) -> None:
+        self._codec = Codec(worker, launch, config.settings.float_image_order)
         self._seed = seed
-        self._num_areas = settings.num_areas
         self._config = config
         self._outbox = config.channels.connect()
         self._engine: EngineSettings | None = None
@@ -73,7 +56,7 @@ class ModernProtocol:
         initialization = output.rl_initialization_output
         check_protocol_version(initialization.communication_version, initialization.package_version)
         self._codec.decode(output)
-        return initialization_reply(self._seed, self._num_areas)
+        return initialization_reply(self._seed, self._config.settings.num_areas)
 
     def decode(self, output: Any) -> dict[str, Steps]:
         return self._codec.decode(output)
@@ -82,9 +65,9 @@ class ModernProtocol:
         return self._codec.encode(actions, self._side_channel_frames())
 
     def reset(self) -> bytes:
-        engine, has_changed = self._config.engine, self._config.engine != self._engine
+        engine = self._config.engine
+        frames = engine_side_channel(engine) if engine != self._engine else b""
         self._engine = engine
-        frames = engine_side_channel(engine) if has_changed else b""
         message = Envelope(header={"status": STATUS_CONTINUE})
         message.unity_input.rl_input.command = command_pb2.RESET
         message.unity_input.rl_input.side_channel = frames + self._side_channel_frames()
