@@ -17,6 +17,13 @@ FAKE_PLAYER = Path(__file__).with_name("fake_player.py")
 torch.set_num_threads(1)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "build" in item.fixturenames:  # it starts a player
+            item.add_marker("slow")
+
+
 @pytest.fixture(autouse=True, scope="session")
 def _keep_private_records_apart(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:

@@ -49,6 +49,7 @@ def test_python_hears_of_arguments_and_the_command_of_flags(cli, caplog):
     assert "--env" in cli("check", "sac", "--set", "env=Missing")[2]
 
 
+@pytest.mark.slow
 def test_the_progress_line_has_the_time_left_the_lesson_and_elo(capsys, monkeypatch):
     monkeypatch.setattr("unity_rl.runner.callbacks._LINE_SECONDS", 0)
     until = {"behavior": "Nim", "measure": "progress", "threshold": 0.5}
@@ -67,6 +68,7 @@ def test_the_last_progress_line_comes_before_the_news_of_the_last_save(caplog, c
     assert re.search(r"step 100 of 100.*\nINFO.* Saved ", capsys.readouterr().out)
 
 
+@pytest.mark.slow
 def test_an_evaluation_is_shown_beside_the_best_so_far(caplog):
     caplog.set_level("INFO")
     evaluation = {"interval": 20, "episodes": 1, "max_episode_steps": 3}

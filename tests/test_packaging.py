@@ -22,6 +22,7 @@ def python(*arguments, **options):
     return result.stdout
 
 
+@pytest.mark.slow
 def test_a_wheel_holds_presets_and_stand_ins_but_no_builds_and_trains(tmp_path):
     source = tmp_path / "source"
     for name in ("unity_rl", "configs", "envs"):
@@ -67,6 +68,7 @@ def test_every_dependency_has_a_wheel(version, tmp_path):
     assert "numpy-2." in python("-m", "pip", "install", *options, *requirements)
 
 
+@pytest.mark.slow
 def test_mlagents_envs_imports_on_the_installed_protobuf_with_no_switch():
     code = (
         "import unity_rl, mlagents_envs.environment, sys\n"

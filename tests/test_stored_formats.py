@@ -162,6 +162,7 @@ def pop_reward_size(stored):
     return math.sqrt(scaler["sum_of_squares"] / max(scaler["count"], 1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", RUNS)
 def test_a_released_run_exports_the_same_policy(name):
     run = unpack(name)
@@ -182,6 +183,7 @@ def test_a_released_run_exports_the_same_policy(name):
             np.testing.assert_allclose(now[output], values, atol=1e-5, err_msg=output)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", RUNS)
 def test_a_released_run_resumes_whole(name, greedy, started, caplog):
     run, before = unpack(name), summary_of(name)
@@ -231,6 +233,7 @@ def test_a_released_run_resumes_whole(name, greedy, started, caplog):
         assert "parameter scale: 0.5" not in log
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["ddpg", "td3_tiles"])
 def test_a_released_run_is_played_plotted_and_lends_its_weights(name, started):
     run, (behavior,) = unpack(name), summary_of(name)
@@ -243,6 +246,7 @@ def test_a_released_run_is_played_plotted_and_lends_its_weights(name, started):
     assert_holds(started[behavior]["algorithm"]["policy"], expect_present_normalizers(stored))
 
 
+@pytest.mark.slow
 def test_a_format_4_run_resumes_with_its_ladder_memory_and_signal(caplog):
     run = unpack("ppo")
     before = load_checkpoint(run / "Nim" / "checkpoint-152.pt")
@@ -267,6 +271,7 @@ def test_a_format_4_run_resumes_with_its_ladder_memory_and_signal(caplog):
     torch.testing.assert_close(*weights, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_a_released_run_keeps_its_lesson_in_an_edited_curriculum():
     run = unpack("cacla_lessons")
     config = yaml.safe_load(config_of("cacla_lessons").read_text())

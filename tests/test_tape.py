@@ -96,6 +96,7 @@ def trained(name, env, settings, exchanges=90, prepare=lambda algorithm: None, *
     return algorithm
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "env", "settings"), EVERY_SCHEDULE)
 def test_tape_and_eager_agree_while_every_schedule_moves(name, env, settings, plays, caplog):
     write_recording(RECORDING["path"], [20, 20], size=4, choices=2)
@@ -111,6 +112,7 @@ def test_tape_and_eager_agree_while_every_schedule_moves(name, env, settings, pl
     assert "'tape'" not in caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "env", "settings"), CASES)
 def test_a_run_on_tape_is_the_eager_run_bit_for_bit(name, env, settings):
     eager, taped = (trained(name, env, settings, tape=tape) for tape in (False, True))
@@ -127,6 +129,7 @@ def numbers_of(algorithm):
     return state
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "env", "settings"), PARTS)
 def test_the_optional_parts_are_on_tape_too(name, env, settings, caplog):
     write_recording(RECORDING["path"], [9, 5], size=4, choices=2)
@@ -138,6 +141,7 @@ def test_the_optional_parts_are_on_tape_too(name, env, settings, caplog):
     assert "'tape'" not in caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["sac", "ppo"])
 def test_attention_and_goals_are_on_tape_too(name):
     sensors = Sensor("rows", (5, 2), role="entities"), Sensor("goal", (3,), role="goal")
@@ -159,6 +163,7 @@ def test_attention_and_goals_are_on_tape_too(name):
     assert algorithm.fast_step._recorded and algorithm.policy.fast_step._recorded
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(25))
 def test_a_tape_of_random_operations_gives_what_they_give(seed, plays):
     unary = [torch.tanh, torch.t, torch.clone, torch.ones_like, torch.zeros_like, torch.randn_like]
@@ -322,6 +327,7 @@ def test_recording_leaves_a_profiler_running(plays):
         assert (sys.getprofile(), plays.total()) == (before, 1)
 
 
+@pytest.mark.slow
 def test_ever_new_shapes_take_bounded_memory(monkeypatch, plays):
     monkeypatch.setattr("unity_rl.tape.CALLS_BEFORE_RECORDING", 0)
     step = FastStep(tapes=True)
@@ -342,6 +348,7 @@ def test_without_a_private_part_of_torch_calls_are_eager(name, monkeypatch, play
     assert "lacks a function" in caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", ["adam", "radam", "rmsprop"])
 def test_without_torchs_private_kernels_the_updates_are_the_same(optimizer, monkeypatch):
     settings = {"optimizer": optimizer, "critic_weight_decay": 0.1, "max_gradient_norm": 0.1}
@@ -355,6 +362,7 @@ def test_without_torchs_private_kernels_the_updates_are_the_same(optimizer, monk
     torch.testing.assert_close(plain.state_dict(), fused.state_dict(), rtol=1e-3, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_replay_kept_on_the_device_gives_the_same_run_on_tape(plays):
     def copy_to_device(algorithm):
         algorithm.replay.device_copy = DeviceReplay(algorithm.replay, CPU)
@@ -386,6 +394,7 @@ def test_the_tape_is_for_adam_on_a_cpu(changes, device, chosen, warning, caplog)
     assert all("'tape' has no effect" in each and warning in each for each in caplog.messages)
 
 
+@pytest.mark.slow
 def test_a_tape_that_cannot_be_bound_leaves_the_run_as_it_was(monkeypatch, caplog):
     bind, calls = unity_rl.tape._play_and_bind, itertools.count()
 

@@ -16,6 +16,7 @@ PAGE = "\n\n<!DOCTYPE html>\n<html lang='en'>"
 TABLE = "check sac --set algorithm.warmup.table="
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("content", "cause"), [(POINTER, "git lfs pull"), (PAGE, "a web page")])
 @pytest.mark.parametrize(
     ("command", "name"),

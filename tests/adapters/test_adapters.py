@@ -53,10 +53,12 @@ def make(build):
         each.close()
 
 
+@pytest.mark.slow
 def test_gymnasiums_own_check(make):
     check_env(make(UnityEnv, "--agents 1"), skip_render_check=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("as_bytes", [True, False])
 def test_camera_observations_lie_in_their_space(as_bytes, make):
     env = make(UnityEnv, "--agents 1 --camera --corner --episode-length 2", uint8_images=as_bytes)
@@ -68,6 +70,7 @@ def test_camera_observations_lie_in_their_space(as_bytes, make):
         assert (image.min(), image.max()) == (0, 255 if as_bytes else 1)
 
 
+@pytest.mark.slow
 def test_a_single_agent_goes_on_into_the_episode_that_unity_began(make):
     env = make(UnityEnv, "--agents 1 --lengths 2")
     for _ in range(3):
@@ -77,6 +80,7 @@ def test_a_single_agent_goes_on_into_the_episode_that_unity_began(make):
             assert (reward, terminated, truncated) == (pytest.approx(1), step == 1, False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", ["", "--new-ids"])
 def test_each_slot_follows_one_agent_across_workers(options, make):
     env = make(UnityVectorEnv, f"--agents 2 --lengths 2 3 {options}", num_envs=2)
@@ -97,6 +101,7 @@ def test_each_slot_follows_one_agent_across_workers(options, make):
             assert infos["final_obs"][slot][0] != observations[slot, 0]
 
 
+@pytest.mark.slow
 def test_endings_between_decisions_arrive_with_the_next_step():
     env = UnityVectorEnv("standin:3dball", num_envs=2, seed=0)
     env.reset()
@@ -111,6 +116,7 @@ def test_endings_between_decisions_arrive_with_the_next_step():
     assert falls >= 24
 
 
+@pytest.mark.slow
 def test_masks_and_hybrid_actions(make):
     env = make(UnityVectorEnv, "--branches 3 4 --masks")
     _, infos = env.reset()
@@ -151,6 +157,7 @@ def test_next_step_resets_are_gymnasiums_own_when_each_player_has_one_agent(coun
         assert own[-1]["action_mask"].tolist() == [[1, 0, 0] if steps == 3 else [1, 1, 0]] * 2
 
 
+@pytest.mark.slow
 def test_next_step_resets_keep_the_returns_of_agents_that_share_a_player(make):
     options = "--agents 3 --lengths 3 5 1 --reward 1 --camera"
     env = make(UnityVectorEnv, options, autoreset_mode="NextStep")
@@ -167,6 +174,7 @@ def test_next_step_resets_keep_the_returns_of_agents_that_share_a_player(make):
     assert returns == [[3, 3, 3], [5, 5], [1] * 5]
 
 
+@pytest.mark.slow
 def test_max_episode_steps_truncates_a_longer_episode(make):
     env = make(UnityVectorEnv, "--agents 2 --lengths 3 7", overrides={"max_episode_steps": 3})
     env.reset()
@@ -189,6 +197,7 @@ def test_a_masked_action_becomes_the_first_allowed_one(counting, caplog):
     assert steps[-1][-1]["action_mask"].tolist() == [1, 0, 0]  # not the next episode's
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [UnityVecEnv, UnityParallelEnv, Pool, UnityEnvironment])
 def test_a_masked_action_never_reaches_the_player(kind, make, caplog):
     options = "--actions 0 --branches 2 3 --masks"  # the player fails on a masked action
@@ -217,6 +226,7 @@ def test_the_brain_interface_sums_an_agents_rewards_up_to_its_ending(make, monke
     assert info.vector_observations.tolist() == [[0], [5]]
 
 
+@pytest.mark.slow
 def test_the_documented_stable_baselines3_example_logs_returns(counting, capsys):
     page = (ROOT / "docs" / "adapters.md").read_text(encoding="utf-8")
     code = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1]
@@ -226,6 +236,7 @@ def test_the_documented_stable_baselines3_example_logs_returns(counting, capsys)
     assert 4 <= float(re.search(r"ep_rew_mean +\| (\S+)", log)[1]) <= 8  # the worst and best
 
 
+@pytest.mark.slow
 def test_a_seed_repeats_its_episodes(make):
     env = make(UnityVectorEnv)
     first, other, again = (env.reset(seed=seed)[0] for seed in (1, 2, 1))
@@ -233,6 +244,7 @@ def test_a_seed_repeats_its_episodes(make):
     assert (first != other).all()
 
 
+@pytest.mark.slow
 def test_a_crashed_players_episodes_are_truncated(make):
     env = make(UnityVectorEnv, "--fail exit --at 4 --worker 1 --launches 1", num_envs=2)
     env.reset()
@@ -240,6 +252,7 @@ def test_a_crashed_players_episodes_are_truncated(make):
     assert cut == [[False] * 8] * 2 + [[False] * 4 + [True] * 4, [False] * 8]
 
 
+@pytest.mark.slow
 def test_the_wait_for_a_frozen_player_is_not_held_against_its_agents(make, monkeypatch):
     env = make(UnityVectorEnv, "--fail exit --at 2 --launches 1")
     env.reset()
@@ -258,6 +271,7 @@ def test_the_wait_for_a_frozen_player_is_not_held_against_its_agents(make, monke
     assert any(env.step(np.zeros((4, 2)))[3].all() for _ in range(3))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [UnityVectorEnv, UnityParallelEnv])
 def test_agents_out_of_step_are_pointed_to_the_pool(kind, make):
     with pytest.raises(InputError, match=r"cannot be put in lockstep.*adapters\.Pool"):
@@ -265,6 +279,7 @@ def test_agents_out_of_step_are_pointed_to_the_pool(kind, make):
         env.reset()
 
 
+@pytest.mark.slow
 def test_agents_that_leave_do_not_hang_a_step(make):
     options = {"behavior": "Late", "overrides": {"timeout_wait": 3}}
     env = make(UnityVectorEnv, "--late-behavior 0 --late-behavior-leaves 2", **options)
@@ -273,6 +288,7 @@ def test_agents_that_leave_do_not_hang_a_step(make):
         env.step(np.zeros((4, 2)))
 
 
+@pytest.mark.slow
 def test_what_was_queued_before_the_first_reset_reaches_every_launch(make):
     channel = RawBytesChannel(uuid.UUID(int=1))
     env = make(UnityVectorEnv, "--echo", side_channels=[channel])
@@ -282,6 +298,7 @@ def test_what_was_queued_before_the_first_reset_reaches_every_launch(make):
         assert channel.get_and_clear_received_messages() == [b"hi"]
 
 
+@pytest.mark.slow
 def test_one_of_several_behaviours_is_chosen_by_name(make):
     with pytest.raises(InputError, match=r"'Fake', 'Late'\. Choose one"):
         make(UnityVectorEnv, "--late-behavior 0")
@@ -292,6 +309,7 @@ def test_one_of_several_behaviours_is_chosen_by_name(make):
         make(UnityEnv)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", ["--late-behavior 0", "--actions 0 --branches 3 3 --masks"])
 def test_pettingzoos_own_checks(options, make):
     env = make(UnityParallelEnv, f"--agents 3 --lengths 2 5 5 {options}")
@@ -300,6 +318,7 @@ def test_pettingzoos_own_checks(options, make):
     api_test(parallel_to_aec(env), num_cycles=20)
 
 
+@pytest.mark.slow
 def test_a_finished_agents_reward_is_delivered_once(make):
     env = parallel_to_aec(make(UnityParallelEnv, "--agents 3 --lengths 2 5 5 --reward 1"))
     env.reset()
@@ -311,6 +330,7 @@ def test_a_finished_agents_reward_is_delivered_once(make):
     assert totals == {"Fake_0": 2, "Fake_1": 5, "Fake_2": 5}
 
 
+@pytest.mark.slow
 def test_stable_baselines3_learns(make):
     env = make(UnityVecEnv, "--agents 20")
     model = PPO("MlpPolicy", env, 3e-3, n_steps=20, batch_size=100, gamma=0.1, seed=0, device="cpu")
@@ -327,6 +347,7 @@ def _until_done(env):
             return infos
 
 
+@pytest.mark.slow
 def test_the_pool_takes_agents_as_they_come(make):
     pool = make(Pool, "--agents 2 --periods 1 2")
     counts = []
@@ -339,6 +360,7 @@ def test_the_pool_takes_agents_as_they_come(make):
         pool.send({})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("actions", "message"),
     [
@@ -357,11 +379,13 @@ def test_bad_actions_never_reach_the_player(actions, message, make):
     assert pool.recv()["Fake"].decision_count == 4
 
 
+@pytest.mark.slow
 def test_a_build_that_fails_to_start_shows_its_log(make):
     with pytest.raises(RunError, match="the last words"):
         make(UnityVectorEnv, "--fail exit --at -1")
 
 
+@pytest.mark.slow
 def test_a_script_that_forgets_to_close_still_exits():
     code = "from unity_rl.adapters import UnityVectorEnv as E; env = E('standin:3dball')"
     subprocess.run([sys.executable, "-c", code], check=True, timeout=30)

@@ -49,6 +49,7 @@ def test_a_recording_by_hand():
     assert same.discrete_actions[:, 0].tolist() == [0, 0, 1, 0, 1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "wrong"), [("test", "same"), ("Expert3DBall", "next")])
 def test_an_action_is_paired_with_the_tilt_that_it_causes(name, wrong):
     def correlation(steps):
@@ -73,6 +74,7 @@ def test_an_expert_keeps_to_the_masks_of_its_observation(name, wrong):
     assert not np.take_along_axis(shifted.forbidden, shifted.discrete_actions, axis=1).any()
 
 
+@pytest.mark.slow
 def test_an_old_ending_is_also_the_next_episodes_first_decision():
     steps = real("ExpertBasic")
     assert (len(steps), steps.terminated.sum()) == (72, 10)
@@ -210,6 +212,7 @@ def test_recordings_leave_loaded_weights_as_they_are(name, part, load):
         assert algorithm.replay.transition_count == 9
 
 
+@pytest.mark.slow
 def test_a_clone_with_memory_counts_past_the_length_of_its_windows():
     torch.manual_seed(0)
     agent = Agent(Side("A?team=0", (Sensor("blank", (1,)),), 3))
@@ -234,6 +237,7 @@ def test_a_clone_with_memory_counts_past_the_length_of_its_windows():
     assert chosen == answers
 
 
+@pytest.mark.slow
 def test_the_maze_records_an_expert_whose_clone_finds_the_way(run):
     subprocess.run([sys.executable, "-m", maze.__name__, "--record", "maze.demo"], check=True)
     steps = transitions_of("maze.demo")
@@ -243,6 +247,7 @@ def test_the_maze_records_an_expert_whose_clone_finds_the_way(run):
     assert unity_rl.evaluate(run, episodes=2)["behaviors"]["Maze"]["mean_return"] == 1
 
 
+@pytest.mark.slow
 def test_cloning_unitys_expert_alone_balances_the_stand_in():
     """Random actions drop the ball within about 25 steps, for a return under 2."""
     path = shared_file("unity/demos/Expert3DBall.demo")

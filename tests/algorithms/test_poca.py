@@ -81,6 +81,7 @@ def assert_equals_a_plain_loop(rollout):
     return found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(5))
 def test_teammates_of_ragged_decisions_equal_a_plain_loop(seed):
     batches = [
@@ -90,6 +91,7 @@ def test_teammates_of_ragged_decisions_equal_a_plain_loop(seed):
     assert_equals_a_plain_loop(rollout_of(batches, group_of=lambda key: key % 4))
 
 
+@pytest.mark.slow
 def test_teammates_in_unitys_own_traffic():
     reader, name, tracker, parts = codec.Codec(worker=0), "Team?team=0", None, []
     for request, reply, _ in exchanges("group"):
@@ -236,6 +238,7 @@ def train_to_sacrifice(episodes, tape):
     return algorithm
 
 
+@pytest.mark.slow
 def test_an_agent_learns_to_give_itself_up_for_its_group_and_alike_on_tape():
     eager, taped = (train_to_sacrifice(15, tape) for tape in (False, True))
     torch.testing.assert_close(taped.state_dict(), eager.state_dict(), rtol=0, atol=0)

@@ -33,6 +33,7 @@ def match_the_state(state, action):
     return 0, -(miss**2), True, False
 
 
+@pytest.mark.slow
 @everything
 def test_rewards_that_are_delayed_and_depend_on_the_observation(name, settings):
     def rule(state, action):  # 1 → 2 → 3 gives 1 at the end, and −1 gives −1 at once
@@ -43,6 +44,7 @@ def test_rewards_that_are_delayed_and_depend_on_the_observation(name, settings):
     assert values == pytest.approx([-1, 0.64, 0.8, 1], abs=0.12)
 
 
+@pytest.mark.slow
 @everything
 def test_a_reward_that_depends_on_the_action(name, settings):
     algorithm = train_on_probe(name, match_the_state, (-1, 1), **settings)
@@ -50,6 +52,7 @@ def test_a_reward_that_depends_on_the_action(name, settings):
     assert [best_action(algorithm, state) for state in (-1, 1)] == pytest.approx(expected, abs=0.17)
 
 
+@pytest.mark.slow
 @everything
 def test_a_time_limit_bootstraps_from_the_final_observation(name, settings):
     # State 0 is cut off on reaching 1, which is worth 2. Treating that as an ending would give 0,
@@ -60,6 +63,7 @@ def test_a_time_limit_bootstraps_from_the_final_observation(name, settings):
     assert value(train_on_probe(name, rule, (0, 1), **settings), 0) == pytest.approx(1.6, abs=0.12)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["sac", "ppo", "dqn"])
 @pytest.mark.parametrize(("truncated", "expected"), [(True, 5), (False, 1)])
 def test_a_constant_reward_with_and_without_a_true_ending(name, truncated, expected):
@@ -69,6 +73,7 @@ def test_a_constant_reward_with_and_without_a_true_ending(name, truncated, expec
     assert value(algorithm, 0) == pytest.approx(expected, abs=0.25)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["sac", "ppo"])
 @pytest.mark.parametrize(("offset", "scale", "unit"), [(1e5, 1, 1e4), (0, 1e-7, 1e-6)])
 def test_learning_does_not_depend_on_units(name, offset, scale, unit):
@@ -81,6 +86,7 @@ def test_learning_does_not_depend_on_units(name, offset, scale, unit):
     assert actions == pytest.approx([-0.5, 0.5], abs=0.17)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", DISCRETE)
 def test_several_branches(name):
     def rule(state, action):
@@ -93,6 +99,7 @@ def test_several_branches(name):
     assert chosen == [[0, 2, 0], [2, 0, 1]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "settings"),
     [*((name, {}) for name in DISCRETE), ("dqn", {"exploration": {"kind": "softmax"}})],
@@ -110,6 +117,7 @@ def test_a_forbidden_action_is_never_taken_nor_counted_on(name, settings):
     assert value(algorithm, -1) == pytest.approx(0.8, abs=0.2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "setting", "target"),
     [
@@ -127,6 +135,7 @@ def test_a_learned_temperature_brings_the_entropy_to_its_target(name, setting, t
     assert algorithm.metrics()["Policy/Entropy"] == pytest.approx(target, abs=0.15)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*CONTINUOUS, "dqn"])
 def test_one_seed_gives_the_same_weights_and_another_does_not(name):
     def weights(seed):
@@ -144,6 +153,7 @@ def next_batch(algorithm):
     return algorithm.sample()
 
 
+@pytest.mark.slow
 @everything
 def test_a_checkpoint_gives_an_identical_next_update(name, settings, tmp_path):
     settings = settings | {"normalize_rewards": True, "learning_rate_schedule": "linear"}
@@ -169,6 +179,7 @@ def test_a_checkpoint_gives_an_identical_next_update(name, settings, tmp_path):
         torch.testing.assert_close(before["policy"], original.state_dict()["policy"])
 
 
+@pytest.mark.slow
 @everything
 def test_every_tensor_of_an_update_is_on_the_chosen_device(name, settings, monkeypatch):
     # The meta device computes nothing, but like CUDA it refuses to mix with CPU tensors.

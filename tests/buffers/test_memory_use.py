@@ -116,6 +116,7 @@ def start(monkeypatch):
     return begin
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "key"), [("ppo", "rollout_size"), ("poca", "rollout_size"), ("sac", "replay_size")]
 )
@@ -132,6 +133,7 @@ def test_a_run_too_large_is_refused_at_once_with_advice_that_works(
         start(config(algorithm={"name": name, key: 2 * advised}, run_id="z"))
 
 
+@pytest.mark.slow
 def test_behaviours_share_the_memory_and_playing_needs_none(scene, megabytes, start):
     megabytes(100)
     settings = config(algorithm={"name": "ppo", "rollout_size": 200_000})
@@ -196,6 +198,7 @@ def test_a_containers_limit_is_found(own, folder, limit, counters, monkeypatch):
     assert limits.tightest_limit() == ("this container or job may use", 1000, 40)
 
 
+@pytest.mark.slow
 @on_linux
 @pytest.mark.parametrize("flag", "vd")
 def test_ulimit_is_a_limit(flag):
@@ -221,6 +224,7 @@ def test_a_recording_too_large_is_refused(monkeypatch):
         unity_rl.inspect(write_recording("a.demo", [30]))
 
 
+@pytest.mark.slow
 def test_a_save_copies_no_rollout_and_later_steps_do_not_change_it(monkeypatch):
     algorithm = make_algorithm("ppo", CAMERA, rollout_size=1024, hidden_sizes=[4])
     batches = list(rounds(CAMERA, pictures, 100))
@@ -285,6 +289,7 @@ def test_a_failed_allocation_while_storing_leaves_a_state_that_resumes(name, mon
     assert set(zip(before, after, strict=True)) == {(1, 2), (2, 3)}
 
 
+@pytest.mark.slow
 def test_a_failed_update_keeps_the_weights_and_the_run_resumes(scene, monkeypatch):
     learn, calls = PPO.learn, []
 
@@ -333,6 +338,7 @@ def trained_with_lists(name, slots, counts, tape=False):
     return algorithm
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["ppo", "sac"])
 def test_empty_slots_change_nothing_and_stay_off_the_tape(name):
     few, many = (trained_with_lists(name, slots, range(5, 13), tape=True) for slots in (12, 300))
@@ -342,6 +348,7 @@ def test_empty_slots_change_nothing_and_stay_off_the_tape(name):
         assert max(each.shape[1] for each in tensors_in(recorded) if each.ndim == 3) == 12
 
 
+@pytest.mark.slow
 def test_long_lists_go_without_a_tape_and_without_a_warning(caplog):
     algorithm = trained_with_lists("ppo", 300, [1, 2, 3, 4, 5, 6, 7, 40], tape=True)
     assert algorithm.fast_step.tapes
@@ -367,6 +374,7 @@ def test_one_full_list_slows_no_other_and_all_read_as_if_padded():
     assert work[0] < work[1] / 30
 
 
+@pytest.mark.slow
 def test_replay_holds_only_filled_slots():
     def filled(slots):
         replay = ReplayBuffer(list_spec(slots), 2000, seed=0, lists=[0])
@@ -396,6 +404,7 @@ def write_repeated(path, observation, count):
     return Path(path).stat().st_size
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("spec", [vector_spec(100), CAMERA], ids=["vector", "camera"])
 def test_a_recording_takes_under_three_times_its_size(spec):
     (sensor,), count = spec.sensors, 3000

@@ -50,6 +50,7 @@ def test_two_step_returns_by_hand(ending, expected):
     assert set(sampled(filled([entry] for entry in entries), n_step=2, gamma=0.5)) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("capacity", [2, 17, 200, 100_000])
 @pytest.mark.parametrize(("seed", "exponent"), [(0, None), (1, None), (2, 0.6), (3, 1.0)])
 def test_samples_follow_one_episode_however_often_the_ring_wraps(seed, exponent, capacity):
@@ -90,6 +91,7 @@ def numbered_episodes(seed, rounds):
             yield entries
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("n_step", [1, 3, 20])
 def test_sequences_are_consecutive_steps_of_one_episode_however_often_the_ring_wraps(n_step):
     tracker, replay = Tracker(vector_spec()), ReplayBuffer(vector_spec(), 1010, seed=0)

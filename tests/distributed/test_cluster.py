@@ -51,6 +51,7 @@ def head():
         yield node
 
 
+@pytest.mark.slow
 def test_without_rays_private_api_free_cpus_come_from_its_public_one(head):
     code = f"""
 import ray._private.state
@@ -135,6 +136,7 @@ def test_a_camera_build_that_crashes_headless_gets_graphics(head, build, monkeyp
     assert output.count("'Grid' are SCRAMBLED") == 1
 
 
+@pytest.mark.slow
 def test_self_play_with_memory_and_groups_with_a_signal(head):
     small = {"hidden_sizes": [8], "batch_size": 32}
     memory = {"memory": {"size": 4, "sequence_length": 4}}

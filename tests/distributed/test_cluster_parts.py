@@ -47,6 +47,7 @@ def test_players_are_placed_once_each_within_the_room_of_their_nodes():
             assert sum(len(each.workers) for each in placed if each.node == node) <= 2 * cpus
 
 
+@pytest.mark.slow
 def test_links_survive_the_interleaving_of_actors():
     generator = random.Random(1)
     actors = [(Tracker(vector_spec()), Renumbering()) for _ in range(3)]
@@ -134,6 +135,7 @@ def test_a_local_ray_that_cannot_be_kept_to_this_machine_is_not_started(change, 
     assert not started
 
 
+@pytest.mark.slow
 def test_the_actor_group_imports_no_ray_and_the_driver_no_torch():
     pytest.importorskip("ray")
     code = """

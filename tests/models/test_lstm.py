@@ -57,6 +57,7 @@ def test_a_step_equals_torchs_own():
         torch.testing.assert_close(state, torch.cat(pair, dim=1))
 
 
+@pytest.mark.slow
 def test_packing_keeps_each_run_whole_in_a_shape_that_depends_only_on_the_count():
     random = np.random.default_rng(0)
     for length in random.integers(1, 12, size=300):
@@ -88,6 +89,7 @@ def test_windows_give_the_states_and_gradients_of_a_plain_loop(length):
     torch.testing.assert_close(*results)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4))
 def test_an_epoch_draws_each_row_once_in_runs_of_one_episode(seed):
     tracker = Tracker(vector_spec())
@@ -114,6 +116,7 @@ def test_each_agent_carries_its_own_state_until_its_episode_ends(name):
     np.testing.assert_allclose(after, expected.detach(), atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["ppo", "poca"])
 def test_recomputed_probabilities_are_the_recorded_ones_and_empty_places_add_nothing(name):
     algorithm, rollout = played(name, horizon=32, batch_size=32)
@@ -138,6 +141,7 @@ def test_recomputed_probabilities_are_the_recorded_ones_and_empty_places_add_not
     torch.testing.assert_close(*outcomes, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_sac_bootstraps_from_the_state_that_the_present_lstm_reaches():
     algorithm, rollout = played("sac", n_step=3, learning_rate=1e-12)
     algorithm.replay.add(rollout)
@@ -149,6 +153,7 @@ def test_sac_bootstraps_from_the_state_that_the_present_lstm_reaches():
     torch.testing.assert_close(algorithm.learn(batch)[1], expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["ppo", "sac"])
 def test_a_cue_is_recalled_after_it_has_gone(name):
     class Recall(Probe):

@@ -239,6 +239,7 @@ def test_a_large_reward_that_recurs_counts_in_full_and_so_do_its_first_occurrenc
     assert np.unique(drawn) == approx([0.01, 7000, 8000, 9000])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["sac", "ppo"])
 def test_learning_survives_a_stray_reward_and_a_stray_observation(name):
     def rule(state, action):

@@ -36,12 +36,14 @@ def run_python(code):
     return (result.stdout + result.stderr).splitlines()
 
 
+@pytest.mark.slow
 def test_telemetry_is_off_before_onnxruntime_is_imported():
     assert run_python("import onnxruntime") == ["telemetry is on"]
     assert run_python("import unity_rl; unity_rl.inspect(sys.argv[1])") == ["telemetry is off"]
     assert not list(Path.cwd().iterdir())  # where the device id would be
 
 
+@pytest.mark.slow
 def test_a_program_that_imports_onnxruntime_itself_has_no_telemetry_either():
     code = """
 import unity_rl, onnxruntime

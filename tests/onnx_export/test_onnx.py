@@ -75,6 +75,7 @@ def unity_feed(spec, seen, forbidden):
     return feed | ({"action_masks": 1 - forbidden.astype(np.float32)} if forbidden.size else {})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("sensors", "settings"), NETWORKS)
 @pytest.mark.parametrize(("name", "kind"), PAIRS)
 def test_an_export_keeps_the_contract_and_matches_its_policy(name, kind, sensors, settings):
@@ -137,6 +138,7 @@ def test_memory_goals_and_entities_match_over_several_steps(name, sensors, setti
             np.testing.assert_allclose(theirs[:, 0], ours, rtol=0, atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["ppo", "sac"])
 def test_a_trained_policy_and_its_export_agree_on_no_rows_one_row_and_all(name):
     random, spec = np.random.default_rng(0), Spec((ROWS,), 2)
@@ -237,6 +239,7 @@ def test_every_one_of_unitys_files_plays_and_honours_masks():
         assert remembered.any() == bool(model.memory_size)
 
 
+@pytest.mark.slow
 def test_unitys_3dball_model_plays_the_stand_in(cli):
     model = shared_file("unity/onnx/3DBall.onnx")
     status, output, _ = cli("eval", model, "--env", "standin:3dball", "--episodes", 12, "--json")
@@ -274,6 +277,7 @@ def test_a_runs_model_scores_what_its_checkpoint_does(train_fake, run, tmp_path)
     assert others == pytest.approx([first] * 2, abs=1e-3)
 
 
+@pytest.mark.slow
 def test_export_takes_the_latest_or_a_named_checkpoint(cli, run, tmp_path):
     train_pendulum(overrides=TINY | {"checkpoint_interval": 50}, max_steps=150, progress=False)
     folder, model = run / "Pendulum-v1", run / "Pendulum-v1.onnx"
@@ -286,6 +290,7 @@ def test_export_takes_the_latest_or_a_named_checkpoint(cli, run, tmp_path):
     assert len(set(exported.values())) == 3
 
 
+@pytest.mark.slow
 def test_a_failed_export_keeps_the_checkpoint_and_can_be_retried(cli, run, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(model_module, "build_model", lambda *_, **__: 1 / 0)

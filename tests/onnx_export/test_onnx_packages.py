@@ -78,6 +78,7 @@ def inputs(spec, count, random):
     return seen, masks(spec, count, random)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_renamed", [False, True])
 @pytest.mark.parametrize(
     ("version", "sensors", "kind"),
@@ -230,6 +231,7 @@ def as_older_trainers_export(model):
     return model
 
 
+@pytest.mark.slow
 def test_unitys_sorter_plays_alike_in_both_layouts_and_in_any_order_of_its_rows():
     random, path = np.random.default_rng(0), shared_file("unity/onnx/Sorter.onnx")
     new, old = OnnxModel(path), saved(as_older_trainers_export(onnx.load(path)))
@@ -301,6 +303,7 @@ def test_a_gymnasium_model_gives_what_training_handed_the_task(space):
     np.testing.assert_allclose(writer.write(played), expected, 1e-3, 1e-4)
 
 
+@pytest.mark.slow
 def test_a_pendulum_model_stepped_by_hand_scores_what_eval_says(run):
     train_pendulum()
     (path,) = unity_rl.export(run, deterministic=True)["models"].values()

@@ -60,6 +60,7 @@ def test_an_unknown_environment_is_bad_input():
         unity_rl.train("sac", env="gym:Pendulm-v1")
 
 
+@pytest.mark.slow
 def test_the_pendulum_preset_learns_and_stops_at_its_target(monkeypatch):
     monkeypatch.delenv("DISPLAY", raising=False)
     summary = unity_rl.train("pendulum", seed=0)

@@ -84,6 +84,7 @@ def actions_sent(game):
     return np.array(game.unwrapped.sent)
 
 
+@pytest.mark.slow
 def test_no_forbidden_action_is_sent_in_training_or_in_evaluation(register, final_evaluation):
     sent, space = [], spaces.Discrete(4, start=-1)
     env = register(lambda: Game(sent=sent, action_space=space, action_masks=lambda: [1, 1, 0, 0]))
@@ -155,6 +156,7 @@ def test_an_observed_mask_of_another_size_is_reported(caplog):
     assert "'action_mask' forbids nothing" in caplog.text
 
 
+@pytest.mark.slow
 def test_episodes_run_past_the_registered_limit(observed):
     summary = train("gym:MountainCar-v0", {"max_episode_steps": 1000}, max_steps=240, num_envs=1)
     assert not any(each.truncated.any() for each in observed)
@@ -253,6 +255,7 @@ def test_a_board_of_small_numbers_is_not_divided_by_255():
     assert reader.sensors == (Sensor("observation", (1, 5, 5), "float32"),)
 
 
+@pytest.mark.slow
 def test_a_run_of_the_first_format_reads_its_game_as_it_began_to(register, caplog):
     space = spaces.Dict(
         board=spaces.Box(0, 6, (4, 4, 9), np.uint8), nested=NESTED["body"], unit=PICTURE
@@ -275,6 +278,7 @@ def test_a_run_of_the_first_format_reads_its_game_as_it_began_to(register, caplo
     assert unity_rl.train("ppo", resume=True, max_steps=80)["behaviors"]["Game-v0"]["steps"] == 80
 
 
+@pytest.mark.slow
 def test_weights_that_read_a_board_divided_by_255_are_not_given_its_plain_values(register):
     board = spaces.Box(0, 6, (8, 8, 2), np.uint8)
     env = register(lambda: Game(observation_space=board, observe=board.sample))
@@ -376,6 +380,7 @@ def test_a_game_leaves_the_programs_own_generators_alone():
     assert draws(lambda: play(GymPool("A", Reseeding, 2, 1), 5)) == draws(lambda: None)
 
 
+@pytest.mark.slow
 def test_two_runs_with_one_seed_are_equal(register, observed):
     env = register(Careless)
     train(env, run_id="a")

@@ -336,6 +336,7 @@ def test_first_ready_gives_each_agent_its_own_action_and_restarts_the_frozen(tra
         assert batch.rewards == pytest.approx(paid, abs=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("renamed", "is_refused"), [("Z B", True), ("Z Y", True), ("A Z", False)])
 def test_the_editor_may_not_come_back_with_its_sensors_moved(renamed, is_refused, tmp_path):
     port, editors = free_port(), []

@@ -68,6 +68,7 @@ def test_rnd_by_hand():
     assert rnd.rewards(batch_of([9, 9], [1, 2])).tolist() == [0 + 4, 1 + 16]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["curiosity", "rnd"])
 def test_novelty_falls_where_an_agent_has_been(name):
     signals = make_signals(**{name: {"hidden_sizes": [16, 16], "learning_rate": 0.01}})
@@ -105,6 +106,7 @@ def test_vails_bottleneck_tightens_only_past_its_limit(mean, beta):
     assert gail.beta.item() == approx(beta)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("use_vail", [False, True])
 @pytest.mark.parametrize("use_actions", [False, True])
 def test_gail_rewards_what_is_like_the_recording(use_actions, use_vail):

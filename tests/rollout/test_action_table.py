@@ -84,6 +84,7 @@ def test_an_index_is_no_action():
         table(",a\n0,0.5\n1,0.25\n")
 
 
+@pytest.mark.slow
 def test_any_table_reads_back_whatever_its_notes_hold():
     generator = random.Random(0)
     for _ in range(200):

@@ -46,6 +46,7 @@ def test_bad_values_that_keep_coming_save_and_stop(train_fake, run, observed):
     assert_all_finite(observed, run)
 
 
+@pytest.mark.slow
 def test_a_value_that_stays_bad_until_its_episode_ends_is_one_fault():
     monitor = FaultMonitor("A", vector_spec())
     good, bad = make_steps([(0, 0, 0, None)]), make_steps([(0, 0, 0, None), (1, np.nan, 0, None)])

@@ -11,6 +11,7 @@ def tracker():
     return Tracker(vector_spec())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(12))
 def test_irregular_agents_give_the_reference_transitions(seed, tracker):
     reference = ReferenceTracker()
@@ -37,12 +38,14 @@ def test_the_ending_of_an_unknown_agent_is_no_episode(tracker):
     assert (len(transitions), episodes) == (0, [])
 
 
+@pytest.mark.slow
 def test_state_stays_bounded_when_ids_change_every_episode(tracker):
     for key in range(3000):
         track(tracker, [(key - 1, 0, 0, "terminal"), (key, 0, 0, None)])
     assert tracker.slots.capacity == 32
 
 
+@pytest.mark.slow
 def test_agents_that_vanish_are_forgotten_and_slow_ones_are_kept(tracker, monkeypatch):
     monkeypatch.setattr("unity_rl.rollout.tracker.MAX_SILENT_BATCHES", 100)
     slow_transitions = 0

@@ -21,6 +21,7 @@ def in_lesson_1(scene):
     unity_rl.train(config(max_steps=300, checkpoint_interval=100, environment_parameters=lessons))
 
 
+@pytest.mark.slow
 def test_every_policy_of_a_run_plays_in_the_lesson_that_it_reached(in_lesson_1, cli):
     (first,) = RUN.glob("A/checkpoint-100_*")
     for arguments in ([RUN], [RUN / "A.onnx"], [RUN, "--checkpoint", first.name]):
@@ -37,6 +38,7 @@ def test_every_policy_of_a_run_plays_in_the_lesson_that_it_reached(in_lesson_1, 
         assert f"  {line}\n" in output
 
 
+@pytest.mark.slow
 def test_another_lesson_can_be_chosen(in_lesson_1):
     for lesson, value in [(0, 3), ("last", 1), ("level d", 3), ({"level": 2}, 1), ("level=0", 3)]:
         assert unity_rl.evaluate(RUN, lesson=lesson)["behaviors"]["A"]["mean_return"] == value
@@ -45,6 +47,7 @@ def test_another_lesson_can_be_chosen(in_lesson_1):
             unity_rl.evaluate(RUN, lesson=lesson)
 
 
+@pytest.mark.slow
 def test_a_misspelt_parameter_is_caught(in_lesson_1, caplog):
     for name in ("levle", "Level"):
         with pytest.raises(InputError, match="Did you mean 'level'"):
@@ -57,6 +60,7 @@ def test_a_misspelt_parameter_is_caught(in_lesson_1, caplog):
         unity_rl.train("ppo", run_id="x", resume=True, overrides={"environment_parameters.lvel": 1})
 
 
+@pytest.mark.slow
 def test_whole_episodes_are_scored_whatever_cut_them_in_training(scene, final_evaluation):
     scene["A"] = Behavior(length=lambda agent: 10, reward=lambda turn: 1)
     settings = config(max_steps=200, max_episode_steps=4, evaluation={"interval": 200})
@@ -69,6 +73,7 @@ def test_whole_episodes_are_scored_whatever_cut_them_in_training(scene, final_ev
     ] == pytest.approx(5)
 
 
+@pytest.mark.slow
 def test_an_endless_scene_is_cut_as_in_training(scene, monkeypatch):
     monkeypatch.setattr("unity_rl.runner.evaluation.OVERDUE_DECISIONS", 150)
     scene["A"] = Behavior(length=lambda agent: 10**9 if agent else 4)
@@ -76,6 +81,7 @@ def test_an_endless_scene_is_cut_as_in_training(scene, monkeypatch):
     assert unity_rl.evaluate(RUN)["behaviors"]["A"]["mean_length"] == 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

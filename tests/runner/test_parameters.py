@@ -87,6 +87,7 @@ def test_a_lesson_can_reset_the_players(train_fake, run):
     assert constants(run) == [(-1, True, 1), (11, True, 2)]
 
 
+@pytest.mark.slow
 def test_eval_plays_the_lesson_that_training_reached():
     # Only a goal as large as the second always holds the hand.
     criteria = {"behavior": "Reacher", "measure": "progress"}

@@ -86,6 +86,7 @@ def test_a_target_needs_a_hundred_episodes(train_fake):
     assert (summary["status"], summary["behaviors"]["Fake"]["episodes"]) == ("solved", 104)
 
 
+@pytest.mark.slow
 def test_the_stand_in_trains_and_evaluates():
     summary = unity_rl.train("reacher_classic", max_steps=2000, num_envs=2)
     assert summary["behaviors"]["Reacher"]["updates"] == 19
@@ -144,12 +145,14 @@ def test_debug_shows_the_traceback(cli):
     assert "Traceback" in cli("train", "sac", "--debug")[2]
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_progress_bar(capsys, monkeypatch):
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
     train_pendulum()
     assert "100%|" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_an_existing_run_is_kept_unless_forced(cli, run):
     train_pendulum()
     (run / "Pendulum-v1" / "notes.txt").write_text("mine")
@@ -271,12 +274,14 @@ def test_a_newer_checkpoint_asks_for_an_upgrade(tmp_path):
         load_checkpoint(tmp_path / "a.pt")
 
 
+@pytest.mark.slow
 def test_evaluating_on_another_shape_names_both(run):
     train_pendulum()
     with pytest.raises(InputError, match=r"3 values.*2 values"):
         unity_rl.evaluate(run, env="gym:MountainCarContinuous-v0")
 
 
+@pytest.mark.slow
 def test_evaluation_does_not_favour_short_episodes(run):
     lengths = iter([1, 30] * 10)
 
@@ -297,6 +302,7 @@ def test_threads_leave_the_players_their_cores(cores, players, work, threads):
     assert hardware.choose_threads(cores, players, work) == threads
 
 
+@pytest.mark.slow
 def test_training_leaves_the_callers_torch_as_it_was():
     before = torch.get_rng_state(), torch.get_num_threads()
     train_pendulum(overrides=TINY | {"threads": 2})
@@ -304,6 +310,7 @@ def test_training_leaves_the_callers_torch_as_it_was():
     assert torch.get_num_threads() == before[1]
 
 
+@pytest.mark.slow
 def test_players_are_launched_before_torch_is_imported():
     """Each takes seconds to load, so a run's start depends on their doing that side by side."""
     program = """

@@ -74,6 +74,7 @@ def test_each_behaviour_has_its_own_algorithm_and_settings(train_fake, run, capl
     assert unity_rl.evaluate(run, episodes=2)["behaviors"].keys() == {"Fake", "Late"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "settings"), [("ddpg", {}), ("ppo", QUICK_PPO)])
 def test_the_noise_free_worker_acts_without_noise_and_is_scored_apart(name, settings, observed):
     actions = [[], []]
@@ -135,6 +136,7 @@ def test_finite_weights_that_give_no_finite_action_are_not_saved(train_fake, run
     assert [path.name for path in run.glob("Fake/*.pt")] == ["checkpoint-40.pt"]
 
 
+@pytest.mark.slow
 def test_a_branch_with_nothing_allowed_is_named():
     def make():
         masks = {"action_mask": ([1, 0], [0, 0, 0])}
@@ -164,6 +166,7 @@ def test_joint_control_of_two_couriers():
     assert scores["Couriers-v0"]["mean_return"] < 5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "settings"), [("dqn", {}), ("sac", {}), ("ppo", QUICK_PPO)])
 def test_the_camera_stand_in_trains_from_pngs_and_gets_no_forbidden_action(name, settings):
     summary = unity_rl.train(name, env="standin:camera", max_steps=1200, overrides=settings)
@@ -190,6 +193,7 @@ def ball_returns(choose, tmp_path, episodes):
     return [episode.total_reward for episode in finished if episode.number < episodes]
 
 
+@pytest.mark.slow
 def test_unitys_own_policy_keeps_the_ball_up_in_the_stand_in(tmp_path):
     model = shared_file("unity/onnx/3DBall.onnx")
     session = pytest.importorskip("onnxruntime").InferenceSession(model)
@@ -202,6 +206,7 @@ def test_unitys_own_policy_keeps_the_ball_up_in_the_stand_in(tmp_path):
     assert max(returns) == pytest.approx(100, abs=0.01)
 
 
+@pytest.mark.slow
 def test_the_ball_falls_when_left_alone(tmp_path):
     returns = ball_returns(lambda seen: np.zeros((len(seen), 2), np.float32), tmp_path, 36)
     assert 0 < np.median(returns) < 4

@@ -49,6 +49,7 @@ def test_episodes_are_scored_once_each_in_the_order_that_they_started(seed):
     assert scored == sorted(finished, key=lambda each: each.number) != finished
 
 
+@pytest.mark.slow
 def test_the_first_episodes_to_finish_neither_solve_a_run_nor_end_a_lesson(scene):
     scene["A"] = EARLY_WINS
     assert unity_rl.train(config(max_steps=15_000, target_return=0.9))["status"] == "finished"
@@ -57,6 +58,7 @@ def test_the_first_episodes_to_finish_neither_solve_a_run_nor_end_a_lesson(scene
     assert level(scene) == 1
 
 
+@pytest.mark.slow
 def test_a_score_is_that_of_all_episodes_once_the_long_ones_are_in(scene):
     scene["A"] = EARLY_WINS
     summary = unity_rl.train(config(max_steps=60_000, target_return=0.95))
@@ -65,6 +67,7 @@ def test_a_score_is_that_of_all_episodes_once_the_long_ones_are_in(scene):
     assert summary["behaviors"]["A"]["mean_return"] == pytest.approx(10 / 14, abs=0.1)
 
 
+@pytest.mark.slow
 def test_the_episodes_that_end_on_the_last_step_count():
     result = train_pendulum(
         num_envs=4, max_steps=800, overrides=TINY | {"algorithm.warmup.steps": 790}
@@ -73,6 +76,7 @@ def test_the_episodes_that_end_on_the_last_step_count():
     assert result["behaviors"]["Pendulum-v1"]["mean_return"] < -100
 
 
+@pytest.mark.slow
 def test_an_endless_episode_does_not_hold_the_scores_back(scene, chances):
     scene["A"] = Behavior(length=lambda agent: 5 if agent else 10**9)
     chances[0] = 1.0
@@ -80,6 +84,7 @@ def test_an_endless_episode_does_not_hold_the_scores_back(scene, chances):
     assert (summary["status"], summary["behaviors"]["A"]["steps"] < 1100) == ("solved", True)
 
 
+@pytest.mark.slow
 def test_a_rare_large_penalty_counts(scene):
     episodes = itertools.count()
     scene["A"] = Behavior(reward=lambda turn: 2 if next(episodes) % 50 else -2000)
@@ -88,11 +93,13 @@ def test_a_rare_large_penalty_counts(scene):
     assert summary["behaviors"]["A"]["mean_return"] == pytest.approx(-38, abs=1)
 
 
+@pytest.mark.slow
 def test_the_closing_score_is_of_the_run_s_end(scene, chances):
     chances |= {0: 0.0, 200: 1.0}
     assert unity_rl.train(config(max_steps=400))["behaviors"]["A"]["mean_return"] == 1
 
 
+@pytest.mark.slow
 def test_a_target_counts_only_in_the_last_lesson(scene, chances, caplog):
     scene["A"] = Behavior(reward=lambda turn: 1 / turn.parameters["level"])
     goals = {"target_return": 0.9, "evaluation": {"interval": 300, "target_return": 0.9}}
@@ -106,6 +113,7 @@ def test_a_target_counts_only_in_the_last_lesson(scene, chances, caplog):
     assert "evaluation.target_return of 0.9: its last evaluation scored 0.25" in summary["unmet"][1]
 
 
+@pytest.mark.slow
 def test_patience_starts_again_with_each_lesson(scene, chances):
     scene["A"] = Behavior(reward=lambda turn: 5 if turn.parameters["level"] == 1 else turn.action)
     chances |= {0: 0.0, 1100: 1.0}
@@ -117,6 +125,7 @@ def test_patience_starts_again_with_each_lesson(scene, chances):
     assert (result["steps"], result["shipped"]["score"]) == (1600, 1)
 
 
+@pytest.mark.slow
 def test_episodes_of_an_easy_lesson_do_not_end_the_next(scene):
     scene["A"] = Behavior(agents=50, reward=lambda turn: turn.parameters["level"] == 1)
     summary = unity_rl.train(config(max_steps=3000, environment_parameters=curriculum(1, 2, 3)))
@@ -127,6 +136,7 @@ def test_episodes_of_an_easy_lesson_do_not_end_the_next(scene):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("edited", [(0, 1, 2, 3), (2, 3), (1, 4, 2, 3)])
 @pytest.mark.parametrize("has_names", [True, False])
 def test_a_resume_finds_its_lesson_in_an_edited_curriculum(edited, has_names, scene):
@@ -142,6 +152,7 @@ def test_a_resume_finds_its_lesson_in_an_edited_curriculum(edited, has_names, sc
     assert level(scene) == 2
 
 
+@pytest.mark.slow
 def test_a_behaviour_that_seldom_decides_gets_all_its_steps(scene, monkeypatch):
     """A planner that decides once in 5,200 exchanges, with everything a hundredth as long."""
     assert episodes.ABSENT_EXCHANGES > 5200
@@ -153,6 +164,7 @@ def test_a_behaviour_that_seldom_decides_gets_all_its_steps(scene, monkeypatch):
         assert (summary["behaviors"]["Planner"]["steps"], summary["unmet"]) == (900, [])
 
 
+@pytest.mark.slow
 def test_a_lesson_that_group_rewards_can_never_end_is_pointed_out_early(scene, caplog):
     scene["A"] = Behavior(reward=lambda turn: 1, is_of_group=True)
     poca = {"name": "poca", "hidden_sizes": [4], "attention_size": 8, "rollout_size": 1000}

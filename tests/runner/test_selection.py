@@ -38,6 +38,7 @@ def score(**arguments):
     return unity_rl.evaluate(RUN, **arguments)["behaviors"]["A"]["mean_return"]
 
 
+@pytest.mark.slow
 def test_a_kept_policy_ships_when_the_last_has_collapsed_unseen(scene, chances, final_evaluation):
     chances |= {0: 0.0, 900: 1.0, 1100: 0.4, 1600: 1.0, 2000: 0.0}  # training's last returns are 1
     result = shipped()
@@ -56,6 +57,7 @@ def test_a_kept_policy_ships_when_the_last_has_collapsed_unseen(scene, chances, 
     assert len(seeds) == len(set(seeds)) == 3
 
 
+@pytest.mark.slow
 def test_a_gain_within_the_noise_does_not_unseat_the_last_policy(scene, chances, final_evaluation):
     noise = random.Random(0)  # which the scene's seed does not repeat
     scene["A"] = Behavior(reward=lambda turn: noise.gauss(0, 1) + 0.02 * turn.action)
@@ -65,6 +67,7 @@ def test_a_gain_within_the_noise_does_not_unseat_the_last_policy(scene, chances,
     assert max(each["score"] for each in played[2:]) > max(each["score"] for each in played[:2])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("actions", "wins"), [("deterministic", 1), ("sampled", 0)])
 def test_the_better_way_of_acting_is_what_the_model_does(
     actions, wins, scene, chances, final_evaluation
@@ -86,6 +89,7 @@ def test_the_better_way_of_acting_is_what_the_model_does(
         assert score(episodes=400) == pytest.approx(mean, 0.2)
 
 
+@pytest.mark.slow
 def test_the_final_evaluation_keeps_to_its_time(scene, monkeypatch):
     clock = itertools.count()
     monkeypatch.setattr(
@@ -104,6 +108,7 @@ def test_the_final_evaluation_keeps_to_its_time(scene, monkeypatch):
     assert len(scene.pools) == launches + 1
 
 
+@pytest.mark.slow
 def test_a_shipped_policy_keeps_its_score_when_there_is_no_time_to_play_it(
     scene, chances, final_evaluation, monkeypatch
 ):
@@ -121,6 +126,7 @@ def test_a_shipped_policy_keeps_its_score_when_there_is_no_time_to_play_it(
     assert (result["step"], result["score"], score()) == (2000, 1, 1)
 
 
+@pytest.mark.slow
 def test_training_s_players_serve_when_another_cannot_be_launched(
     scene, chances, final_evaluation, monkeypatch
 ):
@@ -132,6 +138,7 @@ def test_training_s_players_serve_when_another_cannot_be_launched(
     assert shipped()["step"] < 2000
 
 
+@pytest.mark.slow
 def test_after_ctrl_c_nothing_is_played_and_the_measured_best_ships(
     scene, chances, final_evaluation, monkeypatch
 ):
@@ -146,17 +153,20 @@ def test_after_ctrl_c_nothing_is_played_and_the_measured_best_ships(
     assert (read_summary(RUN)["status"], len(scene.pools), score()) == ("stopped", 1, 1)
 
 
+@pytest.mark.slow
 def test_patience_ships_the_best_that_it_measured(scene, chances):
     chances |= {0: 1.0, 700: 0.0}
     result = shipped(evaluation={"interval": 500, "patience": 1})
     assert (result["step"], result["score"], step_of("latest")) == (500, 1, 1000)
 
 
+@pytest.mark.slow
 def test_an_evaluated_checkpoint_does_not_beat_a_later_one_for_that_alone(scene, chances):
     chances |= {0: 0.6, 600: 0.0, 1100: 1.0}
     assert shipped(evaluation={"interval": 500}, max_steps=1480)["step"] == step_of("best") == 1480
 
 
+@pytest.mark.slow
 def test_an_earlier_lesson_is_never_the_best(scene, chances):
     scene["A"] = Behavior(reward=lambda turn: turn.action / turn.parameters["level"])
     chances[0] = 1.0
@@ -164,6 +174,7 @@ def test_an_earlier_lesson_is_never_the_best(scene, chances):
     assert shipped(environment_parameters=lessons)["step"] == step_of("best") == 2000
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change", [{"env_args": ["--harder"]}, {"environment_parameters": {"gravity": 2}}]
 )
@@ -175,6 +186,7 @@ def test_the_old_game_is_never_the_best(change, scene, chances):
     assert read_summary(RUN)["behaviors"]["A"]["mean_return"] == pytest.approx(0.1)
 
 
+@pytest.mark.slow
 def test_a_resume_goes_on_from_the_latest_and_keeps_the_shipped_one(
     scene, chances, final_evaluation
 ):
@@ -195,6 +207,7 @@ def test_a_resume_goes_on_from_the_latest_and_keeps_the_shipped_one(
         assert summary["behaviors"]["A"]["mean_return"] == 1
 
 
+@pytest.mark.slow
 def test_a_policy_that_won_in_play_stands_until_training_catches_up(
     scene, chances, final_evaluation
 ):
@@ -206,6 +219,7 @@ def test_a_policy_that_won_in_play_stands_until_training_catches_up(
         assert result["step"] == expected
 
 
+@pytest.mark.slow
 def test_a_collapsed_policy_does_not_choose_how_a_kept_one_acts(scene, chances, final_evaluation):
     scene["A"] = Behavior(reward=lambda turn: turn.action == 0)
     chances |= {0: 0.6, 1900: 1.0}  # the best action never wins
@@ -217,6 +231,7 @@ def test_a_collapsed_policy_does_not_choose_how_a_kept_one_acts(scene, chances, 
     )
 
 
+@pytest.mark.slow
 def test_a_policy_that_never_fails_is_scored_as_it_stands(final_evaluation, chances, monkeypatch):
     def rule(state, action):
         return 0, 1.0, action == 0, False
@@ -232,11 +247,13 @@ def test_a_policy_that_never_fails_is_scored_as_it_stands(final_evaluation, chan
     assert "cut at 100 decisions" in result["score_source"]
 
 
+@pytest.mark.slow
 def test_a_model_ships_whatever_the_environment_raises(scene, final_evaluation, monkeypatch):
     monkeypatch.setattr("unity_rl.runner.final_evaluation.open_pool", lambda *_, **__: 1 / 0)
     assert (shipped()["step"], (RUN / "A.onnx").is_file()) == (2000, True)
 
 
+@pytest.mark.slow
 def test_a_lost_choice_falls_back_with_a_warning(scene, chances, caplog):
     chances |= {0: 1.0, 600: 0.0}
     (RUN / "A" / shipped()["checkpoint"]).write_text("damaged")

@@ -133,6 +133,7 @@ def test_sides_part_the_teams_and_each_action_returns_to_its_agent(seed):
         } == expected
 
 
+@pytest.mark.slow
 def test_a_progress_lesson_does_not_count_the_opponents_steps(observed, caplog):
     criteria = {"behavior": "Nim", "measure": "progress", "threshold": 0.5}
     lessons = {"curriculum": [{"value": 1, "completion_criteria": criteria}, {"value": 2}]}
@@ -147,6 +148,7 @@ def test_a_progress_lesson_does_not_count_the_opponents_steps(observed, caplog):
     assert not turns(caplog)
 
 
+@pytest.mark.slow
 def test_elo_and_snapshots_survive_a_resume(monkeypatch, caplog):
     def wins(rating, opponent, final_reward):
         return elo_change(rating, opponent, 1)
@@ -175,6 +177,7 @@ def test_elo_and_snapshots_survive_a_resume(monkeypatch, caplog):
     assert read_summary(Path("results/new"))["behaviors"]["Nim"]["elo"] == 1200
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", [PPO, SAC | {"memory": {"size": 4, "sequence_length": 4}}])
 def test_teams_take_turns_in_every_worker(algorithm, observed, caplog):
     evaluation = {"interval": 400, "episodes": 2}
@@ -192,6 +195,7 @@ def test_teams_take_turns_in_every_worker(algorithm, observed, caplog):
     assert Path(summary["models"]["Nim"]).exists()
 
 
+@pytest.mark.slow
 def test_a_score_from_before_self_play_does_not_make_a_checkpoint_the_best():
     unity_rl.train(config(self_play=None, max_steps=300))
     assert "_return" in ranked(RUN / "Nim")[-1].name
@@ -201,6 +205,7 @@ def test_a_score_from_before_self_play_does_not_make_a_checkpoint_the_best():
     assert [each.path.name for each in select_checkpoints(RUN, "best")] == [name]
 
 
+@pytest.mark.slow
 def test_two_behaviours_both_finish_and_each_saves_its_last_rating(caplog):
     first = {"max_steps": 80, "checkpoint_interval": 80, "algorithm": {"rollout_size": 64}}
     settings = config(
@@ -220,6 +225,7 @@ def test_two_behaviours_both_finish_and_each_saves_its_last_rating(caplog):
     assert results["Second"]["steps"] == 190
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("player", "settings", "message"),
     [
@@ -247,6 +253,7 @@ def test_gymnasium_is_refused():
     assert not RUN.exists()
 
 
+@pytest.mark.slow
 def test_their_file_prints_elo_and_inference_leaves_the_pool_alone(cli):
     hyperparameters = {"batch_size": 64, "buffer_size": 128}
     nim = {"max_steps": 400, "summary_freq": 200, "hyperparameters": hyperparameters}
@@ -267,6 +274,7 @@ def test_their_file_prints_elo_and_inference_leaves_the_pool_alone(cli):
     assert saved == {path: path.read_bytes() for path in RUN.glob("*/*.pt")}
 
 
+@pytest.mark.slow
 def test_each_team_is_scored_against_an_opponent_that_means_something(cli):
     settings = config("--areas 32", max_steps=15_000, self_play={"save_steps": 2000})
     unity_rl.train(settings | {"algorithm": {"name": "ppo", "rollout_size": 512}})
@@ -286,6 +294,7 @@ def test_each_team_is_scored_against_an_opponent_that_means_something(cli):
     assert (status, [int(each) > 20 for each in lost]) == (0, [True, True])
 
 
+@pytest.mark.slow
 def test_a_model_meets_the_other_behaviour_of_its_folder():
     unity_rl.train(config("--asymmetric --areas 4", max_steps=40, self_play={"team_change": 20}))
     scores = unity_rl.evaluate(RUN / "First.onnx", episodes=4)["behaviors"]
@@ -295,6 +304,7 @@ def test_a_model_meets_the_other_behaviour_of_its_folder():
     assert scores["First"]["teams"]["0"]["opponent"] == "random play"
 
 
+@pytest.mark.slow
 def test_a_team_keeps_its_turn_until_it_has_seen_its_games_end():
     result = unity_rl.train(config("--areas 16", max_steps=400, self_play={"team_change": 10}))
     assert result["behaviors"]["Nim"]["episodes"] >= 48

@@ -139,6 +139,7 @@ def test_a_users_file_with_old_names_is_read(version, future, caplog):
     assert load_settings(file, {"algorithm.gamma": 0.25}).algorithm.gamma == 0.25
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("value", ["null", "false", "true"])
 @pytest.mark.parametrize("key", ["bf16", "compile"])
 def test_a_removed_accelerator_is_mentioned_only_if_it_was_on(key, value, caplog):
@@ -155,6 +156,7 @@ def test_a_removed_accelerator_is_mentioned_only_if_it_was_on(key, value, caplog
         assert (caplog.messages, key in stored.read_text()) == (told, False)
 
 
+@pytest.mark.slow
 def test_a_run_outlives_the_removal_and_renaming_of_its_settings(future, caplog):
     run = Path(shutil.copytree(STORED / "sac_reacher", RUN))
     (path,) = run.glob("*/*.pt")
@@ -190,6 +192,7 @@ def test_a_preset_is_always_of_the_present_format(name):
     assert migrate(written) == written
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("record", ["format 1", "format 2", "lost"])
 def test_a_retuned_preset_is_no_edit(record, monkeypatch, caplog):
     caplog.set_level(logging.INFO, "unity_rl")
@@ -225,6 +228,7 @@ def test_edits_made_before_a_resume_by_preset_still_apply_after_it():
     assert resume("mine.yaml") == {"algorithm.tau": 0.25}
 
 
+@pytest.mark.slow
 def test_a_changed_translation_is_no_edit_and_real_edits_apply(monkeypatch):
     start(write(THEIRS), {"engine.width": 5, "float_image_order": "chw"})
     assert read_record(RUN)["config"] == read_config("mine.yaml").document.data
@@ -253,6 +257,7 @@ def test_their_file_finds_its_recording_in_a_project_that_has_moved():
     assert resume("mine.yaml") == {"per_behavior.A.algorithm.gail.path": "a.demo"}
 
 
+@pytest.mark.slow
 def test_a_released_run_of_their_file_keeps_its_meaning_and_takes_edits(monkeypatch):
     shutil.copytree(STORED / "mlagents", RUN)
     monkeypatch.setattr(translating, "_ATTENTION_SIZE", 32)

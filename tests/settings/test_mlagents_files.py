@@ -54,6 +54,7 @@ def assert_has(section, **expected):
     assert {key: getattr(section, key) for key in expected} == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", REAL_FILES or ["none"])
 def test_a_real_file_translates_unless_its_trainer_is_a_plugin(name):
     path = shared_file(name)
@@ -365,6 +366,7 @@ def test_lessons_under_the_headings_that_unitys_converter_writes():
     assert lesson.name == "a"
 
 
+@pytest.mark.slow
 def test_any_misspelt_key_is_reported_with_its_line_and_the_right_one(caplog):
     generator = random.Random(0)
     need_a_recording = {"gail", "behavioral_cloning"}
@@ -447,6 +449,7 @@ def test_what_mlagents_learn_accepts_is_only_warned_of(text, warning, caplog):
     assert warning in caplog.text
 
 
+@pytest.mark.slow
 def test_damaged_files_are_read_or_refused_but_never_crash():
     generator = random.Random(2)
     lessons = "environment_parameters:\n  x:\n    curriculum:\n    - name: a\n      value: 1\n"

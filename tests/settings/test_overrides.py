@@ -64,6 +64,7 @@ def test_a_behaviour_keeps_its_own_source_of_weights():
     assert [each.initialize_from for each in behaviors.values()] == ["a.pt", None, "old"]
 
 
+@pytest.mark.slow
 def test_max_steps_beats_per_behavior_in_a_new_run_and_a_resumed_one(scene, caplog):
     caplog.set_level("INFO")
     file = config(per_behavior={"A": {"max_steps": 400}})
@@ -222,12 +223,14 @@ def test_two_behaviours_with_like_names_train_once_both_are_listed(scene, caplog
     assert caplog.text.count("lists 'Archers', which has not appeared. Is 'Archer' meant?") == 1
 
 
+@pytest.mark.slow
 def test_like_names_are_no_typo_if_the_scene_has_both(scene):
     scene.update(Agent1=scene.pop("A"), Agent2=Behavior())
     summary = unity_rl.train(config(max_steps=40, per_behavior={"Agent2": {"max_steps": 80}}))
     assert summary["behaviors"]["Agent2"]["steps"] == 80
 
 
+@pytest.mark.slow
 def test_a_run_that_was_trained_with_a_misspelt_name_resumes(scene, monkeypatch, caplog):
     file = config(per_behavior={"a": {"algorithm": {"name": "dqn"}}})
     with monkeypatch.context() as patch:
@@ -252,6 +255,7 @@ class Pictures(gymnasium.Env):
 gymnasium.register("ThreadedPictures-v0", Pictures)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("variables", "programs", "setting", "used"),
     [

@@ -60,6 +60,7 @@ def edit(run, **values):
     path.write_text(yaml.safe_dump(yaml.safe_load(path.read_text()) | values, sort_keys=False))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", COMMANDS)
 def test_a_runs_maker_needs_no_flags_even_once_it_has_moved(command, launched, monkeypatch):
     build = str(Path("Builds/Game").absolute())
@@ -69,6 +70,7 @@ def test_a_runs_maker_needs_no_flags_even_once_it_has_moved(command, launched, m
     assert launched() == [(build, SECRET)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", COMMANDS)
 def test_anyone_else_is_asked_for_the_build(command, launched, log_in, caplog):
     log_in()
@@ -80,6 +82,7 @@ def test_anyone_else_is_asked_for_the_build(command, launched, log_in, caplog):
     assert "starts without the run's env_args" in caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", list(COMMANDS)[:-1])
 @pytest.mark.parametrize("env", ["/their/program", "gym:their_module:Game-v0"])
 def test_what_a_run_folder_names_is_never_launched(command, env, launched):
@@ -91,6 +94,7 @@ def test_what_a_run_folder_names_is_never_launched(command, env, launched):
     assert launched() == [(str(Path("/my/Game").absolute()), [])]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["eval", "resume"])
 def test_the_owner_of_an_older_run_is_asked_once(command, launched, log_in):
     Path("Game").touch()
@@ -106,6 +110,7 @@ def test_the_owner_of_an_older_run_is_asked_once(command, launched, log_in):
     assert launched() == [(build, SECRET)]
 
 
+@pytest.mark.slow
 def test_an_answer_is_remembered_anew_once_its_build_has_moved(launched, log_in):
     log_in()
     for name in ("First", "Second"):
@@ -116,6 +121,7 @@ def test_an_answer_is_remembered_anew_once_its_build_has_moved(launched, log_in)
         Path(name).unlink()
 
 
+@pytest.mark.slow
 def test_a_network_path_in_a_run_is_not_opened(launched):
     edit(X, algorithm=STILL | {"gail": {"path": r"\\their-host\share\a.demo"}})
     with pytest.raises(InputError, match=r"'a\.demo'.*overrides=..algorithm\.gail\.path"):
@@ -130,6 +136,7 @@ def test_the_digest_of_a_game_cannot_be_used_to_guess_its_arguments(build, log_i
     assert game_fingerprint(settings) != own
 
 
+@pytest.mark.slow
 def test_a_config_that_the_user_names_is_their_own_choice(launched, log_in):
     build = str(Path("Game").absolute())
     edit(X, env=build, env_args=SECRET)
@@ -140,6 +147,7 @@ def test_a_config_that_the_user_names_is_their_own_choice(launched, log_in):
     assert launched() == [(build, SECRET)]
 
 
+@pytest.mark.slow
 def test_a_file_of_mlagents_learn_takes_no_arguments_from_the_run(scene):
     theirs = {"default_settings": {"max_steps": 8}, "env_settings": {"env_path": "Game"}}
     unity_rl.train(theirs, run_id="x")
@@ -148,6 +156,7 @@ def test_a_file_of_mlagents_learn_takes_no_arguments_from_the_run(scene):
     assert not scene.pools[-1].env_args
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("stored", "env", "passed"),
     [
@@ -167,6 +176,7 @@ def test_a_stand_in_needs_no_trust_but_for_its_files(command, stored, env, passe
     assert list(scene.pools[-1].env_args) == stored * passed
 
 
+@pytest.mark.slow
 def test_a_module_is_imported_only_for_its_maker_and_from_its_place(log_in, monkeypatch, tmp_path):
     source = "import gymnasium\ngymnasium.register('Shared-v0', {!r}, max_episode_steps=5)\n"
     source = source.format("gymnasium.envs.classic_control:PendulumEnv")
@@ -270,6 +280,7 @@ def test_a_run_goes_ahead_where_no_private_record_can_be_kept(scene, monkeypatch
     assert "hunter2" not in (X / "configuration.yaml").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="making a link needs special rights")
 @pytest.mark.parametrize("link", [os.symlink, os.link])
 def test_no_write_follows_a_link_to_a_file(link, scene, tmp_path):
@@ -285,6 +296,7 @@ def test_no_write_follows_a_link_to_a_file(link, scene, tmp_path):
         assert mine.read_text() == "mine"
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="making a link needs special rights")
 @pytest.mark.parametrize("name", ["A", "A/replay", "run_logs", "run_logs/evaluation", ".lock"])
 def test_a_link_out_of_the_run_is_refused(name, scene, tmp_path):

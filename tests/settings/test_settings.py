@@ -108,6 +108,7 @@ def test_the_classic_preset():
     assert warmup["ou_sigma"] > 0
 
 
+@pytest.mark.slow
 def test_any_misspelt_key_names_the_right_one():
     generator = random.Random(0)
     for preset in SETTINGS_OF:
@@ -173,6 +174,7 @@ def test_bad_configs_name_the_cause(text, message):
         check_file(text)
 
 
+@pytest.mark.slow
 def test_damaged_configs_are_read_or_refused_but_never_crash():
     generator = random.Random(1)
     original = to_yaml(unity_rl.check("reacher_classic")).encode()

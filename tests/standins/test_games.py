@@ -62,6 +62,7 @@ def test_the_expert_walks_every_cell_of_the_maze_and_chance_does_not():
     assert all(play(area, lambda _: random.integers(4))[-1].truncated for _ in range(50))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "roles"), [("crowd", ["entities"]), ("switch", ["plain", "goal"])]
 )
@@ -72,6 +73,7 @@ def test_sensors_arrive_with_their_roles(name, roles):
     assert [sensor["role"] for sensor in behavior["sensors"]] == roles
 
 
+@pytest.mark.slow
 def test_a_game_refuses_to_have_no_areas():
     command = [sys.executable, "-m", "unity_rl.envs.nim", "--mlagents-port", "1", "--areas", "0"]
     result = subprocess.run(command, capture_output=True, text=True, check=False)

@@ -77,6 +77,7 @@ def test_small_swings_have_the_period_of_a_double_pendulum():
     np.testing.assert_allclose(swing, expected, atol=0.01 * abs(start))
 
 
+@pytest.mark.slow
 def test_arms_hold_together_for_an_episode_of_saturated_actions():
     holds = np.repeat([4, 16, 64, 256, 4000], 4)  # ticks between changes of action, per arm
     scene, random = make_scene(len(holds)), np.random.default_rng(0)
@@ -113,6 +114,7 @@ def test_goal_parameters():
     assert (speeds.min(), speeds.max()) == pytest.approx((-3, 3), abs=0.2)
 
 
+@pytest.mark.slow
 def test_held_out_episodes_of_the_recording_are_predicted(monkeypatch):
     path = shared_file("unity/demos/ExpertReacher.demo")
     monkeypatch.syspath_prepend(ROOT / "benchmarks")

@@ -54,6 +54,7 @@ def first_observations(client):
     return client.get_steps(NAME)[0].obs[0]
 
 
+@pytest.mark.slow
 def test_whole_episode(connect, tmp_path):
     parameters, engine = EnvironmentParametersChannel(), EngineConfigurationChannel()
     # A goal this large always holds the hand, which makes every reward known.
@@ -94,6 +95,7 @@ def test_whole_episode(connect, tmp_path):
     assert {"seed: 5", "engine time_scale: 20", "parameter goal_size: 100"} <= set(log)
 
 
+@pytest.mark.slow
 def test_the_seed_decides_the_goals(connect):
     one, again, other = (first_observations(connect(seed=seed)[0]) for seed in (1, 1, -1))
     assert (one == again).all()
@@ -107,6 +109,7 @@ def test_one_agent_and_a_proxy_in_the_environment(connect):
     assert first_observations(client).shape == (1, 33)
 
 
+@pytest.mark.slow
 def test_exits_when_the_trainer_goes_away(connect, tmp_path):
     client, process = connect()
     client.reset()
@@ -115,6 +118,7 @@ def test_exits_when_the_trainer_goes_away(connect, tmp_path):
     assert "no trainer at" in (tmp_path / "player.log").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "complaint"),
     [(["--agent", "3"], "unrecognized arguments: --agent"), (["--agents", "0"], "at least 1")],
@@ -126,6 +130,7 @@ def test_bad_arguments_are_refused(arguments, complaint):
     assert complaint in result.stderr
 
 
+@pytest.mark.slow
 def test_imports_nothing_heavy():
     script = "import sys, unity_rl.envs.reacher; print(*sys.modules)"
     modules = set(subprocess.check_output([sys.executable, "-c", script], text=True).split())

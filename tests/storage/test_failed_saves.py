@@ -72,6 +72,7 @@ def steps_in(folder):
     return list(map(step_of, ranked(folder)))
 
 
+@pytest.mark.slow
 def test_a_forced_run_leaves_the_earlier_one_whole_until_it_has_saved(run, at_step, monkeypatch):
     monkeypatch.setattr(saving, "PART_BYTES", 20 * 62)
     train_pendulum(max_steps=200)
@@ -94,6 +95,7 @@ def test_a_forced_run_leaves_the_earlier_one_whole_until_it_has_saved(run, at_st
     assert logged_scalars(run / "Pendulum-v1")["Policy/Replay Size"][120] == 98 + 18
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("error", [KeyboardInterrupt(), RunError("The player crashed.")])
 def test_a_forced_run_that_ends_before_any_update_changes_nothing(error, run, at_step, cli):
     train_pendulum()
@@ -105,6 +107,7 @@ def test_a_forced_run_that_ends_before_any_update_changes_nothing(error, run, at
     assert not (run / "CartPole-v1").exists()
 
 
+@pytest.mark.slow
 def test_a_file_that_cannot_be_removed_stops_force_before_anything_goes(run, monkeypatch):
     train_pendulum(overrides=TINY | {"checkpoint_interval": 40})
     before, replace = contents(run), Path.replace
@@ -120,6 +123,7 @@ def test_a_file_that_cannot_be_removed_stops_force_before_anything_goes(run, mon
     assert contents(run) == before
 
 
+@pytest.mark.slow
 def test_force_spares_the_users_copies(run):
     train_pendulum()
     folder = run / "Pendulum-v1"
@@ -136,6 +140,7 @@ def test_force_spares_the_users_copies(run):
     assert steps_in(folder) == [60]
 
 
+@pytest.mark.slow
 def test_starting_from_the_run_that_is_replaced_keeps_an_absent_behaviours_weights(scene, caplog):
     scene["B"] = Behavior()
     unity_rl.train(config(max_steps=40))
@@ -150,6 +155,7 @@ def test_starting_from_the_run_that_is_replaced_keeps_an_absent_behaviours_weigh
     assert f"'B' starts from the weights in {X.absolute() / 'B' / 'initial.pt'}" in caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("other", ["ppo", "other.yaml", None])
 def test_resuming_with_another_config_prunes_nothing(other, scene, cli):
     mine = config(max_steps=200, checkpoint_interval=20, keep_checkpoints=10)
@@ -163,6 +169,7 @@ def test_resuming_with_another_config_prunes_nothing(other, scene, cli):
     assert steps_in(X / "A") == [220, 240]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("behaviors", ["A", "AB"])
 def test_a_model_with_no_checkpoint_is_never_replaced_by_resuming(behaviors, scene):
     scene |= dict.fromkeys(behaviors, Behavior())
@@ -182,6 +189,7 @@ def test_a_model_that_is_ahead_of_every_checkpoint_is_kept(scene):
     assert (X / "A-40.onnx").read_bytes() == model != (X / "A.onnx").read_bytes()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("error", [ImportError("no onnx"), InputError("Upgrade the package.")])
 def test_a_failed_export_fails_the_run_and_leaves_no_stale_model(error, run, cli, monkeypatch):
     train_pendulum()
@@ -200,6 +208,7 @@ def test_a_failed_export_fails_the_run_and_leaves_no_stale_model(error, run, cli
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("allocate", [bytearray, torch.empty])
 def test_running_out_of_memory_is_a_clear_error_after_a_save(allocate, run, at_step):
     at_step[70] = lambda: allocate(2**60)
@@ -208,6 +217,7 @@ def test_running_out_of_memory_is_a_clear_error_after_a_save(allocate, run, at_s
     assert steps_in(run / "Pendulum-v1") == [70]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("failing", [{1, 2}, {5, 6}], ids=["midway", "at the end"])
 def test_a_failed_write_does_not_end_the_run_or_cost_replay(failing, run, monkeypatch, caplog):
     calls, write = [], RunFolder.write_checkpoint
@@ -226,6 +236,7 @@ def test_a_failed_write_does_not_end_the_run_or_cost_replay(failing, run, monkey
     assert logged_scalars(run / "Pendulum-v1")["Policy/Replay Size"][140] == 118 + 18
 
 
+@pytest.mark.slow
 def test_weights_that_the_run_folder_cannot_take_are_written_elsewhere(run, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(RunError, match="No space") as failure:
         patch.setattr(RunFolder, "write_checkpoint", raising(FULL))
@@ -237,6 +248,7 @@ def test_weights_that_the_run_folder_cannot_take_are_written_elsewhere(run, monk
     assert unity_rl.train("sac", resume=True)["behaviors"]["Pendulum-v1"]["updates"] > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("remove", [shutil.rmtree, lambda run: run.rename("moved")])
 def test_a_folder_that_goes_in_mid_run_is_made_again_at_once(remove, run, at_step, monkeypatch):
     monkeypatch.setattr(saving, "RETRY_SECONDS", 0)
@@ -249,6 +261,7 @@ def test_a_folder_that_goes_in_mid_run_is_made_again_at_once(remove, run, at_ste
     assert (sizes[80], sizes[120]) == (78, 98 + 18)
 
 
+@pytest.mark.slow
 def test_a_run_never_writes_into_another_that_took_its_place(run, at_step):
     train_pendulum(run_id="other")
     taken = {}
@@ -278,6 +291,7 @@ def test_tensorboard_catches_up_after_a_full_disk(tmp_path, monkeypatch, caplog)
     assert len(caplog.records) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("part", [".", "run_logs", "Pendulum-v1", "Pendulum-v1/replay"])
 def test_a_read_only_folder_is_found_before_training(part, run, monkeypatch, observed):
     train_pendulum()
@@ -308,6 +322,7 @@ def test_advice_on_a_full_disk_names_what_fills_it(name, blamed, tmp_path):
     assert [word for word in ("logs", "replay", "what else") if word in advice] == [blamed]
 
 
+@pytest.mark.slow
 def test_a_behaviour_that_finishes_or_falls_silent_is_saved_while_others_go_on(scene, at_step):
     scene |= {"Done": Behavior(), "Gone": Behavior()}
     seen, trainers = {}, {"Done": {"max_steps": 20}}
@@ -321,6 +336,7 @@ def test_a_behaviour_that_finishes_or_falls_silent_is_saved_while_others_go_on(s
     assert seen == {"Done": 20, "Gone": 40}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["configuration.yaml", "run_logs/given_config.json"])
 @pytest.mark.parametrize("size", [None, 0, 200, -25])
 def test_lost_settings_come_back_from_a_checkpoint(name, size, scene):
@@ -338,6 +354,7 @@ def test_lost_settings_come_back_from_a_checkpoint(name, size, scene):
     assert unity_rl.check(X / "configuration.yaml") == expected
 
 
+@pytest.mark.slow
 def test_a_released_run_resumes_and_exports_with_only_its_checkpoints(caplog):
     shutil.copytree(STORED / "ddpg" / "Pendulum-v1", X / "Pendulum-v1")
     before = load_checkpoint(ranked(X / "Pendulum-v1")[-1])
@@ -358,6 +375,7 @@ def test_a_released_run_that_lost_its_record_keeps_its_flags(caplog):
     assert "keeps its own value of algorithm.gamma" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_folder_that_goes_during_the_final_evaluation_is_made_again(
     scene, final_evaluation, monkeypatch
 ):
@@ -373,6 +391,7 @@ def test_a_folder_that_goes_during_the_final_evaluation_is_made_again(
     assert (steps_in(X / "A"), (X / "A.onnx").is_file()) == ([40], True)
 
 
+@pytest.mark.slow
 def test_a_forced_run_that_cannot_save_resumes_apart_from_the_earlier_one(run, monkeypatch):
     train_pendulum(max_steps=200)
     with monkeypatch.context() as patch, pytest.raises(RunError) as failure:
@@ -386,6 +405,7 @@ def test_a_forced_run_that_cannot_save_resumes_apart_from_the_earlier_one(run, m
     )
 
 
+@pytest.mark.slow
 def test_force_keeps_a_run_of_mlagents_learn_until_it_has_learned(scene, at_step):
     (X / "A").mkdir(parents=True)
     for name in (
@@ -402,6 +422,7 @@ def test_force_keeps_a_run_of_mlagents_learn_until_it_has_learned(scene, at_step
     assert (len(list(X.glob("A/events*"))), (X / "A" / "checkpoint.pt").exists()) == (1, True)
 
 
+@pytest.mark.slow
 def test_a_replacement_that_was_killed_midway_is_pointed_out(run):
     train_pendulum()
     shutil.move(run.rename("aside"), run / "replaced-files-1")
@@ -409,6 +430,7 @@ def test_a_replacement_that_was_killed_midway_is_pointed_out(run):
         unity_rl.train("sac", resume=True)
 
 
+@pytest.mark.slow
 def test_a_resume_that_trains_nothing_leaves_the_users_model(scene):
     unity_rl.train(config(max_steps=40))
     model = Path(unity_rl.export(X, deterministic=True)["models"]["A"])
@@ -431,6 +453,7 @@ def test_a_second_save_of_one_step_replaces_the_first(run, monkeypatch):
     assert [path.name for path in ranked(run / "Pendulum-v1")] == ["checkpoint-100_elo1.pt"]
 
 
+@pytest.mark.slow
 def test_a_closed_pipe_does_not_change_the_exit_status(run):
     arguments = "train", "sac", "--env", "gym:Pendulum-v1", "--max-steps", 100, *TINY_FLAGS
     environment = {key: value for key, value in os.environ.items() if key != "PYTHONUNBUFFERED"}

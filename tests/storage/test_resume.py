@@ -71,6 +71,7 @@ def assert_same(first, second):
     torch.testing.assert_close(first, second, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "env", "more"), VARIANTS)
 def test_one_seed_gives_identical_weights_however_it_is_watched(name, env, more):
     def weights(seed, **watching):
@@ -86,6 +87,7 @@ def test_one_seed_gives_identical_weights_however_it_is_watched(name, env, more)
         assert_same(first, weights(2))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "env", "more"), VARIANTS)
 def test_a_save_and_load_gives_identical_next_updates(name, env, more, tmp_path):
     settings = load_settings(name, small(name) | more | {"max_steps": 1000})
@@ -125,6 +127,7 @@ def test_a_save_and_load_gives_identical_next_updates(name, env, more, tmp_path)
     assert resumed.summary() == original.summary()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(20))
 def test_replay_saved_in_parts_comes_back_whole_at_any_capacity(seed, tmp_path):
     random = np.random.default_rng(seed)
@@ -171,6 +174,7 @@ def test_resuming_keeps_earlier_flags_and_has_no_burst_of_updates(cli, build, ru
     assert (list(sizes), sizes[5200]) == ([1000, 2000, 3000, 4000, 5000, 5200], 5200 - 2 * 20)
 
 
+@pytest.mark.slow
 def test_an_edit_to_the_config_applies_and_an_earlier_flag_stays(tmp_path):
     config = tmp_path / "mine.yaml"
     text = "env: gym:Pendulum-v1\nnum_envs: 2\nlog_interval: 7\nalgorithm: {tau: 0.5, gamma: 0.5}\n"
@@ -186,6 +190,7 @@ def test_an_edit_to_the_config_applies_and_an_earlier_flag_stays(tmp_path):
     assert (settings["algorithm"]["tau"], settings["algorithm"]["gamma"]) == (0.25, 0.9)
 
 
+@pytest.mark.slow
 def test_without_replay_the_temperature_goes_on_and_updates_wait_for_a_refill(run, observed):
     overrides = TINY | {"algorithm.temperature": 0.5, "save_replay": False}
     overrides |= {"algorithm.warmup.steps": 200, "algorithm.replay_size": 200}
@@ -201,6 +206,7 @@ def test_without_replay_the_temperature_goes_on_and_updates_wait_for_a_refill(ru
     assert latest(run).algorithm["updates"] - before["updates"] in (10, 11)
 
 
+@pytest.mark.slow
 def test_a_fixed_temperature_follows_its_setting(run):
     train_pendulum()
     fixed = {"algorithm.learn_temperature": False, "algorithm.temperature": 0.25}
@@ -208,6 +214,7 @@ def test_a_fixed_temperature_follows_its_setting(run):
     assert latest(run).algorithm["log_temperatures"]["Continuous"].exp() == pytest.approx(0.25)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["sac", "ppo", "td3"])
 def test_counts_stay_exact_past_two_to_the_31(name, tmp_path):
     def age(contents):
@@ -242,6 +249,7 @@ def flip_a_weight(path):
     path.write_bytes(path.read_bytes().replace(weights, bytes([weights[0] ^ 1]) + weights[1:]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "damage",
     [flip_a_weight, lambda path: os.truncate(path, 0), lambda path: os.truncate(path, 5000)],
@@ -261,6 +269,7 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(damage, run, caplog):
     assert sizes == {50: 48, 100: 98, 150: 148, 200: 198, 250: 246}
 
 
+@pytest.mark.slow
 def test_damaged_replay_costs_only_its_own_rows(run, caplog):
     train_pendulum(overrides=TINY | {"checkpoint_interval": 100}, max_steps=300)
     os.truncate(run / "Pendulum-v1" / "replay" / "rows-100-200.npz", 300)
@@ -269,6 +278,7 @@ def test_damaged_replay_costs_only_its_own_rows(run, caplog):
     assert logged_scalars(run / "Pendulum-v1")["Policy/Replay Size"][302] == 2 * 98
 
 
+@pytest.mark.slow
 def test_replay_is_written_in_small_parts_and_old_ones_go(run, monkeypatch):
     monkeypatch.setattr(saving, "PART_BYTES", 20 * 62)
     settings = {"algorithm.replay_size": 100, "checkpoint_interval": 100}
@@ -300,6 +310,7 @@ def test_a_slow_scene_is_saved_by_the_clock(run):
     assert [load_checkpoint(path).steps for path in ranked(run / "Pendulum-v1")] == [8, 10]
 
 
+@pytest.mark.slow
 def test_after_a_full_disk_the_previous_checkpoint_resumes(run, monkeypatch):
     train_pendulum(overrides=TINY | {"checkpoint_interval": 50})
     fsync = os.fsync
@@ -320,6 +331,7 @@ def test_after_a_full_disk_the_previous_checkpoint_resumes(run, monkeypatch):
     assert logged_scalars(run / "Pendulum-v1")["Policy/Replay Size"][200] == 196
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
@@ -343,6 +355,7 @@ def test_what_does_not_match_names_both_and_changes_nothing(changes, message, ru
     assert contents() == before
 
 
+@pytest.mark.slow
 def test_a_run_starts_from_another_runs_weights(run, observed):
     train_pendulum(max_steps=300)
     source = latest(run)
@@ -360,6 +373,7 @@ def test_a_run_starts_from_another_runs_weights(run, observed):
     assert unity_rl.train("sac", run_id="next", resume=True, max_steps=60)["status"] == "finished"
 
 
+@pytest.mark.slow
 def test_a_run_that_was_killed_before_any_checkpoint_starts_again(run, caplog):
     train_pendulum()
     (run / "Pendulum-v1" / "checkpoint-100.pt").unlink()
@@ -387,6 +401,7 @@ def test_weights_that_are_not_finite_are_never_saved(run):
         serialize(checkpoint)
 
 
+@pytest.mark.slow
 def test_a_copy_of_a_behaviours_folder_is_neither_resumed_nor_removed(run, caplog):
     train_pendulum()
     backup = shutil.copytree(run / "Pendulum-v1", run / "backup")
@@ -411,6 +426,7 @@ def test_a_finished_behaviour_does_not_end_a_resume_before_another_appears(train
         unity_rl.evaluate(run, checkpoint=ranked(run.with_name("other") / "Pendulum-v1")[0])
 
 
+@pytest.mark.slow
 def test_a_copied_run_resumes_in_place_with_flags_that_fit_only_its_own_settings(run, tmp_path):
     train_pendulum()
     copied = shutil.copytree(run, tmp_path / "elsewhere" / "copied")
@@ -421,6 +437,7 @@ def test_a_copied_run_resumes_in_place_with_flags_that_fit_only_its_own_settings
     assert latest(run).steps == 110
 
 
+@pytest.mark.slow
 def test_resuming_a_finished_run_saves_nothing_and_warns_of_idle_settings(run, caplog):
     train_pendulum(overrides=TINY | {"evaluation": {"interval": 100, "episodes": 1}})
     before = {path: path.read_bytes() for path in run.glob("*/*.pt")}
@@ -432,6 +449,7 @@ def test_resuming_a_finished_run_saves_nothing_and_warns_of_idle_settings(run, c
         assert text in caplog.text
 
 
+@pytest.mark.slow
 def test_replay_gives_way_to_a_checkpoint_on_a_full_disk(run, monkeypatch):
     train_pendulum()
     write = RunFolder.write_checkpoint

@@ -81,6 +81,7 @@ def assert_same(first, second):
         torch.testing.assert_close(first, second, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("game", "algorithm"),
     [
@@ -112,6 +113,7 @@ def test_every_part_resumes_whole_and_lends_its_policy(game, algorithm, demo, st
     train(game, algorithm, 50, resume=True, inference=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", [PPO, SAC], ids=["ppo", "sac"])
 def test_signals_and_cloning_can_be_added_and_removed_on_resuming(algorithm, demo, caplog):
     updates = train("maze", algorithm, 300)["updates"]
@@ -128,6 +130,7 @@ def test_signals_and_cloning_can_be_added_and_removed_on_resuming(algorithm, dem
         train("maze", algorithm | MEMORY, 1000, resume=True)
 
 
+@pytest.mark.slow
 def test_weights_go_on_reading_a_sensor_in_the_role_that_it_had(caplog):
     train("crowd", PPO | {"entity_encoder": "flat"}, 300)
     contents = torch.load(latest_path(), weights_only=True)
@@ -141,6 +144,7 @@ def test_weights_go_on_reading_a_sensor_in_the_role_that_it_had(caplog):
         assert unity_rl.evaluate(played, episodes=2)["behaviors"]["Crowd"]["episodes"] == 2
 
 
+@pytest.mark.slow
 def test_a_groups_return_is_reported_apart_from_its_members(cli):
     result = train("gate", PPO | {"name": "poca", "attention_size": 8}, 2200)
     assert -0.1 <= result["mean_return"] < 0 <= result["mean_group_return"] <= 1

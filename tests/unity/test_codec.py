@@ -62,6 +62,7 @@ def assert_same_steps(actual, expected):
             np.testing.assert_array_equal(first, second, strict=True)
 
 
+@pytest.mark.slow
 def test_gathering_equals_the_library_on_random_scenes():
     random = np.random.default_rng(0)
     for _ in range(300):
@@ -71,6 +72,7 @@ def test_gathering_equals_the_library_on_random_scenes():
             assert_same_steps(gathered, decode_entries(entries, spec))
 
 
+@pytest.mark.slow
 def test_gathering_changed_bytes_either_declines_or_equals_the_library():
     random = np.random.default_rng(1)
     outcomes = {"declined": 0, "equal": 0}
@@ -96,6 +98,7 @@ def test_gathering_changed_bytes_either_declines_or_equals_the_library():
     assert min(outcomes.values()) > 200
 
 
+@pytest.mark.slow
 def test_encoding_equals_the_library_and_clips():
     random = np.random.default_rng(2)
     for _ in range(100):

@@ -24,6 +24,7 @@ from unity_rl.unity.demonstrations import read_demonstration
 NAMES = sorted(path.name for path in SHARED.glob("unity/demos/*.demo"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES or ["none"])
 def test_a_recording_gives_the_official_counts_and_sums(name, cli):
     with shared_file("unity/DEMOS.tsv").open(encoding="utf-8") as file:
@@ -61,6 +62,7 @@ def test_the_description_in_words(cli):
     assert "steps: 73\n  episodes: 10\n  total reward: 9.28\n  sensor: [20]" in output
 
 
+@pytest.mark.slow
 def test_a_cut_recording_is_refused_and_a_damaged_one_never_crashes():
     original, path = shared_file("unity/demos/ExpertBasic.demo").read_bytes(), Path("démo 1.DEMO")
     generator, refused = random.Random(0), 0

@@ -116,6 +116,7 @@ def test_other_versions_are_named(version, train_fake):
         train_fake(f"--protocol {version}")
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not importlib.util.find_spec("unityagents"), reason="needs unityagents 0.4.0")
 def test_the_real_client_and_our_adapter_see_the_same_episode():
     def seen_by(client):
@@ -131,6 +132,7 @@ def test_the_real_client_and_our_adapter_see_the_same_episode():
     assert 0 < min(theirs["scores"]) <= max(theirs["scores"]) <= 40.04
 
 
+@pytest.mark.slow
 def test_a_legacy_build_trains_and_follows_a_curriculum_with_no_flag(observed):
     criteria = {"behavior": "ReacherBrain", "measure": "progress", "threshold": 0.5}
     lessons = [{"value": 0.1, "completion_criteria": criteria}, {"value": 100}]
@@ -143,6 +145,7 @@ def test_a_legacy_build_trains_and_follows_a_curriculum_with_no_flag(observed):
     np.testing.assert_allclose(observed[-1].rewards, 0.04)
 
 
+@pytest.mark.slow
 def test_discrete_actions_and_cameras_through_the_brain_interface():
     with UnityEnvironment("standin:camera", env_args=["--legacy", "--agents", "1"]) as env:
         (name,) = env.brain_names
@@ -154,6 +157,7 @@ def test_discrete_actions_and_cameras_through_the_brain_interface():
     assert 0.5 < infos[0].visual_observations[0].max() <= 1
 
 
+@pytest.mark.slow
 def test_the_brain_interface_over_a_present_day_build():
     with UnityEnvironment("standin:3dball") as env:
         first = env.reset()["3DBall"]

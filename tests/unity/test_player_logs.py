@@ -55,6 +55,7 @@ def test_a_log_keeps_its_start_and_its_end_and_follows_no_link(unity_build):
     assert Path("precious").read_text() == "mine"
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="there the only cut is the last")
 @pytest.mark.parametrize("mode", ["wb", "ab"])
 def test_a_log_that_its_writer_holds_open_takes_little_room(mode):

@@ -42,6 +42,7 @@ def assert_same_entries(steps, rows, expected):
     assert [sensor[rows].tolist() for sensor in steps.observations] == expected["obs"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", ["numpy", "library"])
 @pytest.mark.parametrize(("name", "count"), [("both", 598), ("wide", 14), ("group", 148)])
 def test_every_exchange_decodes_to_what_the_official_client_read(name, count, path, monkeypatch):
@@ -121,6 +122,7 @@ def test_the_handshake_matches_the_official_clients():
     assert second.unity_input.rl_input.side_channel.startswith(engine)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["both", "group"])
 def test_replaying_a_recording_gives_the_reference_transitions(name):
     reader = codec.Codec(worker=0)

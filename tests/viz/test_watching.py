@@ -57,6 +57,7 @@ def test_evaluation_has_its_own_player_and_leaves_trainings_episodes_whole(train
     assert (run / "run_logs" / "evaluation" / "Player-0.log").is_file()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["sac", "ppo", "ddpg", "cacla", "dqn"])
 def test_the_mean_value_is_in_the_scenes_own_rewards(name, tmp_path):
     def make():
@@ -72,6 +73,7 @@ def test_the_mean_value_is_in_the_scenes_own_rewards(name, tmp_path):
     assert scalars["Evaluation/Mean Value"][2000] == pytest.approx(50, rel=0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("stopping", "status", "evaluations"),
     [
@@ -171,6 +173,7 @@ def test_one_line_says_where_the_time_went(cli, build, run):
     assert "--num-envs" in describe_time(seconds | {"players": 9}, load_settings("reacher"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["out/a b é.mp4", "a.GIF"])
 def test_a_gymnasium_video_holds_the_frames_that_the_pngs_do(name, cli, run, tmp_path):
     train_pendulum()
@@ -191,6 +194,7 @@ def film(path, count, rate, size=(4, 4)):
     video.close()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["a.gif", "a.mp4"])
 @pytest.mark.parametrize("rate", [0.5, 29.97, 60, 125, 1000])
 def test_a_video_plays_at_the_games_own_speed(name, rate, tmp_path):
@@ -215,6 +219,7 @@ def test_a_video_with_no_frames_leaves_the_earlier_one(tmp_path):
     assert [path.read_text() for path in tmp_path.iterdir()] == ["earlier"]
 
 
+@pytest.mark.slow
 def test_a_render_fps_of_any_type_of_number_and_no_other(cli, run, monkeypatch):
     train_pendulum()
     metadata = gymnasium.make("Pendulum-v1").unwrapped.metadata
@@ -225,6 +230,7 @@ def test_a_render_fps_of_any_type_of_number_and_no_other(cli, run, monkeypatch):
         assert (found, "The render_fps in" in errors) == (status, bool(status))
 
 
+@pytest.mark.slow
 def test_a_render_of_floats_is_not_black(run, monkeypatch):
     train_pendulum()
     pendulum = type(gymnasium.make("Pendulum-v1").unwrapped)
@@ -265,6 +271,7 @@ def test_the_drawing_of_reacher_shows_a_touched_goal():
     assert green == [True, False]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("env", ["standin:3dball", "gym:Pendulum-v1"])
 def test_a_window_shows_frames_until_it_is_closed(env, screen, run, monkeypatch, caplog):
     import pygame
@@ -355,6 +362,7 @@ def test_plot_takes_only_runs_of_one_build_for_seeds(train_fake, build, tmp_path
     assert legend(a, b, c) == ["a", "b", "c"]
 
 
+@pytest.mark.slow
 def test_plot_groups_seeds_and_draws_what_was_logged(cli, tmp_path):
     settings = TINY | {"max_episode_steps": 10, "log_interval": 40}
     for name, seed, more in [("a", 1, {}), ("b", 2, {}), ("$c_", 1, {"algorithm.tau": 0.5})]:
