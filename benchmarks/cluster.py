@@ -1,6 +1,6 @@
 """Steps a second through Ray, with players that sleep to stand for simulation.
 
-The learner is on one node and every player on another. Both are network namespaces, so this needs
+The trainer is on one node and every player on another. Both are network namespaces, so this needs
 Linux, iproute2 and /dev/net/tun.
 """
 

@@ -60,7 +60,8 @@ def throughput(peers: Peers) -> list[list[str]]:
 def decision_round(peers: Peers) -> list[list[str]]:
     """Where the milliseconds of one round go, beside those of a trainer that does nothing."""
     parts = "players", "bridge", "policy", "learning"
-    rows = [["Work", "Exchange", *map(str.capitalize, parts), "A trainer that does nothing"]]
+    labels = "Waiting for the game", "Passing messages", "Choosing actions", "Learning"
+    rows = [["Work", "Whole round", *labels, "A trainer that does nothing"]]
     (reacher, _), (camera,) = PUBLISHED["Reacher"], PUBLISHED["Camera"]
     for label, scene, agents, config, steps in [
         ("`3dball`", "3DBall", 12, "3dball", 36_000),

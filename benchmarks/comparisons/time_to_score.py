@@ -62,7 +62,7 @@ def pendulum(peers: Peers) -> list[list[str]]:
         ]
 
     own = [float(measure([sys.executable, PROGRAMS / "our_pendulum.py", s]).output) for s in SEEDS]
-    rows = [["Runner", "Settings", "Seconds", "Ratio", "Target"]]
+    rows = [["Trainer", "Settings", "Seconds", "Ratio", "Target"]]
     rows.append(["unity-rl", "`pendulum`", spread(own, 1), "", ""])
     for settings in PENDULUM_SETTINGS:
         first = {threads: peer("sb3", settings, 0, threads) for threads in (1, 2)}
@@ -125,7 +125,7 @@ def _compare(
 def _table(logs: dict[str, list[RunLog]], target: float, goal: int) -> list[list[str]]:
     median = statistics.median(log.seconds_to(target) for log in logs["unity-rl"])
     digits = 1 if target > 1 else 2
-    rows = [["Runner", "Reached it", "Seconds", "Episodes", "Last score", "Ratio", "Target"]]
+    rows = [["Trainer", "Reached it", "Seconds", "Episodes", "Last score", "Ratio", "Target"]]
     for name, runs in logs.items():
         seconds = [log.seconds_to(target) for log in runs]
         ratio = statistics.median(seconds) / median

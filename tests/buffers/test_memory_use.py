@@ -24,9 +24,9 @@ from unity_rl.buffers import capacity
 from unity_rl.buffers.replay import ReplayBuffer
 from unity_rl.buffers.rollout import RolloutBuffer
 from unity_rl.limits import MemoryLimit
-from unity_rl.rollout import transitions as entities
 from unity_rl.rollout.demonstrations import Recordings
 from unity_rl.rollout.tracker import Tracker
+from unity_rl.rollout.transitions import filled_slots
 from unity_rl.settings.algorithms import RecordingSettings
 from unity_rl.storage import checkpoints
 from unity_rl.storage.checkpoints import Checkpoint, load_checkpoint, serialize
@@ -258,7 +258,7 @@ def test_a_rollout_holds_what_it_was_given_as_it_grows():
     for name, value in given.to_dict().items():
         own = getattr(held, name)
         if name.endswith("observations"):
-            own, value = ((*entities.filled_slots(each[0]), each[1]) for each in (own, value))
+            own, value = ((*filled_slots(each[0]), each[1]) for each in (own, value))
         np.testing.assert_equal(own, value)
 
 
@@ -270,7 +270,7 @@ def test_a_failed_allocation_while_storing_leaves_a_state_that_resumes(name, mon
     for batch in earlier:
         algorithm.observe(batch)
     with monkeypatch.context() as patch, pytest.raises(MemoryError):
-        patch.setattr(entities, "filled_slots", fail)
+        patch.setattr("unity_rl.rollout.transitions.filled_slots", fail)
         patch.setattr(np, "zeros", fail)
         algorithm.observe(last)
     saved = checkpoint_of(algorithm)

@@ -28,9 +28,7 @@ from unity_rl.storage.events import EventLog, read_events, read_scalars
 from unity_rl.storage.folder import RunFolder
 from unity_rl.unity import codec, protocol
 from unity_rl.unity.side_channels import read_statistics
-from unity_rl.viz import plotting
-from unity_rl.viz import plotting as curves
-from unity_rl.viz import rendering as audience
+from unity_rl.viz import plotting, rendering
 from unity_rl.viz.outputs import Frame, Video
 from unity_rl.viz.rendering import sensor_picture
 
@@ -307,18 +305,18 @@ def test_render_runs_a_build_with_graphics_at_normal_speed(train_fake, run, scre
     assert facts["side_channel"] == protocol.engine_side_channel(engine).hex()
     assert "-nographics" not in facts["arguments"]
 
-    monkeypatch.setattr(audience, "has_display", lambda: False)
+    monkeypatch.setattr(rendering, "has_display", lambda: False)
     with pytest.raises(unity_rl.InputError, match="`video"):
         unity_rl.evaluate(run, render=True)
 
 
 def test_smoothing_does_not_lag():
-    assert curves.smoothed(np.array([4.0, 1, 2, 10]), 0.5).tolist() == [4, 2, 3.75, 10]
+    assert plotting.smoothed(np.array([4.0, 1, 2, 10]), 0.5).tolist() == [4, 2, 3.75, 10]
     ramp = np.linspace(1, 37, 50)
-    assert curves.smoothed(ramp, 0.9) == pytest.approx(ramp)
+    assert plotting.smoothed(ramp, 0.9) == pytest.approx(ramp)
     noise = np.random.default_rng(0).normal(size=200)
-    assert curves.smoothed(noise, 0) == pytest.approx(noise)
-    assert curves.smoothed(noise, 0.6)[100] == pytest.approx(
+    assert plotting.smoothed(noise, 0) == pytest.approx(noise)
+    assert plotting.smoothed(noise, 0.6)[100] == pytest.approx(
         np.average(noise, weights=0.6 ** abs(np.arange(200) - 100))
     )
 
@@ -328,14 +326,14 @@ def test_seeds_by_hand(has_ended, last_median):
     three = [
         tuple(map(np.array, c)) for c in [([0, 2], [0, 2]), ([0, 1], [4, 4]), ([1, 2], [9, 8])]
     ]
-    x, lowest, median, highest = curves.across_seeds(three, [has_ended] * 3)
+    x, lowest, median, highest = plotting.across_seeds(three, [has_ended] * 3)
     assert [each.tolist() for each in (x, lowest, median, highest)] == [
         *([0, 1, 2], [0, 1, 2], [2, 4, last_median], [4, 9, 8])
     ]
 
 
 def legend(*runs):
-    figure = plotting.draw([curves.read_run(run, "steps") for run in runs], "steps", 0.6)
+    figure = plotting.draw([plotting.read_run(run, "steps") for run in runs], "steps", 0.6)
     return [text.get_text().partition(" (")[0] for text in figure.legends[0].get_texts()]
 
 
@@ -368,7 +366,7 @@ def test_plot_groups_seeds_and_draws_what_was_logged(cli, tmp_path):
     for name, seed, more in [("a", 1, {}), ("b", 2, {}), ("$c_", 1, {"algorithm.tau": 0.5})]:
         train_pendulum(run_id=name, seed=seed, overrides=settings | more, max_steps=120)
     runs = [tmp_path / "results" / name for name in ("a", "b", "$c_")]
-    figure = plotting.draw([curves.read_run(run, "steps") for run in runs], "steps", 0.6)
+    figure = plotting.draw([plotting.read_run(run, "steps") for run in runs], "steps", 0.6)
     labels = [text.get_text() for text in figure.legends[0].get_texts()]
     assert labels == ["a, b (median and range of 2 seeds)", "$c_"]
     titles = [axes.get_title().removeprefix("Pendulum-v1: ") for axes in figure.axes]
