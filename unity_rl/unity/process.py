@@ -231,7 +231,9 @@ class LogTrimmer:
         self._cut()
 
     def _watch(self) -> None:
-        while sys.platform != "win32" and not self._is_closed.wait(_WATCH_SECONDS):
+        if sys.platform == "win32":
+            return
+        while not self._is_closed.wait(_WATCH_SECONDS):
             with contextlib.suppress(OSError):
                 if 512 * self._path.stat().st_blocks > MAX_LOG_BYTES:
                     self._cut()
