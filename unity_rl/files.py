@@ -45,6 +45,10 @@ def user_path(path: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
+def absolute_path(path: str | os.PathLike[str]) -> Path:
+    return Path(os.path.abspath(user_path(path)))  # noqa: PTH100 (keeps symlinks)
+
+
 def printable(text: str) -> str:
     """Drop the control characters that a terminal would act on."""
     return _CONTROL_CHARACTERS.sub("", text)

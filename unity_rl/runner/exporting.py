@@ -111,16 +111,8 @@ class Exporter:
         return then == now and trainer.scores.since <= latest.steps
 
     def _final_evaluation(self) -> FinalEvaluation | None:
-        context, seconds = self._context, time.monotonic() - self._started
-        return make_final_evaluation(
-            context.settings,
-            context.options,
-            context.pool,
-            self._curriculum,
-            self._run,
-            seconds,
-            context.check_stop,
-        )
+        seconds = time.monotonic() - self._started
+        return make_final_evaluation(self._context, self._curriculum, seconds)
 
     def _ship(
         self, selection: Selection, earlier: Selection | None, users_model: Path | None

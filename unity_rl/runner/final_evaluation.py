@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, cast
 
 from unity_rl.errors import StoppedError, UnityRLError
-from unity_rl.pools.base import EnvPool, Workers
+from unity_rl.pools.base import EnvPool
 from unity_rl.pools.opening import open_pool
 from unity_rl.rollout.collector import Controller
 from unity_rl.rollout.transitions import Episode, group_returns
-from unity_rl.runner.context import RunOptions
+from unity_rl.runner.context import RunContext
 from unity_rl.runner.curriculum import Curriculum
 from unity_rl.runner.episodes import EpisodeRunner, beside_training
 from unity_rl.runner.scores import Score, Scores
@@ -25,10 +25,10 @@ from unity_rl.runner.selection import (
     load_policy,
 )
 from unity_rl.runner.trainer import BehaviorTrainer
-from unity_rl.settings.run import RunSettings, evaluation_seed
+from unity_rl.settings.run import evaluation_seed
 from unity_rl.storage.checkpoints import Checkpoint
 from unity_rl.storage.folder import EVALUATION_LOGS
-from unity_rl.storage.ranking import Played, Shipped, highest_scoring, ranked, step_of
+from unity_rl.storage.ranking import Played, Shipped, highest_scoring, ranked, result_of, step_of
 from unity_rl.types import Spec
 
 if TYPE_CHECKING:
@@ -201,15 +201,10 @@ class FinalEvaluation:
 
 
 def make_final_evaluation(
-    settings: RunSettings,
-    context: RunOptions,
-    workers: Workers,
-    curriculum: Curriculum,
-    run: Path,
-    run_seconds: float,
-    check_stop: Callable[[], None],
+    context: RunContext, curriculum: Curriculum, run_seconds: float
 ) -> FinalEvaluation | None:
     """None if there is no time for one, or nothing to play it in."""
+    settings, options = context.settings, context.options
     seconds = settings.final_evaluation_seconds
     if seconds is None:
         seconds = max(LEAST_SECONDS, SHARE_OF_THE_RUN * run_seconds)
@@ -224,18 +219,18 @@ def make_final_evaluation(
     def open_own_pool(check: Callable[[], None]) -> EnvPool:
         if settings.kind == "gym" and training_pool:
             return cast("GymPool", training_pool).subset(own.worker_count, seed)
-        logs = run / EVALUATION_LOGS
-        pool = open_pool(own, logs, check, channels=context.channels)
+        logs = context.folder.path / EVALUATION_LOGS
+        pool = open_pool(own, logs, check, channels=options.channels)
         pool.set_parameters(curriculum.samplers)
         return pool
 
-    training_pool = cast(EnvPool, workers) if context.ray is None else None
+    training_pool = cast(EnvPool, context.pool) if options.ray is None else None
     # A second player would write to the same log, or pass the last port.
     can_launch = "-logfile" not in map(str.lower, own.env_args) and (own.base_port or 0) < 2**16
     if not (can_launch or training_pool):
         return None
     launch = open_own_pool if can_launch else None
-    return FinalEvaluation(seconds, launch, training_pool, check_stop)
+    return FinalEvaluation(seconds, launch, training_pool, context.check_stop)
 
 
 def final_episode_limit(trainer: BehaviorTrainer) -> int:
@@ -344,24 +339,18 @@ def _best(
 def _shipped_if_better(task: EvalTask, best: _Result, played: Collection[Path]) -> Selection | None:
     """The policy that an earlier launch chose keeps its score if there was no time to play it."""
     shipped, last = task.shipped, task.last
-    path = shipped and shipped.path_in(last.path.parent)
-    if (
-        not (shipped and path)
-        or path in played
-        or shipped.last_step < Scores.of(last.checkpoint).since
-    ):
+    if not shipped or shipped.last_step < Scores.of(last.checkpoint).since:
         return None
-    for then in shipped.played:
-        is_its = (then.checkpoint, then.actions) == (path.name, shipped.actions)
-        if (
-            is_its
-            and Score(then.score, then.error).is_clearly_above(best.score)
-            and (kept := load_kept(path))
-        ):
-            kept = dataclasses.replace(kept, spec=last.checkpoint.spec)
-            reason = f"It scored {then.score:.4g} earlier, and the best one now {best.mean:.4g}."
-            return Selection(path, kept, shipped.actions, reason, last.last_step, (then,))
-    return None
+    path = shipped.path_in(last.path.parent)
+    then = result_of(shipped.played, shipped.checkpoint, shipped.actions)
+    if not (path and then) or path in played:
+        return None
+    is_better = Score(then.score, then.error).is_clearly_above(best.score)
+    if not (is_better and (kept := load_kept(path))):
+        return None
+    kept = dataclasses.replace(kept, spec=last.checkpoint.spec)
+    reason = f"It scored {then.score:.4g} earlier, and the best one now {best.mean:.4g}."
+    return Selection(path, kept, shipped.actions, reason, last.last_step, (then,))
 
 
 def _with_other_actions(policy: Selection) -> Selection:

@@ -13,6 +13,7 @@ from typing import Any
 from unity_rl._version import __version__
 from unity_rl.distributed.actor_group import open_actor_group
 from unity_rl.errors import InputError, RunError, StoppedError, is_out_of_memory
+from unity_rl.files import absolute_path
 from unity_rl.pools.base import Workers
 from unity_rl.pools.opening import game_fingerprint, open_pool
 from unity_rl.rollout.demonstrations import Recordings
@@ -24,7 +25,6 @@ from unity_rl.settings.run import RunSettings
 from unity_rl.storage.folder import SUMMARY, RunFolder, holds_checkpoints
 from unity_rl.storage.ranking import behavior_folders, from_mlagents_name, latest_step
 from unity_rl.storage.run_settings import settings_files
-from unity_rl.unity.builds import absolute_path
 
 SUMMARY_FORMAT_VERSION = 2
 _SEEDS_PER_STEP = 4099  # more than there can be workers

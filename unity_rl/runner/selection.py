@@ -27,6 +27,7 @@ from unity_rl.storage.ranking import (
     is_current,
     ranked,
     read_shipped,
+    result_of,
     step_of,
 )
 from unity_rl.storage.run_settings import stored_settings
@@ -52,7 +53,7 @@ class Selection:
 
     def score(self) -> dict[str, Any]:
         """What was measured of these weights, acting in this way. Empty if nothing was."""
-        if played := _result_of(self.played, self.path.name, self.actions):
+        if played := result_of(self.played, self.path.name, self.actions):
             source = f"{played.episodes} episodes at the run's end"
             if played.cut_at:
                 source += f", cut at {played.cut_at:,} decisions"
@@ -230,7 +231,7 @@ def _why_better(earlier_path: Path, earlier: Scores, last_path: Path, last: Scor
 def _still_better(shipped: Shipped, folder: Path, latest: Checkpoint) -> Selection | None:
     """A policy that has beaten the last one in play stands until training has caught up with it."""
     path, scores = shipped.path_in(folder), Scores.of(latest)
-    played = _result_of(shipped.played, shipped.checkpoint, shipped.actions)
+    played = result_of(shipped.played, shipped.checkpoint, shipped.actions)
     if not (path and played):
         return None
     if not step_of(path) < shipped.last_step >= scores.since or not (kept := load_kept(path)):
@@ -264,10 +265,6 @@ def _measured_actions(checkpoint: Checkpoint, earlier: Shipped | None) -> Action
 
 def _can_draw(checkpoint: Checkpoint) -> bool:
     return algorithm_type(checkpoint.settings.name).stochastic
-
-
-def _result_of(played: Iterable[Played], checkpoint: str, actions: ActionChoice) -> Played | None:
-    return next((e for e in played if (e.checkpoint, e.actions) == (checkpoint, actions)), None)
 
 
 def _is_above(score: Score | None, other: Score | None) -> bool:

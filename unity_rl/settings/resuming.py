@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from unity_rl.errors import InputError
-from unity_rl.files import user_path
+from unity_rl.files import absolute_path, user_path
 from unity_rl.settings.algorithms import algorithm_name
 from unity_rl.settings.fields import Section
 from unity_rl.settings.loading import (
@@ -94,7 +94,7 @@ def resumed_settings(
     if given.mlagents_file and (given.path or given.document.data != NO_CONFIG):
         settings = _with_mlagents_edits(old, record, given, overrides)
     else:
-        settings, new_record = _with_our_edits(earlier, record, given, overrides)
+        settings, new_record = _with_our_edits(earlier, old, record, new_record, given, overrides)
         chosen = {
             key: getattr(settings, key)
             for key in LAUNCH_KEYS
@@ -122,7 +122,7 @@ def _is_from(given: LoadedConfig, key: str, settings: RunSettings, old: RunSetti
 def _is_same_path(stored: Any, named: Any) -> bool:
     """A run stores its paths in full."""
     is_path = isinstance(named, str | os.PathLike)
-    return is_path and stored in (named, os.path.abspath(user_path(named)))  # noqa: PTH100
+    return is_path and stored in (named, str(absolute_path(named)))
 
 
 def _keeping_checkpoints(settings: RunSettings, old: RunSettings) -> RunSettings:
@@ -143,10 +143,15 @@ def _keeping_checkpoints(settings: RunSettings, old: RunSettings) -> RunSettings
 
 
 def _with_our_edits(
-    earlier: LoadedConfig, record: Record | None, given: LoadedConfig, overrides: Mapping[str, Any]
+    earlier: LoadedConfig,
+    old: RunSettings,
+    record: Record | None,
+    new_record: Record,
+    given: LoadedConfig,
+    overrides: Mapping[str, Any],
 ) -> tuple[RunSettings, Record]:
     assert earlier.path
-    old, run, new_record = load_settings(earlier), earlier.path.parent, record_of(given, overrides)
+    run = earlier.path.parent
     is_own_configuration = given.as_stored == earlier.as_stored
     adds_nothing = is_own_configuration or given.mlagents_file is not None
     recorded = record["config"] if record else {}

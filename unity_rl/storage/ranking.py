@@ -4,7 +4,7 @@ import contextlib
 import logging
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any, Literal, TypeGuard
 
@@ -56,6 +56,10 @@ class Shipped(BaseModel):
 
 class _Version(BaseModel):
     format_version: int
+
+
+def result_of(played: Iterable[Played], checkpoint: str, actions: ActionChoice) -> Played | None:
+    return next((e for e in played if (e.checkpoint, e.actions) == (checkpoint, actions)), None)
 
 
 def checkpoint_name(steps: int, score: float | None, kind: str) -> str:

@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 from unity_rl.errors import InputError
-from unity_rl.files import refuse_placeholder, refuse_wrong_file, user_path
+from unity_rl.files import absolute_path, refuse_placeholder, refuse_wrong_file
 
 _PLATFORM_OF_SUFFIX = {".app": "macOS", ".exe": "Windows", ".x86_64": "Linux", ".x86": "Linux"}
 # What Unity puts in a data folder. A running game adds more there: timers, logs and recordings.
@@ -82,10 +82,6 @@ def engine_version(program: Path) -> int | None:
 def data_folder(program: Path) -> Path:
     """Of a build for Windows or Linux."""
     return program.with_name(f"{program.stem}_Data")
-
-
-def absolute_path(path: str) -> Path:
-    return Path(os.path.abspath(user_path(path)))  # noqa: PTH100 (keeps symlinks)
 
 
 def _programs(given: Path, system: str) -> list[Path]:

@@ -19,7 +19,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter
 
 from unity_rl.errors import InputError
-from unity_rl.files import printable, refuse_placeholder, refuse_wrong_file
+from unity_rl.files import absolute_path, printable, refuse_placeholder, refuse_wrong_file
 from unity_rl.settings.run import RunSettings
 from unity_rl.storage.events import (
     EVALUATION_TAG,
@@ -32,7 +32,6 @@ from unity_rl.storage.events import (
 from unity_rl.storage.folder import EVENTS_PREFIX, SUMMARY, replacing
 from unity_rl.storage.ranking import ranked
 from unity_rl.storage.run_settings import stored_settings
-from unity_rl.unity.builds import absolute_path
 
 logger = logging.getLogger(__name__)
 
