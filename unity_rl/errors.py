@@ -1,9 +1,10 @@
 """Expected failures. Each message names its cause and what to do about it.
 
-Messages name the command's flags. ``naming_arguments`` rewords them for callers in Python.
+Messages name the command's flags. A ``Caller`` rewords them for a program in Python.
 """
 
 import functools
+import inspect
 import logging
 import re
 import shlex
@@ -29,6 +30,14 @@ _FLAGS = (
     *("--run-id", "--results-dir", "--initialize-from", "--ray", "--checkpoint", "--opponent"),
     *("--lesson", "--video", "--frames", "--out", "--package-version"),
 )
+# What a pool's errors advise in place of resuming, for a caller that has no run.
+WITHOUT_RESUME = {
+    "then add --resume": "then try again",
+    "and add --resume, or start a new run": "and try again, or use a policy for the new scene",
+    "Run the same command with --resume, which matches them by name": (
+        "Start again, and check that they come in the order that the policy expects"
+    ),
+}
 _WORDING = rf"""(?mx)
     ^[ \t]+\S.*                                    # kept: a line of the game's log,
   | (?<!\w)'.*?'(?!\w) | ".*?"                     # quoted text,
@@ -98,38 +107,53 @@ def is_out_of_memory(error: BaseException) -> bool:
     return is_from_torch or isinstance(error, MemoryError) or getattr(error, "errno", 0) == ENOMEM
 
 
-# The texts that each running call was given. It is shared, since a run's threads log too.
-_calls: list[tuple[str, ...]] = []
+class Caller:
+    """Inside ``with``, errors and log messages say ``resume=True`` for ``--resume``.
+
+    ``given`` holds the caller's arguments, and ``phrases`` its own words for some advice.
+    """
+
+    def __init__(self, given: Any, phrases: Mapping[str, str]) -> None:
+        _reword_log_records()
+        self.texts = tuple(_texts_in(given))
+        self.phrases = phrases
+
+    def __enter__(self) -> None:
+        _callers.append(self)
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        _callers.remove(self)
+        if isinstance(error, UnityRLError):
+            cause = "" if isinstance(error.__cause__, UnityRLError) else str(error.__cause__)
+            error.args = (with_arguments(str(error), (*self.texts, cause), self.phrases),)
+
+
+_callers: list[Caller] = []  # of the running calls. It is shared, since a run's threads log too.
 
 
 def naming_arguments(function: Callable[_P, _R]) -> Callable[_P, _R]:
-    """Make a public function's errors and log messages say ``resume=True`` for ``--resume``."""
+    """Make each call of a public function a ``Caller``, unless the command makes it."""
+    phrases = {} if "resume" in inspect.signature(function).parameters else WITHOUT_RESUME
 
     @functools.wraps(function)
     def call(*arguments: _P.args, **keywords: _P.kwargs) -> _R:
         if IS_COMMAND_LINE.get():
             return function(*arguments, **keywords)
-        _reword_log_records()
-        own = tuple(_texts_in([arguments, keywords]))
-        _calls.append(own)
-        try:
+        with Caller([arguments, keywords], phrases):
             return function(*arguments, **keywords)
-        except UnityRLError as error:
-            cause = "" if isinstance(error.__cause__, UnityRLError) else str(error.__cause__)
-            error.args = (with_arguments(str(error), (*own, cause)),)
-            raise
-        finally:
-            _calls.remove(own)
 
     return call
 
 
-def with_arguments(message: str, own_texts: tuple[str, ...] = ()) -> str:
+def with_arguments(
+    message: str, own_texts: tuple[str, ...] = (), phrases: Mapping[str, str] = {}
+) -> str:
     """Put arguments in the place of flags, except within the user's own texts, such as paths."""
     # A game's own argument may be spelled as one of our flags. Messages show those in quotes.
-    kept = [re.escape(text) for text in own_texts if re.search(r"\s--", text)]
-    pattern = _WORDING.replace("(?mx)", "(?mx)" + "".join(f"{text}|" for text in kept))
-    return re.sub(pattern, _as_argument, message)
+    first = [re.escape(text) for text in own_texts if re.search(r"\s--", text)]
+    first += (rf"(?<!\S){re.escape(phrase)}(?![\w-])" for phrase in phrases)
+    pattern = _WORDING.replace("(?mx)", "(?mx)" + "".join(f"{each}|" for each in first))
+    return re.sub(pattern, lambda match: phrases.get(match[0]) or _as_argument(match), message)
 
 
 def _as_argument(match: re.Match[str]) -> str:
@@ -177,8 +201,11 @@ def _reword_log_records() -> None:
 
     def make_reworded(*arguments: Any, **keywords: Any) -> logging.LogRecord:
         record = make_record(*arguments, **keywords)
-        if _calls and str(record.name).startswith("unity_rl.") and "--" in record.getMessage():
-            record.msg, record.args = with_arguments(record.getMessage(), sum(_calls, ())), ()
+        callers = _callers.copy()
+        if callers and str(record.name).startswith("unity_rl.") and "--" in record.getMessage():
+            texts = tuple(text for caller in callers for text in caller.texts)
+            record.msg = with_arguments(record.getMessage(), texts, callers[-1].phrases)
+            record.args = ()
         return record
 
     logging.setLogRecordFactory(make_reworded)

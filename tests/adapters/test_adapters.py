@@ -1,5 +1,7 @@
 """A build behind Gymnasium, PettingZoo, Stable-Baselines3 and the pool."""
 
+import ast
+import inspect
 import re
 import subprocess
 import sys
@@ -32,9 +34,11 @@ from unity_rl.adapters import (
     UnityParallelEnv,
     UnityVecEnv,
     UnityVectorEnv,
+    brains,
     lockstep,
 )
 from unity_rl.adapters.lockstep import AgentSlots
+from unity_rl.errors import WITHOUT_RESUME, with_arguments
 from unity_rl.pools.unity import UnityPool
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # the checkers' advice on style
@@ -391,9 +395,58 @@ def test_a_script_that_forgets_to_close_still_exits():
     subprocess.run([sys.executable, "-c", code], check=True, timeout=30)
 
 
-@pytest.mark.parametrize("adapter", [Pool, UnityEnv])
+@pytest.mark.parametrize(
+    "adapter", [Pool, UnityEnv, UnityVectorEnv, UnityVecEnv, UnityParallelEnv, UnityEnvironment]
+)
 def test_an_adapters_errors_name_its_own_arguments(adapter):
-    with pytest.raises(InputError, match="Give `env` the game's"):
-        adapter("Missing")
+    first = next(iter(inspect.signature(adapter).parameters))
+    with pytest.raises(InputError, match=f"a --env b. Give `{first}` the game's"):
+        adapter("a --env b")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("adapter", [Pool, UnityEnv, UnityEnvironment])
+def test_a_timeout_names_the_adapters_argument(adapter):
     with pytest.raises(RunError, match="raise `timeout_wait`"):
         adapter("standin:reacher", timeout_wait=0.01).recv()  # only a Pool gets as far as recv
+
+
+@pytest.mark.parametrize(
+    ("adapter", "phrases"),
+    [
+        (Pool, WITHOUT_RESUME),
+        (lockstep.Lockstep, WITHOUT_RESUME),
+        (UnityEnvironment, brains.OWN_PHRASES),
+    ],
+)
+def test_no_message_of_a_pool_advises_what_an_adapter_lacks(adapter, phrases):
+    accepted = set(inspect.signature(adapter).parameters)
+    if "options" in accepted:
+        accepted |= {"overrides", "timeout_wait"}
+    named = set()  # the player's own --port and --mlagents-port are not advice
+    for path in [*ROOT.glob("unity_rl/pools/*.py"), *ROOT.glob("unity_rl/unity/*.py")]:
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            text = getattr(node, "value", None)
+            if isinstance(text, str) and "--" in text and not re.search(r"-port\b", text):
+                reworded = with_arguments(text.strip(), (), phrases)
+                assert "--" not in reworded
+                named |= set(re.findall(r"`(\w+)", reworded))
+    assert {"overrides", "timeout_wait"} <= named <= accepted
+
+
+@pytest.mark.slow
+def test_an_adapter_out_of_restarts_is_not_told_to_resume(make):
+    env = make(UnityEnvironment, "--fail exit --at 3", overrides={"max_restarts": 1})
+    with pytest.raises(RunError, match=r"raise that setting, then try again\.$"):
+        [env.step() for _ in range(20)]
+
+
+def test_what_a_pool_logs_or_refuses_during_a_step_names_arguments(monkeypatch, caplog):
+    def recv(pool):
+        lockstep.logger.warning("Raise --timeout-wait.")
+        raise InputError("Fix it, then add --resume.")
+
+    monkeypatch.setattr("unity_rl.pools.gym.GymPool.recv", recv)
+    with Pool("gym:CartPole-v1") as pool, pytest.raises(InputError, match="then try again"):
+        pool.recv()
+    assert caplog.messages == ["Raise `timeout_wait`."]

@@ -5,25 +5,32 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
 from unity_rl.adapters.lockstep import AgentSlot
 from unity_rl.adapters.pool import (
-    MaskEnforcer,
-    OpenPools,
+    PoolAdapter,
     adapter_settings,
     to_actions,
     to_samplers,
     warn_of_time_limit,
 )
-from unity_rl.errors import InputError
+from unity_rl.errors import WITHOUT_RESUME, Caller, InputError
 from unity_rl.pools.unity import UnityPool
 from unity_rl.rollout.exploration import idle_actions
 from unity_rl.settings.resolving import NORMAL_SPEED, WINDOW
 from unity_rl.types import Spec, Steps, key_ids
 from unity_rl.unity.side_channels import SideChannelRouter
+
+# In messages, the arguments that only this adapter has.
+OWN_PHRASES = WITHOUT_RESUME | {
+    "--env": "`file_name`",
+    "--no-graphics": "`no_graphics=True`",
+    "--set engine.graphics=true": "`no_graphics=False`",
+    "--set base_port=N": "`base_port=N`",
+}
 
 
 class BrainParameters:
@@ -69,7 +76,7 @@ class BrainInfo:
     max_reached: list[bool]
 
 
-class UnityEnvironment:
+class UnityEnvironment(PoolAdapter):
     def __init__(
         self,
         file_name: str | os.PathLike[str] | None = None,
@@ -86,9 +93,12 @@ class UnityEnvironment:
         """Free ports make ``worker_id`` needless, and Xvfb is used wherever there is no display."""
         if curriculum is not None:
             raise InputError("A curriculum file is not read. Pass its values to reset, as config.")
+        caller = Caller([file_name, options], OWN_PHRASES)
+        super().__init__(caller)
         overrides = {"base_port": base_port and base_port + worker_id}
         overrides |= options.pop("overrides", {})
-        settings = adapter_settings(file_name or "editor", overrides, seed=seed, **options)
+        with caller:
+            settings = adapter_settings(file_name or "editor", overrides, seed=seed, **options)
         warn_of_time_limit(settings)
         if settings.kind == "gym" or settings.worker_count > 1:
             raise InputError(
@@ -102,21 +112,14 @@ class UnityEnvironment:
         self.global_done = False
         self.brains: dict[str, BrainParameters] = {}
         self._engine = settings.engine
-        self._pools = OpenPools()
-        pool = self._pools.open(settings, channels=channels)
+        with self._pools.in_use():
+            pool = self._pools.open(settings, channels=channels)
         assert isinstance(pool, UnityPool)
         self._pool = pool
-        self._masks = MaskEnforcer()
         self._agents: dict[str, list[int]] = {}  # the keys in the last result, in its order
         self._batches: dict[str, Steps] = {}  # of the message that is unanswered
         self.reset()
         channels.is_opening = True  # the script's first reset is still to come
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     @property
     def brain_names(self) -> list[str]:
@@ -162,9 +165,6 @@ class UnityEnvironment:
         with self._pools.in_use():
             self._pool.send(answers)
             return self._receive(is_first=False)
-
-    def close(self) -> None:
-        self._pools.close()
 
     def _receive(self, is_first: bool) -> dict[str, BrainInfo]:
         """Until some agent decides. Today's builds send endings in messages of their own."""

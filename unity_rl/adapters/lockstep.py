@@ -18,7 +18,7 @@ from unity_rl.adapters.pool import (
     to_actions,
     to_samplers,
 )
-from unity_rl.errors import InputError, naming_arguments
+from unity_rl.errors import WITHOUT_RESUME, Caller, InputError
 from unity_rl.pools.base import EnvPool
 from unity_rl.rollout.exploration import idle_actions
 from unity_rl.settings.parameters import Sampler
@@ -261,7 +261,6 @@ def _not_in_lockstep(reason: str) -> InputError:
 class Lockstep:
     """All the players, behind the Gymnasium, Stable-Baselines3 and PettingZoo adapters."""
 
-    @naming_arguments
     def __init__(
         self,
         env: str | os.PathLike[str],
@@ -276,14 +275,10 @@ class Lockstep:
         side_channels: Sequence[Any] = (),
         uint8_images: bool = True,
     ) -> None:
-        self._settings = adapter_settings(
-            env,
-            overrides,
-            num_envs=num_envs,
-            env_args=env_args,
-            seed=seed,
-            timeout_wait=timeout_wait,
-        )
+        self._caller = Caller([env, env_args, overrides], WITHOUT_RESUME)
+        named = {"num_envs": num_envs, "env_args": env_args, "timeout_wait": timeout_wait}
+        with self._caller:
+            self._settings = adapter_settings(env, overrides, seed=seed, **named)
         self._channels = SideChannelRouter(side_channels)
         self._behaviors = None if behavior is None else [behavior]
         self._one_episode = one_episode
@@ -372,7 +367,7 @@ class Lockstep:
 
     def _launch(self) -> None:
         """Each player has a pool of its own, so that one can go on while another is held."""
-        self._pools, self._players = OpenPools(), []
+        self._pools, self._players = OpenPools(self._caller), []
         alone = self._settings.model_copy(update={"num_envs": 1})
         limit = alone.max_episode_steps
         try:

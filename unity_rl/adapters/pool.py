@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from unity_rl.errors import InputError, RunError, naming_arguments, with_arguments
+from unity_rl.errors import WITHOUT_RESUME, Caller, InputError, RunError
 from unity_rl.pools.base import EnvPool
 from unity_rl.pools.opening import temporary_pool
 from unity_rl.rollout.exploration import idle_actions
@@ -23,10 +23,26 @@ from unity_rl.unity.side_channels import SideChannelRouter
 logger = logging.getLogger(__name__)
 
 
-class Pool:
+class PoolAdapter:
+    """What ``Pool`` and ``UnityEnvironment`` share. A ``with`` block closes it."""
+
+    def __init__(self, caller: Caller) -> None:
+        self._pools = OpenPools(caller)
+        self._masks = MaskEnforcer()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._pools.close()
+
+
+class Pool(PoolAdapter):
     """Call ``recv`` and ``send`` in turn. The players simulate from one until the other."""
 
-    @naming_arguments
     def __init__(
         self,
         env: str | os.PathLike[str],
@@ -38,26 +54,14 @@ class Pool:
         overrides: Mapping[str, Any] | None = None,
         side_channels: Sequence[Any] = (),
     ) -> None:
-        settings = adapter_settings(
-            env,
-            overrides,
-            num_envs=num_envs,
-            env_args=env_args,
-            seed=seed,
-            timeout_wait=timeout_wait,
-        )
-        warn_of_time_limit(settings)
-        self._pools = OpenPools()
-        self._pool = self._pools.open(settings, channels=SideChannelRouter(side_channels))
-        self._masks = MaskEnforcer()
+        super().__init__(Caller([env, env_args, overrides], WITHOUT_RESUME))
+        named = {"num_envs": num_envs, "env_args": env_args, "timeout_wait": timeout_wait}
+        with self._pools.in_use():
+            settings = adapter_settings(env, overrides, seed=seed, **named)
+            warn_of_time_limit(settings)
+            self._pool = self._pools.open(settings, channels=SideChannelRouter(side_channels))
         self._asked: dict[str, np.ndarray] | None = None  # the masks of the deciding agents
         self.reset()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     @property
     def specs(self) -> Mapping[str, Spec]:
@@ -106,9 +110,6 @@ class Pool:
     def take_lost_workers(self) -> list[int]:
         """Those that were launched again since the last call. Their open episodes get no ending."""
         return self._pool.take_lost_workers()
-
-    def close(self) -> None:
-        self._pools.close()
 
 
 def to_actions(given: Any, count: int, spec: Spec, behavior: str) -> Actions:
@@ -200,7 +201,8 @@ def warn_of_time_limit(settings: EnvSettings) -> None:
 class OpenPools:
     """An adapter's pools. They are closed with this object, or when Python exits."""
 
-    def __init__(self) -> None:
+    def __init__(self, caller: Caller) -> None:
+        self._caller = caller
         self._stack = contextlib.ExitStack()
         self._finalizer = weakref.finalize(self, self._stack.close)
 
@@ -212,13 +214,13 @@ class OpenPools:
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
-        """A failure closes them, and keeps the players' logs that its message names."""
+        """Messages name the adapter's arguments. A failure closes the pools, and keeps logs."""
         if not self._finalizer.alive:
             raise InputError("This environment is closed. Make a new one.")
         try:
-            yield
+            with self._caller:
+                yield
         except RunError as error:
             self._stack.__exit__(type(error), error, error.__traceback__)
             self.close()
-            error.args = (with_arguments(str(error)),)
             raise
