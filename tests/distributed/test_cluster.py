@@ -5,6 +5,7 @@ import importlib.util
 import json
 import os
 import re
+import shutil
 import signal
 import sys
 from pathlib import Path
@@ -196,6 +197,8 @@ def test_what_cannot_work_is_refused_before_there_is_a_run(
 
 def test_a_local_ray_keeps_to_this_machine_and_leaves_nothing(build, monkeypatch):
     monkeypatch.setenv("RAY_ADDRESS", "ray://127.0.0.1:10001")
+    monkeypatch.setenv("no_proxy", "office.invalid")
+    monkeypatch.delenv("http_proxy", raising=False)
     # Ray knows 'uv run' by the command line of an ancestor.
     Path("uv").symlink_to(sys.executable)
     Path("run").write_text("import subprocess, sys; sys.exit(subprocess.call(sys.argv[1:]))")
@@ -207,11 +210,27 @@ def test_a_local_ray_keeps_to_this_machine_and_leaves_nothing(build, monkeypatch
         hosts = {line.split()[3].rpartition(":")[0] for line in listening.splitlines()}
         assert hosts <= {"127.0.0.1", "[::1]", "[::ffff:127.0.0.1]"}
         assert not list(machine.temporary.rglob("_ray_pkg_*"))  # an uploaded working folder
-        assert not machine.processes("dashboard/dashboard.py")  # it asks which cloud this is
+        variables = machine.processes("fake_player")[0].environ()  # the user's, and not Ray's
+        assert variables["no_proxy"].startswith("office.invalid")
+        assert "http_proxy" not in variables
         trainer.children()[0].children()[0].send_signal(signal.SIGTERM)
         output = trainer.communicate(timeout=60)[0]
         assert (trainer.returncode, read_summary(RUN)["status"]) == (0, "stopped"), output
         wait_until(lambda: not machine.processes("raylet") + machine.processes("fake_player"), 10)
+
+
+@pytest.mark.extended
+@pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
+def test_a_local_run_uses_no_address_but_loopback(build, monkeypatch):
+    for name in ("no_proxy", "NO_PROXY"):
+        monkeypatch.setenv(name, "*")
+    calls = "--trace=bind,connect,sendto,sendmsg,sendmmsg"
+    strace = ["strace", "--follow-forks", "--seccomp-bpf", "--output=trace", calls]
+    with make_head() as machine:
+        machine.run(*strace, *command("local", build, algorithm=SMALL, max_steps=100))
+    address = r'(?:inet_addr\(|inet_pton\(AF_INET6, )"(.+?)"'
+    used = set(re.findall(address, Path("trace").read_text()))
+    assert used - {"::1", "::ffff:127.0.0.1"} == {"127.0.0.1"}
 
 
 @pytest.mark.extended

@@ -1,6 +1,8 @@
 """The parts of a cluster run that need no Ray."""
 
+import os
 import random
+import socket
 import subprocess
 import sys
 
@@ -117,22 +119,37 @@ def test_without_ray_the_error_says_how_to_get_it(monkeypatch):
         unity_rl.train("reacher", ray="local")
 
 
-@pytest.mark.parametrize("change", ["no module", "no method", "ignores the variable"])
-def test_a_local_ray_that_cannot_be_kept_to_this_machine_is_not_started(change, monkeypatch):
+def test_a_local_ray_that_would_be_open_to_other_machines_is_not_started(monkeypatch):
     ray = pytest.importorskip("ray")
     from unity_rl.distributed.driver import Driver
 
     started = []
     monkeypatch.setattr(ray, "init", lambda *arguments, **options: started.append(options))
-    is_open = change == "ignores the variable"
-    monkeypatch.setattr("ray._private.ray_constants.ENABLE_RAY_CLUSTER", is_open)
-    if change == "no module":
-        monkeypatch.setitem(sys.modules, "ray._private.node", None)
-    elif change == "no method":
-        monkeypatch.delattr("ray._private.node.Node.start_api_server")
-    with pytest.raises(InputError, match="from contacting other machines"):
+    monkeypatch.setattr(ray.util, "get_node_ip_address", lambda: "10.77.0.1")
+    with pytest.raises(InputError, match=r"open to other machines at 10\.77\.0\.1"):
         Driver(print).start(3)
     assert not started
+
+
+def test_a_local_rays_web_requests_end_on_this_machine(monkeypatch):
+    ray = pytest.importorskip("ray")
+    import requests
+
+    from unity_rl.distributed.driver import Driver
+
+    monkeypatch.setattr(os, "environ", {"NO_PROXY": "*", "HTTP_PROXY": "http://office.invalid"})
+    monkeypatch.setattr(ray.util, "get_node_ip_address", lambda: "127.0.0.1")
+    monkeypatch.setattr(ray, "init", lambda *arguments, **options: None)
+    monkeypatch.setattr(Driver, "_report_nodes", lambda self: None)
+    driver = Driver(print)
+    driver.start(3)
+    with driver._dead_end as held:
+        host, port = held.getsockname()
+        for url in ("http://cloud.invalid", "https://cloud.invalid"):
+            proxy = requests.utils.select_proxy(url, requests.utils.get_environ_proxies(url))
+            assert proxy == f"http://127.0.0.1:{port}"
+        with pytest.raises((ConnectionRefusedError, TimeoutError)):
+            socket.create_connection((host, port), 0.2)
 
 
 @pytest.mark.slow

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import pickle
 import tempfile
 import time
@@ -49,7 +50,14 @@ class _ListHandler(logging.Handler):
 class Actor:
     """Its messages to and from the trainer are pickled, so the driver need not read them."""
 
-    def __init__(self, config: bytes, archive: BuildArchive | None) -> None:
+    def __init__(
+        self, config: bytes, archive: BuildArchive | None, users_variables: Mapping[str, str | None]
+    ) -> None:
+        for name, value in users_variables.items():  # a game may need the web, which Ray is denied
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
         self._config: ActorConfig = pickle.loads(config)
         self._archive = archive
         self._folder = Path(tempfile.mkdtemp(prefix="unity-rl-"))

@@ -6,8 +6,10 @@ not the driver. This process passes its messages on as bytes, and never loads to
 """
 
 import contextlib
+import ipaddress
 import logging
 import os
+import socket
 import sys
 import threading
 import time
@@ -41,6 +43,7 @@ class Driver:
         self._actors: dict[int, tuple[Any, SimpleQueue[Any]]] = {}  # handles, and calls under way
         self._archive: BuildArchive | None = None
         self._weights: Any = None  # in the object store
+        self._users_variables: dict[str, str | None] = {}  # where Ray was given others
 
     def use_paths(self, module_paths: list[str], script: str) -> None:
         """Ray lets actors import from the folder of the user's script."""
@@ -48,7 +51,8 @@ class Driver:
 
     def start(self, cpus: int) -> None:
         """On the main thread: on Linux, Ray's processes die with the thread that started them."""
-        _keep_ray_on_this_machine()
+        _require_loopback()
+        self._block_web_requests()
         try:
             ray.init(LOCAL, num_cpus=cpus, num_gpus=0, include_dashboard=False, **_QUIET)
         except Exception as error:
@@ -76,7 +80,8 @@ class Driver:
             "runtime_env": _SPARE_CHILDREN,
         }
         calls: SimpleQueue[Any] = SimpleQueue()
-        self._actors[actor] = ray.remote(**options)(Actor).remote(config, self._archive), calls
+        handle = ray.remote(**options)(Actor).remote(config, self._archive, self._users_variables)
+        self._actors[actor] = handle, calls
         threading.Thread(target=self._forward, args=(actor, calls), daemon=True).start()
 
     def publish(self, weights: bytes) -> None:
@@ -105,6 +110,19 @@ class Driver:
                 _on_every_node(archive.discard)
         ray.shutdown()
 
+    def _block_web_requests(self) -> None:
+        """Ray asks the network which cloud this is, even with its dashboard and statistics off.
+
+        No option stops that, so its proxy is a port that we hold and do not listen on.
+        """
+        self._dead_end = socket.socket()
+        self._dead_end.bind(("127.0.0.1", 0))
+        proxy = f"http://127.0.0.1:{self._dead_end.getsockname()[1]}"
+        # These names win over the ones in capitals, but only if they are not empty.
+        variables = {"http_proxy": proxy, "https_proxy": proxy, "no_proxy": "localhost,127.0.0.1"}
+        self._users_variables = {name: os.environ.get(name) for name in variables}
+        os.environ.update(variables)
+
     def _report_nodes(self) -> None:
         self._reply((_free_cpus(), ray.get_runtime_context().get_node_id()))
 
@@ -118,23 +136,14 @@ class Driver:
                 self._reply(CallResult(actor, None, text, cause))
 
 
-def _keep_ray_on_this_machine() -> None:
-    """Ray's public API cannot, so a release whose private parts have changed is refused."""
-    with contextlib.suppress(ImportError):
-        from ray._private.node import Node
-        from ray._private.ray_constants import ENABLE_RAY_CLUSTER
-
-        # This process's variables turn clusters off, so Ray listens on loopback and does not look
-        # for its outside address. But its API server asks the network which cloud this is, even
-        # with the dashboard and statistics off. That server has no other work here.
-        if not ENABLE_RAY_CLUSTER and hasattr(Node, "start_api_server"):
-            setattr(Node, "start_api_server", lambda *_, **__: None)  # noqa: B010
-            return
-    raise InputError(
-        f"--ray local cannot keep Ray {ray.__version__} from contacting other machines, so it has "
-        "not started it. Leave out --ray to train without it, or install a release that is known "
-        "to work: pip install 'ray==2.61.*'"
-    )
+def _require_loopback() -> None:
+    """Ray listens on the address that it gives this node, which our variables make loopback."""
+    if not ipaddress.ip_address(address := ray.util.get_node_ip_address()).is_loopback:
+        raise InputError(
+            f"Ray {ray.__version__} would be open to other machines at {address}, so --ray local "
+            "has not started it. Leave out --ray to train without it, or install a release that "
+            "is known to work: pip install 'ray==2.61.*'"
+        )
 
 
 def _free_cpus() -> dict[str, float]:
