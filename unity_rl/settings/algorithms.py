@@ -20,14 +20,18 @@ from unity_rl.settings.fields import (
     When,
     setting,
 )
+from unity_rl.types import Sensor, Spec
 
 StepsPerUpdate = Annotated[float, Field(ge=0.001)]
 Schedule = Literal["constant", "linear"]
 Tau = Annotated[float, Field(gt=0, le=1)]
 
-_HAS_CONTINUOUS_ACTIONS = When(
-    "the behaviour has continuous actions", lambda s: s.spec.continuous_actions, in_scene=True
-)
+
+def _behavior_has(what: str, test: Callable[[Spec], Any]) -> When:
+    return When(f"the behaviour has {what}", lambda s: test(s.spec), in_scene=True)
+
+
+_HAS_CONTINUOUS_ACTIONS = _behavior_has("continuous actions", lambda spec: spec.continuous_actions)
 _ACTS_AT_RANDOM = When(
     "`distribution` is not `policy`", lambda s: s.section.distribution != "policy"
 )
@@ -50,13 +54,13 @@ def _has_strength(name: str) -> When:
     return When("its `strength` is above 0", lambda s: getattr(s.section, name).strength)
 
 
-def _has_sensor(scope: Scope, role: str) -> bool:
-    return any(sensor.role == role for sensor in scope.spec.sensors)
+def _has_sensor(what: str, test: Callable[[Sensor], bool]) -> When:
+    return _behavior_has(what, lambda spec: any(map(test, spec.sensors)))
 
 
 def _uses_attention(scope: Scope) -> bool:
-    attends = _has_sensor(scope, "entities") and scope.section.entity_encoder == "attention"
-    return attends or scope.section.name == "poca"
+    own, has_lists = scope.section, any(each.role == "entities" for each in scope.spec.sensors)
+    return own.name == "poca" or (has_lists and own.entity_encoder == "attention")
 
 
 def _keeps_reward_scale(scope: Scope) -> bool:
@@ -353,19 +357,13 @@ class LearningSettings(Section):
         "small",
         "The network that reads each image. `nature` and `resnet` are larger and slower than "
         "`small`, `match3` is for boards, and `fully_connected` is for tiny images.",
-        When(
-            "the behaviour has an image sensor",
-            lambda s: any(each.is_image for each in s.spec.sensors),
-            in_scene=True,
-        ),
+        _has_sensor("an image sensor", lambda sensor: sensor.is_image),
     )
     entity_encoder: Literal["attention", "flat"] = setting(
         "attention",
         "How BufferSensors are read. `attention` ignores the order of their rows. `flat` reads "
         "them as one long vector, which is quicker for a few rows in a fixed order.",
-        When(
-            "the behaviour has a BufferSensor", lambda s: _has_sensor(s, "entities"), in_scene=True
-        ),
+        _has_sensor("a BufferSensor", lambda sensor: sensor.role == "entities"),
     )
     attention_size: Annotated[PositiveCount, Field(le=4096, multiple_of=4)] = setting(
         64,
@@ -382,17 +380,13 @@ class LearningSettings(Section):
         "hyper",
         "With `hyper`, goal sensors make the weights of one more layer, so that a goal can change "
         "how everything else is read. `none` leaves that layer out.",
-        When("the behaviour has a goal sensor", lambda s: _has_sensor(s, "goal"), in_scene=True),
+        _has_sensor("a goal sensor", lambda sensor: sensor.role == "goal"),
     )
     normalize_observations: bool = setting(
         True,
         "Bring vector observations to a standard size, so that the scene may use any units. The "
         "exported model does the same.",
-        When(
-            "the behaviour has a sensor that is not an image",
-            lambda s: not all(each.is_image for each in s.spec.sensors),
-            in_scene=True,
-        ),
+        _has_sensor("a sensor that is not an image", lambda sensor: not sensor.is_image),
     )
     normalize_rewards: bool = setting(
         True, "Scale rewards to a standard size, so that the other settings suit any scene."
@@ -630,9 +624,7 @@ class SACSettings(OffPolicySettings):
         "The target for discrete actions, as a share of the entropy of an even choice among those "
         "allowed. Raise it to explore more.",
         _LEARNS_TEMPERATURE,
-        When(
-            "the behaviour has discrete actions", lambda s: s.spec.discrete_branches, in_scene=True
-        ),
+        _behavior_has("discrete actions", lambda spec: spec.discrete_branches),
         usual="0.05 to 0.5",
     )
     value_network: bool = setting(

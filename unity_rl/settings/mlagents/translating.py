@@ -218,7 +218,9 @@ def _behavior(
     given = reader.read(
         schema.HYPERPARAMETERS[kind], behavior.hyperparameters, (*place, "hyperparameters")
     )
-    _note_keys_without_effect(reader, behavior, given, place, needless)
+    if behavior.framework:
+        reader.warn((*place, "framework"), "'framework' has no effect: it is always torch.")
+    needless |= _needless_keys(behavior, given)
 
     network, parts = behavior.network_settings, _optional_parts(reader, behavior, place)
     algorithm = {
@@ -377,15 +379,8 @@ def _cloning(given: schema.Cloning, kind: str) -> dict[str, Any]:
     }
 
 
-def _note_keys_without_effect(
-    reader: Reader,
-    behavior: schema.Behavior,
-    given: schema.PPO | schema.SAC,
-    place: KeyPath,
-    needless: dict[str, str],
-) -> None:
-    if behavior.framework:
-        reader.warn((*place, "framework"), "'framework' has no effect: it is always torch.")
+def _needless_keys(behavior: schema.Behavior, given: schema.PPO | schema.SAC) -> dict[str, str]:
+    needless = {}
     if "threaded" in behavior.model_fields_set:
         needless["threaded"] = "the game always runs on while the policy learns"
     if "network_settings" in behavior.reward_signals.extrinsic.model_fields_set:
@@ -395,3 +390,4 @@ def _note_keys_without_effect(
             needless["time_horizon"] = "SAC stores each step at once"
         if given.reward_signal_steps_per_update and not behavior.reward_signals.learned:
             needless["reward_signal_steps_per_update"] = "no reward signal is learned"
+    return needless
