@@ -52,7 +52,7 @@ _SHAPE_ONLY = {"ones_like", "zeros_like", "full_like", "empty_like"}
 class FastStep:
     """Calls a function: eagerly at first, and from a tape once the same call has recurred.
 
-    Two calls are the same if their keys, their tensors' shapes and their other arguments are,
+    Two calls are the same if their functions, their tensors' shapes and their other arguments are,
     those of a ``partial`` or a closure included. What a call returns is good until the next one.
 
     The function may change tensors in place. A number that moves, such as a scheduled rate, must
@@ -66,13 +66,11 @@ class FastStep:
         self._calls: Counter[Hashable] = Counter()
         self._first_constants: dict[Hashable, list[Any]] = {}
 
-    def __call__(
-        self, function: Callable[[Inputs], Result], inputs: Inputs, key: Hashable = None
-    ) -> Result:
+    def __call__(self, function: Callable[[Inputs], Result], inputs: Inputs) -> Result:
         if not self.tapes:
             return function(inputs)
         tensors: list[Tensor] = []
-        parts = [key]
+        parts: list[Any] = []
         _describe(inputs, parts, tensors)
         _describe(function, parts, None)
         signature = tuple(parts)
@@ -490,13 +488,8 @@ def _copy_from(call: Step, result: Any) -> None:
 def tensors_in(value: Any) -> list[Tensor]:
     if not isinstance(value, _CONTAINERS):
         return [value] if isinstance(value, Tensor) else []
-    found = []
-    for item in value.values() if isinstance(value, dict) else value:
-        if isinstance(item, Tensor):
-            found.append(item)
-        elif isinstance(item, _CONTAINERS):
-            found += tensors_in(item)
-    return found
+    items = value.values() if isinstance(value, dict) else value
+    return [tensor for item in items for tensor in tensors_in(item)]
 
 
 def split_rows(batch: Inputs, size: int) -> Iterator[Inputs]:

@@ -121,8 +121,7 @@ def test_each_agent_carries_its_own_state_until_its_episode_ends(name):
 def test_recomputed_probabilities_are_the_recorded_ones_and_empty_places_add_nothing(name):
     algorithm, rollout = played(name, horizon=32, batch_size=32)
     policy, whole = algorithm.policy, algorithm.prepare(rollout)
-    algorithm.rollout.add(rollout)
-    for batch in algorithm.minibatches(algorithm.rollout, whole):
+    for batch in algorithm.minibatches(rollout, whole):
         windows = batch.windows
         batch.observations[-1][~windows.starts.flatten()[windows.places]] = 9  # not to be read
         outputs = policy(policy.encode(batch.observations, windows)[0])

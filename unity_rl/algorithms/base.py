@@ -9,7 +9,7 @@ import json
 import logging
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar, Protocol
 
 import numpy as np
@@ -20,6 +20,7 @@ from unity_rl.algorithms.cloning import Cloning
 from unity_rl.buffers.capacity import MemoryBudget, Need
 from unity_rl.buffers.replay import SavedRows
 from unity_rl.models.memory_use import network_needs, with_filled_slots
+from unity_rl.models.normalizers import NORMALIZER_BATCHES
 from unity_rl.models.optimizers import Optimizer
 from unity_rl.models.policy import Policy
 from unity_rl.rewards.mixing import RewardSignals, reward_tag
@@ -37,7 +38,6 @@ logger = logging.getLogger(__name__)
 VALUE_TAG = "Policy/Extrinsic Value"
 ENTROPY_TAG = "Policy/Entropy"
 CRITIC_LOSS_TAGS = tuple(f"Losses/{each} Loss" for each in ("Value", "Baseline", "Q1", "Q2"))
-NORMALIZER_BATCHES = 16  # normalisers take a rollout or a recording in so many parts
 RECORDED_STEPS_AT_ONCE = 256
 _MOST_WARNINGS = 5
 
@@ -142,9 +142,9 @@ class Algorithm(ABC):
     @abstractmethod
     def make_policy(spec: Spec, settings: Any) -> Policy: ...
 
-    @abstractmethod
     def controller(self) -> Controller:
-        """How to act while training."""
+        """How to act while training. By default, actions are drawn from the policy."""
+        return Controller(self.policy, explore=True)
 
     @classmethod
     def evaluation_controller(cls, policy: Policy, settings: Any, seed: int) -> Controller:
@@ -308,12 +308,9 @@ class Algorithm(ABC):
         self.optimizers[key] = Optimizer(parameters, self.settings, rate, weight_decay)
         return self.optimizers[key]
 
-    def run_step(
-        self, learn: Callable[[Inputs], Result], batch: Inputs, key: Hashable = None
-    ) -> Result:
-        """``learn(batch)``, by the rules of ``FastStep``. ``key`` tells apart the calls that run
-        different operations."""
-        return self.policy.encoder.run_step(self.fast_step, learn, batch, key)
+    def run_step(self, learn: Callable[[Inputs], Result], batch: Inputs) -> Result:
+        """``learn(batch)``, by the rules of ``FastStep``."""
+        return self.policy.encoder.run_step(self.fast_step, learn, batch)
 
     def follow_schedules(self) -> None:
         if self.settings.learning_rate_schedule != "constant":

@@ -42,7 +42,7 @@ class DDPG(DeterministicAlgorithm):
             batch = self.sample()
             actor = self.updates % self.settings.actor_interval == 0
             learn = functools.partial(self.learn, actor=actor)
-            metrics, errors = self.run_step(learn, batch, key=actor)
+            metrics, errors = self.run_step(learn, batch)
             if actor:
                 self.target_critics.step()
                 self.target_actor.step()

@@ -11,15 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from unity_rl.algorithms.base import (
-    NORMALIZER_BATCHES,
-    RECORDED_STEPS_AT_ONCE,
-    Algorithm,
-    Context,
-    RowReader,
-)
+from unity_rl.algorithms.base import RECORDED_STEPS_AT_ONCE, Algorithm, Context, RowReader
 from unity_rl.buffers.capacity import Need, default_capacity, row_bytes
 from unity_rl.buffers.replay import ReplayBatch, ReplayBuffer, SavedRows
+from unity_rl.models.normalizers import NORMALIZER_BATCHES
 from unity_rl.models.policy import Policy
 from unity_rl.rollout.collector import Controller
 from unity_rl.rollout.exploration import ContinuousNoise, Warmup

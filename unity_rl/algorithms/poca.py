@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from unity_rl.algorithms.base import VALUE_TAG
 from unity_rl.algorithms.ppo import PPO, generalized_advantages
-from unity_rl.buffers.rollout import RolloutBatch, RolloutBuffer
+from unity_rl.buffers.rollout import RolloutBatch
 from unity_rl.buffers.sequences import cut_chains, find_teammates, successor_rows
 from unity_rl.models.layers import MLP, SetAttention
 from unity_rl.models.optimizers import regression_loss
@@ -97,11 +97,11 @@ class POCA(PPO):
         whole = self.to_batch(steps, returns - baselines, returns)
         return whole._replace(teammates=self.tensor(members))
 
-    def minibatches(self, rollout: RolloutBuffer, whole: RolloutBatch) -> Iterator[RolloutBatch]:
+    def minibatches(self, steps: Transitions, whole: RolloutBatch) -> Iterator[RolloutBatch]:
         """Each row's teammates are gathered from the whole rollout."""
-        steps = whole.observations, whole.continuous_actions, whole.discrete_actions
-        for batch in super().minibatches(rollout, whole):
-            yield batch._replace(teammates=self._gather(*steps, batch.teammates))
+        fields = whole.observations, whole.continuous_actions, whole.discrete_actions
+        for batch in super().minibatches(steps, whole):
+            yield batch._replace(teammates=self._gather(*fields, batch.teammates))
 
     def critic_loss(
         self, batch: RolloutBatch, hidden: Tensor | None

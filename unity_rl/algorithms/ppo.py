@@ -15,21 +15,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from unity_rl.algorithms.base import (
-    ENTROPY_TAG,
-    NORMALIZER_BATCHES,
-    VALUE_TAG,
-    Algorithm,
-    Context,
-    RowReader,
-)
+from unity_rl.algorithms.base import ENTROPY_TAG, VALUE_TAG, Algorithm, Context, RowReader
 from unity_rl.buffers.capacity import Need, row_bytes
 from unity_rl.buffers.rollout import SPARE_SHARE, RolloutBatch, RolloutBuffer
 from unity_rl.buffers.sequences import cut_chains, discounted_sums, successor_rows
 from unity_rl.models.layers import MLP
+from unity_rl.models.normalizers import NORMALIZER_BATCHES
 from unity_rl.models.optimizers import minimize, regression_loss, scheduled
 from unity_rl.models.policy import Outputs, Policy, make_clipped_policy
-from unity_rl.rollout.collector import Controller
 from unity_rl.rollout.transitions import Transitions
 from unity_rl.settings.algorithms import OnPolicySettings, PPOSettings
 from unity_rl.tape import split_rows
@@ -97,9 +90,6 @@ class PPO(Algorithm):
             self.critic = nn.ModuleList([policy.encoder.duplicate(), dense])
         return {"critic": self.critic}
 
-    def controller(self) -> Controller:
-        return Controller(self.policy, explore=True)
-
     def store(self, transitions: Transitions) -> None:
         self.rollout.add(transitions)
         if self._is_untrained:  # later the normaliser holds still, so that each ratio starts at 1
@@ -109,7 +99,8 @@ class PPO(Algorithm):
         settings = self.settings
         if len(self.rollout) < settings.rollout_size:
             return
-        rollout = self.rollout.take()
+        steps, round_ends = self.rollout.transitions(), self.rollout.round_ends
+        self.rollout.clear()
         updates_before, was_untrained = self.updates, self._is_untrained
 
         clip = settings.clip, settings.final_clip, settings.clip_schedule
@@ -117,25 +108,24 @@ class PPO(Algorithm):
         self.clip.fill_(scheduled(*clip, self.progress))
         self.entropy_weight.fill_(scheduled(*weight, self.progress))
 
-        steps = rollout.transitions()
         self.count_rewards(steps)
         steps = self.reward_scaler.shape(steps)
         if self.signals:
-            rewards = steps.rewards + self._update_signals(rollout)
+            rewards = steps.rewards + self._update_signals(steps)
             steps = dataclasses.replace(steps, rewards=rewards)
         whole = self.prepare(steps)
 
         for epoch in range(max(settings.actor_epochs, settings.critic_epochs)):
             actor, critic = epoch < settings.actor_epochs, epoch < settings.critic_epochs
             learn = functools.partial(self.learn, actor=actor, critic=critic)
-            for batch in self.minibatches(rollout, whole):
-                self.averages.add(self.run_step(learn, batch, key=(actor, critic)))
+            for batch in self.minibatches(steps, whole):
+                self.averages.add(self.run_step(learn, batch))
                 self.updates += 1
 
         if self.cloning:
             self.run_cloning(self.cloning.updates_per_round or self.updates - updates_before)
         if not was_untrained:  # or ``store`` has counted these
-            self._count_observations(rollout)
+            self._count_observations(steps.observations, round_ends)
 
     def count_rewards(self, steps: Transitions) -> None:
         self.reward_scaler.update(steps.rewards)
@@ -169,8 +159,8 @@ class PPO(Algorithm):
             returns=self.tensor(returns),
         )
 
-    def minibatches(self, rollout: RolloutBuffer, whole: RolloutBatch) -> Iterator[RolloutBatch]:
-        return rollout.minibatches(whole, self.settings.batch_size, self.settings.memory)
+    def minibatches(self, steps: Transitions, whole: RolloutBatch) -> Iterator[RolloutBatch]:
+        return whole.minibatches(steps, self.settings.batch_size, self.settings.memory)
 
     def learn(
         self, batch: RolloutBatch, actor: bool = True, critic: bool = True
@@ -320,18 +310,17 @@ class PPO(Algorithm):
         terms = torch.cat(parts)
         return terms + (log_probabilities - terms.sum(dim=1))[:, None] / terms.shape[1]
 
-    def _update_signals(self, rollout: RolloutBuffer) -> np.ndarray:
-        """Returns their rewards, from before they learn from it for as many epochs as the actor."""
+    def _update_signals(self, steps: Transitions) -> np.ndarray:
+        """Returns their rewards, from before they learn for as many epochs as the actor."""
         assert self.signals is not None
-        whole = RolloutBatch.of(rollout.transitions(), self.context.device, with_next=True)
+        whole = RolloutBatch.of(steps, self.context.device, with_next=True)
         rewards = self.signal_rewards(whole)
         for _ in range(self.settings.actor_epochs):
-            for batch in rollout.minibatches(whole, self.settings.batch_size):
+            for batch in whole.minibatches(steps, self.settings.batch_size):
                 self.averages.add(self.signals.learn(batch))
         return rewards
 
-    def _count_observations(self, rollout: RolloutBuffer) -> None:
-        observations, ends = rollout.transitions().observations, rollout.round_ends
+    def _count_observations(self, observations: Sequence[np.ndarray], ends: Sequence[int]) -> None:
         step = math.ceil(len(ends) / NORMALIZER_BATCHES)  # a round of decisions is never split
         for start, stop in itertools.pairwise([0, *ends[step - 1 : -1 : step], None]):
             self.update_normalizers([sensor[start:stop] for sensor in observations])

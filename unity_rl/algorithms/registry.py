@@ -16,7 +16,6 @@ from unity_rl.algorithms.ppo import PPO
 from unity_rl.algorithms.sac import SAC
 from unity_rl.errors import InputError
 from unity_rl.models.policy import Policy, make_clipped_policy
-from unity_rl.rollout.collector import Controller
 from unity_rl.rollout.transitions import Transitions
 from unity_rl.settings.algorithms import CustomSettings
 from unity_rl.settings.resolving import registered_with_options
@@ -61,9 +60,6 @@ class Custom(Algorithm):
         if isinstance(generator := getattr(self.user, "random", None), np.random.Generator):
             self.generators["user"] = generator
         self.state_dict()  # one that cannot be saved is refused before any training is lost
-
-    def controller(self) -> Controller:
-        return Controller(self.policy, explore=True)
 
     def store(self, transitions: Transitions) -> None:
         if not len(transitions):

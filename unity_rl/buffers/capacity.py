@@ -1,5 +1,6 @@
 """What the behaviours of a run will need of memory, and refusing the run if that is too much."""
 
+import functools
 import logging
 import time
 from collections.abc import Collection, Sequence
@@ -42,14 +43,12 @@ class MemoryBudget:
         """``listed`` are the behaviours that have a section of their own in the config."""
         self._listed = listed
         self._mlagents_keys = mlagents_keys
-        self._limit: MemoryLimit | None = None
         self._needs: dict[str, Sequence[Need]] = {}
         self._checked_at = time.monotonic()
 
-    @property
+    @functools.cached_property
     def limit(self) -> MemoryLimit:
-        self._limit = self._limit or tightest_limit()
-        return self._limit
+        return tightest_limit()
 
     def claim(self, behavior: str, needs: Sequence[Need]) -> None:
         """In place of that behaviour's earlier claim."""

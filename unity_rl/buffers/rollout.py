@@ -1,7 +1,6 @@
 """The rollout buffer of on-policy algorithms, and its minibatches."""
 
 import array
-import copy
 import dataclasses
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
@@ -58,13 +57,18 @@ class RolloutBatch(NamedTuple):
         )
         return cls.of(steps, device)
 
-    def select(self, rows: Tensor) -> "RolloutBatch":
-        def pick(field: Any) -> Any:
+    def minibatches(
+        self, steps: Transitions, size: int, memory: MemorySettings | None = None
+    ) -> Iterator["RolloutBatch"]:
+        """One epoch over this batch, which has a row for each of ``steps``."""
+
+        def pick(field: Any, rows: Tensor) -> Any:
             if isinstance(field, list):
-                return list(map(pick, field))
+                return [pick(each, rows) for each in field]
             return None if field is None else field.index_select(0, rows)
 
-        return RolloutBatch(*map(pick, self))
+        for rows, windows in shuffled_rows(steps, size, memory, self.forbidden.device):
+            yield RolloutBatch(*pick(list(self), rows))._replace(windows=windows)
 
 
 class RolloutBuffer:
@@ -96,20 +100,6 @@ class RolloutBuffer:
             rows = stored[: len(self)]
             fields[name] = rows if place is None else (*fields.get(name, ()), rows)
         return Transitions(**fields)
-
-    def minibatches(
-        self, whole: RolloutBatch, size: int, memory: MemorySettings | None = None
-    ) -> Iterator[RolloutBatch]:
-        """One epoch over ``whole``, which has a row for each of the buffer's."""
-        device = whole.forbidden.device
-        for rows, windows in shuffled_rows(self.transitions(), size, memory, device):
-            yield whole.select(rows)._replace(windows=windows)
-
-    def take(self) -> "RolloutBuffer":
-        """Move its rows to another buffer, without copying them."""
-        taken = copy.copy(self)
-        self.clear()
-        return taken
 
     def clear(self) -> None:
         """Views stay as they are, since the next rollout gets arrays of its own."""

@@ -2,7 +2,7 @@
 
 import copy
 import itertools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -140,18 +140,14 @@ class Encoder(nn.Module):
         return outliers
 
     def run_step(
-        self,
-        fast_step: FastStep,
-        function: Callable[[Inputs], Result],
-        batch: Inputs,
-        key: Hashable = None,
+        self, fast_step: FastStep, function: Callable[[Inputs], Result], batch: Inputs
     ) -> Result:
         """Call a function that reads the batch with this encoder or a duplicate of it.
 
         A tape has fixed shapes, so the empty slots of lists are left out beforehand.
         """
         if not self.lists:
-            return fast_step(function, batch, key)
+            return fast_step(function, batch)
         found = _observations_in(batch)
         trimmed: dict[int, Tensor] = {}
         for index, slots in zip(self.lists, self._slots, strict=True):
@@ -160,7 +156,7 @@ class Encoder(nn.Module):
         batch = map_tensors(lambda tensor: trimmed.get(id(tensor), tensor), batch)
         if are_long([trimmed[id(found[0][index])] for index in self.lists]):
             return map_tensors(Tensor.detach, function(batch))
-        return fast_step(function, batch, key)
+        return fast_step(function, batch)
 
     def rows_at_once(self, batch_size: int) -> int:
         """For a pass without gradients, which must not need more memory than an update does."""

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 # Values are counted by batch, since one broken physics step can reach every agent at once.
 REPEATS = 3
 FIRST_BATCHES = 2 * REPEATS - 1  # the fewest in which the lowest cannot lie above the highest
+NORMALIZER_BATCHES = 16  # normalisers take a rollout or a recording in so many parts
 _OUTLIER_RATIO = 100.0
 # An outlier beyond this is taken for a fault however often it comes back, until such values add up
 # to so many whole batches.

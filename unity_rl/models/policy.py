@@ -146,7 +146,7 @@ class Policy(nn.Module):
         if self.temperature.is_cuda:
             inputs = [tensor.to(self.temperature.device) for tensor in inputs]
         decide = functools.partial(self._decide, explore)
-        results = self.encoder.run_step(self.fast_step, decide, inputs, key=explore)
+        results = self.encoder.run_step(self.fast_step, decide, inputs)
         arrays: list[Any] = [
             None if each is None else each.cpu().numpy().copy() for each in results
         ]

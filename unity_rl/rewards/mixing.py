@@ -70,7 +70,7 @@ class RewardSignals:
         for name, signal in self.signals.items():
             evaluate, parts = torch.no_grad()(signal.rewards), []
             for part in split_rows(batch, self._rows_at_once):
-                result = self._encoder.run_step(self.fast_step, evaluate, part, key=name)
+                result = self._encoder.run_step(self.fast_step, evaluate, part)
                 parts.append(result.cpu().numpy().copy())
             values = np.concatenate(parts)
             if signal.is_novelty:
