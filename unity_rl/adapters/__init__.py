@@ -3,21 +3,14 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-if TYPE_CHECKING:
-    from unity_rl.adapters.baselines import UnityVecEnv
-    from unity_rl.adapters.brains import UnityEnvironment
-    from unity_rl.adapters.gym import UnityEnv, UnityVectorEnv
-    from unity_rl.adapters.pool import Pool
-    from unity_rl.adapters.zoo import UnityParallelEnv
+if TYPE_CHECKING:  # "as" tells type checkers that these are public
+    from unity_rl.adapters.baselines import UnityVecEnv as UnityVecEnv
+    from unity_rl.adapters.brains import UnityEnvironment as UnityEnvironment
+    from unity_rl.adapters.gym import UnityEnv as UnityEnv
+    from unity_rl.adapters.gym import UnityVectorEnv as UnityVectorEnv
+    from unity_rl.adapters.pool import Pool as Pool
+    from unity_rl.adapters.zoo import UnityParallelEnv as UnityParallelEnv
 
-__all__ = [
-    "Pool",
-    "UnityEnv",
-    "UnityEnvironment",
-    "UnityParallelEnv",
-    "UnityVecEnv",
-    "UnityVectorEnv",
-]
 _MODULES = {
     "Pool": "pool",
     "UnityEnv": "gym",
@@ -26,6 +19,7 @@ _MODULES = {
     "UnityVecEnv": "baselines",
     "UnityVectorEnv": "gym",
 }
+__all__ = list(_MODULES)
 _EXTRAS = {"zoo": "pettingzoo", "baselines": "stable-baselines3"}
 
 

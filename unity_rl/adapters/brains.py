@@ -52,16 +52,7 @@ class BrainParameters:
         self.vector_action_space_size = sizes[0] if len(sizes) == 1 else list(sizes)
 
     def __str__(self) -> str:
-        return (
-            f"brain_name: {self.brain_name}\n"
-            f"num_stacked_vector_observations: {self.num_stacked_vector_observations}\n"
-            f"vector_observation_space_size: {self.vector_observation_space_size}\n"
-            f"vector_observation_space_type: {self.vector_observation_space_type}\n"
-            f"camera_resolutions: {self.camera_resolutions}\n"
-            f"number_visual_observations: {self.number_visual_observations}\n"
-            f"vector_action_space_type: {self.vector_action_space_type}\n"
-            f"vector_action_space_size: {self.vector_action_space_size}"
-        )
+        return "\n".join(f"{name}: {value}" for name, value in vars(self).items())
 
 
 @dataclass(frozen=True)

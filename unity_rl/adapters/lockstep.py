@@ -149,24 +149,19 @@ class AgentSlot:
         self.is_open = False
 
 
+@dataclass(eq=False)
 class AgentSlots:
     """The slots of one player. Agents of behaviours other than ``behaviors`` take idle actions."""
 
-    def __init__(
-        self,
-        pool: EnvPool,
-        behaviors: Collection[str] | None,
-        one_episode: bool,
-        masks: MaskEnforcer,
-        max_episode_steps: int | None,
-    ) -> None:
-        self.pool = pool
+    pool: EnvPool
+    behaviors: Collection[str] | None
+    one_episode: bool
+    masks: MaskEnforcer
+    max_episode_steps: int | None
+
+    def __post_init__(self) -> None:
         self.slots: list[AgentSlot] = []
         self.relaunches = 0  # after a failure, or for graphics
-        self._masks = masks
-        self._max_episode_steps = max_episode_steps
-        self._behaviors = behaviors
-        self._one_episode = one_episode
         self._is_beginning = True
         self._asked: dict[str, tuple[np.ndarray, list[AgentSlot | None]]] = {}  # with their masks
 
@@ -204,12 +199,12 @@ class AgentSlots:
 
     def _read(self, name: str, steps: Steps) -> tuple[np.ndarray, list[AgentSlot | None]]:
         forbidden = steps.forbidden[~steps.ended]
-        if self._behaviors is not None and name not in self._behaviors:
+        if self.behaviors is not None and name not in self.behaviors:
             return forbidden, [None] * len(forbidden)
         keys, ended = steps.keys.tolist(), steps.ended.tolist()
         deciding = {key for key, is_ending in zip(keys, ended, strict=True) if not is_ending}
         if self._is_beginning and not any(slot.behavior == name for slot in self.slots):
-            limits = self._max_episode_steps, self._one_episode
+            limits = self.max_episode_steps, self.one_episode
             self.slots += (AgentSlot(name, key, *limits) for key in sorted(deciding))
         slot_of = {slot.key: slot for slot in self.slots if slot.behavior == name}
         rewards = (steps.rewards + steps.group_rewards).tolist()
@@ -246,7 +241,7 @@ class AgentSlots:
                 pairs = [(at, rows[slot]) for at, slot in enumerate(slots) if slot and slot in rows]
                 places, sources = np.array(pairs, int).reshape(-1, 2).T
                 answers[name][places] = actions[sources]
-                self._masks.enforce(answers[name], forbidden, self.pool.specs[name], name)
+                self.masks.enforce(answers[name], forbidden, self.pool.specs[name], name)
         self.pool.send(answers)
 
 

@@ -6,6 +6,7 @@ import os
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from queue import Empty, SimpleQueue
 
@@ -31,30 +32,24 @@ Calls = dict[Player, dict[str, Steps]]  # the entries of each, by behaviour name
 logger = logging.getLogger(__name__)
 
 
+@dataclass(eq=False)
 class PlayerSupervisor:
-    def __init__(
-        self,
-        config: PlayerConfig,
-        program: Sequence[str] | None,
-        graphics: Graphics,
-        log_folder: Path,
-        check_stop: Callable[[], None],
-        wait_for_play: bool = False,
-        first_worker: int = 0,
-    ) -> None:
-        """With no ``program``, serve the Editor. ``check_stop`` may raise to end a wait."""
-        self.config = config
+    config: PlayerConfig
+    program: Sequence[str] | None  # with none, it serves the Editor
+    graphics: Graphics
+    log_folder: Path
+    check_stop: Callable[[], None]  # may raise to end a wait
+    wait_for_play: bool
+    first_worker: int
+
+    def __post_init__(self) -> None:
+        self.wait_for_play = self.wait_for_play and self.program is None
         self.restarts = 0
         self.waited_seconds = 0.0
         self.lost_workers: list[int] = []
         self.statistics: deque[Statistic] = deque(maxlen=_MOST_UNREAD_STATISTICS)
-        self._settings = config.settings
-        self._workers = range(first_worker, first_worker + config.settings.worker_count)
-        self._program = program
-        self._graphics = graphics
-        self._log_folder = log_folder
-        self._check_stop = check_stop
-        self._wait_for_play = wait_for_play and program is None
+        self._settings = self.config.settings
+        self._workers = range(self.first_worker, self.first_worker + self._settings.worker_count)
         self._owner = os.getpid()
         self._watchdog: Watchdog | None = None
         self._inbox: SimpleQueue[tuple[Player, bytes]] = SimpleQueue()
@@ -67,13 +62,13 @@ class PlayerSupervisor:
         self._listen(launch_number=0)
 
     def start(self) -> None:
-        if self._program is None:
+        if self.program is None:
             port = self.players[0].server.port
             logger.info("Listening on port %d. Press Play in the Unity Editor.", port)
             return
-        make_log_folder(self._log_folder)
+        make_log_folder(self.log_folder)
         self._watchdog = self._watchdog or Watchdog()
-        self._graphics.start(self._workers)
+        self.graphics.start(self._workers)
         for player in self.players:
             self._start(player)
 
@@ -90,7 +85,7 @@ class PlayerSupervisor:
             must_wait = not calls or not all(map(is_optional, awaited))
             call = self._next_call(awaited, _POLL_SECONDS if must_wait else 0)
             if call is None:
-                self._check_stop()
+                self.check_stop()
             for player in call[:1] if call else self.players:
                 try:
                     if call is None:
@@ -112,7 +107,7 @@ class PlayerSupervisor:
 
     def relaunch_with_graphics(self, image_sensors: Sequence[str]) -> bool:
         """Whether the players were replaced, so that their last calls are void."""
-        if not self._graphics.turn_on_for_images(image_sensors, self._workers):
+        if not self.graphics.turn_on_for_images(image_sensors, self._workers):
             return False
         have_graphics = [bool(each.process and each.process.has_graphics) for each in self.players]
         if any(have_graphics):  # tried after crashes, and now a camera explains the crashes
@@ -128,7 +123,7 @@ class PlayerSupervisor:
         with contextlib.ExitStack() as cleanup:  # runs last to first, whatever fails
             if self._watchdog:
                 cleanup.callback(self._watchdog.close)
-            cleanup.callback(self._graphics.close)
+            cleanup.callback(self.graphics.close)
             self._watchdog = None
             self._close_players()
 
@@ -153,7 +148,7 @@ class PlayerSupervisor:
         self.waited_seconds += now - started
         # Updates do not count toward a timeout, unless the player is one that nothing waits for.
         for player in awaited:
-            if player.has_connected or not self._wait_for_play:
+            if player.has_connected or not self.wait_for_play:
                 since = self._last_poll if self._is_optional(player) else started
                 player.add_wait(min(now - since, _LONGEST_COUNTED_WAIT))
         self._last_poll = now
@@ -164,10 +159,10 @@ class PlayerSupervisor:
         process = player.process
         if not process or process.has_graphics or self._has_started(player):
             return False
-        if not self._graphics.can_turn_on():
+        if not self.graphics.can_turn_on():
             return False
         process.close(grace=0)
-        self._graphics.turn_on_after_bad_start(_first_line(error) + _set_log_aside(process))
+        self.graphics.turn_on_after_bad_start(_first_line(error) + _set_log_aside(process))
         player.process = None
         self._relaunch_all()
         return True
@@ -186,9 +181,9 @@ class PlayerSupervisor:
         """Raises the error, unless a new launch is in order."""
         failures, process = self._failures[player.index], player.process
         if process and is_silent:
-            error.args = (f"{error}{self._graphics.advice(player.index, process.has_graphics)}",)
+            error.args = (f"{error}{self.graphics.advice(player.index, process.has_graphics)}",)
         if process is None:
-            if not self._wait_for_play:
+            if not self.wait_for_play:
                 raise error
         elif not self._has_started(player):
             raise error
@@ -211,7 +206,7 @@ class PlayerSupervisor:
         self.restarts += 1
         notes = _set_log_aside(process)
         if is_silent:
-            notes += self._graphics.choose_for_restart(player.index, process.has_graphics, failures)
+            notes += self.graphics.choose_for_restart(player.index, process.has_graphics, failures)
         logger.warning("%s Launching it again (%s).%s", _first_line(error), count, notes)
         self._start(replacement)
 
@@ -226,7 +221,7 @@ class PlayerSupervisor:
     def _new_player(self, index: int, launch_number: int) -> Player:
         """A new launch number gives the agents new keys, so that no episode spans two launches."""
         settings = self._settings
-        base_port = settings.base_port or (None if self._program else EDITOR_PORT)
+        base_port = settings.base_port or (None if self.program else EDITOR_PORT)
         # With its old seed, a player would repeat its episodes, and perhaps its crash.
         seed = (settings.seed or 0) + index + _SEEDS_PER_LAUNCH * len(self._failures[index])
         return Player(
@@ -240,16 +235,16 @@ class PlayerSupervisor:
         )
 
     def _start(self, player: Player) -> None:
-        assert self._program and self._watchdog
-        log = self._log_folder / f"Player-{player.index}.log"
+        assert self.program and self._watchdog
+        log = self.log_folder / f"Player-{player.index}.log"
         player.process = PlayerProcess(
-            self._program,
+            self.program,
             self._settings.env_args,
             player.server.port,
             log,
             self._watchdog,
-            self._graphics.is_on(player.index),
-            self._graphics.display_variables,
+            self.graphics.is_on(player.index),
+            self.graphics.display_variables,
         )
 
     def _close_players(self) -> None:

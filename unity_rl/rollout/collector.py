@@ -91,32 +91,26 @@ class ExperienceSource(Protocol):
     def collect(self) -> dict[str, Experience]: ...
 
 
+@dataclass(eq=False)
 class Collector:
-    def __init__(
-        self,
-        pool: EnvPool,
-        make_controller: Callable[[str, Spec], Controller],
-        max_episode_steps: int | None = None,
-        noise_free_worker: int | None = None,
-        splitter: "TeamSplitter | None" = None,
-    ) -> None:
-        """``make_controller`` is called once for each behaviour, when it first appears."""
+    pool: EnvPool
+    make_controller: Callable[[str, Spec], Controller]  # called as each behaviour first appears
+    max_episode_steps: int | None = None
+    noise_free_worker: int | None = None
+    splitter: "TeamSplitter | None" = None
+
+    def __post_init__(self) -> None:
         self.trackers: dict[str, Tracker] = {}
         self.batches: dict[str, Steps] = {}  # of the last exchange
         self.seconds: dict[str, float] = {}  # where its time went
         self.exchanges = 0.0
-        self._pool = pool
-        self._max_episode_steps = max_episode_steps
-        self._noise_free_worker = noise_free_worker
-        self._make_controller = make_controller
-        self._splitter = splitter
         self._controllers: dict[str, Controller] = {}
         self._monitors: dict[str, FaultMonitor] = {}
         self._has_new_lesson = False
 
     def reset(self) -> None:
         self.forget_episodes()
-        self._pool.reset()
+        self.pool.reset()
 
     def forget_episodes(self) -> None:
         for tracker in self.trackers.values():
@@ -130,19 +124,19 @@ class Collector:
             tracker.first_of_lesson = math.inf
 
     def take_statistics(self) -> list[Statistic]:
-        return self._pool.take_statistics()
+        return self.pool.take_statistics()
 
     def collect(self, received: dict[str, Steps] | None = None) -> dict[str, Experience]:
         """One exchange with every worker. The players are simulating again when it returns.
 
         ``received`` is the pool's last ``recv``, for a caller that had to see it first.
         """
-        started, waited, acting = time.perf_counter(), self._pool.waited_seconds, 0.0
-        batches = self.batches = self._pool.recv() if received is None else received
+        started, waited, acting = time.perf_counter(), self.pool.waited_seconds, 0.0
+        batches = self.batches = self.pool.recv() if received is None else received
         self.exchanges += 1
-        if self._splitter:
-            batches = self._splitter.split(batches)
-        for worker in self._pool.take_lost_workers():
+        if self.splitter:
+            batches = self.splitter.split(batches)
+        for worker in self.pool.take_lost_workers():
             for tracker in self.trackers.values():
                 tracker.forget_worker(worker)
         seen, slots, faulty, actions = {}, {}, {}, {}
@@ -150,8 +144,8 @@ class Collector:
             if name not in self.trackers:
                 self._add_behavior(name)
             tracker = self.trackers[name]
-            if self._max_episode_steps:
-                steps = batches[name] = tracker.cut_long_episodes(steps, self._max_episode_steps)
+            if self.max_episode_steps:
+                steps = batches[name] = tracker.cut_long_episodes(steps, self.max_episode_steps)
             if places := self._controllers[name].sensor_places:
                 steps = replace(steps, observations=tuple(steps.observations[i] for i in places))
             slots[name] = tracker.match(steps)
@@ -167,7 +161,7 @@ class Collector:
                 symptom = "the policy's output is not finite"
                 raise DivergedError(behavior_of(name), symptom) from error
             acting += time.perf_counter()
-        self._pool.send(self._splitter.merge(actions) if self._splitter else actions)
+        self.pool.send(self.splitter.merge(actions) if self.splitter else actions)
 
         collected = {}
         for name, steps in seen.items():
@@ -177,7 +171,7 @@ class Collector:
                 len(actions[name]), *outcomes, tracker.take_scored(), tracker.open_episodes
             )
         self._begin_lesson()
-        waited = self._pool.waited_seconds - waited
+        waited = self.pool.waited_seconds - waited
         overhead = time.perf_counter() - started - waited - acting
         self.seconds = {"players": waited, "bridge": overhead, "policy": acting}
         return collected
@@ -196,11 +190,11 @@ class Collector:
             )
 
     def _spec(self, name: str) -> Spec:
-        return self._pool.specs[behavior_of(name)]
+        return self.pool.specs[behavior_of(name)]
 
     def _add_behavior(self, name: str) -> None:
         spec = self._spec(name)
-        controller = self._controllers[name] = self._make_controller(name, spec)
+        controller = self._controllers[name] = self.make_controller(name, spec)
         spec = spec.in_order(controller.sensor_places)
         self._monitors[name] = FaultMonitor(behavior_of(name), spec)
         self.trackers[name] = Tracker(spec, controller.policy.memory_size, controller.tracks_groups)
@@ -232,8 +226,8 @@ class Collector:
             actions[: len(random)] = random
             state.in_warmup[slots[: len(random)]] = True
 
-        if self._noise_free_worker is not None:
-            noise_free = np.flatnonzero(key_workers(steps.keys[rows]) == self._noise_free_worker)
+        if self.noise_free_worker is not None:
+            noise_free = np.flatnonzero(key_workers(steps.keys[rows]) == self.noise_free_worker)
             if len(noise_free):
                 seen = tuple(sensor[noise_free] for sensor in observations)
                 actions[noise_free] = controller.policy.act(

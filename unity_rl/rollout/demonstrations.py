@@ -11,7 +11,7 @@ import numpy as np
 
 from unity_rl.errors import InputError
 from unity_rl.files import user_path
-from unity_rl.rollout.action_table import ActionTable, read_action_table
+from unity_rl.rollout.action_table import read_action_table
 from unity_rl.rollout.transitions import Transitions
 from unity_rl.settings.algorithms import RecordingSettings
 from unity_rl.types import Sensor, Spec
@@ -85,21 +85,12 @@ class Recordings:
         """These are the settings ``float_image_order`` and ``renamed_sensors``."""
         self._image_order = image_order
         self._renamed = renamed
-        self._files: dict[Path, Demonstration] = {}
         self._loaded: dict[tuple[str, str, Spec], Recording] = {}
-        self._tables: dict[str, ActionTable] = {}
+        self._read_file = functools.cache(read_demonstration)
+        self.read_table = functools.cache(read_action_table)
 
     def read(self, name: str) -> dict[Path, Demonstration]:
-        paths = find_recordings(user_path(name))
-        for path in paths:
-            if path not in self._files:
-                self._files[path] = read_demonstration(path)
-        return {path: self._files[path] for path in paths}
-
-    def read_table(self, name: str) -> ActionTable:
-        if name not in self._tables:
-            self._tables[name] = read_action_table(name)
-        return self._tables[name]
+        return {path: self._read_file(path) for path in find_recordings(user_path(name))}
 
     def load(self, settings: RecordingSettings, spec: Spec) -> Recording:
         key = settings.path, settings.action_record, spec

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Protocol
 
 import numpy as np
 
@@ -52,15 +51,6 @@ class RandomPolicy:
         return Actions(continuous.astype(np.float32), discrete)
 
 
-class Noise(Protocol):
-    random: np.random.Generator
-
-    def perturb(
-        self, actions: Actions, forbidden: np.ndarray, state: np.ndarray, slots: np.ndarray
-    ) -> None:
-        """Change ``actions`` in place. ``state[slots]`` is each agent's own noise so far."""
-
-
 class ContinuousNoise:
     """Gaussian or Ornstein-Uhlenbeck noise that decays with every episode, on any worker."""
 
@@ -98,6 +88,10 @@ class EpsilonNoise:
         is_random = self.random.random(actions.discrete.shape) < self.epsilon
         drawn = random_allowed(forbidden, self._branches, self.random)
         actions.discrete[is_random] = drawn[is_random]
+
+
+# Their ``perturb`` changes the actions in place. ``state[slots]`` is each agent's own noise so far.
+Noise = ContinuousNoise | EpsilonNoise
 
 
 class Warmup:

@@ -271,13 +271,6 @@ class Tracker:
 class Slots:
     """One row of each array per open episode. Rows are reused, and doubled when all are taken."""
 
-    _ARRAYS = (
-        *("forbidden", "continuous_actions", "discrete_actions", "log_probabilities", "pending"),
-        *("groups", "previous", "noise", "memory", "episode_numbers", "returns", "group_returns"),
-        *("lengths", "dropped", "was_cut", "is_overdue", "in_warmup", "skipped_entries"),
-        "last_seen",
-    )
-
     def __init__(self, spec: Spec, memory_size: int = 0) -> None:
         sensors = spec.with_memory(memory_size).sensors
         self.observations = [np.zeros((0, *sensor.shape), sensor.dtype) for sensor in sensors]
@@ -327,8 +320,9 @@ class Slots:
             return np.concatenate([array, np.zeros((extra, *array.shape[1:]), array.dtype)])
 
         self.observations = [extended(array) for array in self.observations]
-        for name in self._ARRAYS:
-            setattr(self, name, extended(getattr(self, name)))
+        for name, value in vars(self).items():
+            if isinstance(value, np.ndarray):
+                setattr(self, name, extended(value))
         self.free += reversed(range(self.capacity, self.capacity + extra))
         self.capacity += extra
 

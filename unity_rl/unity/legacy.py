@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+from google.protobuf import descriptor_pb2, message_factory
 from google.protobuf.message import DecodeError
 from mlagents_envs.communicator_objects.command_pb2 import RESET
 
@@ -87,9 +87,8 @@ def _build_classes(*names: str) -> list[Any]:
                 field.type, field.type_name = field.TYPE_MESSAGE, f".{kind}"
             else:
                 field.type = getattr(field, f"TYPE_{kind.upper()}")
-    pool = descriptor_pool.DescriptorPool()
-    pool.Add(file)
-    return [message_factory.GetMessageClass(pool.FindMessageTypeByName(name)) for name in names]
+    classes = message_factory.GetMessages([file])  # in a pool of their own
+    return [classes[name] for name in names]
 
 
 Envelope, FirstBrain, Brain = _build_classes("Envelope", "FirstBrain", "Brain")

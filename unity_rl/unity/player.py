@@ -1,6 +1,7 @@
 """One running copy of the game, as the trainer sees it: its handshake, calls and timeouts."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from google.protobuf.message import DecodeError
@@ -17,33 +18,29 @@ from unity_rl.unity.side_channels import read_statistics
 _EXIT_WAIT_SECONDS = 2.0
 
 
+@dataclass(eq=False)
 class Player:
     """Answers the two calls of the handshake itself; every later call waits for the pool."""
 
-    def __init__(
-        self,
-        index: int,
-        launch: int,
-        port: int | None,
-        seed: int,
-        config: PlayerConfig,
-        deliver: Callable[["Player", bytes], None],
-        report: Callable[[list[Statistic]], None],
-    ) -> None:
-        self.index = index
-        self.launch = launch
-        self.protocol: ModernProtocol | LegacyProtocol = ModernProtocol(index, launch, seed, config)
+    index: int
+    launch: int
+    port: int | None  # None picks a free one
+    seed: int
+    config: PlayerConfig
+    deliver: Callable[["Player", bytes], None]
+    report: Callable[[list[Statistic]], None]
+
+    def __post_init__(self) -> None:
+        known = self.index, self.launch, self.seed, self.config
+        self.protocol: ModernProtocol | LegacyProtocol = ModernProtocol(*known)
         self.process: PlayerProcess | None = None  # stays None for the Editor
         self.holds_call = False  # it is waiting for actions or a reset
         self.has_decided = False
-        self._seed = seed
-        self._timeout = config.settings.timeout_wait
-        self._config = config
-        self._report = report
+        self._timeout = self.config.settings.timeout_wait
         self._calls = 0
         self._silent_seconds = 0.0
         self._seconds_without_decision = 0.0
-        self.server = PlayerServer(port, lambda request: deliver(self, request))
+        self.server = PlayerServer(self.port, lambda request: self.deliver(self, request))
 
     @property
     def has_connected(self) -> bool:
@@ -65,7 +62,7 @@ class Player:
         self._silent_seconds = 0.0
         if self._calls == 1:
             if version := legacy_version(output.rl_initialization_output.communication_version):
-                known = self.index, self.launch, self._seed, self._config
+                known = self.index, self.launch, self.seed, self.config
                 self.protocol = LegacyProtocol(version, *known)
                 output = self._parse(request)
             self.server.reply(self.protocol.handshake(output))
@@ -73,8 +70,8 @@ class Player:
             return None
         decoded = self.protocol.decode(output)
         if frames := output.rl_output.side_channel:
-            self._report(read_statistics(frames))
-            self._config.channels.deliver(frames)
+            self.report(read_statistics(frames))
+            self.config.channels.deliver(frames)
         if self._calls == 2:
             self.reset()
             return None
