@@ -251,6 +251,7 @@ def test_when_ray_dies_the_run_saves_and_says_so(victim, build, monkeypatch):
         steps = read_summary(RUN)["behaviors"]["Fake"]["steps"]
         assert list(RUN.glob(f"Fake/checkpoint-{steps}[._]*pt"))
         wait_until(lambda: not machine.processes("fake_player"), 30)
+        wait_until(lambda: not machine.processes("dashboard/dashboard.py"), 30)
 
 
 @pytest.mark.extended
@@ -270,6 +271,7 @@ def test_a_signal_to_many_processes_saves_and_a_kill_leaves_nothing(reach, build
             assert (trainer.returncode, read_summary(RUN)["status"]) == (0, "stopped"), output
             assert list(RUN.glob("Fake/checkpoint-*.pt"))
         wait_until(lambda: not machine.processes("raylet") + machine.processes("fake_player"), 30)
+        wait_until(lambda: not machine.processes("dashboard/dashboard.py"), 30)
 
 
 @pytest.mark.extended
