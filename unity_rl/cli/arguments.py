@@ -164,7 +164,6 @@ def _build_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argume
         "--episodes",
         metavar="N",
         type=int,
-        default=20,
         help="how many episodes to score for each behaviour (default: 20)",
     )
     add(
@@ -176,7 +175,6 @@ def _build_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argume
         "--lesson",
         metavar="[PARAMETER=]LESSON",
         action="append",
-        default=[],
         help="the lesson of the curriculum to play: its number, its name or last (default: the "
         "one that the run reached)",
     )
@@ -204,7 +202,7 @@ def _build_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argume
     plot = command("plot", "draw the returns, episode lengths and losses of runs")
     add = plot.add_argument
     add(
-        "runs",
+        "patterns",
         metavar="RUN",
         nargs="+",
         help="runs' folders; runs that differ only in their seed are averaged into one curve",
@@ -213,14 +211,12 @@ def _build_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argume
     add(
         "--against",
         choices=["steps", "time"],
-        default="steps",
         help="what the horizontal axis shows (default: steps)",
     )
     add(
         "--smoothing",
         metavar="W",
         type=float,
-        default=0.6,
         help="how much to smooth the curves, from 0 for none to below 1 (default: 0.6)",
     )
 
@@ -259,7 +255,6 @@ def _build_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argume
             "--set",
             metavar="KEY=VALUE",
             action="append",
-            default=[],
             help="change a setting, such as "
             + ("algorithm.gamma=0.98" if each in (train, check) else "engine.time_scale=1")
             + "; can be repeated",

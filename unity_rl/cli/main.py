@@ -14,6 +14,7 @@ import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterator, Sequence
 from glob import glob
+from inspect import signature
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -32,6 +33,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = parse_arguments(sys.argv[1:] if argv is None else argv)
     with _logging_to_console():
         try:
+            arguments.overrides = _overrides(arguments)
             _print(COMMANDS[arguments.command](arguments))
         except (StoppedError, KeyboardInterrupt):
             logger.info("Stopped.")
@@ -85,24 +87,12 @@ def train(arguments: Namespace) -> str:
     from unity_rl.runner.scores import IN_TRAINING
     from unity_rl.settings.resuming import NO_CONFIG
 
-    options = _environment(arguments)
-    options["overrides"] |= mlagents_overrides(arguments)
+    arguments.overrides |= mlagents_overrides(arguments)
     if arguments.seed == "-1":  # how mlagents-learn asks for a random one
-        arguments.seed = options["overrides"]["seed"] = None
-    summary = unity_rl.train(
-        arguments.config or NO_CONFIG,
-        num_envs=arguments.num_envs,
-        max_steps=arguments.max_steps,
-        seed=arguments.seed,
-        run_id=arguments.run_id,
-        results_dir=arguments.results_dir,
-        initialize_from=arguments.initialize_from,
-        resume=arguments.resume or getattr(arguments, "--load"),
-        force=arguments.force,
-        inference=arguments.inference,
-        ray=arguments.ray,
-        **options,
-    )
+        arguments.seed = arguments.overrides["seed"] = None
+    arguments.config = arguments.config or NO_CONFIG
+    arguments.resume = arguments.resume or getattr(arguments, "--load")
+    summary = _call(unity_rl.train, arguments)
     lines = [f"{summary['status'].capitalize()} after {summary['seconds']:.1f} s."]
     for name, result in summary["behaviors"].items():
         score = result["mean_return"]
@@ -124,19 +114,7 @@ def train(arguments: Namespace) -> str:
 
 def evaluate(arguments: Namespace) -> str:
     with contextlib.redirect_stdout(sys.stderr):  # environments print; the result stands alone
-        result = unity_rl.evaluate(
-            arguments.run,
-            episodes=arguments.episodes,
-            checkpoint=arguments.checkpoint,
-            deterministic=arguments.deterministic,
-            opponent=arguments.opponent,
-            lesson=arguments.lesson,
-            seed=arguments.seed,
-            render=arguments.render,
-            video=arguments.video,
-            frames=arguments.frames,
-            **_environment(arguments),
-        )
+        result = _call(unity_rl.evaluate, arguments)
     if arguments.json:
         return json.dumps(result, indent=2)
     lines = []
@@ -170,19 +148,17 @@ def evaluate(arguments: Namespace) -> str:
 
 
 def export(arguments: Namespace) -> str:
-    names = "checkpoint", "package_version", "deterministic", "out"
-    result = unity_rl.export(arguments.run, **{name: getattr(arguments, name) for name in names})
-    return "\n".join(result["models"].values())
+    return "\n".join(_call(unity_rl.export, arguments)["models"].values())
 
 
 def plot(arguments: Namespace) -> str:
+    # Windows' shells leave results/* for the program to expand.
     runs = [
         run
-        for pattern in arguments.runs  # Windows' shells leave results/* for the program to expand
+        for pattern in arguments.patterns
         for run in ([pattern] if Path(pattern).exists() else sorted(glob(pattern)) or [pattern])  # noqa: PTH207
     ]
-    options = {name: getattr(arguments, name) for name in ("out", "against", "smoothing")}
-    return unity_rl.plot(*runs, **options)["plot"]
+    return _call(unity_rl.plot, arguments, *runs)["plot"]
 
 
 def check(arguments: Namespace) -> str:
@@ -193,7 +169,7 @@ def check(arguments: Namespace) -> str:
     warnings.setLevel(logging.WARNING)
     logger.addHandler(warnings)
     try:
-        settings = unity_rl.check(arguments.config, overrides=_overrides(arguments))
+        settings = _call(unity_rl.check, arguments)
     finally:
         logger.removeHandler(warnings)
     count = len(warnings.buffer)
@@ -206,7 +182,7 @@ def check(arguments: Namespace) -> str:
 
 def inspect(arguments: Namespace) -> str:
     with contextlib.redirect_stdout(sys.stderr):
-        result = unity_rl.inspect(**_environment(arguments))
+        result = _call(unity_rl.inspect, arguments)
     if arguments.json:
         return json.dumps(result, indent=2)
     if "model" in result:
@@ -253,16 +229,13 @@ def _sensor_line(sensor: dict[str, Any]) -> str:
 def _overrides(arguments: Namespace) -> dict[str, Any]:
     from unity_rl.settings.loading import dotted, parse_assignment
 
-    return dotted(map(parse_assignment, arguments.set or []))
+    return dotted(map(parse_assignment, getattr(arguments, "set", None) or []))
 
 
-def _environment(arguments: Namespace) -> dict[str, Any]:
-    return {
-        "env": arguments.env,
-        "env_args": arguments.env_args,
-        "timeout_wait": arguments.timeout_wait,
-        "overrides": _overrides(arguments),
-    }
+def _call(function: Callable[..., Any], arguments: Namespace, *first: Any) -> dict[str, Any]:
+    """Each flag that was given goes to the function's parameter of the same name."""
+    given = {name: getattr(arguments, name, None) for name in signature(function).parameters}
+    return function(*first, **{name: value for name, value in given.items() if value is not None})
 
 
 COMMANDS: dict[str, Callable[[Namespace], str]] = {
