@@ -3,7 +3,6 @@
 What is slow to import is imported where it is used, so that bad input is refused at once.
 """
 
-import contextlib
 import logging
 import os
 from collections.abc import Mapping, Sequence
@@ -151,7 +150,7 @@ def evaluate(
     in place of what the model does in Unity. ``video`` is an MP4 or GIF, and ``frames`` a folder.
     Returns ``{"behaviors": {name: {"episodes", "mean_return", ...}}, ...}``.
     """
-    from unity_rl.runner.evaluation import find_source, prepare_evaluation, run_evaluation
+    from unity_rl.runner.evaluation import find_source, run_evaluation
     from unity_rl.viz.rendering import RenderOptions
 
     if not isinstance(episodes, int) or episodes < 1:
@@ -165,21 +164,18 @@ def evaluate(
     settings = evaluation_settings(source.trained, changes, episodes, render, bool(video or frames))
     if isinstance(lesson, Mapping):
         lesson = [f"{name}={each}" for name, each in lesson.items()]
-
-    with contextlib.ExitStack() as stack:
-        setup = prepare_evaluation(
-            stack,
-            source,
-            settings,
-            episodes=episodes,
-            actions=_actions(deterministic),
-            epsilon=epsilon,
-            opponent=_text(opponent),
-            lessons=list(map(str, [lesson] if isinstance(lesson, int | str) else lesson or ())),
-            is_watched=bool(render or video or frames),
-            inherits_limit="max_episode_steps" not in changes,
-        )
-        result = run_evaluation(setup, settings, rendering, SideChannelRouter(side_channels))
+    result = run_evaluation(
+        source,
+        settings,
+        episodes=episodes,
+        actions=_actions(deterministic),
+        epsilon=epsilon,
+        opponent=_text(opponent),
+        lessons=list(map(str, [lesson] if isinstance(lesson, int | str) else lesson or ())),
+        inherits_limit="max_episode_steps" not in changes,
+        rendering=rendering,
+        channels=SideChannelRouter(side_channels),
+    )
     if remember_launch(source.as_stored, settings, changes):
         logger.info("This is now remembered as the run's game, so later commands need no --env.")
     return result

@@ -52,18 +52,6 @@ class EvalSource(NamedTuple):
     as_stored: Mapping[str, Any]  # and as its folder has them
 
 
-@dataclass(frozen=True)
-class EvalSetup:
-    """Who plays. Policies are by the behaviour that each was trained as."""
-
-    policies: Mapping[str, LoadedPolicy]
-    opponent: Opponent
-    sibling: Callable[[str, Spec], LoadedPolicy | None]  # for a behaviour that has none of those
-    episodes: int
-    lessons: Mapping[str, int]
-    training_episode_limit: int | None = None  # in case the scene ends no episodes by itself
-
-
 def find_source(run: Path, checkpoint: str | None, overrides: Mapping[str, Any]) -> EvalSource:
     folder, model = (run.parent, run) if is_model(run) else (existing_run(run), None)
     if model and checkpoint not in (None, "latest"):
@@ -87,8 +75,7 @@ def is_model(path: Path) -> bool:
     return path.suffix.lower() == ".onnx" and not path.is_dir()
 
 
-def prepare_evaluation(
-    stack: contextlib.ExitStack,
+def run_evaluation(
     source: EvalSource,
     settings: EnvSettings,
     *,
@@ -97,70 +84,46 @@ def prepare_evaluation(
     epsilon: float | None,
     opponent: str | None,
     lessons: Sequence[str],
-    is_watched: bool,
     inherits_limit: bool,
-) -> EvalSetup:
-    loader = PolicyLoader(stack, settings.seed or 0, settings.renamed_sensors)
-    trained = source.trained
-    numbers = _lessons(source, settings.environment_parameters, lessons)
-    if source.model:
-        if epsilon is not None:
-            logger.warning("evaluation_epsilon has no effect on an ONNX model.")
-        policies = loader.model(source.model, actions)
-    else:
-        behaviors = trained.every_behavior if trained else []
-        explorations = (getattr(each.algorithm, "exploration", None) for each in behaviors)
-        is_greedy = not any(getattr(each, "evaluation_epsilon", 0) for each in explorations)
-        policies = loader.run(source.folder, source.checkpoint, actions, epsilon, is_greedy)
-
-    other_teams: Opponent
-    if opponent is None:
-        # Teams that were trained together, without self-play, need not be opponents at all.
-        other_teams = "self" if is_watched or (trained and not trained.has_self_play) else "auto"
-    elif opponent.lower() in ("self", "random"):
-        other_teams = "self" if opponent.lower() == "self" else "random"
-    elif is_model(path := user_path(opponent)):
-        other_teams = loader.model(path)
-    elif path.is_file():
-        other_teams = loader.checkpoint(path)
-    elif path.is_dir():
-        other_teams = loader.run(existing_run(path))
-    else:
-        raise InputError(
-            f"--opponent is '{opponent}', which does not exist. Give random, self, a run's "
-            "folder, a checkpoint or an .onnx file."
-        )
-    sibling = functools.partial(loader.sibling, source.folder)
-    limit = trained.max_episode_steps if trained and inherits_limit else None
-    return EvalSetup(policies, other_teams, sibling, episodes, numbers, limit)
-
-
-def run_evaluation(
-    setup: EvalSetup, settings: EnvSettings, options: RenderOptions, channels: SideChannelRouter
+    rendering: RenderOptions,
+    channels: SideChannelRouter,
 ) -> dict[str, Any]:
-    draws = options.needs_frames(settings)
-    with (
-        open_env(settings, draws=draws, channels=channels) as (pool, check_stop),
-        contextlib.closing(Renderer(options, settings, pool, setup.episodes)) as renderer,
-    ):
-        pool.set_parameters(samplers_at(settings.environment_parameters, setup.lessons))
-        evaluation, is_complete = _Evaluation(setup, settings, pool, renderer, check_stop), False
+    trained, parameters = source.trained, settings.environment_parameters
+    numbers = _lessons(source, parameters, lessons)
+    is_watched = rendering.render or rendering.video or rendering.frames
+    # Teams that were trained together, without self-play, need not be opponents at all.
+    default: Opponent = "self" if is_watched or (trained and not trained.has_self_play) else "auto"
+    with contextlib.ExitStack() as stack:
+        loader = PolicyLoader(stack, settings.seed or 0, settings.renamed_sensors)
+        policies = _load_policies(loader, source, actions, epsilon)
+        other_teams = default if opponent is None else _load_opponent(loader, opponent)
+        sibling = functools.partial(loader.sibling, source.folder)
+        limit = trained.max_episode_steps if trained and inherits_limit else None
+        draws = rendering.needs_frames(settings)
+        pool, check_stop = stack.enter_context(open_env(settings, draws=draws, channels=channels))
+        renderer = Renderer(rendering, settings, pool, episodes)
+        stack.callback(renderer.close)
+        pool.set_parameters(samplers_at(parameters, numbers))
+        evaluation = _Evaluation(
+            policies, other_teams, sibling, episodes, limit, settings, pool, renderer, check_stop
+        )
+        is_complete = False
         try:
             evaluation.play()
             renderer.check_has_camera()
             is_complete = evaluation.check_counts()
         except (StoppedError, PlayerQuitError) as stop:
-            if isinstance(stop, PlayerQuitError) and not options.render:
+            if isinstance(stop, PlayerQuitError) and not rendering.render:
                 raise
             reason = stop if isinstance(stop, StoppedError) else "The game was closed."
             logger.warning("%s The result covers only the episodes that had finished.", reason)
-        lessons = describe_lessons(settings.environment_parameters, setup.lessons)
+        played = describe_lessons(parameters, numbers)
         return {
             "behaviors": evaluation.results(),
-            "parameters": lessons["values"],
+            "parameters": played["values"],
             "lessons": {
-                name: {"number": lessons["lessons"][name], "name": lessons["names"][name]}
-                for name, parameter in settings.environment_parameters.items()
+                name: {"number": played["lessons"][name], "name": played["names"][name]}
+                for name, parameter in parameters.items()
                 if parameter.curriculum
             },
             "complete": is_complete,
@@ -169,29 +132,56 @@ def run_evaluation(
         }
 
 
+def _load_policies(
+    loader: PolicyLoader, source: EvalSource, actions: ActionChoice | None, epsilon: float | None
+) -> Mapping[str, LoadedPolicy]:
+    if source.model:
+        if epsilon is not None:
+            logger.warning("evaluation_epsilon has no effect on an ONNX model.")
+        return loader.model(source.model, actions)
+    behaviors = source.trained.every_behavior if source.trained else []
+    explorations = (getattr(each.algorithm, "exploration", None) for each in behaviors)
+    is_greedy = not any(getattr(each, "evaluation_epsilon", 0) for each in explorations)
+    return loader.run(source.folder, source.checkpoint, actions, epsilon, is_greedy)
+
+
+def _load_opponent(loader: PolicyLoader, opponent: str) -> Opponent:
+    if opponent.lower() in ("self", "random"):
+        return "self" if opponent.lower() == "self" else "random"
+    if is_model(path := user_path(opponent)):
+        return loader.model(path)
+    if path.is_file():
+        return loader.checkpoint(path)
+    if path.is_dir():
+        return loader.run(existing_run(path))
+    raise InputError(
+        f"--opponent is '{opponent}', which does not exist. Give random, self, a run's folder, a "
+        "checkpoint or an .onnx file."
+    )
+
+
 class _WrongBehaviorError(Exception):
     """A policy was given to another behaviour before its own appeared."""
 
 
+@dataclass
 class _Evaluation:
     """Teams show only once play has begun. If they need an opponent, it then begins again, once
     for each team."""
 
-    def __init__(
-        self,
-        setup: EvalSetup,
-        settings: EnvSettings,
-        pool: EnvPool,
-        renderer: Renderer,
-        check_stop: Callable[[], None],
-    ) -> None:
+    policies: Mapping[str, LoadedPolicy]  # by the behaviour that each was trained as
+    opponent: Opponent
+    sibling: Callable[[str, Spec], LoadedPolicy | None]  # for a behaviour that has none of those
+    episode_count: int
+    training_episode_limit: int | None  # in case the scene ends no episodes by itself
+    settings: EnvSettings
+    pool: EnvPool
+    renderer: Renderer
+    check_stop: Callable[[], None]
+
+    def __post_init__(self) -> None:
         self.dropped_episodes = 0
-        self._setup = setup
-        self._pool = pool
-        self._renderer = renderer
-        self._check_stop = check_stop
-        self._seed = settings.seed or 0
-        self._limit = settings.max_episode_steps
+        self._limit = self.settings.max_episode_steps
         self._next_report = time.monotonic() + _REPORT_SECONDS
         # These are by the scene's names for its behaviours.
         self._episodes: dict[str, dict[int, list[Episode]]] = defaultdict(dict)
@@ -203,22 +193,22 @@ class _Evaluation:
         self._controllers: dict[str, Controller | None] = {}
         self._titles: dict[str, str] = {}  # who plays each, in words
         self._opponent_controllers: dict[str, tuple[str, Controller]] = {}
-        self._awaited = dict.fromkeys(self._setup.policies, self._setup.episodes)
+        self._awaited = dict.fromkeys(self.policies, self.episode_count)
 
     def play(self) -> None:
         while not self._play_episodes(self._awaited, None) and not self._needs_opponent():
             pass
         if not self._needs_opponent():
-            if self._setup.opponent not in ("auto", "self"):
+            if self.opponent not in ("auto", "self"):
                 raise InputError("--opponent needs a scene with two teams, and this has one.")
             return
         for team in self._teams():
             counts = {
-                name: math.ceil(self._setup.episodes / len(self._teams(name)))
+                name: math.ceil(self.episode_count / len(self._teams(name)))
                 for name in self._awaited
                 if team in self._teams(name)
             }
-            splitter = TeamSplitter(self._pool, lambda name: True)
+            splitter = TeamSplitter(self.pool, lambda name: True)
             splitter.chosen_team = team
             while counts and not self._play_episodes(counts, splitter):
                 pass
@@ -233,17 +223,17 @@ class _Evaluation:
             )
         for name, count in counts.items():
             if name in self._scored and not self._scored[name].is_for(name):
-                logger.warning("Played '%s' with the policy of '%s'.", name, *self._setup.policies)
+                logger.warning("Played '%s' with the policy of '%s'.", name, *self.policies)
             if name not in self._scored:
                 logger.warning("'%s' never appeared in the scene, so it has no score.", name)
-            elif count < self._setup.episodes:
+            elif count < self.episode_count:
                 logger.warning("'%s' left the scene after %d episodes.", name, count)
-        return min(counts.values()) >= self._setup.episodes
+        return min(counts.values()) >= self.episode_count
 
     def results(self) -> dict[str, dict[str, Any]]:
         results = {}
         for name, policy in self._scored.items():
-            if not (episodes := interleave(self._episodes[name], self._setup.episodes)):
+            if not (episodes := interleave(self._episodes[name], self.episode_count)):
                 continue
             played = {"policy": str(policy.path), "step": policy.step, "actions": policy.actions}
             results[name] = describe(episodes) | played
@@ -257,19 +247,19 @@ class _Evaluation:
     def _play_episodes(self, counts: Mapping[str, int], splitter: TeamSplitter | None) -> bool:
         """Returns false if it has to begin again, in another way."""
         make_controller = functools.partial(self._controller, splitter)
-        runner = EpisodeRunner(self._pool, make_controller, counts, self._limit, splitter)
+        runner = EpisodeRunner(self.pool, make_controller, counts, self._limit, splitter)
         is_void = False
         try:
             for _ in runner.exchanges():
                 is_void = (not splitter and self._needs_opponent()) or self._needs_limit(runner)
                 if is_void:
                     break
-                self._renderer.watch(runner.collector.batches)
+                self.renderer.watch(runner.collector.batches)
                 if time.monotonic() > self._next_report:
                     self._next_report += _REPORT_SECONDS
                     done = [f"{len(each)} of '{name}'" for name, each in runner.episodes().items()]
                     logger.info("Episodes finished: %s.", ", ".join(done) or "none yet")
-                self._check_stop()
+                self.check_stop()
         except _WrongBehaviorError:
             is_void = True
             self._forget_assignments()
@@ -281,12 +271,12 @@ class _Evaluation:
         return not is_void
 
     def _needs_opponent(self) -> bool:
-        if self._setup.opponent == "auto":
+        if self.opponent == "auto":
             return any(len(self._teams(name)) > 1 for name in self._scored)
-        return self._setup.opponent != "self" and len(self._teams()) > 1
+        return self.opponent != "self" and len(self._teams()) > 1
 
     def _needs_limit(self, runner: EpisodeRunner) -> bool:
-        limit = self._setup.training_episode_limit
+        limit = self.training_episode_limit
         if self._limit or not limit or runner.collector.exchanges % 100:
             return False
         longest = max(OVERDUE_DECISIONS, limit)
@@ -314,14 +304,14 @@ class _Evaluation:
         return self._opponent_controllers[name][1]
 
     def _add_behavior(self, name: str, spec: Spec) -> None:
-        policies = self._setup.policies
+        policies = self.policies
         if name in policies and name not in self._awaited:  # another, that came first, was given it
             raise _WrongBehaviorError
-        sibling = None if name in policies else self._setup.sibling(name, spec)
+        sibling = None if name in policies else self.sibling(name, spec)
         # A lone policy, which was trained as another, is not meant for one with its own model.
         has_own = sibling is not None and not any(each.is_for(name) for each in policies.values())
         is_taken = bool(self._scored) or has_own
-        if trained_as := _choose(name, self._pool.specs, policies, is_taken):
+        if trained_as := _choose(name, self.pool.specs, policies, is_taken):
             self._scored[name] = policies[trained_as]
             self._awaited[name] = self._awaited.pop(trained_as)
         if policy := self._scored.get(name) or sibling:
@@ -337,7 +327,7 @@ class _Evaluation:
             self._titles[name], self._controllers[name] = "idle agents", None
 
     def _choose_opponent(self, name: str, spec: Spec) -> tuple[str, Controller]:
-        opponent, own = self._setup.opponent, self._controllers[name]
+        opponent, own = self.opponent, self._controllers[name]
         if isinstance(opponent, str):
             is_own = opponent == "auto" and len(self._teams(name)) == 1
             return (self._titles[name], own) if is_own and own else self._random(spec)
@@ -350,20 +340,20 @@ class _Evaluation:
         return str(policy.path), policy.controller(spec)
 
     def _random(self, spec: Spec) -> tuple[str, Controller]:
-        return "random play", Controller(RandomPolicy(spec, self._seed), explore=False)
+        return "random play", Controller(RandomPolicy(spec, self.settings.seed or 0), explore=False)
 
     def _faced(self, team: int) -> str:
         others = (each for name, each in self._titles.items() if set(self._teams(name)) - {team})
         return " and ".join(sorted(self._faced_by[team] or set(others)))
 
     def _teams(self, behavior: str | None = None) -> list[int]:
-        chosen = (each for name, each in self._pool.teams.items() if behavior in (None, name))
+        chosen = (each for name, each in self.pool.teams.items() if behavior in (None, name))
         return sorted({team for each in chosen for team in each.values()})
 
     def _by_team(self, name: str, episodes: list[Episode]) -> dict[int, list[Episode]]:
         teams = defaultdict(list)
         for episode in episodes:
-            teams[self._pool.teams.get(name, {}).get(episode.stream, 0)].append(episode)
+            teams[self.pool.teams.get(name, {}).get(episode.stream, 0)].append(episode)
         return dict(sorted(teams.items()))
 
 

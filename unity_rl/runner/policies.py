@@ -48,14 +48,13 @@ class LoadedPolicy:
         return name == self.behavior or f"{self.path.stem}-".lower().startswith(f"{name}-".lower())
 
 
+@dataclass(frozen=True)
 class PolicyLoader:
     """Policies are by the name of the behaviour that each was trained as."""
 
-    def __init__(self, stack: contextlib.ExitStack, seed: int, renamed: Mapping[str, str]) -> None:
-        """``stack`` gives the calling program its torch settings back."""
-        self._stack = stack
-        self._seed = seed
-        self._renamed = renamed
+    stack: contextlib.ExitStack  # which gives the calling program its torch settings back
+    seed: int
+    renamed_sensors: Mapping[str, str]
 
     def run(
         self,
@@ -103,7 +102,7 @@ class PolicyLoader:
     def _open(self, path: Path) -> "OnnxModel":
         from unity_rl.onnx_export.runtime import OnnxModel, set_seed
 
-        set_seed(self._seed)
+        set_seed(self.seed)
         return OnnxModel(path)
 
     def _current_models(self, run: Path) -> list["OnnxModel"]:
@@ -130,7 +129,7 @@ class PolicyLoader:
             self._refuse_moved_sensors(model, spec)
             if mismatch := model.mismatch(spec):
                 logger.warning("%s", mismatch)
-            return Controller(OnnxPolicy(model, spec, actions, self._seed), explore=False)
+            return Controller(OnnxPolicy(model, spec, actions, self.seed), explore=False)
 
         step = model.metadata.get("step", "")
         facts = int(step) if step.isdecimal() else None, model.check_actions(actions), str(model)
@@ -144,7 +143,7 @@ class PolicyLoader:
             return
         pairs = zip(spec.sensors, model.sensor_names, strict=True)
         sensors = tuple(dataclasses.replace(sensor, name=name) for sensor, name in pairs)
-        order = spec.sensor_order(dataclasses.replace(spec, sensors=sensors), self._renamed)
+        order = spec.sensor_order(dataclasses.replace(spec, sensors=sensors), self.renamed_sensors)
         if order != tuple(range(len(sensors))):
             raise InputError(
                 f"{model.path} reads its sensors in the order {', '.join(model.sensor_names)}, "
@@ -160,13 +159,13 @@ class PolicyLoader:
         from unity_rl.runner.hardware import torch_configured
         from unity_rl.runner.selection import load_policy
 
-        self._stack.enter_context(torch_configured(1, self._seed, torch.device("cpu")))
+        self.stack.enter_context(torch_configured(1, self.seed, torch.device("cpu")))
         checkpoint = selection.checkpoint
         settings = _with_epsilon(checkpoint.settings, epsilon, checkpoint.behavior)
         algorithm = algorithm_type(settings.name)
 
         def controller(spec: Spec) -> Controller:
-            order = spec.sensor_order(checkpoint.spec, self._renamed)
+            order = spec.sensor_order(checkpoint.spec, self.renamed_sensors)
             places = spec.in_order(order or ()).sensor_places
             if places != checkpoint.spec.sensor_places:
                 logger.warning(
@@ -175,12 +174,12 @@ class PolicyLoader:
                     "start the run again with --resume and this --env.",
                     checkpoint.behavior,
                 )
-            plain = algorithm.evaluation_controller(load_policy(checkpoint), settings, self._seed)
+            plain = algorithm.evaluation_controller(load_policy(checkpoint), settings, self.seed)
             draws = selection.actions == "sampled"
             return dataclasses.replace(plain, explore=draws, sensor_places=places)
 
         def fits(spec: Spec) -> bool:
-            return spec.sensor_order(checkpoint.spec, self._renamed) is not None
+            return spec.sensor_order(checkpoint.spec, self.renamed_sensors) is not None
 
         facts = checkpoint.steps, selection.actions, str(checkpoint.spec)
         return LoadedPolicy(checkpoint.behavior, selection.path, *facts, fits, controller)
