@@ -170,15 +170,10 @@ class EvalCallback(Callback):
     episodes go on. Only the Editor has to be shared."""
 
     def __init__(
-        self,
-        context: RunContext,
-        curriculum: Curriculum,
-        stopwatch: Stopwatch,
-        reset_training: Callable[[], None],
+        self, context: RunContext, stopwatch: Stopwatch, reset_training: Callable[[], None]
     ) -> None:
         self._context = context
         self._settings = context.settings
-        self._curriculum = curriculum
         self._stopwatch = stopwatch
         self._reset_training = reset_training
         self._shares_pool = context.settings.kind == "editor"
@@ -200,7 +195,7 @@ class EvalCallback(Callback):
         with self._stopwatch.timing("evaluation"):
             try:
                 self._pool = self._pool or self._open()
-                self._pool.set_parameters(self._curriculum.samplers)
+                self._pool.set_parameters(self._context.curriculum.samplers)
                 self._evaluate(self._pool, trainers)
             except PlayerError as error:
                 # Training has shown that the build works, so a bad first launch gets another try.

@@ -1,4 +1,4 @@
-"""What the parts of a run share: its flags, its pool, its recordings and its check for Ctrl+C."""
+"""What the parts of a run share: its flags, its pool, its curriculum and its check for Ctrl+C."""
 
 import contextlib
 import logging
@@ -6,7 +6,7 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from unity_rl.files import user_path
 from unity_rl.pools.base import EnvPool, Workers
 from unity_rl.pools.opening import temporary_pool
 from unity_rl.rollout.demonstrations import Recordings
+from unity_rl.runner.curriculum import Curriculum
 from unity_rl.settings.run import EnvSettings, RunSettings
 from unity_rl.storage.folder import RunFolder
 from unity_rl.unity.demonstrations import names_recordings
@@ -43,8 +44,8 @@ class RunContext(NamedTuple):
     options: RunOptions
     pool: Workers
     folder: RunFolder  # which is claimed
-    settings_files: Mapping[str, str]  # their text, by path in the run
     recordings: Recordings
+    curriculum: Curriculum
     game: str | None  # the fingerprint that tells one build from another
     check_stop: Callable[[], None]
 

@@ -5,6 +5,7 @@ import math
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from unity_rl.pools.base import EnvPool
@@ -51,25 +52,21 @@ class PresenceMonitor:
         return self._exchange - self._last_heard.get(name, 0)
 
 
+@dataclass
 class EpisodeRunner:
     """Scores the first episodes to start, from each team alike. The first to finish would favour
     the short ones."""
 
-    def __init__(
-        self,
-        pool: EnvPool,
-        make_controller: Callable[[str, Spec], Controller | None],
-        counts: Mapping[str, int],
-        max_episode_steps: int | None,
-        splitter: TeamSplitter | None = None,
-    ) -> None:
-        """``make_controller`` gives None for a behaviour whose agents stand idle. ``counts`` holds
-        the episodes wanted of each. With a ``splitter``, only its chosen team is scored."""
-        self.collector = Collector(pool, self._add_behavior, max_episode_steps, splitter=splitter)
-        self._pool = pool
-        self._make_controller = make_controller
-        self._counts = counts
-        self._splitter = splitter
+    pool: EnvPool
+    make_controller: Callable[[str, Spec], Controller | None]  # None leaves its agents idle
+    counts: Mapping[str, int]  # the episodes wanted of each behaviour
+    episode_limit: int | None
+    splitter: TeamSplitter | None = None  # with one, only its chosen team is scored
+
+    def __post_init__(self) -> None:
+        self.collector = Collector(
+            self.pool, self._add_behavior, self.episode_limit, splitter=self.splitter
+        )
         self._agents: dict[str, int] = defaultdict(int)
         self._first: dict[str, Experience] | None = None
         self._scored: dict[str, dict[int, list[Episode]]] = defaultdict(lambda: defaultdict(list))
@@ -83,18 +80,18 @@ class EpisodeRunner:
 
     def exchanges(self) -> Iterator[dict[str, Experience]]:
         """Play until there are enough episodes, yielding after each exchange."""
-        presence = PresenceMonitor(self._pool.process_count or 1)
+        presence = PresenceMonitor(self.pool.process_count or 1)
         for exchange in itertools.count():
             collected = self.collector.collect() if exchange else self.start()
             self.collector.take_statistics()  # on a shared pool, they would pass for training's
             presence.note(collected, exchange)
-            for name in collected.keys() & self._counts.keys():
-                team_of = self._pool.teams.get(name, {})
+            for name in collected.keys() & self.counts.keys():
+                team_of = self.pool.teams.get(name, {})
                 self._agents[name] = max(self._agents[name], collected[name].open_episodes)
                 for episode in collected[name].scored:
                     self._scored[name][team_of.get(episode.stream, 0)].append(episode)
             yield collected
-            if all(self._has_enough(name) or name not in presence for name in self._counts):
+            if all(self._has_enough(name) or name not in presence for name in self.counts):
                 return
 
     def episodes(self) -> dict[str, list[Episode]]:
@@ -107,17 +104,17 @@ class EpisodeRunner:
                 for team, each in self._scored[name].items()
             }
             is_even = min(map(len, teams.values())) >= share
-            chosen[name] = interleave(teams if is_even else self._scored[name], self._counts[name])
+            chosen[name] = interleave(teams if is_even else self._scored[name], self.counts[name])
         return chosen
 
     def teams(self, name: str) -> set[int]:
         """Those of the behaviour that are scored."""
-        if self._splitter:
-            return {self._splitter.chosen_team or 0}
-        return set(self._pool.teams.get(name, {}).values()) or {0}
+        if self.splitter:
+            return {self.splitter.chosen_team or 0}
+        return set(self.pool.teams.get(name, {}).values()) or {0}
 
     def _add_behavior(self, name: str, spec: Spec) -> Controller:
-        return self._make_controller(name, spec) or Controller(IdlePolicy(spec), explore=False)
+        return self.make_controller(name, spec) or Controller(IdlePolicy(spec), explore=False)
 
     def _share_and_span(self, name: str) -> tuple[int, int]:
         """How many of each team's episodes count, and from how many they are taken.
@@ -126,8 +123,8 @@ class EpisodeRunner:
         at least one episode of every agent.
         """
         teams = len(self.teams(name))
-        share = math.ceil(self._counts[name] / teams)
-        in_scene = {team for each in self._pool.teams.values() for team in each.values()}
+        share = math.ceil(self.counts[name] / teams)
+        in_scene = {team for each in self.pool.teams.values() for team in each.values()}
         has_opponents = len(in_scene) > 1
         return share, max(share, has_opponents * self._agents[name] // teams)
 

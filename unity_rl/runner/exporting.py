@@ -14,13 +14,7 @@ from unity_rl.errors import InputError, RunError
 from unity_rl.onnx_export.packages import unknown_package_note
 from unity_rl.pools.opening import temporary_pool
 from unity_rl.runner.context import RunContext
-from unity_rl.runner.curriculum import Curriculum
-from unity_rl.runner.final_evaluation import (
-    EvalTask,
-    FinalEvaluation,
-    final_episode_limit,
-    make_final_evaluation,
-)
+from unity_rl.runner.final_evaluation import EvalTask, FinalEvaluation, final_episode_limit
 from unity_rl.runner.selection import (
     Selection,
     load_latest,
@@ -50,26 +44,25 @@ logger = logging.getLogger(__name__)
 class Exporter:
     """Chooses each behaviour's policy at the end of training, and writes its model."""
 
-    def __init__(self, context: RunContext, curriculum: Curriculum) -> None:
+    def __init__(self, context: RunContext) -> None:
         self.models: dict[str, str] = {}
         self.summaries: dict[str, dict[str, Any]] = {}
         self._context = context
-        self._curriculum = curriculum
         self._run = context.folder.path
         self._started = time.monotonic()
 
     def export(self, trainers: Mapping[Path, BehaviorTrainer], may_play: bool) -> None:
         """``trainers`` are by folder. Raises ``RunError`` if one of them is left with no model."""
         self.models, self.summaries = {}, {}
-        chosen, unchanged, tasks, users_models = {}, {}, {}, {}
+        chosen, unchanged, tasks, with_users_model = {}, {}, {}, set()
         try:
             latest = load_latest(self._run, trainers)
         except InputError as error:
             raise RunError(f"Nothing was exported. {error}") from error
         for path, checkpoint in latest.items():
             trainer, shipped = trainers[path.parent], read_shipped(path.parent)
-            if trainer.steps == trainer.first_step:
-                users_models[trainer.name] = _users_model(path, checkpoint, shipped, trainer)
+            if _has_users_model(path, checkpoint, shipped, trainer):
+                with_users_model.add(trainer.name)
             name, checkpoint = trainer.name, dataclasses.replace(checkpoint, spec=trainer.spec)
             if self._choice_stands(path, checkpoint, shipped, trainer):
                 chosen[name] = unchanged[name] = select_best(path, checkpoint, shipped)
@@ -81,7 +74,8 @@ class Exporter:
                 last = dataclasses.replace(chosen[name], path=path, checkpoint=checkpoint)
                 teams = set(self._context.pool.teams.get(name, {}).values())
                 tasks[name] = EvalTask(last, shipped, final_episode_limit(trainer), len(teams) > 1)
-        if may_play and tasks and (evaluation := self._final_evaluation()):
+        evaluation = FinalEvaluation(self._context, time.monotonic() - self._started)
+        if may_play and tasks and evaluation.is_possible:
             try:
                 chosen = evaluation.choose(chosen, tasks)
             finally:
@@ -90,7 +84,7 @@ class Exporter:
         failures = []
         for name, selection in chosen.items():
             try:
-                self._ship(selection, unchanged.get(name), users_models.get(name))
+                self._ship(selection, unchanged.get(name), name in with_users_model)
             except Exception as error:
                 failures.append(f"'{name}' is saved, but it was not exported. {error}")
                 if not isinstance(error, InputError):  # which says what to do
@@ -107,20 +101,14 @@ class Exporter:
         if not (is_current(shipped, latest.steps) and shipped.path_in(path.parent)):
             return False
         then = shipped.spec, shipped.curriculum["values"]
-        now = latest.spec.to_dict(), self._curriculum.state_dict()["values"]
+        now = latest.spec.to_dict(), self._context.curriculum.state_dict()["values"]
         return then == now and trainer.scores.since <= latest.steps
 
-    def _final_evaluation(self) -> FinalEvaluation | None:
-        seconds = time.monotonic() - self._started
-        return make_final_evaluation(self._context, self._curriculum, seconds)
-
-    def _ship(
-        self, selection: Selection, earlier: Selection | None, users_model: Path | None
-    ) -> None:
+    def _ship(self, selection: Selection, earlier: Selection | None, has_users_model: bool) -> None:
         name, model = selection.checkpoint.behavior, model_path(selection.path.parent)
-        keeps_model = bool(users_model) and not _is_model_of(model, selection)
+        keeps_model = has_users_model and not _is_model_of(model, selection)
         if selection is not earlier or not model.is_file():
-            _record_choice(selection, self._curriculum.state_dict())
+            _record_choice(selection, self._context.curriculum.state_dict())
             if not keeps_model:
                 _export_policy(selection, self._run, model)
         self.models[name] = str(model)
@@ -304,20 +292,21 @@ def _with_bounds(spec: Spec, run: Path) -> Spec:
     return spec
 
 
-def _users_model(
+def _has_users_model(
     path: Path, latest: Checkpoint, shipped: Shipped | None, trainer: BehaviorTrainer
-) -> Path | None:
-    """The behaviour's model, if ``export`` may have written it since the latest checkpoint."""
+) -> bool:
+    """Whether ``export`` may have written the model since the behaviour last trained."""
     model = model_path(path.parent)
-    if not (model.is_file() and _is_exported_since(model, path)):
-        return None
+    has_trained = trainer.steps != trainer.first_step
+    if has_trained or not (model.is_file() and _is_exported_since(model, path)):
+        return False
     earlier = select_best(path, latest, shipped)
     if shipped and _is_model_of(model, earlier):
-        return None
+        return False
     if earlier.checkpoint.spec.sensor_places != trainer.spec.sensor_places:  # it no longer fits
         logger.info("%s", _retire_model(model))
-        return None
-    return model
+        return False
+    return True
 
 
 def _save_again_if_gone(trainer: BehaviorTrainer, selection: Selection | None) -> None:

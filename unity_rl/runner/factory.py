@@ -5,7 +5,7 @@ It starts afresh, resumes from its own last checkpoint, or takes the weights of 
 
 import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,6 @@ from unity_rl.errors import InputError
 from unity_rl.onnx_export.packages import unsupported
 from unity_rl.runner import hardware
 from unity_rl.runner.context import RunContext
-from unity_rl.runner.curriculum import Curriculum
 from unity_rl.runner.selection import load_latest, select_checkpoints
 from unity_rl.runner.trainer import BehaviorTrainer, Callback, InferenceRunner, summarize_stored
 from unity_rl.settings.algorithms import LearningSettings, OffPolicySettings, WarmupSettings
@@ -62,7 +61,6 @@ class TrainerFactory:
         """Checkpoints that cannot be used are refused here."""
         settings, folder = context.settings, context.folder
         self.trainers: dict[str, BehaviorTrainer] = {}
-        self.curriculum = Curriculum(settings.environment_parameters)
         self._context = context
         self._settings = settings
         self._pool = context.pool
@@ -71,25 +69,20 @@ class TrainerFactory:
         self._budget = MemoryBudget(settings.per_behavior, settings.mlagents_logs)
         self._most_threads = hardware.thread_limit()
         self._checkpoints = InitialCheckpoints(settings, folder)
-        self.curriculum.load(each.curriculum for each in self.to_resume.values())
+        self.to_resume = self._checkpoints.stored  # of the behaviours that have yet to appear
+        context.curriculum.load(each.curriculum for each in self.to_resume.values())
         if not folder.holds_earlier_run:
-            folder.begin(context.settings_files)
-
-    @property
-    def to_resume(self) -> Mapping[str, Checkpoint]:
-        """Of the resumed behaviours that have yet to appear."""
-        return self._checkpoints.stored
+            folder.begin()
 
     def add(self, name: str, spec: Spec, callbacks: Sequence[Callback]) -> BehaviorTrainer:
         checkpoints, settings, folder = self._checkpoints, self._settings, self._context.folder
+        curriculum = self._context.curriculum
         for each in self._pool.specs:  # all at once, before any has saved or overwritten a thing
             self._refuse_if_unlisted(each)
             is_under_way = each in checkpoints.stored or each in self.trainers
             if not is_under_way:
                 known = [*self._pool.specs, *checkpoints.stored]
-                refuse_misspelt_behavior(
-                    each, known, settings.per_behavior, self.curriculum.watched
-                )
+                refuse_misspelt_behavior(each, known, settings.per_behavior, curriculum.watched)
         checkpoints.refuse_other_scene(name, self._pool.specs)
         for each in self._pool.specs.keys() - self.trainers.keys():
             checkpoints.refuse_model_without_checkpoint(each)
@@ -108,7 +101,7 @@ class TrainerFactory:
         only_plays = self._is_inference and folder.resumed
         if folder.holds_earlier_run and not only_plays:  # and only once a run can go ahead
             spared = () if folder.resumed else copied_folders(folder.path)
-            folder.begin(self._context.settings_files, spared, checkpoints.source_paths)
+            folder.begin(spared, checkpoints.source_paths)
         if self._is_inference and resumed:
             source = checkpoints.shipped(name)
         path = checkpoints.commit(name) if resumed else None
@@ -118,7 +111,7 @@ class TrainerFactory:
             else:
                 logger.warning("'%s' plays untrained. Add --resume or --initialize-from.", name)
             runner = self.trainers[name] = InferenceRunner(
-                name, algorithm, settings, folder, curriculum=self.curriculum, callbacks=callbacks
+                name, algorithm, settings, folder, curriculum=curriculum, callbacks=callbacks
             )
             runner.max_steps = self._context.options.inference_steps
             return runner
@@ -129,7 +122,7 @@ class TrainerFactory:
             folder,
             resumed,
             resumed_path=path,
-            curriculum=self.curriculum,
+            curriculum=curriculum,
             game=self._context.game,
             callbacks=callbacks,
         )
@@ -165,8 +158,8 @@ class TrainerFactory:
                 logger.warning("'%s' got no update, so it is untrained. Raise max_steps.", name)
 
     def warn_of_absent_behaviors(self) -> None:
-        lists = {"The config lists": self._settings.per_behavior}
-        for subject, names in (lists | {"A curriculum waits for": self.curriculum.watched}).items():
+        listed, watched = self._settings.per_behavior, self._context.curriculum.watched
+        for subject, names in ("The config lists", listed), ("A curriculum waits for", watched):
             absent = [name for name in names if name not in self._pool.specs]
             if absent and self.trainers:
                 logger.warning(

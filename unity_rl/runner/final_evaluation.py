@@ -16,14 +16,9 @@ from unity_rl.pools.opening import open_pool
 from unity_rl.rollout.collector import Controller
 from unity_rl.rollout.transitions import Episode, group_returns
 from unity_rl.runner.context import RunContext
-from unity_rl.runner.curriculum import Curriculum
 from unity_rl.runner.episodes import EpisodeRunner, beside_training
 from unity_rl.runner.scores import Score, Scores
-from unity_rl.runner.selection import (
-    Selection,
-    load_kept,
-    load_policy,
-)
+from unity_rl.runner.selection import Selection, load_kept, load_policy
 from unity_rl.runner.trainer import BehaviorTrainer
 from unity_rl.settings.run import evaluation_seed
 from unity_rl.storage.checkpoints import Checkpoint
@@ -89,19 +84,25 @@ class FinalEvaluation:
     """Each policy gets a new player with the same seed, and so the same episodes. Where launches
     fail or take too long, training's players are reset instead."""
 
-    def __init__(
-        self,
-        seconds: float,
-        open_pool: Callable[[Callable[[], None]], EnvPool] | None,
-        training_pool: EnvPool | None,
-        check_stop: Callable[[], None],
-    ) -> None:
-        """``open_pool`` takes the check that it is to call while it waits."""
+    def __init__(self, context: RunContext, run_seconds: float) -> None:
+        settings = context.settings
+        seconds = settings.final_evaluation_seconds
+        if seconds is None:
+            seconds = max(LEAST_SECONDS, SHARE_OF_THE_RUN * run_seconds)
+        # Not the seed of eval, whose score must not be one that the policy was chosen for.
+        self._seed = evaluation_seed(evaluation_seed(settings.seed))
+        own = beside_training(settings, settings.worker_count, self._seed)
+        engine = own.engine.model_copy(update={"monitor": False})
+        self._settings = own.model_copy(update={"max_restarts": 0, "engine": engine})
+        self._context = context
+        self._training_pool = cast(EnvPool, context.pool) if context.options.ray is None else None
+        # A second player would write to the same log, or pass the last port.
+        has_log_file = "-logfile" in map(str.lower, own.env_args)
+        self._can_launch = not has_log_file and (own.base_port or 0) < 2**16
+        has_player = settings.kind != "editor" and (self._can_launch or self._training_pool)
+        self.is_possible = bool(seconds and has_player)
         self._end = time.monotonic() + seconds
-        self._launch_seconds = seconds / 4 if training_pool else seconds
-        self._open_pool = open_pool
-        self._training_pool = training_pool
-        self._check_stop = check_stop
+        self._launch_seconds = seconds / 4 if self._training_pool else seconds
 
     def choose(
         self, measured: Mapping[str, Selection], tasks: Mapping[str, EvalTask]
@@ -175,7 +176,7 @@ class FinalEvaluation:
         self, make_runner: Callable[[EnvPool], EpisodeRunner], deadline: float
     ) -> Iterator[EpisodeRunner]:
         self._check(deadline)
-        if self._open_pool:
+        if self._can_launch:
             limit = min(deadline, time.monotonic() + self._launch_seconds)
             with contextlib.ExitStack() as stack:
                 try:
@@ -186,7 +187,7 @@ class FinalEvaluation:
                 except (_OutOfTimeError, UnityRLError) as error:
                     if isinstance(error, StoppedError) or not self._training_pool:
                         raise
-                    self._open_pool = None
+                    self._can_launch = False
                 else:
                     limit = deadline
                     yield runner
@@ -194,43 +195,20 @@ class FinalEvaluation:
         assert self._training_pool
         yield make_runner(self._training_pool)
 
-    def _check(self, deadline: float) -> None:
-        self._check_stop()
-        if time.monotonic() > deadline:
-            raise _OutOfTimeError
-
-
-def make_final_evaluation(
-    context: RunContext, curriculum: Curriculum, run_seconds: float
-) -> FinalEvaluation | None:
-    """None if there is no time for one, or nothing to play it in."""
-    settings, options = context.settings, context.options
-    seconds = settings.final_evaluation_seconds
-    if seconds is None:
-        seconds = max(LEAST_SECONDS, SHARE_OF_THE_RUN * run_seconds)
-    if not seconds or settings.kind == "editor":
-        return None
-    # Not the seed of eval, whose score must not be one that the policy was chosen for.
-    seed = evaluation_seed(evaluation_seed(settings.seed))
-    own = beside_training(settings, settings.worker_count, seed)
-    engine = own.engine.model_copy(update={"monitor": False})
-    own = own.model_copy(update={"max_restarts": 0, "engine": engine})
-
-    def open_own_pool(check: Callable[[], None]) -> EnvPool:
-        if settings.kind == "gym" and training_pool:
-            return cast("GymPool", training_pool).subset(own.worker_count, seed)
+    def _open_pool(self, check: Callable[[], None]) -> EnvPool:
+        """The pool calls ``check`` while it waits."""
+        settings, context = self._settings, self._context
+        if settings.kind == "gym" and self._training_pool:
+            return cast("GymPool", self._training_pool).subset(settings.worker_count, self._seed)
         logs = context.folder.path / EVALUATION_LOGS
-        pool = open_pool(own, logs, check, channels=options.channels)
-        pool.set_parameters(curriculum.samplers)
+        pool = open_pool(settings, logs, check, channels=context.options.channels)
+        pool.set_parameters(context.curriculum.samplers)
         return pool
 
-    training_pool = cast(EnvPool, context.pool) if options.ray is None else None
-    # A second player would write to the same log, or pass the last port.
-    can_launch = "-logfile" not in map(str.lower, own.env_args) and (own.base_port or 0) < 2**16
-    if not (can_launch or training_pool):
-        return None
-    launch = open_own_pool if can_launch else None
-    return FinalEvaluation(seconds, launch, training_pool, context.check_stop)
+    def _check(self, deadline: float) -> None:
+        self._context.check_stop()
+        if time.monotonic() > deadline:
+            raise _OutOfTimeError
 
 
 def final_episode_limit(trainer: BehaviorTrainer) -> int:
@@ -251,10 +229,9 @@ def _candidates(task: EvalTask, measured: Selection, results: list[_Result]) -> 
     shipped, kept = task.shipped, []
     for path in _promising(last, measured.path, shipped):
         if checkpoint := load_kept(path):
-            checkpoint = dataclasses.replace(checkpoint, spec=last.checkpoint.spec)
             has_shipped = shipped and shipped.checkpoint == path.name
             actions = shipped.actions if shipped and has_shipped else best_of_last.policy.actions
-            yield dataclasses.replace(last, path=path, checkpoint=checkpoint, actions=actions)
+            yield dataclasses.replace(last.with_checkpoint(path, checkpoint), actions=actions)
             kept.append(results[-1])
 
     # How a worse policy does best to act says little about a better one.

@@ -18,6 +18,7 @@ from unity_rl.pools.base import Workers
 from unity_rl.pools.opening import game_fingerprint, open_pool
 from unity_rl.rollout.demonstrations import Recordings
 from unity_rl.runner.context import RunContext, RunOptions, deferred_signals, load_demonstrations
+from unity_rl.runner.curriculum import Curriculum
 from unity_rl.settings.loading import load_settings
 from unity_rl.settings.private import is_concealed
 from unity_rl.settings.resuming import Record, log_changes
@@ -86,8 +87,11 @@ def run_training(
         from unity_rl.runner.loop import Runner
         from unity_rl.runner.metrics import Stopwatch, describe_time
 
-        files, game = settings_files(settings, record), game_fingerprint(playing)
-        context = RunContext(playing, options, pool, folder, files, recordings, game, check_stop)
+        folder.settings_files = settings_files(settings, record)
+        curriculum, game = Curriculum(settings.environment_parameters), game_fingerprint(playing)
+        context = RunContext(
+            playing, options, pool, folder, recordings, curriculum, game, check_stop
+        )
         stopwatch, runner, status = Stopwatch(), None, "failed"
         try:
             check_stop()

@@ -54,8 +54,8 @@ class Runner:
         self._device = hardware.choose_device(settings.device)
         self._factory = TrainerFactory(context, self._device)
         self._trainers = self._factory.trainers
-        self._curriculum = self._factory.curriculum
-        self._exporter = Exporter(context, self._curriculum)
+        self._curriculum = context.curriculum
+        self._exporter = Exporter(context)
 
         self._splitter: TeamSplitter | None = None
         self._self_play: SelfPlay | None = None
@@ -67,7 +67,7 @@ class Runner:
             self._self_play.load(each.self_play for each in self._factory.to_resume.values())
         self._collector = self._make_collector()
 
-        self._evaluation = EvalCallback(context, self._curriculum, stopwatch, self._reset)
+        self._evaluation = EvalCallback(context, stopwatch, self._reset)
         self._callbacks: list[Callback] = [TensorBoardCallback(context.folder), self._evaluation]
         if context.options.show_progress and sys.stdout is not None:
             progress = MLAgentsProgressCallback if settings.mlagents_logs else ProgressCallback

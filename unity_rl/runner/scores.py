@@ -55,9 +55,9 @@ def mean_without_outlier(returns: Iterable[float]) -> float:
 class Returns:
     """The last 100, each with the step at which it was scored."""
 
-    def __init__(self, values: Sequence[float] = (), steps: Sequence[int] = ()) -> None:
-        self.values = deque(values, maxlen=TARGET_EPISODES)
-        self.steps = deque(steps, maxlen=TARGET_EPISODES)
+    def __init__(self) -> None:
+        self.values = deque[float](maxlen=TARGET_EPISODES)
+        self.steps = deque[int](maxlen=TARGET_EPISODES)
 
     def __len__(self) -> int:
         return len(self.values)

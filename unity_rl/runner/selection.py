@@ -65,6 +65,11 @@ class Selection:
             return {"score": training.mean, "score_source": IN_TRAINING}
         return {}
 
+    def with_checkpoint(self, path: Path, checkpoint: Checkpoint) -> "Selection":
+        """Another checkpoint of this behaviour, for the same player and acting in the same way."""
+        checkpoint = dataclasses.replace(checkpoint, spec=self.checkpoint.spec)
+        return dataclasses.replace(self, path=path, checkpoint=checkpoint, reason="")
+
     def acting(self, actions: ActionChoice | None) -> "Selection":
         if actions == "sampled" and not self.can_draw:
             raise InputError(
@@ -92,12 +97,13 @@ def select_checkpoints(run: Path, choice: str | None) -> list[Selection]:
         best = select_best(path, checkpoint, shipped)
         # The first release shipped the latest, and its runs go on doing so until they are resumed.
         is_old = "steps" not in checkpoint.scoring and not shipped
-        if choice is None and is_old and best.path != path:
-            logger.info("%s scored higher. To use it, add --checkpoint best.", best.path.name)
         if choice is None and is_old:
-            best = _in_place_of(best, path, checkpoint).acting("sampled" if best.can_draw else None)
+            if best.path != path:
+                logger.info("%s scored higher. To use it, add --checkpoint best.", best.path.name)
+            best = best.with_checkpoint(path, checkpoint)
+            best = best.acting("sampled" if best.can_draw else None)
         elif choice and choice.lower() == "latest":
-            best = _in_place_of(best, path, checkpoint)
+            best = best.with_checkpoint(path, checkpoint)
         selections.append(best)
     return selections
 
@@ -202,13 +208,8 @@ def _select_file(run: Path, name: str) -> Selection:
     for latest_path, latest in load_latest(run).items():
         if latest_path.parent.samefile(path.parent) and latest.spec.sensor_order(checkpoint.spec):
             best = select_best(latest_path, latest, read_shipped(path.parent))
-            return _in_place_of(best, path, checkpoint)
+            return best.with_checkpoint(path, checkpoint)
     return Selection(path, checkpoint, _measured_actions(checkpoint, None), "", checkpoint.steps)
-
-
-def _in_place_of(best: Selection, path: Path, checkpoint: Checkpoint) -> Selection:
-    checkpoint = dataclasses.replace(checkpoint, spec=best.checkpoint.spec)
-    return dataclasses.replace(best, path=path, checkpoint=checkpoint, reason="")
 
 
 def _why_better(earlier_path: Path, earlier: Scores, last_path: Path, last: Scores) -> str | None:

@@ -118,20 +118,16 @@ class Participant(Protocol):
     def finished(self) -> bool: ...
 
 
+@dataclass
 class SelfPlay:
     """Rates the games, and decides which team learns."""
 
-    def __init__(
-        self,
-        splitter: TeamSplitter,
-        workers: Workers,
-        trainers: Mapping[str, Participant],
-        noise_free_worker: int | None = None,
-    ) -> None:
-        self._noise_free_worker = noise_free_worker
-        self._splitter = splitter
-        self._workers = workers
-        self._trainers = trainers
+    splitter: TeamSplitter
+    workers: Workers
+    trainers: Mapping[str, Participant]
+    noise_free_worker: int | None = None  # whose games are not rated
+
+    def __post_init__(self) -> None:
         self._turns = 0
         self._has_teams = self._has_postponed = False
         self._exchange = self._turn_began = 0.0
@@ -142,7 +138,7 @@ class SelfPlay:
         """Behaviours save at different times, so the latest turn is taken."""
         turns = filter(None, (state.get("turn") for state in states))
         if turn := max(turns, key=lambda each: each["number"], default=None):
-            self._turns, self._splitter.chosen_team = turn["number"], turn["team"]
+            self._turns, self.splitter.chosen_team = turn["number"], turn["team"]
 
     def record_games(
         self, collected: Mapping[str, Experience], exchange: float
@@ -150,7 +146,7 @@ class SelfPlay:
         """Returns what is to be learned from: nothing of the opponents, and nothing at all while
         the run may yet be refused for having none."""
         pools, self._exchange = self._opponent_pools(), exchange
-        self._has_teams = self._has_teams or len(self._splitter.teams) > 1
+        self._has_teams = self._has_teams or len(self.splitter.teams) > 1
         if not self._has_teams:
             if pools and exchange > EXCHANGES_TO_FIND_TEAMS:
                 raise self._one_team(pools)
@@ -159,7 +155,7 @@ class SelfPlay:
             name = behavior_of(side)
             if side != name:
                 pools[name].count_opponent_steps(experience.steps)
-            elif name in pools and not self._trainers[name].finished:
+            elif name in pools and not self.trainers[name].finished:
                 self._rate(pools[name], experience.episodes)
                 pools[name].count_own_steps(experience.steps)
                 self._games[name] += len(experience.scored)
@@ -168,10 +164,10 @@ class SelfPlay:
 
     def change_team_if_due(self) -> bool:
         """If it returns true, the players must be reset: no episode may span two turns."""
-        pools, splitter = self._opponent_pools(), self._splitter
+        pools, splitter = self._opponent_pools(), self.splitter
         if not self._has_teams:
             return False
-        unfinished = [name for name in pools if not self._trainers[name].finished]
+        unfinished = [name for name in pools if not self.trainers[name].finished]
         learning = {name: pools[name] for name in unfinished if not splitter.is_opponent_only(name)}
         is_due = (each.steps_in_turn >= each.settings.steps_per_turn for each in learning.values())
         if learning and not any(is_due):
@@ -191,7 +187,7 @@ class SelfPlay:
         return True
 
     def _opponent_pools(self) -> dict[str, OpponentPool]:
-        return {name: each.opponents for name, each in self._trainers.items() if each.opponents}
+        return {name: each.opponents for name, each in self.trainers.items() if each.opponents}
 
     def _would_cut_every_game(self, learning: Iterable[str]) -> bool:
         """A change resets the players, so each agent first gets to see one game through."""
@@ -209,10 +205,10 @@ class SelfPlay:
 
     def _rate(self, learning: OpponentPool, episodes: list[Episode]) -> None:
         games = [each for each in episodes if not (each.truncated or each.left_early)]
-        games = [each for each in games if each.worker != self._noise_free_worker]
+        games = [each for each in games if each.worker != self.noise_free_worker]
         if not games:
             return
-        own_team, teams_of = {self._splitter.learning_team}, self._splitter.teams_of
+        own_team, teams_of = {self.splitter.learning_team}, self.splitter.teams_of
         opposing = {
             name: each for name, each in self._opponent_pools().items() if teams_of(name) - own_team
         }
@@ -220,7 +216,7 @@ class SelfPlay:
         opponents = [
             each
             for name, each in opposing.items()
-            if self._splitter.is_opponent_only(name) or not each.plays_latest
+            if self.splitter.is_opponent_only(name) or not each.plays_latest
         ]
         for each in opposing.values():
             each.has_unsaved_games = True
@@ -233,12 +229,12 @@ class SelfPlay:
 
     def _one_team(self, names: Iterable[str]) -> InputError:
         found = ", ".join(
-            f"'{name}' on team {' and '.join(map(str, sorted(self._splitter.teams_of(name))))}"
-            for name in self._workers.specs
+            f"'{name}' on team {' and '.join(map(str, sorted(self.splitter.teams_of(name))))}"
+            for name in self.workers.specs
         )
         return InputError(
             f"self_play needs two teams, and is set for {', '.join(map(repr, names))}, of which "
-            f"only team {self._splitter.learning_team} has appeared. The scene has {found}. Give "
+            f"only team {self.splitter.learning_team} has appeared. The scene has {found}. Give "
             "the opponents another Team Id in their Behavior Parameters, and self_play if they "
             "are another behaviour; or remove self_play."
         )

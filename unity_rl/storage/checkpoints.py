@@ -188,9 +188,5 @@ def _read_archive(path: Path, file: IO[bytes]) -> dict[str, Any]:
     return torch.load(file, map_location="cpu", weights_only=True)
 
 
-def _is_finite(value: Any) -> bool:
-    if isinstance(value, dict):
-        return all(map(_is_finite, value.values()))
-    if isinstance(value, list):
-        return all(map(_is_finite, value))
-    return not isinstance(value, torch.Tensor) or bool(value.isfinite().all())
+def _is_finite(state: dict[str, Any]) -> bool:
+    return all(tensor.isfinite().all() for tensor in tensors_in(state))

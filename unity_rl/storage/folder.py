@@ -59,7 +59,7 @@ class RunFolder:
         self.resumed = resumed
         self.logs = self.path / LOGS
         self.holds_earlier_run = False  # which stays as it is, until ``begin``
-        self.settings_files: Mapping[str, str] = {}  # their text, by path in the run
+        self.settings_files: Mapping[str, str] = {}  # this run's: their text, by path in the run
         self._behavior_folders: dict[str, Path] = {}
         # An earlier run's files, which go at the first save.
         self._replaced: list[Path] | None = None
@@ -96,15 +96,9 @@ class RunFolder:
                 raise InputError(self.explain(error)) from error
             yield
 
-    def begin(
-        self,
-        settings_files: Mapping[str, str],
-        spared: Collection[Path] = (),
-        sources: Collection[Path] = (),
-    ) -> None:
+    def begin(self, spared: Collection[Path] = (), sources: Collection[Path] = ()) -> None:
         """Make the folder this run's. ``spared`` are the user's folders, and ``sources`` the
         checkpoints that the run starts from."""
-        self.settings_files = settings_files
         trained = {path.parent for path in self.path.glob("*/*.pt")} - set(spared)
         if self.resumed:
             earlier, has_weights = [self.path / SUMMARY], False
@@ -113,7 +107,8 @@ class RunFolder:
             if trained:  # a folder with no weights beside these is the user's
                 earlier = [path for path in earlier if not trained.isdisjoint(path.parents)]
             own = {path.parent for path in earlier if ".pt" in path.suffixes}
-            earlier += [*map(model_path, own), *map(self.path.joinpath, (SUMMARY, *settings_files))]
+            earlier += map(model_path, own)
+            earlier += map(self.path.joinpath, (SUMMARY, *self.settings_files))
             has_weights = bool(trained) or any(self.path.glob("*.onnx"))
         earlier = list(filter(os.path.lexists, earlier))
         real_sources = set(map(os.path.realpath, sources))

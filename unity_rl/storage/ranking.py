@@ -10,7 +10,7 @@ from typing import Any, Literal, TypeGuard
 
 from pydantic import BaseModel, ValidationError
 
-from unity_rl.errors import InputError
+from unity_rl.settings.loading import newer_format
 from unity_rl.storage.folder import (
     CHECKPOINT_NAME,
     CHECKPOINT_PATTERN,
@@ -149,10 +149,7 @@ def read_shipped(folder: Path) -> Shipped | None:
     try:
         contents = path.read_bytes()
         if (version := _Version.model_validate_json(contents).format_version) > FORMAT_VERSION:
-            raise InputError(
-                f"{path} has format_version {version}, and this unity-rl reads up to "
-                f"{FORMAT_VERSION}. Upgrade unity-rl."
-            )
+            raise newer_format(str(path), version, FORMAT_VERSION)
         return Shipped.model_validate_json(contents)
     except FileNotFoundError:
         return None
