@@ -38,6 +38,7 @@ from unity_rl.adapters import (
     lockstep,
 )
 from unity_rl.adapters.lockstep import AgentSlots
+from unity_rl.cli.main import COMMANDS
 from unity_rl.errors import WITHOUT_RESUME, with_arguments
 from unity_rl.pools.unity import UnityPool
 
@@ -439,6 +440,20 @@ def test_an_adapter_out_of_restarts_is_not_told_to_resume(make):
     env = make(UnityEnvironment, "--fail exit --at 3", overrides={"max_restarts": 1})
     with pytest.raises(RunError, match=r"raise that setting, then try again\.$"):
         [env.step() for _ in range(20)]
+
+
+def test_the_old_interface_follows_an_override_of_graphics(make):
+    assert (
+        make(UnityEnvironment, "", overrides={"engine.graphics": False})._engine.graphics is False
+    )
+
+
+def test_eval_is_not_told_to_resume(cli, monkeypatch):
+    def fail(_):
+        raise RunError("Fix it, then add --resume.")
+
+    monkeypatch.setitem(COMMANDS, "eval", fail)
+    assert "Fix it, then try again." in cli("eval", "x")[2]
 
 
 def test_what_a_pool_logs_or_refuses_during_a_step_names_arguments(monkeypatch, caplog):

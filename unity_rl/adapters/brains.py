@@ -96,7 +96,7 @@ class UnityEnvironment(PoolAdapter):
                 "UnityEnvironment runs one Unity player. For several, or for a Gymnasium "
                 "environment, use UnityVectorEnv."
             )
-        if settings.kind == "build":
+        if settings.kind == "build" and (no_graphics or settings.engine.graphics is None):
             engine = settings.engine.model_copy(update={"graphics": not no_graphics})
             settings = settings.model_copy(update={"engine": engine})
         channels = SideChannelRouter(side_channels)

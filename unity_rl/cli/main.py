@@ -20,7 +20,7 @@ from typing import Any, NoReturn
 
 import unity_rl
 from unity_rl.cli.arguments import mlagents_overrides, parse_arguments
-from unity_rl.errors import IS_COMMAND_LINE, InputError, StoppedError, UnityRLError
+from unity_rl.errors import IS_COMMAND_LINE, WITHOUT_RESUME, InputError, StoppedError, UnityRLError
 from unity_rl.files import printable
 
 logger = logging.getLogger("unity_rl")
@@ -38,7 +38,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         except (StoppedError, KeyboardInterrupt):
             logger.info("Stopped.")
         except UnityRLError as error:
-            logger.error("%s", error, exc_info=arguments.debug)
+            message = str(error)
+            for advice, instead in WITHOUT_RESUME.items() if arguments.command != "train" else ():
+                message = message.replace(advice, instead)
+            logger.error("%s", message, exc_info=arguments.debug)
             return 2 if isinstance(error, InputError) else 1
     return 0
 
