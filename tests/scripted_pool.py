@@ -26,6 +26,8 @@ class Behavior(NamedTuple):
     length: Callable = lambda agent: 5  # decisions
     reward: Callable = lambda turn: turn.action  # at an episode's end, for its last action
     is_of_group: bool = False
+    team: int = 0
+    arrives: int = 0  # exchanges after each reset
 
 
 class ScriptedPool:
@@ -49,6 +51,8 @@ class ScriptedPool:
     def recv(self):
         now = next(self.clock)
         due = {name: each for name, each in self.scene.items() if now % each.period == 0}
+        due = {name: each for name, each in due.items() if now >= each.arrives}
+        self.teams |= {name: {0: each.team} for name, each in due.items()}
         self.specs |= dict.fromkeys(due, SPEC)
         return {name: self.steps(name, each) for name, each in due.items()}
 

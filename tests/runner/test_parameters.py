@@ -1,16 +1,19 @@
 """Environment parameters, curricula and side channels."""
 
+import itertools
 import struct
 import uuid
 
 import pytest
+import scripted_pool
 from support import logged_scalars, parameters_told
 
 import unity_rl
 from unity_rl import InputError, RunError
 from unity_rl.adapters import Pool
-from unity_rl.runner.curriculum import Curriculum
+from unity_rl.runner.curriculum import Curriculum, RecentStatistic
 from unity_rl.settings.loading import load_settings
+from unity_rl.types import Statistic
 from unity_rl.unity.side_channels import SideChannelRouter, split_frames
 
 # isort: split
@@ -116,6 +119,96 @@ def test_smoothing_keeps_a_quarter_of_the_past_across_a_save():
     assert not curriculum.advance({})  # 0.75
     resumed.load([{}, curriculum.state_dict()])
     assert [bool(resumed.advance({})) for _ in range(2)] == [False, True]  # 0.9375, 0.984
+
+
+def test_a_group_lesson_goes_by_the_groups_returns_alone():
+    criteria = {"measure": "group_reward", "min_lesson_length": 2, "signal_smoothing": False}
+    curriculum = curriculum_of(x=lessons(1, **criteria))
+    for own, of_groups, lesson in [([9, 9], [], 0), ([9], [2], 0), ([9], [0], 0), ([0], [3], 1)]:
+        curriculum.add_returns("Fake", own, of_groups)
+        curriculum.advance({})
+        assert curriculum.lessons == {"x": lesson}
+
+
+@pytest.mark.parametrize(("aggregation", "value"), [("mean", 3), ("sum", 9), ("latest", 6)])
+def test_a_statistic_covers_the_last_episodes_however_often_it_is_reported(aggregation, value):
+    recent = RecentStatistic(window=2)
+    assert recent.value is None
+    for values in ([100], [1, 2], [6]):
+        for each in values:
+            recent.add(Statistic("Wins", each, aggregation))
+        recent.end_episodes(1)
+    assert recent.value == value
+
+
+def wins(*thresholds, **criteria):
+    criteria |= {"measure": "statistic", "statistic": "Wins", "signal_smoothing": False}
+    return curriculum_of(x=lessons(*thresholds, **criteria))
+
+
+def test_what_an_earlier_lessons_episodes_report_ends_no_later_lesson():
+    curriculum = wins(0.5, 0.5)
+    for value, scored, lesson in [(1, 1, 1), (1, 0, 1), (1, 1, 1), (0, 1, 1), (1, 1, 2)]:
+        others = [Statistic("Other", 9, "mean"), Statistic("Wins", float("nan"), "mean")]
+        curriculum.add_statistics([Statistic("Wins", value, "mean"), *others])
+        curriculum.add_returns("Fake", [0] * scored)
+        curriculum.advance({})
+        assert curriculum.lessons == {"x": lesson}
+
+
+def test_a_statistic_needs_no_episode_to_end():
+    curriculum = wins(1, 2)
+    for value, lesson in [(1, 0), (2, 1), (3, 2)]:
+        curriculum.add_statistics([Statistic("Wins", value, "latest")])
+        curriculum.advance({})
+        assert curriculum.lessons == {"x": lesson}
+
+
+def test_after_a_resume_one_lucky_statistic_ends_no_lesson():
+    curriculum, resumed = (wins(0.5, min_lesson_length=3) for _ in range(2))
+    curriculum.add_returns("Fake", [0, 0, 0])
+    resumed.load([curriculum.state_dict()])
+    for lesson in (0, 0, 0, 1):
+        resumed.add_statistics([Statistic("Wins", 1, "mean")])
+        resumed.add_returns("Fake", [0])
+        resumed.advance({})
+        assert resumed.lessons == {"x": lesson}
+
+
+@pytest.mark.parametrize(
+    ("criteria", "cause"),
+    [
+        ({"measure": "statistic", "statistic": "wins"}, "but it has given 'Wins'"),
+        ({"measure": "group_reward"}, "'Fake' are in no group"),
+    ],
+)
+def test_a_measure_that_never_comes_is_warned_of_once(criteria, cause, caplog):
+    curriculum = curriculum_of(x=lessons(1, **criteria))
+    for _ in range(3):
+        curriculum.add_statistics([Statistic("Wins", 9, "mean"), Statistic("Laps", 9, "mean")])
+        curriculum.add_returns("Fake", [9] * 10)
+        assert not curriculum.advance({})
+    assert caplog.text.count(cause) == 1
+
+
+@pytest.mark.parametrize("criteria", [{"measure": "statistic"}, {"statistic": "Wins"}])
+def test_the_measure_and_the_name_of_a_statistic_come_together(criteria):
+    with pytest.raises(InputError, match="set measure to statistic, and also"):
+        curriculum_of(x=lessons(1, **criteria))
+
+
+def test_the_scenes_statistic_ends_a_lesson(scene, monkeypatch):
+    def rounds_so_far(pool):
+        return [Statistic("Rounds", next(rounds), "latest")]
+
+    rounds = itertools.count(1)
+    monkeypatch.setattr(scripted_pool.ScriptedPool, "take_statistics", rounds_so_far)
+    levels = scripted_pool.curriculum(
+        0, 1, 2, measure="statistic", statistic="Rounds", threshold=50
+    )
+    summary = unity_rl.train(scripted_pool.config(environment_parameters=levels, max_steps=280))
+    assert scene.pools[0].parameters == {"level": 1}
+    assert "The statistic 'Rounds' of 'A' was 71" in summary["unmet"][0]
 
 
 def test_a_curriculum_for_an_absent_behaviour_is_warned_of(train_fake, caplog):

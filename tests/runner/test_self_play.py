@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from scripted_pool import STILL, Behavior, curriculum
 from support import logged_scalars, make_steps, read_summary, vector_spec
 
 import unity_rl
@@ -226,25 +227,78 @@ def test_two_behaviours_both_finish_and_each_saves_its_last_rating(caplog):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("player", "settings", "message"),
-    [
-        ("--opponent random", {}, "The scene has 'Nim' on team 0. Give"),
-        (
-            "--asymmetric",
-            {"self_play": None, "per_behavior": {"First": {"self_play": {}}}},
-            "is set for 'First', of which only team 0",
-        ),
-    ],
-)
-def test_one_team_is_refused_before_any_update(player, settings, message, cli):
-    Path("x.yaml").write_text(json.dumps(config(f"{player} --areas 2", **settings)))
-    status, _, errors = cli("train", "x.yaml")
-    assert status == 2
-    assert "self_play needs two teams" in errors
-    assert message in errors
-    assert not any(each["updates"] for each in read_summary(RUN)["behaviors"].values())
-    assert not list(RUN.glob("*/*.pt"))
+def test_a_team_beside_a_behaviour_without_self_play_learns_alone(cli):
+    settings = {"self_play": None, "per_behavior": {"First": {"self_play": {}}}}
+    Path("x.yaml").write_text(json.dumps(config("--asymmetric --areas 8", **settings)))
+    status, output, errors = cli("train", "x.yaml")
+    assert status == 0
+    assert "self_play has met only team 0" in output + errors
+    assert "'First' on team 0, 'Second' on team 1. Give" in output + errors
+    assert all(each["updates"] for each in read_summary(RUN)["behaviors"].values())
+
+
+def scripted(**settings):
+    return config(algorithm=STILL, self_play=TURNS | {"team_change": 100}) | settings
+
+
+def test_one_team_learns_and_is_warned_of_while_it_is_alone(scene, caplog):
+    scene["A"] = Behavior(agents=1)
+    summary = unity_rl.train(scripted(max_steps=510, algorithm=PPO))
+    assert summary["behaviors"]["A"]["updates"]
+    assert summary["behaviors"]["A"]["elo"] == 1200
+    assert "met only team 0" in summary["unmet"][0]
+    assert caplog.text.count("met only team 0") == 2  # early, and at the end
+    assert not turns(caplog)
+
+
+def test_a_team_that_comes_late_after_every_reset_gets_its_turns(scene, caplog, monkeypatch):
+    monkeypatch.setattr("unity_rl.runner.self_play.EXCHANGES_TO_FIND_TEAMS", 20)
+    scene["B"] = Behavior(team=1, arrives=60)
+    summary = unity_rl.train(scripted(max_steps=600))
+    assert turns(caplog)[:3] == [1, 0, 1]
+    assert [each["steps"] for each in summary["behaviors"].values()] == [600, 600]
+    assert caplog.text.count("met only team 0") == 1
+    assert not summary["unmet"]
+
+
+def test_a_resume_without_the_team_whose_turn_it_was_trains_the_other(scene, caplog, monkeypatch):
+    monkeypatch.setattr("unity_rl.runner.self_play.EXCHANGES_TO_FIND_TEAMS", 20)
+    monkeypatch.setattr("unity_rl.runner.episodes.ABSENT_EXCHANGES", 20)
+    scene["B"] = Behavior(team=1)
+    unity_rl.train(scripted(max_steps=60))
+    assert turns(caplog) == [1]
+    del scene["B"]
+    summary = unity_rl.train(scripted(max_steps=400), resume=True)
+    assert turns(caplog) == [1, 0]
+    assert summary["behaviors"]["A"]["steps"] == 400
+
+
+def test_a_team_that_leaves_in_its_turn_gives_the_turn_up(scene, caplog, monkeypatch):
+    monkeypatch.setattr("unity_rl.runner.self_play.EXCHANGES_TO_FIND_TEAMS", 20)
+    monkeypatch.setattr("unity_rl.runner.episodes.ABSENT_EXCHANGES", 20)
+    scene["B"] = Behavior(team=1)
+    monkeypatch.setattr(OpponentPool, "swap", lambda _: turns(caplog) and scene.pop("B", None))
+    summary = unity_rl.train(scripted(max_steps=600))
+    assert turns(caplog) == [1, 0]
+    assert summary["behaviors"]["A"]["steps"] == 600
+
+
+def test_a_lesson_ends_once_the_rating_passes_its_threshold(scene):
+    scene |= {"A": Behavior(reward=lambda _: 1), "B": Behavior(team=1, reward=lambda _: -1)}
+    lessons = curriculum(0, 1, measure="Elo", threshold=1250, min_lesson_length=0)
+    turn = TURNS | {"team_change": 10_000, "play_against_latest_model_ratio": 0}
+    limits = {"max_steps": 1000, "log_interval": 40, "per_behavior": {"B": {"max_steps": 4}}}
+    unity_rl.train(scripted(environment_parameters=lessons, self_play=turn, **limits))
+    scalars = logged_scalars(RUN / "A")
+    ratings, numbers = scalars["Self-play/ELO"], scalars["Environment/Lesson Number/level"]
+    assert set(numbers.values()) == {0, 1}
+    assert all(ratings[step] > 1250 if n else ratings[step] < 1252 for step, n in numbers.items())
+
+
+def test_an_elo_lesson_without_self_play_is_refused():
+    lessons = curriculum(0, 1, measure="elo", threshold=1250)
+    with pytest.raises(InputError, match="'A' has no rating without self_play"):
+        unity_rl.train(config(environment_parameters=lessons, self_play=None))
 
 
 def test_gymnasium_is_refused():

@@ -1,11 +1,15 @@
 """Which lesson each environment parameter is at, and when it moves on."""
 
 import logging
-from collections import defaultdict, deque
+import math
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, Protocol
+
+import numpy as np
 
 from unity_rl.runner.scores import mean_without_outlier, sample_of
+from unity_rl.settings.explaining import nearest
 from unity_rl.settings.parameters import (
     CompletionCriteria,
     Lesson,
@@ -13,11 +17,78 @@ from unity_rl.settings.parameters import (
     Sampler,
     samplers_at,
 )
+from unity_rl.types import Statistic
 
 _WEIGHT_OF_THE_PAST = 0.25
 _EPISODES_BEFORE_WARNING = 20
+_MOST_NAMES = 200  # of the scene's statistics, to look among for a misspelt one
+_MEASURES = {
+    "reward": "mean reward",
+    "group_reward": "mean group reward",
+    "progress": "progress",
+    "elo": "Elo",
+}
 
 logger = logging.getLogger(__name__)
+
+
+class Standing(Protocol):
+    """What a curriculum needs to know of a behaviour's trainer."""
+
+    @property
+    def progress(self) -> float: ...
+
+    @property
+    def elo(self) -> float | None: ...
+
+
+class RecentStatistic:
+    """What the scene reported under one name, during a behaviour's last few episodes.
+
+    A scene may report at every frame or once an episode, so the window counts episodes.
+    """
+
+    def __init__(self, window: int) -> None:
+        self._window = window
+        self._aggregation, self._latest = "mean", 0.0
+        self._parts = deque([np.zeros(3)])  # each is [sum, count, episodes], and the last is open
+        self._total = np.zeros(3)
+        self._has_endings = self._is_of_earlier_lesson = False
+
+    @property
+    def value(self) -> float | None:
+        total, count, _ = self._total.tolist()
+        if not count or self._is_of_earlier_lesson:
+            return None
+        return {"latest": self._latest, "sum": total}.get(self._aggregation, total / count)
+
+    @property
+    def episodes(self) -> int:
+        return int(self._total[2])
+
+    def add(self, reported: Statistic) -> None:
+        _, self._latest, self._aggregation = reported
+        self._add([reported.value, 1, 0])
+
+    def end_episodes(self, count: int) -> None:
+        self._has_endings = True
+        if self._is_of_earlier_lesson:
+            self.clear()
+            self._is_of_earlier_lesson = False
+            return
+        self._add([0, 0, count])
+        self._parts.append(np.zeros(3))
+        while self.episodes - self._parts[0][2] >= self._window:
+            self._total -= self._parts.popleft()
+
+    def clear(self) -> None:
+        """Episodes of the earlier lesson go on reporting, until one of the new lesson is scored."""
+        self._parts, self._total = deque([np.zeros(3)]), np.zeros(3)
+        self._is_of_earlier_lesson = self._has_endings
+
+    def _add(self, amounts: list[float]) -> None:
+        self._parts[-1] += amounts
+        self._total += amounts
 
 
 class Curriculum:
@@ -25,15 +96,22 @@ class Curriculum:
         self.lessons = dict.fromkeys(parameters, 0)
         self._parameters = parameters
         self._smoothed = dict.fromkeys(parameters, 0.0)
+        criteria = [each for parameter in parameters.values() for each in parameter.criteria]
         lengths: dict[str, int] = defaultdict(lambda: 1)
-        for parameter in parameters.values():
-            for each in filter(None, (lesson.completion_criteria for lesson in parameter.lessons)):
-                lengths[each.behavior] = max(lengths[each.behavior], each.min_lesson_length)
-        # The returns since the last change of any lesson.
+        for each in criteria:
+            lengths[each.behavior] = max(lengths[each.behavior], each.min_lesson_length)
+        # These hold what has come since the last change of any lesson.
         self._returns = {name: deque[float](maxlen=length) for name, length in lengths.items()}
-        self._means: dict[str, float] = {}
-        # Of agents whose groups are rewarded: their episodes in this lesson, and best own return.
-        self._in_groups: dict[str, tuple[int, float]] = {}
+        self._group_returns = {name: deque[float](maxlen=each) for name, each in lengths.items()}
+        self._statistics = {
+            (each.behavior, each.statistic): RecentStatistic(lengths[each.behavior])
+            for each in criteria
+            if each.statistic
+        }
+        self._means: dict[tuple[str, str], float] = {}  # by behaviour and measure
+        self._episodes: Counter[str] = Counter()  # in this launch and lesson
+        self._best_returns: dict[str, float] = defaultdict(lambda: -math.inf)
+        self._reported: set[str] = set()  # the names of the scene's statistics
         self._warned: set[tuple[str, int]] = set()
 
     @property
@@ -66,53 +144,70 @@ class Curriculum:
     def may_advance(self, behavior: str, best_score: float) -> bool:
         """Whether some lesson can still end, if this behaviour gets no better."""
         return any(
-            each.measure == "progress" or each.behavior != behavior or best_score > each.threshold
+            each.measure != "reward" or each.behavior != behavior or best_score > each.threshold
             for each in self.pending.values()
         )
 
     def add_returns(
-        self, behavior: str, returns: list[float], of_groups: Iterable[float] = ()
+        self, behavior: str, returns: list[float], of_groups: list[float] | None = None
     ) -> None:
         if behavior not in self._returns or not returns:
             return
-        self._returns[behavior].extend(sample_of(returns, self._returns[behavior].maxlen or 1))
-        self._means[behavior] = mean_without_outlier(self._returns[behavior])
-        if behavior in self._in_groups or any(of_groups):
-            count, best = self._in_groups.get(behavior, (0, max(self._returns[behavior])))
-            self._in_groups[behavior] = count + len(returns), max(best, *returns)
-            self._warn_of_group_rewards(behavior)
+        for measure, recent, new in (
+            ("reward", self._returns[behavior], returns),
+            ("group_reward", self._group_returns[behavior], of_groups),
+        ):
+            if new:
+                recent.extend(sample_of(new, recent.maxlen or 1))
+                self._means[behavior, measure] = mean_without_outlier(recent)
+        for (owner, _), statistic in self._statistics.items():
+            if owner == behavior:
+                statistic.end_episodes(len(returns))
+        self._episodes[behavior] += len(returns)
+        self._best_returns[behavior] = max(self._best_returns[behavior], *returns)
 
-    def advance(self, progress: Mapping[str, float]) -> list[CompletionCriteria]:
-        """Call after each exchange, with each behaviour's share of its steps. Returns those met."""
+    def add_statistics(self, reported: Iterable[Statistic]) -> None:
+        for each in reported if self._statistics else ():
+            if len(self._reported) < _MOST_NAMES:
+                self._reported.add(each.name)
+            for (_, name), statistic in self._statistics.items():
+                if name == each.name and math.isfinite(each.value):
+                    self._reported.add(name)
+                    statistic.add(each)
+
+    def advance(self, trainers: Mapping[str, Standing]) -> list[CompletionCriteria]:
+        """Call after each exchange. Returns the criteria that were met."""
         met = []
         for name, criteria in self.pending.items():
-            if self._is_met(name, criteria, progress):
+            if self._is_met(name, criteria, trainers):
                 met.append(criteria)
                 self.lessons[name] += 1
                 self._announce(name)
+            elif self._episodes[criteria.behavior] >= _EPISODES_BEFORE_WARNING:
+                self._warn_if_out_of_reach(name, criteria)
         if met:
             self.forget_returns()
         return met
 
     def forget_returns(self) -> None:
-        self._means.clear()
-        self._in_groups.clear()
-        for returns in self._returns.values():
-            returns.clear()
+        for each in (
+            *(self._means, self._episodes, self._best_returns),
+            *(*self._returns.values(), *self._group_returns.values(), *self._statistics.values()),
+        ):
+            each.clear()
 
-    def unmet(self, progress: Mapping[str, float]) -> list[str]:
+    def unmet(self, trainers: Mapping[str, Standing]) -> list[str]:
         """For a run that has ended, a sentence on each curriculum that it did not complete."""
         sentences = []
         for name, criteria in self.pending.items():
-            behavior, count = criteria.behavior, len(self._returns[criteria.behavior])
-            if behavior not in progress:
+            behavior, count = criteria.behavior, self._length(criteria)
+            measure = _MEASURES.get(criteria.measure, f"statistic '{criteria.statistic}'")
+            if behavior not in trainers:
                 cause = f"It waits for '{behavior}', which never appeared"
-            elif criteria.measure == "progress":
-                cause = f"The progress of '{behavior}' was {progress[behavior]:.3g}"
-            elif count:
-                cause = f"The mean reward of '{behavior}' was {self._means[behavior]:.4g}"
+            elif (value := self._measure(criteria, trainers)) is not None:
+                cause = f"The {measure} of '{behavior}' was {value:.4g}"
             else:
-                cause = f"'{behavior}' has no reward yet in this lesson"
+                cause = f"'{behavior}' has no {measure.removeprefix('mean ')} yet in this lesson"
             cause += f", and the threshold is {criteria.threshold:g}"
             if count < criteria.min_lesson_length:
                 cause += (
@@ -141,39 +236,66 @@ class Curriculum:
         if self.state_dict()["values"] == state.get("values"):
             for behavior, returns in state["returns"].items():
                 self.add_returns(behavior, returns)
+        self._episodes.clear()
+        for statistic in self._statistics.values():  # a checkpoint holds only agents' own returns
+            statistic.clear()
+
+    def _measure(
+        self, criteria: CompletionCriteria, trainers: Mapping[str, Standing]
+    ) -> float | None:
+        behavior = criteria.behavior
+        if criteria.statistic:
+            return self._statistics[behavior, criteria.statistic].value
+        if behavior in trainers and criteria.measure == "progress":
+            return trainers[behavior].progress
+        if behavior in trainers and criteria.measure == "elo":
+            return trainers[behavior].elo
+        return self._means.get((behavior, criteria.measure))
+
+    def _length(self, criteria: CompletionCriteria) -> int:
+        """The episodes that count toward ``min_lesson_length``."""
+        if criteria.statistic:
+            return self._statistics[criteria.behavior, criteria.statistic].episodes
+        recent = self._group_returns if criteria.measure == "group_reward" else self._returns
+        return len(recent[criteria.behavior])
 
     def _is_met(
-        self, name: str, criteria: CompletionCriteria, progress: Mapping[str, float]
+        self, name: str, criteria: CompletionCriteria, trainers: Mapping[str, Standing]
     ) -> bool:
-        behavior = criteria.behavior
-        if len(self._returns[behavior]) < criteria.min_lesson_length:
+        measure = self._measure(criteria, trainers)
+        if measure is None or self._length(criteria) < criteria.min_lesson_length:
             return False
-        if criteria.measure == "progress":
-            return progress.get(behavior, 0) > criteria.threshold
-        if (measure := self._means.get(behavior)) is None:
-            return False
-        if criteria.signal_smoothing:
+        if criteria.signal_smoothing and criteria.measure not in ("progress", "elo"):
             self._smoothed[name] = measure + _WEIGHT_OF_THE_PAST * (self._smoothed[name] - measure)
             # What lingers of an earlier lesson, or of the 0 that it starts at, must end none.
             measure = min(measure, self._smoothed[name])
         return measure > criteria.threshold
 
-    def _warn_of_group_rewards(self, behavior: str) -> None:
-        count, best = self._in_groups[behavior]
-        if count < _EPISODES_BEFORE_WARNING:
+    def _warn_if_out_of_reach(self, name: str, criteria: CompletionCriteria) -> None:
+        if (name, self.lessons[name]) in self._warned:
             return
-        for name, criteria in self.pending.items():
-            is_watched = criteria.behavior == behavior and criteria.measure == "reward"
-            is_out_of_reach = best <= min(criteria.threshold, 0)
-            if is_watched and is_out_of_reach and (name, self.lessons[name]) not in self._warned:
-                self._warned.add((name, self.lessons[name]))
-                logger.warning(
-                    "'%s' can never advance past %s if the agents of '%s' get only group reward, "
-                    "as they have so far. The measure 'reward' counts their own rewards alone, "
-                    "which were at most %g, and its threshold is %g. Reward the agents with "
-                    "AddReward too, or set the measure to progress.",
-                    *(name, self._title(name), behavior, best, criteria.threshold),
-                )
+        behavior, best = criteria.behavior, self._best_returns[criteria.behavior]
+        of_groups, is_unrewarded = self._group_returns[behavior], best <= min(criteria.threshold, 0)
+        if criteria.measure == "reward" and is_unrewarded and any(of_groups):
+            cause = (
+                f"the agents of '{behavior}' get only group reward, as they have so far. The "
+                f"measure 'reward' counts their own rewards alone, which were at most {best:g}, "
+                f"and its threshold is {criteria.threshold:g}. Set the measure to group_reward, "
+                "or reward the agents with AddReward too"
+            )
+        elif criteria.measure == "group_reward" and not of_groups:
+            cause = (
+                f"the agents of '{behavior}' are in no group, as they have been so far. Register "
+                "them with a SimpleMultiAgentGroup, or set the measure to reward"
+            )
+        elif criteria.statistic and criteria.statistic not in self._reported:
+            cause = f"the scene gives StatsRecorder no '{criteria.statistic}'. It has given none"
+            if self._reported:
+                cause += f", but it has given '{nearest(criteria.statistic, self._reported)[:200]}'"
+        else:
+            return
+        self._warned.add((name, self.lessons[name]))
+        logger.warning("'%s' can never advance past %s if %s.", name, self._title(name), cause)
 
     def _title(self, name: str) -> str:
         return lesson_title(self._parameters[name], self.lessons[name])

@@ -138,12 +138,13 @@ class Runner:
             if not is_starting:
                 stopwatch.add(collector.seconds)
             if reported := collector.take_statistics():
+                self._curriculum.add_statistics(reported)
                 for trainer in trainers.values():
                     if not trainer.finished:
                         trainer.metrics.add_statistics(reported)
             presence.note(collected, exchange)
             if self._self_play:
-                collected = self._self_play.record_games(collected, exchange)
+                collected = self._self_play.record_games(collected, collector.exchanges)
             with stopwatch.timing("learning"):
                 for name, experience in collected.items():
                     trainers[name].learn(experience)
@@ -181,8 +182,7 @@ class Runner:
 
     def _follow_curriculum(self) -> None:
         learning = [each for each in self._trainers.values() if each.progress < 1]
-        progress = {name: trainer.progress for name, trainer in self._trainers.items()}
-        if learning and (met := self._curriculum.advance(progress)):
+        if learning and (met := self._curriculum.advance(self._trainers)):
             needs_reset = self._pool.set_parameters(self._curriculum.samplers)
             self._collector.note_new_lesson()
             for trainer in learning:
@@ -205,7 +205,8 @@ class Runner:
                     f"{trainer.settings.max_steps:,} steps, so the run ended without it."
                 )
             self._unmet += trainer.unmet_targets()
-        self._unmet += self._curriculum.unmet({n: e.progress for n, e in self._trainers.items()})
+        self._unmet += self._curriculum.unmet(self._trainers)
+        self._unmet += self._self_play.unmet() if self._self_play else []
         for sentence in self._unmet:
             logger.warning("%s", sentence)
 

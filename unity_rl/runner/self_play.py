@@ -2,7 +2,7 @@
 
 import logging
 import statistics
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -10,7 +10,6 @@ from typing import Any, Protocol
 import numpy as np
 from torch import Tensor
 
-from unity_rl.errors import InputError
 from unity_rl.models.policy import Policy
 from unity_rl.pools.base import Workers
 from unity_rl.rollout.collector import Controller, Experience, TeamSplitter, behavior_of
@@ -129,8 +128,11 @@ class SelfPlay:
 
     def __post_init__(self) -> None:
         self._turns = 0
-        self._has_teams = self._has_postponed = False
+        self._has_postponed = False
         self._exchange = self._turn_began = 0.0
+        self._next_warning: float = EXCHANGES_TO_FIND_TEAMS
+        self._last_heard: dict[int, float] = defaultdict(float)  # by team
+        self._longest_silence: dict[int, float] = defaultdict(float)
         self._games: Counter[str] = Counter()  # that each behaviour has finished in this turn
         self._agents: dict[str, int] = {}
 
@@ -143,16 +145,13 @@ class SelfPlay:
     def record_games(
         self, collected: Mapping[str, Experience], exchange: float
     ) -> dict[str, Experience]:
-        """Returns what is to be learned from: nothing of the opponents, and nothing at all while
-        the run may yet be refused for having none."""
+        """Returns what is to be learned from, which is nothing of the opponents."""
         pools, self._exchange = self._opponent_pools(), exchange
-        self._has_teams = self._has_teams or len(self.splitter.teams) > 1
-        if not self._has_teams:
-            if pools and exchange > EXCHANGES_TO_FIND_TEAMS:
-                raise self._one_team(pools)
-            return {} if pools else dict(collected)
+        self._warn_while_alone()
         for side, experience in collected.items():
             name = behavior_of(side)
+            if name in pools:
+                self._note_teams(name, are_opponents=side != name)
             if side != name:
                 pools[name].count_opponent_steps(experience.steps)
             elif name in pools and not self.trainers[name].finished:
@@ -165,15 +164,16 @@ class SelfPlay:
     def change_team_if_due(self) -> bool:
         """If it returns true, the players must be reset: no episode may span two turns."""
         pools, splitter = self._opponent_pools(), self.splitter
-        if not self._has_teams:
-            return False
+        current = splitter.learning_team or 0
         unfinished = [name for name in pools if not self.trainers[name].finished]
         learning = {name: pools[name] for name in unfinished if not splitter.is_opponent_only(name)}
+        if self._has_left(current):
+            learning = {}
         is_due = (each.steps_in_turn >= each.settings.steps_per_turn for each in learning.values())
         if learning and not any(is_due):
             return False
-        current = splitter.learning_team or 0
-        waiting = {team for name in unfinished for team in splitter.teams_of(name)} - {current}
+        teams = {team for name in unfinished for team in splitter.teams_of(name)} - {current}
+        waiting = [team for team in teams if not self._has_left(team)]
         if not waiting or self._would_cut_every_game(learning):
             return False
         team = splitter.chosen_team = min(waiting, key=lambda team: (team < current, team))
@@ -185,6 +185,27 @@ class SelfPlay:
             pool.swap()
         logger.info("Self-play: team %d learns now.", team)
         return True
+
+    def unmet(self) -> list[str]:
+        """For a run that has ended, a sentence if there never was an opponent."""
+        return [self._describe_one_team()] if len(self.splitter.teams) == 1 else []
+
+    def _note_teams(self, name: str, are_opponents: bool) -> None:
+        for team in self.splitter.teams_of(name):
+            if are_opponents == (team != self.splitter.learning_team):
+                silence = self._exchange - self._last_heard[team]
+                self._longest_silence[team] = max(self._longest_silence[team], silence)
+                self._last_heard[team] = self._exchange
+
+    def _has_left(self, team: int) -> bool:
+        """Such a team gets no turn, and gives up the one that it has."""
+        patience = max(EXCHANGES_TO_FIND_TEAMS, 4 * self._longest_silence[team])
+        return self._exchange - self._last_heard[team] > patience
+
+    def _warn_while_alone(self) -> None:
+        if self._exchange >= self._next_warning and len(self.splitter.teams) == 1:
+            self._next_warning = 10 * self._exchange
+            logger.warning("%s", self._describe_one_team())
 
     def _opponent_pools(self) -> dict[str, OpponentPool]:
         return {name: each.opponents for name, each in self.trainers.items() if each.opponents}
@@ -227,14 +248,14 @@ class SelfPlay:
             for opponent in opponents:
                 opponent.change_opponent_elo(-change / len(opponents))
 
-    def _one_team(self, names: Iterable[str]) -> InputError:
+    def _describe_one_team(self) -> str:
         found = ", ".join(
             f"'{name}' on team {' and '.join(map(str, sorted(self.splitter.teams_of(name))))}"
             for name in self.workers.specs
         )
-        return InputError(
-            f"self_play needs two teams, and is set for {', '.join(map(repr, names))}, of which "
-            f"only team {self.splitter.learning_team} has appeared. The scene has {found}. Give "
-            "the opponents another Team Id in their Behavior Parameters, and self_play if they "
-            "are another behaviour; or remove self_play."
+        return (
+            f"self_play has met only team {self.splitter.teams[0]}, which learns without playing "
+            f"its earlier policies, so its Elo does not move. The scene has {found}. Give the "
+            "opponents another Team Id in their Behavior Parameters, and self_play if they are "
+            "another behaviour; or remove self_play."
         )

@@ -89,10 +89,16 @@ class CompletionCriteria(Section):
             hint=lambda s: f"The config lists {', '.join(map(repr, s.run.per_behavior))}",
         ),
     )
-    measure: Literal["reward", "progress"] = setting(
+    measure: Literal["reward", "progress", "group_reward", "elo", "statistic"] = setting(
         "reward",
-        "`reward` is the mean of the agents' own recent returns, without their groups'. `progress` "
-        "is the behaviour's steps as a share of `max_steps`.",
+        "`reward` is the mean of the agents' own recent returns, and `group_reward` that of their "
+        "groups'. `progress` is the behaviour's steps as a share of `max_steps`. `elo` is its "
+        "rating in self-play. `statistic` is a number that your scene reports.",
+    )
+    statistic: Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)] | None = setting(
+        None,
+        "For the measure `statistic`: the name under which the scene gives that number to "
+        "`StatsRecorder`.",
     )
     threshold: float = setting(0.0, "The lesson ends once the measure exceeds this.")
     min_lesson_length: Count = setting(
@@ -103,8 +109,8 @@ class CompletionCriteria(Section):
     )
     signal_smoothing: bool = setting(
         True,
-        "Smooth the `reward` measure, by keeping a quarter of its previous value at each round of "
-        "decisions. The plain mean must pass too.",
+        "Smooth a reward or a statistic, by keeping a quarter of its previous value at each round "
+        "of decisions. The plain value must pass too.",
     )
     require_reset: bool = setting(
         False,
@@ -116,6 +122,15 @@ class CompletionCriteria(Section):
     def _progress_is_a_fraction(self) -> Self:
         if self.measure == "progress" and not 0 <= self.threshold <= 1:
             raise ValueError("progress is a share of max_steps: use a threshold from 0 to 1")
+        return self
+
+    @model_validator(mode="after")
+    def _a_statistic_has_a_name(self) -> Self:
+        if (self.measure == "statistic") != (self.statistic is not None):
+            raise ValueError(
+                "to go by a number that the scene gives to StatsRecorder, set measure to "
+                "statistic, and also set statistic to that number's name"
+            )
         return self
 
 
@@ -143,6 +158,10 @@ class Parameter(Sampler):
     @property
     def lessons(self) -> tuple[Lesson, ...]:
         return self.curriculum or (Lesson(value=self),)
+
+    @property
+    def criteria(self) -> list[CompletionCriteria]:
+        return [each.completion_criteria for each in self.lessons if each.completion_criteria]
 
     @model_validator(mode="after")
     def _every_lesson_can_be_reached(self) -> Self:

@@ -536,6 +536,17 @@ class RunSettings(BehaviorSettings, EnvSettings):
         return self
 
     @model_validator(mode="after")
+    def _elo_lessons_have_self_play(self) -> Self:
+        for name, parameter in self.environment_parameters.items():
+            for each in parameter.criteria:
+                if each.measure == "elo" and not self.plays_itself(each.behavior):
+                    raise ValueError(
+                        f"a lesson of '{name}' has the measure elo, and '{each.behavior}' has no "
+                        "rating without self_play: add self_play, or choose another measure"
+                    )
+        return self
+
+    @model_validator(mode="after")
     def _evaluation_can_have_a_player(self) -> Self:
         evaluates = any(each.evaluation.interval for each in self.every_behavior)
         if evaluates and self.kind in ("build", "standin"):
