@@ -190,11 +190,12 @@ class Curriculum:
         return met
 
     def forget_returns(self) -> None:
-        for each in (
-            *(self._means, self._episodes, self._best_returns),
-            *(*self._returns.values(), *self._group_returns.values(), *self._statistics.values()),
-        ):
-            each.clear()
+        for by_behavior in (self._means, self._episodes, self._best_returns):
+            by_behavior.clear()
+        for returns in (*self._returns.values(), *self._group_returns.values()):
+            returns.clear()
+        for statistic in self._statistics.values():
+            statistic.clear()
 
     def unmet(self, trainers: Mapping[str, Standing]) -> list[str]:
         """For a run that has ended, a sentence on each curriculum that it did not complete."""
