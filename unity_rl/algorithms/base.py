@@ -4,7 +4,6 @@ No learning rule lives here. Each algorithm's file holds all of its own.
 """
 
 import dataclasses
-import functools
 import json
 import logging
 from abc import ABC, abstractmethod
@@ -26,6 +25,7 @@ from unity_rl.models.policy import Policy
 from unity_rl.rewards.mixing import RewardSignals, reward_tag
 from unity_rl.rewards.scaling import RewardHistory, RewardScaler
 from unity_rl.rewards.signals import Batch
+from unity_rl.rewards.streams import reward_streams
 from unity_rl.rollout.collector import Controller
 from unity_rl.rollout.demonstrations import Recordings
 from unity_rl.rollout.transitions import Transitions
@@ -107,6 +107,7 @@ class Algorithm(ABC):
         self.policy = self.make_policy(context.spec, settings).to(context.device)
         self.fast_step = FastStep(context.tape)
         self.policy.fast_step = FastStep(context.tape)
+        self.streams = reward_streams(settings)
         self.reward_scaler = RewardScaler(settings)
         self.reward_history = RewardHistory()
         self.averages = Averages()
@@ -245,8 +246,8 @@ class Algorithm(ABC):
     def metrics(self) -> dict[str, float]:
         """Means since the last call, by TensorBoard tag."""
         metrics = self.averages.take()
-        if VALUE_TAG in metrics:
-            metrics[VALUE_TAG] /= self.reward_scaler.scale
+        for tag in metrics.keys() & (stream.tag("Value") for stream in self.streams):
+            metrics[tag] /= self.reward_scaler.scale
         if self.context.mlagents_logs:
             metrics |= self._in_mlagents_units(metrics)
         if optimizer := self.optimizers.get("actor_optimizer") or self.optimizers.get("optimizer"):
@@ -323,12 +324,17 @@ class Algorithm(ABC):
             self._warn_of_outlier(f"observation {index} ('{name}') is {value:g} at index {column}")
 
     def signal_rewards(self, batch: Batch) -> np.ndarray:
-        """[batch], the sum of the reward signals. The mean size of each is logged."""
+        """[batch], the sum of the reward signals."""
+        return self.stream_rewards(batch).sum(axis=0)
+
+    def stream_rewards(self, batch: Batch) -> np.ndarray:
+        """[streams, batch], what the reward signals give to each, before ``scale``."""
         assert self.signals is not None
         rewards = self.signals.compute_rewards(batch)
         sizes = {reward_tag(name): np.abs(each).mean() for name, each in rewards.items()}
         self.averages.add({tag: torch.tensor(size) for tag, size in sizes.items()})
-        return functools.reduce(np.add, rewards.values())
+        own = [rewards.pop(stream.name) for stream in self.streams[1:]]
+        return np.stack([sum(rewards.values(), np.zeros(len(batch.forbidden), np.float32)), *own])
 
     def run_cloning(self, updates: int) -> None:
         if self.cloning and (metrics := self.cloning.run(updates, self.transitions)):

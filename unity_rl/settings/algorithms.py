@@ -271,6 +271,12 @@ class SignalSettings(Section):
         "but keep it too small to drown those rewards.",
         usual="0.001 to 0.1",
     )
+    gamma: Fraction | Literal["shared"] = setting(
+        0.99,
+        "The discount of the signal's rewards, which the critic estimates apart from the scene's. "
+        "With `shared`, they are added to the scene's rewards, and have the algorithm's `gamma`.",
+        usual="0.8 to 0.995",
+    )
     hidden_sizes: Annotated[Layers, Field(min_length=1)] = setting(
         (64, 64),
         "The width of each layer of the signal's networks. They read sensors as the policy does, "

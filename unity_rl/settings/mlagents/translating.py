@@ -319,9 +319,8 @@ def _optional_parts(reader: Reader, behavior: schema.Behavior, place: KeyPath) -
     learned = signals.learned
     # A file that lists only other signals has no reward from the scene.
     has_extrinsic = not learned or "extrinsic" in signals.model_fields_set
-    gamma = signals.extrinsic.gamma if has_extrinsic else next(iter(learned.values())).gamma
     return {
-        "gamma": gamma,
+        "gamma": signals.extrinsic.gamma,
         "reward_scale": signals.extrinsic.strength * has_extrinsic,
         "memory": memory
         and {"size": memory.memory_size, "sequence_length": memory.sequence_length},
@@ -329,20 +328,14 @@ def _optional_parts(reader: Reader, behavior: schema.Behavior, place: KeyPath) -
         and _cloning(behavior.behavioral_cloning, behavior.trainer_type),
         **dict.fromkeys(("curiosity", "rnd", "gail")),
         **{
-            name: _signal(reader, each, gamma, (*place, "reward_signals", name))
+            name: _signal(reader, each, (*place, "reward_signals", name))
             for name, each in learned.items()
         },
     }
 
 
-def _signal(
-    reader: Reader, given: schema.Curiosity, gamma: float, place: KeyPath
-) -> dict[str, Any]:
+def _signal(reader: Reader, given: schema.Curiosity, place: KeyPath) -> dict[str, Any]:
     network = given.network_settings
-    if "gamma" in given.model_fields_set and given.gamma != gamma:
-        reader.warn(
-            (*place, "gamma"), f"'gamma' has no effect: all rewards share one discount, {gamma}."
-        )
     for key, value in network:
         if key not in _SIGNAL_NETWORK_KEYS and value != getattr(schema.Network(), key):
             reader.warn(
@@ -359,6 +352,7 @@ def _signal(
         units = given.encoding_size
     signal: dict[str, Any] = {
         "strength": given.strength,
+        "gamma": given.gamma,
         "hidden_sizes": [units] * max(network.num_layers, 1),
         "learning_rate": given.learning_rate,
     }
