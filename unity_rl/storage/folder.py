@@ -20,6 +20,7 @@ import filelock
 
 from unity_rl.errors import InputError
 from unity_rl.files import refuse_wrong_file, user_path
+from unity_rl.storage import mlagents
 
 CONFIGURATION = "configuration.yaml"
 SUMMARY = "summary.json"
@@ -64,6 +65,7 @@ class RunFolder:
         # An earlier run's files, which go at the first save.
         self._replaced: list[Path] | None = None
         self._sources: Collection[Path] = ()
+        self._copied: list[Path] = []  # files of mlagents-learn, of which there are copies
         self._locks = contextlib.ExitStack()
         self._lock_file: os.stat_result | None = None
         self._mutex = threading.Lock()  # each behaviour saves on a thread of its own
@@ -86,6 +88,7 @@ class RunFolder:
                         "choose another --run-id, or add --force to overwrite that run."
                     )
                 self._check_writable(self.path, self.logs, self.path / EVALUATION_LOGS)
+                self._copied = mlagents.keep_copies(self.path, is_replaced=not self.resumed)
                 if not self.resumed:
                     self._remove(_LOG_FILE)
             except filelock.Timeout as error:
@@ -109,8 +112,9 @@ class RunFolder:
             own = {path.parent for path in earlier if ".pt" in path.suffixes}
             earlier += map(model_path, own)
             earlier += map(self.path.joinpath, (SUMMARY, *self.settings_files))
+            earlier += self._copied
             has_weights = bool(trained) or any(self.path.glob("*.onnx"))
-        earlier = list(filter(os.path.lexists, earlier))
+        earlier = list(filter(os.path.lexists, dict.fromkeys(earlier)))
         real_sources = set(map(os.path.realpath, sources))
         self._sources = [path for path in earlier if os.path.realpath(path) in real_sources]
         self._refuse_irremovable(earlier)
@@ -311,7 +315,7 @@ class RunFolder:
 
 
 def holds_checkpoints(run: Path) -> bool:
-    return any(run.glob(f"*/{CHECKPOINT_PATTERN}"))
+    return any(run.glob(f"*/{CHECKPOINT_PATTERN}")) or bool(mlagents.trained_folders(run))
 
 
 def is_run(folder: Path) -> bool:
