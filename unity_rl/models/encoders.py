@@ -16,12 +16,13 @@ from unity_rl.settings.algorithms import LearningSettings
 from unity_rl.tape import FastStep, Inputs, Result, map_tensors
 from unity_rl.types import Sensor, Spec
 
-# Convolutions as (channels, kernel, stride, padding), then the width of the dense layer.
-_NATURE = ([(32, 8, 4, 0), (64, 4, 2, 0), (64, 3, 1, 0)], 512)  # Mnih et al., 2015
-_SMALL = ([(16, 8, 4, 0), (32, 4, 2, 0)], 128)
-_SMALL_FOR_GRIDS = ([(16, 3, 1, 1), (32, 3, 2, 1)], 128)
-_MATCH3 = ([(35, 3, 1, 0), (144, 3, 1, 0)], 128)
-_STACKS = {"nature": _NATURE, "match3": _MATCH3, "fully_connected": ([], 128), "resnet": ([], 128)}
+# Convolutions as (channels, kernel, stride, padding).
+_STACKS = {
+    "nature": [(32, 8, 4, 0), (64, 4, 2, 0), (64, 3, 1, 0)],  # Mnih et al., 2015
+    "small": [(16, 8, 4, 0), (32, 4, 2, 0)],
+    "small_for_grids": [(16, 3, 1, 1), (32, 3, 2, 1)],
+    "match3": [(35, 3, 1, 0), (144, 3, 1, 0)],
+}
 _RESNET_CHANNELS = (16, 32, 32)  # Espeholt et al., 2018
 _SMALLEST_SIDES = {"nature": 36, "resnet": 15, "match3": 5}
 _SMALLEST_SIDE_FOR_STRIDES = 32
@@ -30,39 +31,52 @@ _LARGEST_PIXEL = 1e9  # the last layer's norm bounds what a stray value does, un
 
 
 class Residual(nn.Sequential):
-    def __init__(self, channels: int) -> None:
+    def __init__(self, channels: int, activation: Callable[[], nn.Module]) -> None:
         first, second = (nn.Conv2d(channels, channels, 3, padding=1) for _ in range(2))
-        super().__init__(nn.ReLU(), first, nn.ReLU(), second)
+        super().__init__(activation(), first, activation(), second)
 
     def forward(self, values: Tensor) -> Tensor:
         return values + super().forward(values)
 
 
+def convolutions(
+    sensor: Sensor, kind: str, activation: Callable[..., nn.Module]
+) -> tuple[list[nn.Module], int]:
+    """The layers of a visual encoder before its dense one, and how many values they give."""
+    channels, *sides = sensor.shape
+    layers: list[nn.Module] = []
+    if kind == "resnet":
+        for outputs in _RESNET_CHANNELS:
+            layers += [nn.Conv2d(channels, outputs, 3, padding=1), nn.MaxPool2d(3, 2)]
+            layers += [Residual(outputs, activation), Residual(outputs, activation)]
+            channels, sides = outputs, [(side - 3) // 2 + 1 for side in sides]
+        layers.append(activation())
+    for outputs, kernel, stride, padding in _STACKS.get(kind, ()):
+        layers += [nn.Conv2d(channels, outputs, kernel, stride, padding), activation(inplace=True)]
+        channels = outputs
+        sides = [(side + 2 * padding - kernel) // stride + 1 for side in sides]
+    return layers, channels * sides[0] * sides[1]
+
+
 class ImageEncoder(nn.Module):
-    def __init__(self, sensor: Sensor, kind: str) -> None:
+    def __init__(self, sensor: Sensor, kind: str, size: int | None = None) -> None:
         super().__init__()
-        channels, *sides = sensor.shape
+        sides = sensor.shape[1:]
         if min(sides) < _SMALLEST_SIDES.get(kind, 1):
             raise InputError(
                 f"Sensor '{sensor.name}' is {sides[1]} wide and {sides[0]} high, but the visual "
                 f"encoder '{kind}' needs {_SMALLEST_SIDES[kind]} or more each way. Make the sensor "
                 "larger, or set algorithm.visual_encoder to small."
             )
-        small = _SMALL if min(sides) >= _SMALLEST_SIDE_FOR_STRIDES else _SMALL_FOR_GRIDS
-        convolutions, self.size = _STACKS.get(kind, small)
-        layers: list[nn.Module] = []
-        if kind == "resnet":
-            for outputs in _RESNET_CHANNELS:
-                layers += [nn.Conv2d(channels, outputs, 3, padding=1), nn.MaxPool2d(3, 2)]
-                layers += [Residual(outputs), Residual(outputs)]
-                channels, sides = outputs, [(side - 3) // 2 + 1 for side in sides]
-            layers.append(nn.ReLU())
-        for outputs, kernel, stride, padding in convolutions:
-            layers += [nn.Conv2d(channels, outputs, kernel, stride, padding), nn.ReLU(inplace=True)]
-            channels = outputs
-            sides = [(side + 2 * padding - kernel) // stride + 1 for side in sides]
+        self.size = size or (512 if kind == "nature" else 128)
+        self._build(sensor, kind)
+
+    def _build(self, sensor: Sensor, kind: str) -> None:
+        if kind == "small" and min(sensor.shape[1:]) < _SMALLEST_SIDE_FOR_STRIDES:
+            kind = "small_for_grids"
+        layers, flat = convolutions(sensor, kind, nn.ReLU)
         # The norm gives the features the unit scale of the normalised vectors beside them.
-        dense = nn.Linear(channels * sides[0] * sides[1], self.size)
+        dense = nn.Linear(flat, self.size)
         norm = nn.LayerNorm(self.size, elementwise_affine=False)
         self.layers = nn.Sequential(*layers, nn.Flatten(), dense, norm)
         for layer in self.layers:
@@ -84,12 +98,15 @@ class Encoder(nn.Module):
 
     def __init__(self, spec: Spec, settings: LearningSettings) -> None:
         super().__init__()
-        sensors, normalize = spec.sensors, settings.normalize_observations
-        attends = settings.entity_encoder == "attention"
+        sensors, attends = spec.sensors, settings.entity_encoder == "attention"
         self.images = [index for index, sensor in enumerate(sensors) if sensor.is_image]
         self.lists = [i for i, each in enumerate(sensors) if attends and each.role == "entities"]
         self.vectors = [i for i in range(len(sensors)) if i not in self.images + self.lists]
         self._slots = [sensors[index].shape[0] for index in self.lists]
+        self._build(spec, settings)
+
+    def _build(self, spec: Spec, settings: LearningSettings) -> None:
+        sensors, normalize = spec.sensors, settings.normalize_observations
         sizes = [sensors[index].size for index in self.vectors]
         self.normalizer = ObservationNormalizer(sum(sizes), normalize)
         encoders = [ImageEncoder(sensors[index], settings.visual_encoder) for index in self.images]
@@ -119,11 +136,11 @@ class Encoder(nn.Module):
                 parts.append(encoder(observations[index]))
         if self.entities is not None:
             lists = [observations[index] for index in self.lists]
-            parts.append(self.entities(lists, _joined(parts) if parts else None))
-        features = _joined(parts)
+            parts.append(self.entities(lists, joined(parts) if parts else None))
+        features = joined(parts)
         if self.hyper is None:
             return features
-        goals = _joined([features[:, columns] for columns in self.goal_columns])
+        goals = joined([features[:, columns] for columns in self.goal_columns])
         return torch.cat([features, self.hyper(features, goals)], dim=1)
 
     def update_normalizers(self, observations: Sequence[np.ndarray]) -> dict[int, Outlier]:
@@ -175,5 +192,5 @@ def _observations_in(batch: Any) -> list[list[Tensor]]:
     return [batch] if isinstance(batch, list) and batch else []
 
 
-def _joined(parts: list[Tensor]) -> Tensor:
+def joined(parts: list[Tensor]) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)

@@ -99,25 +99,26 @@ class _StackedLinear(nn.Module):
         return torch.baddbmm(self.bias, values, self.weight)
 
 
-class Memory(nn.Module):
-    """An LSTM. A state is [output, cell], each half of ``size``, as in Unity's own models."""
+class Recurrence(nn.Module):
+    """An LSTM's steps. A state is [output, cell], each half of ``size``, as in Unity's own models.
 
-    def __init__(self, inputs: int, size: int) -> None:
+    The gates are in ONNX's order: input, output, forget, and then the new content.
+    """
+
+    from_input: nn.Linear
+    from_output: nn.Linear
+
+    def __init__(self, size: int) -> None:
         super().__init__()
         self.size, self.width = size, size // 2
-        self.embedding = nn.Linear(inputs, self.width)
-        # The gates are in ONNX's order: input, output, forget, and then the new content.
-        self.from_input = nn.Linear(self.width, 4 * self.width)
-        self.from_output = nn.Linear(self.width, 4 * self.width, bias=False)
-        nn.init.orthogonal_(self.from_output.weight)
-        with torch.no_grad():
-            # Cells start with spans of 2 to 64 steps (Tallec and Ollivier, arXiv:1804.11188).
-            self.from_input.bias.zero_()
-            self.from_input.bias.chunk(4)[2].copy_(torch.linspace(1, 63, self.width).log())
+
+    def _gates(self, features: Tensor) -> Tensor:
+        """The part of each gate that does not depend on the state."""
+        raise NotImplementedError
 
     def forward(self, features: Tensor, states: Tensor, windows: Windows | None = None) -> Tensor:
         """Each row's state after its step. Within a window, only a run's first state is read."""
-        gates = self.from_input(functional.silu(self.embedding(features)))
+        gates = self._gates(features)
         if windows is None:
             return torch.cat(self._step(gates, *states.chunk(2, dim=1)), dim=1)
 
@@ -147,6 +148,22 @@ class Memory(nn.Module):
         return output_gate * cell.tanh(), cell
 
 
+class Memory(Recurrence):
+    def __init__(self, inputs: int, size: int) -> None:
+        super().__init__(size)
+        self.embedding = nn.Linear(inputs, self.width)
+        self.from_input = nn.Linear(self.width, 4 * self.width)
+        self.from_output = nn.Linear(self.width, 4 * self.width, bias=False)
+        nn.init.orthogonal_(self.from_output.weight)
+        with torch.no_grad():
+            # Cells start with spans of 2 to 64 steps (Tallec and Ollivier, arXiv:1804.11188).
+            self.from_input.bias.zero_()
+            self.from_input.bias.chunk(4)[2].copy_(torch.linspace(1, 63, self.width).log())
+
+    def _gates(self, features: Tensor) -> Tensor:
+        return self.from_input(functional.silu(self.embedding(features)))
+
+
 class HyperLayer(nn.Module):
     """A dense layer whose weights the goal makes: W(g) = Σ_k z_k(g) W_k."""
 
@@ -171,7 +188,7 @@ class SetAttention(nn.Module):
 
     def __init__(self, size: int) -> None:
         super().__init__()
-        self.size = size
+        self.size, self.scale = size, (size // ATTENTION_HEADS) ** -0.5
         self.queries_keys_values = nn.Linear(size, 3 * size)
         self.output = nn.Linear(size, size)
 
@@ -183,10 +200,9 @@ class SetAttention(nn.Module):
         queries, keys, values = parts.permute(2, 0, 3, 1, 4).unbind()  # [batch, heads, members, ·]
         penalties = (ABSENT_SCORE * (1 - present))[:, None, None]
         if count > _MOST_SLOTS_TOGETHER:  # this kernel never holds the scores of all pairs
-            mixed = functional.scaled_dot_product_attention(queries, keys, values, penalties)
+            mixed = functional.scaled_dot_product_attention(queries, keys, values, penalties, scale=self.scale)
         else:
-            scale = (size // ATTENTION_HEADS) ** -0.5
-            scores = torch.add(penalties, queries @ keys.mT, alpha=scale)
+            scores = torch.add(penalties, queries @ keys.mT, alpha=self.scale)
             mixed = scores.softmax(dim=3) @ values
         mixed = mixed.transpose(1, 2).reshape(batch, count, size)
         members = functional.layer_norm(members + self.output(mixed), (size,))
@@ -236,9 +252,9 @@ class EntityEncoder(nn.Module):
         return outliers
 
 
-def is_filled(rows: Tensor) -> Tensor:
+def is_filled(rows: Tensor, empty_below: float = EMPTY_BELOW) -> Tensor:
     """[batch, slots, width] to [batch, slots]"""
-    return rows.square().sum(dim=2) >= EMPTY_BELOW
+    return rows.square().sum(dim=2) >= empty_below
 
 
 def are_long(sensors: Sequence[Tensor]) -> bool:

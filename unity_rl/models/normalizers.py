@@ -17,6 +17,7 @@ _OUTLIER_RATIO = 100.0
 _HUGE, _HUGE_BATCHES = 1e6, 50
 
 LINEAR_RANGE = 5.0  # in deviations
+LARGEST_INPUT = 1e9  # where nothing else bounds one, so that no sum overflows
 _CLIP = 100.0
 _CLIP_OVER_LARGEST = 10.0  # for values that are not standardised
 _LARGEST_FLOAT = float(np.finfo(np.float32).max)
@@ -163,16 +164,22 @@ class ObservationNormalizer(nn.Module):
         if self._range.batches <= FIRST_BATCHES:  # count them again, to take a stray value back
             self._first_batches.append(values)
             values = np.concatenate(self._first_batches)
-            self._moments[:] = 0
+            self._moments[:] = self._first_moments()
             if self._range.is_known:
                 self._first_batches = []
         self._add(values)
+        self._follow_moments()
+        return outlier
+
+    def _first_moments(self) -> np.ndarray | float:
+        return 0
+
+    def _follow_moments(self) -> None:
         counts, means, squares = self._moments
         varies = ~self._is_constant
         deviations = np.maximum(np.sqrt(squares / counts), _SMALLEST_DEVIATION)
         self.mean.copy_(torch.from_numpy(means * varies))  # or x − mean could overflow
         self.scale.copy_(torch.from_numpy(varies / deviations))
-        return outlier
 
     def get_extra_state(self) -> dict[str, Any]:
         return {
@@ -209,6 +216,45 @@ class ObservationNormalizer(nn.Module):
         means += shifts * shares
         counts += len(values)
         np.minimum(counts, _ROWS_OF_A_CONSTANT, out=counts, where=self._is_constant)
+
+
+class MLAgentsNormalizer(ObservationNormalizer):
+    """As in mlagents-learn: z is clipped at ±5, and no input is ever taken for a constant.
+
+    Its moments start from one made-up row, or from those of a checkpoint, and rows add to them.
+    If it is not enabled, x is clipped only to keep the layers after it finite.
+    """
+
+    def __init__(self, size: int, enabled: bool) -> None:
+        super().__init__(size, enabled)
+        self.clip.fill_(LINEAR_RANGE if enabled else LARGEST_INPUT)
+        self.start_from(np.array([[1.0], [0.0], [1.0]]).repeat(size, axis=1))
+
+    def start_from(self, moments: np.ndarray) -> None:
+        """[3, size]: each column's count, mean, and sum of squared distances from the mean."""
+        self._start, self._moments = moments.copy(), moments.copy()
+        self._range, self._first_batches = RecurringRange(moments.shape[1]), []
+        self._follow_moments()
+
+    def forward(self, observations: Sequence[Tensor]) -> Tensor:
+        values = torch.cat([sensor.flatten(1) for sensor in observations], dim=1)
+        if self.enabled:
+            values = (values - self.mean) * self.scale
+        return values.clamp(-self.clip, self.clip)
+
+    def get_extra_state(self) -> dict[str, Any]:
+        return super().get_extra_state() | {"start": torch.tensor(self._start)}
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        super().set_extra_state(state)
+        self._is_constant[:] = False
+        self._start = state["start"].numpy().copy()
+
+    def _first_moments(self) -> np.ndarray:
+        return self._start
+
+    def _follow_range(self) -> None:
+        """Neither its clip nor its scale depends on the range."""
 
 
 def _differ_by_rounding(low: np.ndarray, high: np.ndarray) -> np.ndarray:

@@ -13,8 +13,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from unity_rl.buffers.sequences import Windows
+from unity_rl.models import mlagents
 from unity_rl.models.encoders import Encoder
-from unity_rl.models.layers import MLP, Memory
+from unity_rl.models.layers import MLP, Memory, Recurrence
 from unity_rl.settings.algorithms import LearningSettings
 from unity_rl.tape import FastStep
 from unity_rl.types import Actions, Spec
@@ -22,6 +23,8 @@ from unity_rl.types import Actions, Spec
 # Finite, so that a forbidden action adds 0 to an entropy and not NaN.
 _FORBIDDEN_SCORE = -1e30
 LOG_DEVIATION_RANGE = (-10.0, 2.0)
+# mlagents-learn bounds only SAC's. The other bound is far beyond any use, and keeps exp finite.
+_MLAGENTS_RANGES = {"squashed": (-20.0, 2.0), "clipped": (-20.0, 20.0)}
 _HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
 
 # How continuous actions are made from the actor's mean u:
@@ -82,10 +85,16 @@ class Policy(nn.Module):
     ``memory`` if there is one. The heads make distributions of features: ``forward`` runs the
     ``actor``, and splits its last layer by kind of action. They know only the body's size.
 
-    Those three names, and the order in which they are made, are part of every checkpoint.
+    With the architecture ``mlagents``, the ``dense`` layers lie between the encoder and the memory,
+    and the actor is only a last layer. ``Outputs`` are in the scene's units with either.
+
+    Those names, and the order in which they are made, are part of every checkpoint.
     """
 
     temperature: Tensor  # of the softmax that explores among discrete actions
+    encoder: Encoder
+    dense: mlagents.DenseLayers | None
+    memory: Recurrence | None
 
     def __init__(
         self,
@@ -100,34 +109,69 @@ class Policy(nn.Module):
         self.form = form
         self.fast_step = FastStep()
         self.register_buffer("temperature", torch.ones(()), persistent=False)
-        self.encoder = Encoder(spec, settings) if encoder is None else encoder
         self.memory_size = settings.memory_settings.size if settings.memory_settings else 0
-        self.memory = Memory(self.encoder.size, self.memory_size) if self.memory_size else None
-        self.feature_size = self.encoder.size + self.memory_size // 2
+        self.log_deviation_range = LOG_DEVIATION_RANGE
+        self.action_scale = 1  # the weights stand for continuous actions so many times as large
+        if settings.architecture == "mlagents":
+            body = mlagents.Body(spec, settings)
+            self.encoder, self.dense, self.memory = body.encoder, body.dense, body.memory
+            self.feature_size, self.log_deviation_range = body.size, _MLAGENTS_RANGES[form]
+            self.action_scale = mlagents.ACTION_SCALE if form == "clipped" else 1
+        else:
+            self.encoder = Encoder(spec, settings) if encoder is None else encoder
+            self.dense = None
+            self.memory = Memory(self.encoder.size, self.memory_size) if self.memory_size else None
+            self.feature_size = self.encoder.size + self.memory_size // 2
         self.branches = Branches(spec.discrete_branches)
         count = spec.continuous_actions
         self._sizes = [count, count if form == "squashed" else 0, sum(spec.discrete_branches)]
         self.actor = MLP(
             self.feature_size,
-            settings.hidden_sizes,
+            settings.hidden_sizes if self.dense is None else (),
             sum(self._sizes),
             settings.activation,
             layer_norm,
         )
         self.log_deviations = nn.Parameter(torch.zeros(count)) if form == "clipped" else None
+        if self.dense is not None:
+            weights = self.actor.head.weight.detach().split_with_sizes(self._sizes)
+            for weight, gain in zip(weights, (0.2, 0.2, 0.1), strict=True):
+                weight.normal_(std=gain / self.feature_size**0.5)
+            nn.init.zeros_(self.actor.head.bias)
 
     def encode(
         self, observations: Sequence[Tensor], windows: Windows | None = None
     ) -> tuple[Tensor, Tensor | None]:
         """The features that the actor reads and, with memory, each row's state after its step."""
         features = self.encoder(observations)
+        if self.dense is not None:
+            features = self.dense(features)
         if self.memory is None:
             return features, None
         states = self.memory(features, observations[-1], windows)
-        return torch.cat([features, states[:, : self.memory.width]], dim=1), states
+        outputs = states[:, : self.memory.width]
+        return torch.cat([features, outputs], dim=1) if self.dense is None else outputs, states
 
     def body_parameters(self) -> list[Tensor]:
-        return [*self.encoder.parameters(), *(self.memory.parameters() if self.memory else ())]
+        parts = self.encoder, self.dense, self.memory
+        return [each for part in parts if part is not None for each in part.parameters()]
+
+    @torch.no_grad()
+    def load_mlagents(self, state: mlagents.State) -> None:
+        """From the ``Policy`` entry of a checkpoint of mlagents-learn."""
+        assert isinstance(self.encoder, mlagents.SensorEncoder) and self.dense is not None
+        assert isinstance(self.memory, mlagents.LSTM | None)
+        mlagents.load_body(self.encoder, self.dense, self.memory, state, "network_body.")
+        gaussian = "action_model._continuous_distribution."
+        sizes = {f"{gaussian}mu": self._sizes[0], f"{gaussian}log_sigma": self._sizes[1]}
+        for index, size in enumerate(self.branches.sizes):
+            sizes[f"action_model._discrete_distribution.branches.{index}"] = size
+        for key, parameter in self.actor.head.named_parameters():
+            for name, part in zip(sizes, parameter.split(list(sizes.values())), strict=True):
+                if len(part):
+                    part.copy_(mlagents.read(state, f"{name}.{key}", part.shape))
+        if self.log_deviations is not None and (count := self._sizes[0]):
+            self.log_deviations.copy_(mlagents.read(state, f"{gaussian}log_sigma", (1, count))[0])
 
     def forward(self, features: Tensor) -> Outputs:
         return self.split(self.actor(features))
@@ -136,7 +180,10 @@ class Policy(nn.Module):
         means, log_deviations, scores = values.split_with_sizes(self._sizes, dim=1)
         if self.log_deviations is not None:
             log_deviations = self.log_deviations
-        return Outputs(means, log_deviations.clamp(*LOG_DEVIATION_RANGE), scores)
+        if self.action_scale != 1:
+            means = means / self.action_scale
+            log_deviations = log_deviations - math.log(self.action_scale)
+        return Outputs(means, log_deviations.clamp(*self.log_deviation_range), scores)
 
     def act(
         self, observations: tuple[np.ndarray, ...], forbidden: np.ndarray, explore: bool
@@ -238,9 +285,10 @@ class Policy(nn.Module):
 
 def make_clipped_policy(spec: Spec, settings: LearningSettings, deviation: float = 1.0) -> Policy:
     policy = Policy(spec, settings, "clipped")
-    policy.actor.start_near_zero()
+    if policy.dense is None:
+        policy.actor.start_near_zero()
     assert policy.log_deviations is not None
-    nn.init.constant_(policy.log_deviations, math.log(deviation))
+    nn.init.constant_(policy.log_deviations, math.log(deviation * policy.action_scale))
     return policy
 
 
