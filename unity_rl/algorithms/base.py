@@ -8,7 +8,7 @@ import json
 import logging
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Protocol
 
 import numpy as np
@@ -277,6 +277,14 @@ class Algorithm(ABC):
     def load_weights(self, state: dict[str, Any]) -> None:
         """Another run's networks and normalisers, without its optimisers, schedules or counters."""
         self._load_learned_parts(state)
+
+    def load_mlagents(self, modules: Mapping[str, Any]) -> None:
+        """The networks in a checkpoint of mlagents-learn, which is a dict of state dicts.
+
+        This loads the policy. An algorithm extends it to load its critics.
+        """
+        self.policy.load_mlagents(modules["Policy"])
+        self._is_loaded, self._loaded_rewards = True, self.reward_scaler.state_dict()
 
     def random_state(self) -> dict[str, Any]:
         state: dict[str, Any] = {"torch": torch.get_rng_state()}

@@ -200,7 +200,9 @@ class SetAttention(nn.Module):
         queries, keys, values = parts.permute(2, 0, 3, 1, 4).unbind()  # [batch, heads, members, ·]
         penalties = (ABSENT_SCORE * (1 - present))[:, None, None]
         if count > _MOST_SLOTS_TOGETHER:  # this kernel never holds the scores of all pairs
-            mixed = functional.scaled_dot_product_attention(queries, keys, values, penalties, scale=self.scale)
+            mixed = functional.scaled_dot_product_attention(
+                queries, keys, values, penalties, scale=self.scale
+            )
         else:
             scores = torch.add(penalties, queries @ keys.mT, alpha=self.scale)
             mixed = scores.softmax(dim=3) @ values

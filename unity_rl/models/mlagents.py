@@ -57,7 +57,9 @@ def _normal_linear(inputs: int, outputs: int, deviation: float, bias: bool = Tru
 def read(state: State, key: str, shape: Sequence[int]) -> Tensor:
     found = state.get(key)
     if not isinstance(found, Tensor) or found.shape != tuple(shape):
-        problem = f"has the shape {list(found.shape)}" if isinstance(found, Tensor) else "is missing"
+        problem = (
+            f"has the shape {list(found.shape)}" if isinstance(found, Tensor) else "is missing"
+        )
         raise InputError(
             f"The weights from mlagents-learn do not fit this network: '{key}' {problem}, and one "
             f"of the shape {list(shape)} is needed. Use the scene and the network_settings that "

@@ -43,6 +43,7 @@ _EXPLORES = When("`deterministic` is false", lambda s: not s.behavior.determinis
 _IS_ON_POLICY = When(
     "the algorithm is `ppo` or `poca`", lambda s: isinstance(s.parent, OnPolicySettings)
 )
+_IS_STANDARD = When("`architecture` is `standard`", lambda s: s.section.architecture == "standard")
 _LEARNS_TEMPERATURE = When("`learn_temperature` is true", lambda s: s.section.learn_temperature)
 
 
@@ -349,6 +350,12 @@ class LearningSettings(Section):
         "The algorithm: `sac`, `ppo`, `poca`, `ddpg`, `td3`, `dqn`, `cacla`, or one that you have "
         "registered.",
     )
+    architecture: Literal["standard", "mlagents"] = setting(
+        "standard",
+        "`mlagents` gives the networks of `ppo`, `poca` and `sac` the shapes that they have in "
+        "`mlagents-learn`, so that its weights fit. A run that starts from those weights gets it "
+        "without being told.",
+    )
     hidden_sizes: Layers = setting(
         (128, 128),
         "The width of each layer of the actor, which chooses actions, and of each critic, which "
@@ -357,7 +364,7 @@ class LearningSettings(Section):
         usual="`[64, 64]` to `[512, 512]`",
     )
     activation: Literal["silu", "relu", "tanh"] = setting(
-        "silu", "The function between those layers. It seldom needs changing."
+        "silu", "The function between those layers. It seldom needs changing.", _IS_STANDARD
     )
     visual_encoder: Literal["small", "nature", "resnet", "match3", "fully_connected"] = setting(
         "small",
@@ -375,6 +382,7 @@ class LearningSettings(Section):
         64,
         "The width of the attention that reads BufferSensors, and of the attention in POCA's "
         "critic.",
+        _IS_STANDARD,
         When(
             "the algorithm is `poca`, or a BufferSensor is read with `attention`",
             _uses_attention,
@@ -468,6 +476,19 @@ class LearningSettings(Section):
     @property
     def recordings(self) -> dict[str, RecordingSettings]:
         return {name: part for name, part in self if isinstance(part, RecordingSettings)}
+
+    @model_validator(mode="after")
+    def _mlagents_has_such_networks(self) -> Self:
+        if self.architecture == "mlagents" and self.name not in ("ppo", "poca", "sac"):
+            raise ValueError(
+                f"mlagents-learn has no networks for {self.name}: use ppo, poca or sac, or set "
+                "architecture to standard"
+            )
+        if self.architecture == "mlagents" and not self.hidden_sizes:
+            raise ValueError(
+                "with the architecture mlagents, hidden_sizes needs at least one layer"
+            )
+        return self
 
     @model_validator(mode="after")
     def _a_batch_holds_a_sequence(self) -> Self:

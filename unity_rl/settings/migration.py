@@ -64,6 +64,7 @@ CHANGES: dict[int, list[Change]] = {
     2: [
         Added("algorithm.action_ratios", "joint", ("ppo", "poca")),
         *(Added(f"algorithm.{name}.gamma", "shared") for name in ("curiosity", "rnd", "gail")),
+        Added("algorithm.architecture", "standard"),
         Added("renamed_sensors", {}),
         Added("final_evaluation_seconds", None),  # older runs gain the final evaluation too
         _forget_image_order_of_gym,
