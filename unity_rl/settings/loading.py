@@ -30,6 +30,7 @@ from unity_rl.settings.mlagents.reading import (
     MLAgentsFile,
     Switches,
     is_mlagents_file,
+    is_written_by_us,
     read_mlagents_file,
 )
 from unity_rl.settings.mlagents.translating import as_mlagents_flags, override_in_file, translate
@@ -138,7 +139,7 @@ def read_stored_config(path: Path, text: str | None = None) -> LoadedConfig:
             "Train under another --run-id. 'unity-rl eval' can play the .onnx files there."
         )
     config = _loaded(str(path), document, path)
-    data = migrate(reveal(without_network_paths(document.data)))
+    data = migrate(reveal(without_network_paths(config.as_stored)))
     return replace(config, document=replace(document, data=data))
 
 
@@ -246,7 +247,10 @@ def _loaded(source: str, document: Document, path: Path | None) -> LoadedConfig:
             f"{source} holds no settings. Write them as 'key: value' lines; "
             "'unity-rl check sac' prints a complete example."
         )
-    as_stored, document = document.data, replace(document, data=reveal(document.data))
+    as_stored = document.data
+    if is_written_by_us(as_stored):
+        as_stored = {key: each for key, each in as_stored.items() if key != "behaviors"}
+    document = replace(document, data=reveal(as_stored))
     if is_mlagents_file(document.data):
         return LoadedConfig(source, document, path, read_mlagents_file(document, source))
     document.refuse_repeats(source)

@@ -137,7 +137,14 @@ class MLAgentsFile:
     unlisted_place: KeyPath
 
 
+def is_written_by_us(data: Mapping[str, Any]) -> bool:
+    """A run's configuration.yaml, whose ``behaviors`` only describe it to ML-Agents' tools."""
+    return {"format_version", "per_behavior"} <= data.keys()
+
+
 def is_mlagents_file(data: Mapping[str, Any]) -> bool:
+    if is_written_by_us(data):
+        return False
     if _MLAGENTS_SECTIONS & data.keys():
         return True
     if (data.keys() - schema.File.model_fields.keys()) & RunSettings.model_fields.keys():
