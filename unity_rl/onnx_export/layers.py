@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from torch import nn
 
+from unity_rl.models import mlagents
 from unity_rl.models.encoders import Encoder, ImageEncoder, Residual
 from unity_rl.models.layers import (
     ABSENT_SCORE,
@@ -17,10 +18,11 @@ from unity_rl.models.layers import (
     EntityEncoder,
     HyperLayer,
     Memory,
+    Recurrence,
     SetAttention,
 )
 from unity_rl.models.normalizers import LINEAR_RANGE
-from unity_rl.onnx_export.graph import Graph
+from unity_rl.onnx_export.graph import EarlyBarracudaGraph, Graph
 from unity_rl.onnx_export.packages import Package, input_sensors, is_table, joined_shape
 from unity_rl.types import Sensor, Spec
 
@@ -72,15 +74,16 @@ def mlp_body(graph: Graph, network: MLP, value: str) -> str:
     return value
 
 
-def lstm_step(graph: Graph, memory: Memory, features: str) -> str:
+def lstm_step(graph: Graph, memory: Recurrence, features: str) -> str:
     """Its output. The one step is spelled out in the operators that the other layers use."""
     width = memory.width
     state = graph.reshape(graph.input("recurrent_in", [1, memory.size]), memory.size)
     output = graph.columns(state, slice(0, width))
     cell = graph.columns(state, slice(width, 2 * width))
-    embedded = silu(graph, dense(graph, memory.embedding, features))
+    if isinstance(memory, Memory):
+        features = silu(graph, dense(graph, memory.embedding, features))
     gates = graph.apply(
-        "Add", dense(graph, memory.from_input, embedded), dense(graph, memory.from_output, output)
+        "Add", dense(graph, memory.from_input, features), dense(graph, memory.from_output, output)
     )
     input_gate, output_gate, forget_gate, candidate = (
         graph.apply(activation, graph.columns(gates, slice(index * width, (index + 1) * width)))
@@ -124,9 +127,18 @@ def encode(graph: Graph, encoder: Encoder, spec: Spec, inputs: Mapping[int, str]
     for index, image_encoder in zip(encoder.images, encoder.image_encoders, strict=True):
         assert isinstance(image_encoder, ImageEncoder)
         parts.append(_image_features(graph, image_encoder.layers, inputs[index]))
+    if isinstance(encoder, mlagents.SensorEncoder) and vectors and encoder.images:
+        by_sensor, start = dict(zip(encoder.images, parts[1:], strict=True)), 0
+        for index in filter(lambda index: sensors[index].size, encoder.vectors):
+            by_sensor[index] = graph.columns(parts[0], slice(start, start + sensors[index].size))
+            start += sensors[index].size
+        parts = [by_sensor[index] for index in sorted(by_sensor)]
     if encoder.entities is not None:
         lists = [(inputs[index], sensors[index]) for index in encoder.lists]
-        parts.append(_entity_features(graph, encoder.entities, lists, parts))
+        if isinstance(encoder.entities, mlagents.EntityLayers):
+            parts.append(_mlagents_entity_features(graph, encoder.entities, lists, parts))
+        else:
+            parts.append(_entity_features(graph, encoder.entities, lists, parts))
     features = parts[0] if len(parts) == 1 else graph.join(parts)
     if encoder.hyper is None:
         return features
@@ -155,6 +167,10 @@ def _image_features(graph: Graph, layers: nn.Sequential, value: str) -> str:
                 value = graph.apply("Add", value, _image_features(graph, layer, value))
             case nn.ReLU():
                 value = graph.apply("Relu", value)
+            case nn.LeakyReLU():
+                value = graph.apply("LeakyRelu", value, alpha=layer.negative_slope)
+            case nn.SiLU():
+                value = silu(graph, value)
             case nn.Linear():
                 value = dense(graph, layer, graph.reshape(value, layer.in_features))
             case nn.LayerNorm():
@@ -176,14 +192,41 @@ def _entity_features(
         count, width = sensor.shape
         rows = dense(graph, embedding, normalized(graph, normalizer, graph.reshape(value, width)))
         embedded.append(graph.reshape(rows, count, size))
-        sizes = graph.apply("ReduceSum", graph.apply("Mul", value, value), axes=[2], keepdims=0)
-        absent.append(graph.apply("Cast", graph.apply("Less", sizes, EMPTY_BELOW), to=1))
+        absent.append(_is_empty(graph, value, EMPTY_BELOW))
     entities = graph.join(embedded)
     if encoder.context is not None:
         context = dense(graph, encoder.context, graph.join(others))
         entities = graph.apply("Add", entities, graph.reshape(context, 1, size))
     count = sum(sensor.shape[0] for _, sensor in lists)
     return _attention(graph, encoder.attention, silu(graph, entities), graph.join(absent), count)
+
+
+def _mlagents_entity_features(
+    graph: Graph,
+    encoder: mlagents.EntityLayers,
+    lists: Sequence[tuple[str, Sensor]],
+    others: list[str],
+) -> str:
+    size, embedded = encoder.attention.size, []
+    if encoder.context is not None:
+        own = silu(graph, dense(graph, encoder.context, graph.join(others)))
+    for index, ((value, sensor), layer) in enumerate(zip(lists, encoder.embeddings, strict=True)):
+        assert isinstance(layer, nn.Linear)
+        count, width = sensor.shape
+        rows = graph.reshape(dense(graph, layer, graph.reshape(value, width)), count, size)
+        if encoder.context is not None:
+            context = encoder.contexts[index]
+            assert isinstance(context, nn.Linear)
+            rows = graph.apply("Add", rows, graph.reshape(dense(graph, context, own), 1, size))
+        embedded.append(rows)
+    absent = graph.join([_is_empty(graph, value, mlagents.EMPTY_BELOW) for value, _ in lists])
+    count = sum(sensor.shape[0] for _, sensor in lists)
+    return _attention(graph, encoder.attention, silu(graph, graph.join(embedded)), absent, count)
+
+
+def _is_empty(graph: Graph, rows: str, below: float) -> str:
+    sizes = graph.apply("ReduceSum", graph.apply("Mul", rows, rows), axes=[2], keepdims=0)
+    return graph.apply("Cast", graph.apply("Less", sizes, below), to=1)
 
 
 def _attention(graph: Graph, block: SetAttention, entities: str, absent: str, count: int) -> str:
@@ -201,9 +244,7 @@ def _attention(graph: Graph, block: SetAttention, entities: str, absent: str, co
     keys = graph.apply("Transpose", by_head(1), perm=[0, 1, 3, 2])
     penalties = graph.reshape(graph.apply("Mul", absent, ABSENT_SCORE), count, 1, 1)
     penalties = graph.apply("Transpose", penalties, perm=[0, 3, 2, 1])
-    scores = graph.apply(
-        "Mul", graph.apply("MatMul", by_head(0), keys), (size // ATTENTION_HEADS) ** -0.5
-    )
+    scores = graph.apply("Mul", graph.apply("MatMul", by_head(0), keys), block.scale)
     weights = graph.apply("Softmax", graph.apply("Add", scores, penalties), axis=3)
     mixed = graph.apply("MatMul", weights, by_head(2))
     mixed = graph.reshape(graph.apply("Transpose", mixed, perm=[0, 2, 1, 3]), size)
@@ -223,3 +264,31 @@ def _goal_conditioning(graph: Graph, layer: HyperLayer, features: str, goal: str
     total = np.tile(np.eye(HYPER_WIDTH), HYPER_CODES)
     codes = graph.product(repeat, dense(graph, layer.code, goal))
     return layer_norm(graph, graph.product(total, graph.apply("Mul", outputs, codes)))
+
+
+def dense_layers(graph: Graph, layers: mlagents.DenseLayers, features: str) -> str:
+    value = features
+    for layer in layers.layers:
+        assert isinstance(layer, nn.Linear)
+        value = silu(graph, dense(graph, layer, value))
+    if layers.hyper is None:
+        return value
+    goal = graph.join([graph.columns(features, each) for each in layers.goal_columns])
+    return silu(graph, _hypernetwork(graph, layers.hyper, value, goal))
+
+
+def _hypernetwork(graph: Graph, layer: mlagents.HyperNetwork, value: str, goal: str) -> str:
+    code = layer_norm(graph, dense_layers(graph, layer.code, goal))
+    if isinstance(graph, EarlyBarracudaGraph):
+        # It has no product of batches of matrices, and can drop no axis. So each output is a sum
+        # over the input times one column of the matrix.
+        outputs, unit = [], np.eye(layer.outputs)
+        for index in range(layer.outputs):
+            column = dense(graph, layer.matrix, code, slice(index, None, layer.outputs))
+            outputs.append(
+                graph.product(np.ones((1, layer.inputs)), graph.apply("Mul", column, value))
+            )
+        return graph.apply("Gemm", graph.join(outputs), unit, layer.bias, transB=1)
+    matrices = graph.reshape(dense(graph, layer.matrix, code), layer.inputs, layer.outputs)
+    product = graph.apply("MatMul", graph.reshape(value, 1, layer.inputs), matrices)
+    return graph.apply("Add", graph.reshape(product, layer.outputs), layer.bias)

@@ -5,6 +5,7 @@ such as LayerNormalization, that Barracuda lacks.
 """
 
 import json
+import math
 from collections.abc import Mapping
 
 import numpy as np
@@ -12,9 +13,16 @@ import onnx
 from onnx import TensorProto
 
 from unity_rl.errors import InputError
-from unity_rl.models.policy import LOG_DEVIATION_RANGE, Policy
+from unity_rl.models.policy import Policy
 from unity_rl.onnx_export.graph import EarlyBarracudaGraph, Graph, Operand
-from unity_rl.onnx_export.layers import dense, encode, lstm_step, mlp_body, read_sensors
+from unity_rl.onnx_export.layers import (
+    dense,
+    dense_layers,
+    encode,
+    lstm_step,
+    mlp_body,
+    read_sensors,
+)
 from unity_rl.onnx_export.packages import (
     DEFAULT_PACKAGE,
     in_player_order,
@@ -40,8 +48,10 @@ def continuous_actions(
             value = graph.apply("Tanh", value)
         return _in_box_units(graph, value, spec) if spec.action_bounds else value
 
-    count, (low, high) = spec.continuous_actions, LOG_DEVIATION_RANGE
+    count, (low, high) = spec.continuous_actions, policy.log_deviation_range
     means = dense(graph, policy.actor.head, hidden, slice(count))
+    if policy.action_scale != 1:
+        means = graph.apply("Div", means, float(policy.action_scale))
     best = bounded(means)
     if not stochastic:
         return best, best
@@ -50,7 +60,7 @@ def continuous_actions(
         logs = dense(graph, policy.actor.head, hidden, slice(count, 2 * count))
         deviations = graph.apply("Exp", graph.apply("Clip", logs, min=low, max=high))
     else:
-        deviations = policy.log_deviations.clamp(low, high).exp()
+        deviations = (policy.log_deviations - math.log(policy.action_scale)).clamp(low, high).exp()
     noise = graph.apply("RandomNormalLike", means, dtype=TensorProto.FLOAT)
     return bounded(graph.apply("Add", means, graph.apply("Mul", noise, deviations))), best
 
@@ -144,8 +154,11 @@ def build_model(
 
     graph = EarlyBarracudaGraph() if package.has_early_barracuda else Graph()
     features = encode(graph, policy.encoder, spec, read_sensors(graph, spec, package))
+    if policy.dense is not None:
+        features = dense_layers(graph, policy.dense, features)
     if policy.memory is not None:
-        features = graph.join([features, lstm_step(graph, policy.memory, features)])
+        outputs = lstm_step(graph, policy.memory, features)
+        features = graph.join([features, outputs]) if policy.dense is None else outputs
     hidden = mlp_body(graph, policy.actor, features)
     graph.constant_output("version_number", [package.model_format])
     graph.constant_output("memory_size", [policy.memory_size])
