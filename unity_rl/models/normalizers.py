@@ -28,6 +28,7 @@ _COUNT_BEFORE_LIMITING = 100
 # However long an input was constant, that counts as so many rows. Its first change is then about
 # LINEAR_RANGE deviations, and its statistics are soon those of the lesson in which it varies.
 _ROWS_OF_A_CONSTANT = LINEAR_RANGE**2
+_MADE_UP_ROW = np.array([[1.0], [0.0], [1.0]])  # the moments with which mlagents-learn starts
 
 
 class Outlier(NamedTuple):
@@ -73,6 +74,12 @@ class RecurringRange:
             lows, highs = values.min(axis=0), values.max(axis=0)
         self._add(lows, highs)
         return outlier
+
+    def start_columns(self, columns: np.ndarray, values: np.ndarray) -> None:
+        """Those columns are new, so their range is that of this batch."""
+        lows, highs = self._lows.copy(), self._highs.copy()
+        lows[:, columns], highs[:, columns] = values[:, columns].min(0), values[:, columns].max(0)
+        self._set(lows, highs)
 
     def multiply(self, factor: float) -> None:
         self._set(self._lows * factor, self._highs * factor)
@@ -136,6 +143,7 @@ class ObservationNormalizer(nn.Module):
         self._is_constant = np.zeros(size, bool)
         self._moments = np.zeros((3, size))  # counts, means, and sums of squared distances
         self._first_batches: list[np.ndarray] = []
+        self._added: np.ndarray | None = None  # columns that the scene gained, until they are seen
 
     def forward(self, observations: Sequence[Tensor]) -> Tensor:
         flat = [sensor.flatten(1) for sensor in observations]
@@ -155,6 +163,9 @@ class ObservationNormalizer(nn.Module):
         flat = [sensor.reshape(count, sensor.size // count) for sensor in observations]
         values = np.concatenate(flat, axis=1, dtype=np.float64)
         earlier_high = self._range.high
+        if self._added is not None:
+            self._range.start_columns(self._added, values)
+            self._added = None
         outlier = self._range.update(values)
         if self._range.high is not earlier_high:
             self._follow_range()
@@ -193,6 +204,8 @@ class ObservationNormalizer(nn.Module):
         self._is_constant = _differ_by_rounding(self._range.low, self._range.high)
         self._moments = state["moments"].numpy().copy()
         self._first_batches = [batch.numpy() for batch in state["first_batches"]]
+        is_new = self._moments[0] <= 1
+        self._added = np.flatnonzero(is_new) if is_new.any() and not is_new.all() else None
 
     def _follow_range(self) -> None:
         if self.enabled:
@@ -228,7 +241,7 @@ class MLAgentsNormalizer(ObservationNormalizer):
     def __init__(self, size: int, enabled: bool) -> None:
         super().__init__(size, enabled)
         self.clip.fill_(LINEAR_RANGE if enabled else LARGEST_INPUT)
-        self.start_from(np.array([[1.0], [0.0], [1.0]]).repeat(size, axis=1))
+        self.start_from(_MADE_UP_ROW.repeat(size, axis=1))
 
     def start_from(self, moments: np.ndarray) -> None:
         """[3, size]: each column's count, mean, and sum of squared distances from the mean."""
@@ -249,6 +262,8 @@ class MLAgentsNormalizer(ObservationNormalizer):
         super().set_extra_state(state)
         self._is_constant[:] = False
         self._start = state["start"].numpy().copy()
+        for moments in self._start, self._moments:
+            moments[:, moments[0] == 0] = _MADE_UP_ROW
 
     def _first_moments(self) -> np.ndarray:
         return self._start

@@ -171,6 +171,11 @@ class Target(Generic[Network]):
             for target, source in zip(self._targets, self._sources, strict=True):
                 target.lerp_(source, self._settings.tau)
 
+    @torch.no_grad()
+    def catch_up(self) -> None:
+        for target, source in zip(self._targets, self._sources, strict=True):
+            target.copy_(source)
+
     def state_dict(self) -> dict[str, Any]:
         return {"network": self.network.state_dict(), "steps": self._steps}
 
