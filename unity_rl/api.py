@@ -23,7 +23,7 @@ from unity_rl.settings.loading import (
     warn_of_unused,
 )
 from unity_rl.settings.mlagents.reading import Switches
-from unity_rl.settings.private import LAUNCH_KEYS, remember_launch, without_references
+from unity_rl.settings.private import remember_launch, without_references
 from unity_rl.settings.resolving import (
     env_settings,
     evaluation_settings,
@@ -31,11 +31,11 @@ from unity_rl.settings.resolving import (
     registered_with_options,
     take_epsilon,
 )
-from unity_rl.settings.resuming import NO_CONFIG, folder_to_resume, record_of, resumed_settings
+from unity_rl.settings.resuming import NO_CONFIG, folder_to_resume, record_of
 from unity_rl.settings.run import RaySettings, RunSettings
-from unity_rl.storage.folder import CONFIGURATION, existing_run, is_run
+from unity_rl.storage.folder import CONFIGURATION, is_run
 from unity_rl.storage.ranking import ActionChoice
-from unity_rl.storage.run_settings import checkpoints_with_lost_config, read_record, read_run_config
+from unity_rl.storage.run_settings import checkpoints_with_lost_config, find_run, settings_to_resume
 from unity_rl.unity.side_channels import SideChannelRouter
 
 PathLike = str | os.PathLike[str]
@@ -103,10 +103,7 @@ def train(
                 f"There is no run to resume in {folder}. Check --run-id and --results-dir, or "
                 "leave out --resume to start one."
             )
-        launch = {key: changes[key] for key in LAUNCH_KEYS if key in changes}
-        stored = read_run_config(folder, lambda: load_settings(given, launch).to_dict())
-        settings, record = resumed_settings(stored, read_record(folder), given, changes)
-        earlier = load_settings(stored)
+        settings, record, earlier = settings_to_resume(folder, given, changes)
     else:
         settings, record = load_settings(given, changes), record_of(given, changes)
         settings = settings.model_copy(update={"run_id": settings.run_id or given.default_run_id})
@@ -146,8 +143,9 @@ def evaluate(
 ) -> dict[str, Any]:
     """Score a run's shipped policies, by default in the environment that trained them.
 
-    ``run`` may also be an ``.onnx`` file. ``deterministic`` forces the best action or a drawn one,
-    in place of what the model does in Unity. ``video`` is an MP4 or GIF, and ``frames`` a folder.
+    ``run`` may also be a behaviour's folder, a checkpoint or an ``.onnx`` file, of ours or of
+    mlagents-learn. ``deterministic`` forces the best action or a drawn one, in place of what the
+    model does in Unity. ``video`` is an MP4 or GIF, and ``frames`` a folder.
     Returns ``{"behaviors": {name: {"episodes", "mean_return", ...}}, ...}``.
     """
     from unity_rl.runner.evaluation import find_source, run_evaluation
@@ -195,13 +193,13 @@ def export(
     ``package_version`` is that of ML-Agents in Unity. ``deterministic`` says whether the model
     gives its best action or draws one. Returns ``{"models": {name: path}}``.
     """
-    folder, path = existing_run(run), _path(out)
+    (folder, choice), path = find_run(user_path(run), _text(checkpoint)), _path(out)
     version = None if package_version is None else check_package_version(str(package_version))
     if path and not (path.is_dir() or path.suffix.lower() == ".onnx"):
         raise InputError(f"--out is {path}. End its name with .onnx, or give a folder that exists.")
     from unity_rl.runner.exporting import run_export
 
-    return {"models": run_export(folder, _text(checkpoint), version, _actions(deterministic), path)}
+    return {"models": run_export(folder, choice, version, _actions(deterministic), path)}
 
 
 @naming_arguments

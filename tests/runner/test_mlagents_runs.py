@@ -169,17 +169,6 @@ def test_starting_weights_by_their_names(init_path, source, build):
     torch.testing.assert_close(new, old)
 
 
-def test_a_run_of_mlagents_learn_is_left_as_it_is(build):
-    (RUN / "Fake").mkdir(parents=True)
-    (RUN / "Fake" / "checkpoint.pt").write_text("theirs")
-    (RUN / "configuration.yaml").write_text(Path(write()).read_text())
-    before = files(RUN)
-    for start in ({"run_id": "x", "resume": True}, {"run_id": "y", "initialize_from": "x"}):
-        with pytest.raises(InputError, match="made by mlagents-learn"):
-            unity_rl.train("their.yaml", env=build, **start)
-    assert files(RUN) == before
-
-
 def test_with_no_env_it_waits_for_the_editor(cli):
     port = free_port()
     status, _, errors = cli("train", write(), "--timeout-wait", 0.2, "--set", f"base_port={port}")

@@ -25,9 +25,9 @@ from unity_rl.settings.loading import load_settings
 from unity_rl.settings.parameters import Parameter, samplers_at
 from unity_rl.settings.private import LAUNCH_KEYS, trusted_launch
 from unity_rl.settings.run import EnvSettings, RunSettings
-from unity_rl.storage.folder import existing_run
+from unity_rl.storage.folder import is_run
 from unity_rl.storage.ranking import ActionChoice
-from unity_rl.storage.run_settings import read_run_config
+from unity_rl.storage.run_settings import find_run, read_run_config
 from unity_rl.types import Spec
 from unity_rl.unity.side_channels import SideChannelRouter
 from unity_rl.viz.rendering import Renderer, RenderOptions
@@ -53,7 +53,8 @@ class EvalSource(NamedTuple):
 
 
 def find_source(run: Path, checkpoint: str | None, overrides: Mapping[str, Any]) -> EvalSource:
-    folder, model = (run.parent, run) if is_model(run) else (existing_run(run), None)
+    model = run if is_model(run) else None
+    folder, checkpoint = (run.parent, checkpoint) if model else find_run(run, checkpoint)
     if model and checkpoint not in (None, "latest"):
         raise InputError(f"--checkpoint chooses within a run folder, and {run} is a model.")
     chosen = {key: overrides[key] for key in LAUNCH_KEYS if key in overrides}
@@ -61,10 +62,9 @@ def find_source(run: Path, checkpoint: str | None, overrides: Mapping[str, Any])
         config = read_run_config(folder, lambda: load_settings({}, chosen).to_dict())
         trained = load_settings(config)
     except InputError:
-        if not model:
+        if not model and (folder == run or is_run(folder)):
             raise
-        # The model is alone, or in a folder of mlagents-learn's.
-        return EvalSource(folder, model, None, None, {})
+        return EvalSource(folder, model, None if model else checkpoint, None, {})  # it is alone
     trained = trained.model_copy(update=trusted_launch(config.as_stored, chosen))
     if checkpoint and is_model(named := user_path(checkpoint)):
         model = named if named.exists() else run / named
@@ -153,7 +153,7 @@ def _load_opponent(loader: PolicyLoader, opponent: str) -> Opponent:
     if path.is_file():
         return loader.checkpoint(path)
     if path.is_dir():
-        return loader.run(existing_run(path))
+        return loader.run(*find_run(path, None))
     raise InputError(
         f"--opponent is '{opponent}', which does not exist. Give random, self, a run's folder, a "
         "checkpoint or an .onnx file."
@@ -394,7 +394,11 @@ def _lessons(
     """Those that the run reached, whichever of its policies plays, so that all can be compared."""
     curricula = {name: each for name, each in parameters.items() if each.curriculum}
     numbers = {name: len(each.lessons) - 1 for name, each in curricula.items()}
-    if curricula and source.trained and (state := reached_lessons(source.folder)):
+    if (
+        curricula
+        and source.trained
+        and (state := reached_lessons(source.folder, source.trained.environment_parameters))
+    ):
         known = {name: each for name, each in curricula.items() if name in state["lessons"]}
         numbers |= find_lessons(known, state)
     for text in wanted:

@@ -14,6 +14,7 @@ from unity_rl.errors import InputError, RunError
 from unity_rl.onnx_export.packages import unknown_package_note
 from unity_rl.pools.opening import temporary_pool
 from unity_rl.runner.context import RunContext
+from unity_rl.runner.converting import for_scene, is_outline
 from unity_rl.runner.final_evaluation import EvalTask, FinalEvaluation, final_episode_limit
 from unity_rl.runner.selection import (
     Selection,
@@ -25,6 +26,7 @@ from unity_rl.runner.selection import (
 )
 from unity_rl.runner.trainer import BehaviorTrainer
 from unity_rl.settings.loading import load_settings
+from unity_rl.storage import mlagents
 from unity_rl.storage.checkpoints import Checkpoint, serialize
 from unity_rl.storage.folder import is_folder_of, model_path, safe_name, write_bytes
 from unity_rl.storage.ranking import (
@@ -141,9 +143,11 @@ def run_export(
         )
     models = {}
     for selection in selections:
-        name, spec = selection.checkpoint.behavior, _with_bounds(selection.checkpoint.spec, run)
+        checkpoint = for_scene(selection.path, selection.checkpoint, None)
+        name, spec = checkpoint.behavior, checkpoint.spec
+        spec = spec if is_outline(selection.checkpoint) else _with_bounds(spec, run)
         spec = dataclasses.replace(spec, package_version=package_version or spec.package_version)
-        checkpoint = dataclasses.replace(selection.checkpoint, spec=spec)
+        checkpoint = dataclasses.replace(checkpoint, spec=spec)
         folder = selection.path.absolute().parent
         path = model_path(run / (folder.name if is_folder_of(name, folder) else safe_name(name)))
         if out:
@@ -206,6 +210,9 @@ def _export_policy(selection: Selection, run: Path, path: Path) -> str:
         path.parent.mkdir(parents=True, exist_ok=True)
         if path == model_path(selection.path.absolute().parent):
             _keep_if_irreplaceable(path, selection)
+        if path.is_relative_to(run := run.absolute()) and mlagents.is_from_mlagents(path):
+            mlagents.keep_copies(run, is_replaced=False)
+            mlagents.copy_aside(run, [path])
         write_bytes(path, model.SerializeToString())
     except InputError:
         raise

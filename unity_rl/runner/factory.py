@@ -42,7 +42,7 @@ class TrainerFactory:
         self._device = device
         self._budget = MemoryBudget(settings.per_behavior, settings.mlagents_logs)
         self._most_threads = hardware.thread_limit()
-        self._checkpoints = ResumedCheckpoints(settings, folder)
+        self._checkpoints = ResumedCheckpoints(context)
         self._warm_starts = WarmStarts(settings, folder, bool(self._checkpoints.stored))
         self.to_resume = self._checkpoints.stored  # of the behaviours that have yet to appear
         context.curriculum.load(each.curriculum for each in self.to_resume.values())
@@ -64,12 +64,12 @@ class TrainerFactory:
         source, spec = (
             checkpoints.resumed(name, spec) or self._warm_starts.find(name, spec) or (None, spec)
         )
-        resumed = checkpoints.stored.get(name)
         if settings.renamed_sensors and not (source or folder.resumed):
             logger.warning(
                 "'renamed_sensors' has no effect on '%s': it has no earlier weights.", name
             )
         algorithm = self._make_algorithm(name, spec)
+        resumed = checkpoints.whole(name, algorithm)
         if source and not resumed:
             algorithm.load_weights(source.algorithm)
 

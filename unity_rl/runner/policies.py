@@ -13,8 +13,10 @@ from typing import TYPE_CHECKING, Any
 
 from unity_rl.errors import InputError
 from unity_rl.rollout.collector import Controller
-from unity_rl.runner.curriculum import furthest
+from unity_rl.runner.curriculum import describe_lessons, furthest
 from unity_rl.settings.algorithms import DQNSettings, LearningSettings
+from unity_rl.settings.parameters import Parameter
+from unity_rl.storage import mlagents
 from unity_rl.storage.folder import model_path
 from unity_rl.storage.ranking import (
     ActionChoice,
@@ -24,6 +26,7 @@ from unity_rl.storage.ranking import (
     read_shipped,
     step_of,
 )
+from unity_rl.storage.run_settings import led_by_mlagents
 from unity_rl.types import Spec
 
 if TYPE_CHECKING:
@@ -66,13 +69,13 @@ class PolicyLoader:
     ) -> dict[str, LoadedPolicy]:
         """With nothing else asked for, these are its ONNX files, if they hold what ships."""
         is_plain = may_use_models and (choice, actions, epsilon) == (None, None, None)
-        if is_plain and (models := self._current_models(run)):
+        if is_plain and not led_by_mlagents(run) and (models := self._current_models(run)):
             return {each.metadata["behavior"]: self._of_model(each, None) for each in models}
 
         from unity_rl.runner.selection import select_checkpoints
 
         chosen = {each.checkpoint.behavior: each for each in select_checkpoints(run, choice)}
-        if len(chosen) < len(behavior_folders(run)):  # one file was named
+        if len(chosen) < len({*behavior_folders(run), *mlagents.trained_folders(run)}):  # a file
             shipped = {each.checkpoint.behavior: each for each in select_checkpoints(run, None)}
             if len(shipped) > 1 and chosen.keys().isdisjoint(shipped):
                 raise InputError(
@@ -156,15 +159,17 @@ class PolicyLoader:
         import torch
 
         from unity_rl.algorithms.registry import algorithm_type
+        from unity_rl.runner.converting import for_scene
         from unity_rl.runner.hardware import torch_configured
         from unity_rl.runner.selection import load_policy
 
         self.stack.enter_context(torch_configured(1, self.seed, torch.device("cpu")))
-        checkpoint = selection.checkpoint
-        settings = _with_epsilon(checkpoint.settings, epsilon, checkpoint.behavior)
+        stored = selection.checkpoint
+        settings = _with_epsilon(stored.settings, epsilon, stored.behavior)
         algorithm = algorithm_type(settings.name)
 
         def controller(spec: Spec) -> Controller:
+            checkpoint = for_scene(selection.path, stored, spec)
             order = spec.sensor_order(checkpoint.spec, self.renamed_sensors)
             places = spec.in_order(order or ()).sensor_places
             if places != checkpoint.spec.sensor_places:
@@ -179,13 +184,20 @@ class PolicyLoader:
             return dataclasses.replace(plain, explore=draws, sensor_places=places)
 
         def fits(spec: Spec) -> bool:
-            return spec.sensor_order(checkpoint.spec, self.renamed_sensors) is not None
+            try:
+                trained = for_scene(selection.path, stored, spec).spec
+            except InputError:
+                return False
+            return spec.sensor_order(trained, self.renamed_sensors) is not None
 
-        facts = checkpoint.steps, selection.actions, str(checkpoint.spec)
-        return LoadedPolicy(checkpoint.behavior, selection.path, *facts, fits, controller)
+        made_for = "other sensors or actions"
+        with contextlib.suppress(InputError):
+            made_for = str(for_scene(selection.path, stored, None).spec)
+        facts = stored.steps, selection.actions, made_for
+        return LoadedPolicy(stored.behavior, selection.path, *facts, fits, controller)
 
 
-def reached_lessons(run: Path) -> Mapping[str, Any]:
+def reached_lessons(run: Path, parameters: Mapping[str, Parameter]) -> Mapping[str, Any]:
     """As ``describe_lessons`` gives them, for the latest step of a run."""
     records = {folder: read_shipped(folder) for folder in behavior_folders(run)}
     states = [
@@ -197,6 +209,11 @@ def reached_lessons(run: Path) -> Mapping[str, Any]:
         from unity_rl.runner.selection import load_latest
 
         states += [each.curriculum for each in load_latest(run).values()]
+    for folder in led_by_mlagents(run):
+        from unity_rl.runner.converting import reached
+
+        lessons, _ = reached(mlagents.read_latest(folder))
+        states.append(describe_lessons(parameters, lessons))
     return furthest(states)
 
 

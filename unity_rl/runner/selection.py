@@ -14,10 +14,13 @@ from unity_rl.errors import DamagedError, InputError
 from unity_rl.files import user_path
 from unity_rl.models.policy import Policy
 from unity_rl.pools.opening import game_fingerprint
+from unity_rl.runner import converting
 from unity_rl.runner.curriculum import describe_lessons
 from unity_rl.runner.scores import IN_TRAINING, Score, Scores
 from unity_rl.settings.run import RunSettings
+from unity_rl.storage import mlagents
 from unity_rl.storage.checkpoints import Checkpoint, load_checkpoint, load_checkpoints
+from unity_rl.storage.folder import SUMMARY
 from unity_rl.storage.ranking import (
     ActionChoice,
     Played,
@@ -30,7 +33,7 @@ from unity_rl.storage.ranking import (
     result_of,
     step_of,
 )
-from unity_rl.storage.run_settings import stored_settings
+from unity_rl.storage.run_settings import is_behavior_folder, led_by_mlagents, stored_settings
 from unity_rl.types import Spec
 from unity_rl.unity.builds import built_files, find_executable
 
@@ -81,18 +84,39 @@ class Selection:
 
 
 def select_checkpoints(run: Path, choice: str | None) -> list[Selection]:
-    """For each behaviour the shipped one, ``best`` or ``latest``; or the file that is named."""
+    """For each behaviour the shipped one, ``best`` or ``latest``; or the file that is named.
+
+    One of mlagents-learn's is an outline, which ``converting.for_scene`` completes.
+    """
     if choice is not None and choice.lower() not in ("best", "latest"):
         return [_select_file(run, choice)]
-    if not (latest := load_latest(run)):
-        if any(run.glob("*/checkpoint.pt")):
-            raise InputError(
-                f"{run} was made by mlagents-learn, whose checkpoints unity-rl cannot load. Train "
-                "afresh. 'unity-rl eval' can play the .onnx files there."
-            )
-        raise InputError(f"{run} holds no checkpoint. Its summary.json says how it ended.")
-    selections = []
-    for path, checkpoint in latest.items():
+    if selections := _select_in(run, sorted(run.glob("*/")), choice):
+        return selections
+    mlagents.refuse_tensorflow(run)
+    advice = "Its summary.json says how it ended."
+    if not (run / SUMMARY).exists():
+        advice = "Give the folder of a run that has saved one."
+    raise InputError(f"{run} holds no checkpoint. {advice}")
+
+
+def load_source(path: Path) -> dict[Path, Checkpoint]:
+    """What ships of a run's folder or a behaviour's, or else that file, from either trainer."""
+    if not path.is_dir():
+        if path.suffix == ".pt" and mlagents.is_from_mlagents(path):
+            return {path: converting.outline(mlagents.read_checkpoint(path))}
+        return {path: load_checkpoint(path)}
+    run, choice = (
+        (path.absolute().parent, path.absolute().name) if is_behavior_folder(path) else (path, None)
+    )
+    return {each.path: each.checkpoint for each in select_checkpoints(run, choice)}
+
+
+def _select_in(run: Path, folders: list[Path], choice: str | None) -> list[Selection]:
+    ahead = [folder for folder in led_by_mlagents(run) if folder in folders]
+    if ahead and choice and choice.lower() == "best":
+        logger.warning("The checkpoints of mlagents-learn hold no scores, so the latest is used.")
+    selections = [_of_mlagents(mlagents.read_latest(folder)) for folder in ahead]
+    for path, checkpoint in load_latest(run, [f for f in folders if f not in ahead]).items():
         shipped = read_shipped(path.parent)
         best = select_best(path, checkpoint, shipped)
         # The first release shipped the latest, and its runs go on doing so until they are resumed.
@@ -203,13 +227,22 @@ def _select_file(run: Path, name: str) -> Selection:
     inside = (folder / name for folder in (run, *sorted(run.glob("*/"))))
     path = next((each for each in (user_path(name), *inside) if each.is_file()), None)
     if path is None:
+        for selection in _select_in(run, [run / name], None) if Path(name).name == name else ():
+            return selection  # it is a behaviour's folder
         raise InputError(f"There is no checkpoint '{name}'. Use best, latest or a file's path.")
+    if mlagents.is_from_mlagents(path) and path.suffix == ".pt":
+        return _of_mlagents(mlagents.read_checkpoint(path))
     checkpoint = load_checkpoint(path)
     for latest_path, latest in load_latest(run).items():
         if latest_path.parent.samefile(path.parent) and latest.spec.sensor_order(checkpoint.spec):
             best = select_best(latest_path, latest, read_shipped(path.parent))
             return best.with_checkpoint(path, checkpoint)
     return Selection(path, checkpoint, _measured_actions(checkpoint, None), "", checkpoint.steps)
+
+
+def _of_mlagents(saved: mlagents.MLAgentsCheckpoint) -> Selection:
+    """Its own models draw their actions."""
+    return Selection(saved.path, converting.outline(saved), "sampled", "", saved.steps)
 
 
 def _why_better(earlier_path: Path, earlier: Scores, last_path: Path, last: Scores) -> str | None:

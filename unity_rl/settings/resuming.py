@@ -43,7 +43,7 @@ _SENSOR_SETTINGS = ("float_image_order", "gym_image_layout", "renamed_sensors")
 NO_CONFIG: Mapping[str, Any] = {"default_settings": {}}
 
 Record = dict[str, Any]  # given_config.json
-_NO_RECORD: Record = {"format_version": FORMAT_VERSION, "config": None, "flags": {}}
+NO_RECORD: Record = {"format_version": FORMAT_VERSION, "config": None, "flags": {}}
 
 logger = logging.getLogger(__name__)
 
@@ -178,7 +178,7 @@ def _with_our_edits(
         return settings_from(RunSettings, data, {**overrides, **place})
 
     if given.is_preset or adds_nothing:
-        return settings_of(earlier.document.data), record or _NO_RECORD
+        return settings_of(earlier.document.data), record or NO_RECORD
     if record:
         return settings_of(edited), new_record
     # Nothing tells an edit of the config from a flag that once replaced its value.
@@ -323,7 +323,9 @@ def _with_mlagents_edits(
         own_flags = {key.removeprefix(f"per_behavior.{name}.") for key in flags}
         return _keep_unedited(_in_force(old, name), same, _in_force(now, name), own_flags)
 
-    data = merge(None) | {"per_behavior": {name: merge(name) for name in now.per_behavior}}
+    # A run also lists a behaviour whose network follows the weights that it started from.
+    names = [name for name in old.per_behavior if before and name not in before.per_behavior]
+    data = merge(None) | {"per_behavior": {n: merge(n) for n in (*now.per_behavior, *names)}}
     data["seed"] = old.seed if now.seed is None else now.seed
     for key in _SENSOR_SETTINGS:
         data[key] = getattr(now if key in now.model_fields_set else old, key)

@@ -44,10 +44,11 @@ class MLAgentsCheckpoint:
     modules: dict[str, Any]  # a state dict for each network and optimiser
 
     @property
-    def trainer_type(self) -> str:
-        if "Optimizer:q_network" in self.modules:
-            return "sac"
-        return "poca" if "Optimizer:adam" in self.modules else "ppo"
+    def updates(self) -> int:
+        """As its optimisers counted them."""
+        optimizers = (each for name, each in self.modules.items() if name.startswith("Optimizer:"))
+        states = (state for each in optimizers for state in each.get("state", {}).values())
+        return max((int(state.get("step", 0)) for state in states), default=0)
 
 
 def is_from_mlagents(path: Path) -> bool:
@@ -116,7 +117,8 @@ def read_checkpoint(path: Path) -> MLAgentsCheckpoint:
     if not is_finite:
         raise DamagedError(f"The networks in {path} are unusable: they hold NaN or infinity.")
     named = _NUMBERED.fullmatch(path.name)
-    behavior = named["behavior"] if named else path.absolute().parent.name
+    folder = path.absolute().parent  # which is renamed along with its behaviour
+    behavior = named["behavior"] if named and not (folder / LATEST).exists() else folder.name
     return MLAgentsCheckpoint(path, behavior, steps, modules)
 
 
@@ -136,6 +138,17 @@ def read_latest(folder: Path) -> MLAgentsCheckpoint:
         f"{' '.join(problems)} There is no other to fall back to. Restore one from a backup, or "
         "train afresh with another --run-id."
     )
+
+
+def is_beyond(folder: Path, step: int) -> bool:
+    """Whether its latest intact checkpoint there is of a later step."""
+    paths = checkpoint_paths(folder)
+    if 0 < max(map(_step_in_name, paths), default=0) <= step:  # which spares loading torch
+        return False
+    for path in paths:
+        with contextlib.suppress(DamagedError):
+            return read_checkpoint(path).steps > step
+    return False
 
 
 def refuse_tensorflow(folder: Path) -> None:

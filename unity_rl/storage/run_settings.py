@@ -1,21 +1,33 @@
 """A run's settings on disk. Each checkpoint holds a copy, in case the files are lost."""
 
 import contextlib
+import dataclasses
 import json
 import logging
+import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from unity_rl.errors import InputError
+from unity_rl.files import absolute_path
 from unity_rl.settings.loading import LoadedConfig, load_settings, read_stored_config, to_yaml
-from unity_rl.settings.private import conceal, remember_launch
-from unity_rl.settings.resuming import Record, parse_record
+from unity_rl.settings.mlagents.reading import read_mlagents_file
+from unity_rl.settings.private import LAUNCH_KEYS, conceal, remember_launch, without_network_paths
+from unity_rl.settings.resuming import NO_CONFIG, NO_RECORD, Record, parse_record, resumed_settings
 from unity_rl.settings.run import RunSettings
-from unity_rl.settings.yaml_text import MAX_FILE_BYTES, parse_yaml
-from unity_rl.storage.folder import CONFIGURATION, GIVEN_CONFIG
-from unity_rl.storage.ranking import behavior_folders, ranked
+from unity_rl.settings.yaml_text import MAX_FILE_BYTES, assign, parse_yaml, read_yaml, section_at
+from unity_rl.storage import mlagents
+from unity_rl.storage.folder import (
+    CHECKPOINT_NAME,
+    CONFIGURATION,
+    GIVEN_CONFIG,
+    LOGS,
+    existing_run,
+    holds_checkpoints,
+)
+from unity_rl.storage.ranking import behavior_folders, latest_step, ranked
 from unity_rl.unity.images import order_matters
 
 if TYPE_CHECKING:
@@ -38,34 +50,144 @@ def settings_files(settings: RunSettings, record: Record) -> dict[str, str]:
 
 def read_run_config(run: Path, defaults: Callable[[], dict[str, Any]] = dict) -> LoadedConfig:
     """``defaults`` stand in for what neither the file nor a checkpoint has."""
-    path = run / CONFIGURATION
-    if not (latest := checkpoints_with_lost_config(run)):
-        return read_stored_config(path)
-    copy = _copy_in(latest, CONFIGURATION)
-    logger.warning(
-        "%s is missing or cut short, so %s from the latest checkpoint.",
-        *(path, "the run's settings come" if copy else "the algorithm's settings come"),
+    path, ahead = run / CONFIGURATION, led_by_mlagents(run)
+    if is_left_by_mlagents(run):
+        return read_stored_config(path, to_yaml(_of_mlagents(path, defaults)))
+    if mlagents.is_from_mlagents(path) and not behavior_folders(run):
+        mlagents.refuse_tensorflow(run)
+        raise InputError(
+            f"{run} was made by mlagents-learn, and holds no checkpoint. Put its .pt files back, "
+            "or train afresh with another --run-id. 'unity-rl eval' can play an .onnx file."
+        )
+    if mlagents.is_from_mlagents(path):  # it has been run here since, and did not get as far
+        latest = _latest_checkpoints(run)
+    elif latest := checkpoints_with_lost_config(run):
+        logger.warning(
+            "%s is missing or cut short, so the %s settings come from the latest checkpoint.",
+            *(path, "run's" if _copy_in(latest, CONFIGURATION) else "algorithm's"),
+        )
+    text = (
+        _copy_in(latest, CONFIGURATION) or to_yaml(_rebuilt(latest, defaults())) if latest else None
     )
-    return read_stored_config(path, copy or to_yaml(_rebuilt(latest, defaults())))
+    config = read_stored_config(path, text)
+    for folder in ahead:
+        is_listed = folder.name in section_at(config.document.data, ["per_behavior"])
+        place = ("per_behavior", folder.name) * is_listed
+        assign(config.document.data, (*place, "algorithm", "architecture"), "mlagents")
+    return config
+
+
+def settings_to_resume(
+    run: Path, given: LoadedConfig, overrides: Mapping[str, Any]
+) -> tuple[RunSettings, Record, RunSettings | None]:
+    """With the record to keep, and the settings that we last ran it with, if we did."""
+    is_taken_over = is_left_by_mlagents(run)
+
+    def defaults() -> dict[str, Any]:
+        if is_taken_over and given.document.data == NO_CONFIG:
+            raise InputError(
+                f"{run} has no {CONFIGURATION} that can be used. Name the config file that you "
+                "gave to mlagents-learn."
+            )
+        launch = {key: overrides[key] for key in LAUNCH_KEYS if key in overrides}
+        return load_settings(given, launch).to_dict()
+
+    stored = read_run_config(run, defaults)
+    # With an empty config on record, all of the one that is given now counts as an edit.
+    record = NO_RECORD | {"config": {}} if is_taken_over else read_record(run)
+    settings, record = resumed_settings(stored, record, given, overrides)
+    return settings, record, None if is_taken_over else load_settings(stored)
+
+
+def find_run(path: Path, choice: str | None) -> tuple[Path, str | None]:
+    """The run and the choice of checkpoint, given a run's folder, a behaviour's, or a checkpoint.
+
+    A checkpoint that lies in no run has its own folder for one.
+    """
+    is_file = path.is_file() and path.suffix == ".pt"
+    is_file = is_file and bool(
+        CHECKPOINT_NAME.fullmatch(path.name) or mlagents.is_from_mlagents(path)
+    )
+    if not (is_file or is_behavior_folder(path)):
+        if os.path.isdir(path) and not holds_checkpoints(path):  # noqa: PTH112 (never raises)
+            mlagents.refuse_tensorflow(path)
+        return existing_run(path), choice
+    if choice is not None and is_file:
+        raise InputError(f"--checkpoint chooses within a run folder, and {path} is a checkpoint.")
+    path = absolute_path(path)
+    if not is_file:
+        is_own_file = choice and (path / choice).is_file()
+        return path.parent, str(path / choice) if choice and is_own_file else choice or path.name
+    run = path.parent.parent
+    is_in_run = (run / CONFIGURATION).exists() or (run / LOGS).is_dir()
+    return run if is_in_run else path.parent, str(path)
+
+
+def is_behavior_folder(path: Path) -> bool:
+    if not os.path.isdir(path) or holds_checkpoints(path):  # noqa: PTH112 (never raises)
+        return False
+    return bool(ranked(path) or mlagents.checkpoint_paths(path))
+
+
+def led_by_mlagents(run: Path) -> list[Path]:
+    """The folders of the behaviours that mlagents-learn has trained further than we have."""
+    return [
+        folder
+        for folder in mlagents.trained_folders(run)
+        if not ranked(folder) or mlagents.is_beyond(folder, latest_step(folder))
+    ]
+
+
+def is_left_by_mlagents(run: Path) -> bool:
+    """Whether the run goes on from its checkpoints, and has no configuration of ours."""
+    path = run / CONFIGURATION
+    if not led_by_mlagents(run):
+        return False
+    is_ours = behavior_folders(run) or "\nper_behavior:" in _text_of(path)
+    return mlagents.is_from_mlagents(path) or not is_ours
+
+
+def _of_mlagents(path: Path, defaults: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    """Its configuration as a run of ours would have stored it. It is not yet trusted."""
+    try:
+        document = read_yaml(path)
+        if not isinstance(document.data, dict) or "checkpoint_settings" not in document.data:
+            raise InputError(f"{path} is cut short.")
+        document = dataclasses.replace(document, data=without_network_paths(document.data))
+        file = read_mlagents_file(document, str(path), quiet=True)
+        data = load_settings(LoadedConfig(str(path), document, path, file)).to_dict()
+    except InputError as error:
+        data, problem = defaults(), f"{path} is missing, as after a kill of mlagents-learn."
+        logger.warning(
+            "%s The game and its settings are only those that you give now.",
+            error if path.exists() else problem,
+        )
+    return load_settings(data, {"algorithm.architecture": "mlagents"}).to_dict()
 
 
 def stored_settings(run: Path, copy: str | None = None) -> RunSettings | None:
     """From the run's configuration, or a checkpoint's copy of it. None if it cannot be used."""
+    path = run / CONFIGURATION
     try:
-        return load_settings(read_stored_config(run / CONFIGURATION, copy))
+        if copy is None and mlagents.is_from_mlagents(path):
+            return load_settings(read_run_config(run))
+        return load_settings(read_stored_config(path, copy))
     except InputError:
         return None
 
 
 def checkpoints_with_lost_config(run: Path) -> dict[Path, "Checkpoint"]:
     """The latest of each behaviour if the configuration is missing or cut short, or else none."""
-    text = ""
-    with contextlib.suppress(OSError), (run / CONFIGURATION).open("rb") as file:
-        text = file.read(MAX_FILE_BYTES).decode(errors="ignore").rstrip("\0")
-    if _END_OF_CONFIGURATION.search(text):
+    if _END_OF_CONFIGURATION.search(text := _text_of(run / CONFIGURATION)):
         return {}
     latest = _latest_checkpoints(run)
     return latest if (_copy_in(latest, CONFIGURATION) or "").startswith(text.strip()) else {}
+
+
+def _text_of(path: Path) -> str:
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        return file.read(MAX_FILE_BYTES).decode(errors="ignore").rstrip("\0")
+    return ""
 
 
 def read_record(run: Path) -> Record | None:
