@@ -3,11 +3,10 @@
 import torch
 from torch import Tensor, nn
 
-from unity_rl.algorithms.base import VALUE_TAG, Context
+from unity_rl.algorithms.base import Context
 from unity_rl.algorithms.off_policy import DeterministicAlgorithm
 from unity_rl.buffers.replay import ReplayBatch
-from unity_rl.models.layers import Critics
-from unity_rl.models.optimizers import Target, minimize, regression_loss
+from unity_rl.models.optimizers import Target, minimize
 from unity_rl.settings.algorithms import CACLASettings
 
 
@@ -16,13 +15,15 @@ class CACLA(DeterministicAlgorithm):
 
     def __init__(self, context: Context, settings: CACLASettings) -> None:
         super().__init__(context, settings)
-        self.value = Critics(1, self.policy.encoder.size, 1, settings).to(context.device)
+        self.value = self.make_critics(1, 0, 1)
         self.target = Target(self.value, settings)
         self.networks |= {"value": self.value, "target": self.target}
-        trained = [*self.value.parameters(), *self.policy.body_parameters()]
-        self.critic_optimizer = self.add_optimizer(
-            "critic_optimizer", trained, settings.critic_learning_rate
-        )
+        trained = [*self.value.shared_parameters(), *self.policy.body_parameters()]
+        rate = settings.critic_learning_rate
+        self.critic_optimizers = [
+            self.add_optimizer("critic_optimizer", trained, rate),
+            *self.add_head_optimizers("critic_optimizer", self.value.signal_heads, rate),
+        ]
         self.actor_optimizer = self.add_optimizer(
             "actor_optimizer", self.policy.actor.parameters(), settings.learning_rate
         )
@@ -38,29 +39,30 @@ class CACLA(DeterministicAlgorithm):
         """One gradient step. Returns metrics and TD errors."""
         # δ = r + γ^k V̄(s') − V(s)
         with torch.no_grad():
-            next_values = self.target.network(self.policy.encoder(batch.next_observations))
-        features = self.policy.encoder(batch.observations)
-        values = self.value(features).flatten()
-        errors = batch.rewards + self.discounts(batch) * next_values.flatten() - values
-        critic_loss = regression_loss(errors, self.settings.loss, batch.weights)
+            next_values = self.target.network.estimate(self.read(batch.next_observations))
+        seen = self.read(batch.observations)
+        values = self.value.estimate(seen).squeeze(3)  # [1, streams, batch]
+        errors = batch.rewards + self.discounts(batch) * next_values.squeeze(3) - values
+        critic_loss = self.critic_losses(errors, batch.weights).squeeze(0)
+        errors = self.mean_of_streams(errors, 1).flatten()
 
         # The actor moves toward each action that turned out better than expected, by the same
         # amount however much better it was.
         better = (errors.detach() > 0).float()
         weights = better if batch.weights is None else better * batch.weights
-        distances = self.policy.actor(features.detach()).tanh() - batch.continuous_actions
+        distances = self.policy.actor(seen.detach().features).tanh() - batch.continuous_actions
         actor_loss = (weights * distances.square().sum(dim=1)).sum() / weights.sum().clamp(min=1e-8)
 
-        minimize(critic_loss + actor_loss, [self.critic_optimizer, self.actor_optimizer])
+        minimize(critic_loss + actor_loss, [*self.critic_optimizers, self.actor_optimizer])
         return {
             "Losses/Value Loss": critic_loss,
             "Losses/Policy Loss": actor_loss,
             "Policy/Positive TD Share": better.mean(),
-            VALUE_TAG: values.mean(),
+            **self.value_metrics(values.mean((0, 2))),
         }, errors
 
     def state_values(self, observations: list[Tensor], forbidden: Tensor) -> Tensor:
-        return self.value(self.policy.encoder(observations)).flatten()
+        return self.value.estimate(self.read(observations))[0, 0].flatten()
 
     def value_layers(self) -> list[nn.Module]:
-        return [self.value.layers[-1], self.target.network.layers[-1]]
+        return [*self.value.heads, *self.target.network.heads]

@@ -9,11 +9,11 @@ import functools
 import torch
 from torch import Tensor, nn
 
-from unity_rl.algorithms.base import VALUE_TAG, Context
+from unity_rl.algorithms.base import Context
 from unity_rl.algorithms.off_policy import DeterministicAlgorithm
 from unity_rl.buffers.replay import ReplayBatch
-from unity_rl.models.layers import Critics
-from unity_rl.models.optimizers import Target, regression_loss
+from unity_rl.models.critics import Observed
+from unity_rl.models.optimizers import Target, minimize
 from unity_rl.settings.algorithms import DDPGSettings
 
 
@@ -22,17 +22,19 @@ class DDPG(DeterministicAlgorithm):
 
     def __init__(self, context: Context, settings: DDPGSettings) -> None:
         super().__init__(context, settings)
-        inputs = self.policy.encoder.size + context.spec.continuous_actions
-        self.critics = Critics(1 + settings.twin_critics, inputs, 1, settings)
-        self.critics.to(context.device)
+        self.critics = self.make_critics(
+            1 + settings.twin_critics, context.spec.continuous_actions, 1
+        )
         self.target_critics = Target(self.critics, settings)
         self.target_actor = Target(self.policy.actor, settings)
         self.networks |= {"critics": self.critics, "target_critics": self.target_critics}
         self.networks["target_actor"] = self.target_actor
-        trained = [*self.critics.parameters(), *self.policy.body_parameters()]
-        self.critic_optimizer = self.add_optimizer(
-            "critic_optimizer", trained, settings.critic_learning_rate, settings.critic_weight_decay
-        )
+        trained = [*self.critics.shared_parameters(), *self.policy.body_parameters()]
+        rates = settings.critic_learning_rate, settings.critic_weight_decay
+        self.critic_optimizers = [
+            self.add_optimizer("critic_optimizer", trained, *rates),
+            *self.add_head_optimizers("critic_optimizer", self.critics.signal_heads, *rates),
+        ]
         self.actor_optimizer = self.add_optimizer(
             "actor_optimizer", self.policy.actor.parameters(), settings.learning_rate
         )
@@ -50,40 +52,40 @@ class DDPG(DeterministicAlgorithm):
 
     def learn(self, batch: ReplayBatch, actor: bool = True) -> tuple[dict[str, Tensor], Tensor]:
         """One gradient step. Returns metrics and TD errors."""
-        features = self.policy.encoder(batch.observations)
-        estimates = self.critics(torch.cat([features, batch.continuous_actions], dim=1)).squeeze(2)
-        errors = estimates - self.targets(batch)  # [critics, batch]
-        critic_loss = regression_loss(errors, self.settings.loss, batch.weights).sum()
-        self.critic_optimizer.minimize(critic_loss)
-        metrics = {"Losses/Value Loss": critic_loss, VALUE_TAG: estimates.mean()}
+        seen = self.read(batch.observations)
+        estimates = self.critics.estimate(seen, batch.continuous_actions).squeeze(3)
+        errors = estimates - self.targets(batch)  # [critics, streams, batch]
+        critic_loss = self.critic_losses(errors, batch.weights).sum()
+        minimize(critic_loss, self.critic_optimizers)
+        metrics = {"Losses/Value Loss": critic_loss} | self.value_metrics(estimates.mean((0, 2)))
 
         if actor:
-            metrics["Losses/Policy Loss"] = self.actor_loss(features.detach())
+            metrics["Losses/Policy Loss"] = self.actor_loss(seen.detach())
             self.actor_optimizer.minimize(metrics["Losses/Policy Loss"])
-        return metrics, errors
+        return metrics, self.mean_of_streams(errors, 1)
 
     @torch.no_grad()
     def targets(self, batch: ReplayBatch) -> Tensor:
-        """y = r + γ^k min Q̄(s', clip(μ̄(s') + ε))"""
-        features = self.policy.encoder(batch.next_observations)
-        actions = self.target_actor.network(features).tanh()
+        """y = r + γ^k min Q̄(s', clip(μ̄(s') + ε)), as [streams, batch]"""
+        following = self.read(batch.next_observations)
+        actions = self.target_actor.network(following.features).tanh()
         if self.settings.target_noise:
             limit = self.settings.target_noise_clip
             noise = (self.settings.target_noise * torch.randn_like(actions)).clamp(-limit, limit)
             actions = (actions + noise).clamp(-1, 1)
-        values = self.target_critics.network(torch.cat([features, actions], dim=1))
-        return batch.rewards + self.discounts(batch) * values.amin(dim=0).flatten()
+        values = self.target_critics.network.estimate(following, actions)
+        return batch.rewards + self.discounts(batch) * values.amin(dim=0).squeeze(2)
 
-    def actor_loss(self, features: Tensor) -> Tensor:
+    def actor_loss(self, seen: Observed) -> Tensor:
         """−E[Q₁(s, tanh u)] + λ E[u²]. Once tanh saturates, only the penalty has a gradient."""
-        unsquashed = self.policy.actor(features)
-        values = self.critics(torch.cat([features, unsquashed.tanh()], dim=1))[0]
+        unsquashed = self.policy.actor(seen.features)
+        values = self.mean_of_streams(self.critics.estimate(seen, unsquashed.tanh())[0], 0)
         return self.settings.saturation_penalty * unsquashed.square().mean() - values.mean()
 
     def state_values(self, observations: list[Tensor], forbidden: Tensor) -> Tensor:
-        features = self.policy.encoder(observations)
-        values = self.critics(torch.cat([features, self.policy.actor(features).tanh()], dim=1))
-        return values.amin(dim=0).flatten()
+        seen = self.read(observations)
+        values = self.critics.estimate(seen, self.policy.actor(seen.features).tanh())
+        return values.amin(dim=0)[0].flatten()
 
     def value_layers(self) -> list[nn.Module]:
-        return [self.critics.layers[-1], self.target_critics.network.layers[-1]]
+        return [*self.critics.heads, *self.target_critics.network.heads]

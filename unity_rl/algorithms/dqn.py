@@ -2,16 +2,23 @@
 
 Each action branch has its own head, which learns its own values from its own reward if the
 environment gives one, and from the shared reward otherwise.
+
+The policy's values are the sums over the reward streams, so it acts by itself. Each signal's part
+has a head beside it, and the scene's part is what remains.
 """
+
+import copy
 
 import torch
 from torch import Tensor, nn
 
-from unity_rl.algorithms.base import VALUE_TAG, Context
+from unity_rl.algorithms.base import Context
 from unity_rl.algorithms.off_policy import OffPolicyAlgorithm
 from unity_rl.buffers.replay import ReplayBatch
 from unity_rl.errors import InputError
-from unity_rl.models.optimizers import Target, regression_loss
+from unity_rl.models.critics import SignalHeads
+from unity_rl.models.layers import MLP
+from unity_rl.models.optimizers import Target, minimize, regression_loss
 from unity_rl.models.policy import Policy
 from unity_rl.rollout.collector import Controller
 from unity_rl.rollout.exploration import EpsilonNoise
@@ -47,10 +54,18 @@ class DQN(OffPolicyAlgorithm):
         self.noise = EpsilonNoise(context.spec.discrete_branches, 1.0, context.noise_seed)
         self.target_encoder = Target(self.policy.encoder, settings, self.policy.encoder.duplicate())
         self.target_heads = Target(self.policy.actor, settings)
-        self.optimizer = self.add_optimizer(
-            "optimizer", self.policy.parameters(), settings.learning_rate
-        )
         self.networks |= {"target_encoder": self.target_encoder, "target_heads": self.target_heads}
+        head, rate = self.policy.actor.head, settings.learning_rate
+        self.signal_heads = SignalHeads(self.signal_names, lambda: copy.deepcopy(head))
+        self.target_signal_heads = Target(self.signal_heads, settings)
+        if self.signal_names:
+            self.signal_parts["signal_heads"] = self.signal_heads
+            self.signal_parts["target_signal_heads"] = self.target_signal_heads
+            self.networks |= self.signal_parts
+        self.value_optimizers = [
+            self.add_optimizer("optimizer", self.policy.parameters(), rate),
+            *self.add_head_optimizers("optimizer", self.signal_heads, rate),
+        ]
         self.generators["noise"] = self.noise.random
         self.follow_schedules()
 
@@ -65,37 +80,42 @@ class DQN(OffPolicyAlgorithm):
             metrics, errors = self.run_step(self.learn, batch)
             self.target_encoder.step()
             self.target_heads.step()
+            if self.signal_names:
+                self.target_signal_heads.step()
             self.finish_update(batch, metrics, errors)
 
     def learn(self, batch: ReplayBatch) -> tuple[dict[str, Tensor], Tensor]:
         """One gradient step. Returns metrics and TD errors."""
-        values = self.policy.actor(self.policy.encoder(batch.observations))
+        features = self.policy.encoder(batch.observations)
+        _, values = _action_values(features, self.policy.actor, self.signal_heads)
         estimates = self.policy.branches.pick(values, batch.discrete_actions)
-        errors = (estimates - self.targets(batch)).T  # [heads, batch]
+        errors = (estimates - self.targets(batch)).mT  # [streams, heads, batch]
         if self.settings.frozen_heads:
-            errors = errors.index_select(0, self._learning_heads)
+            errors = errors.index_select(1, self._learning_heads)
         loss = regression_loss(errors, self.settings.loss, batch.weights).mean()
-        self.optimizer.minimize(loss)
-        return {"Losses/Value Loss": loss, VALUE_TAG: estimates.mean()}, errors
+        minimize(loss, self.value_optimizers)
+        return {"Losses/Value Loss": loss} | self.value_metrics(estimates.mean((1, 2))), errors
 
     @torch.no_grad()
     def targets(self, batch: ReplayBatch) -> Tensor:
-        """y = r + γ^k Q̄(s', a*), as [batch, heads]. a* is Q̄'s best allowed, or Q's if Double."""
-        policy = self.policy
-        values = self.target_heads.network(self.target_encoder.network(batch.next_observations))
-        choosing = values
+        """y = r + γ^k Q̄(s', a*), as [streams, batch, heads]. a* is the best allowed action by the
+        sum of Q̄, or of Q if Double."""
+        policy, features = self.policy, self.target_encoder.network(batch.next_observations)
+        heads = self.target_heads.network, self.target_signal_heads.network
+        choosing, values = _action_values(features, *heads)
         if self.settings.double:
             choosing = policy.actor(policy.encoder(batch.next_observations))
         best = policy.branches.best(choosing, batch.next_forbidden)
-        return batch.rewards + self.discounts(batch)[:, None] * policy.branches.pick(values, best)
+        return batch.rewards + self.discounts(batch)[..., None] * policy.branches.pick(values, best)
 
     def state_values(self, observations: list[Tensor], forbidden: Tensor) -> Tensor:
-        values = self.policy.actor(self.policy.encoder(observations))
-        branches = self.policy.branches
-        return branches.pick(values, branches.best(values, forbidden)).mean(dim=1)
+        features, branches = self.policy.encoder(observations), self.policy.branches
+        sums, values = _action_values(features, self.policy.actor, self.signal_heads)
+        return branches.pick(values[0], branches.best(sums, forbidden)).mean(dim=1)
 
     def value_layers(self) -> list[nn.Module]:
-        return [self.policy.actor.head, self.target_heads.network.head]
+        signals = [*self.signal_heads.values(), *self.target_signal_heads.network.values()]
+        return [self.policy.actor.head, self.target_heads.network.head, *signals]
 
     @property
     def exploration_level(self) -> float:
@@ -113,3 +133,10 @@ class DQN(OffPolicyAlgorithm):
 
     def metrics(self) -> dict[str, float]:
         return super().metrics() | {"Policy/Exploration": self.exploration_level}
+
+
+def _action_values(features: Tensor, actor: MLP, heads: SignalHeads) -> tuple[Tensor, Tensor]:
+    """Their sums [batch, actions], and their parts [streams, batch, actions]."""
+    hidden = actor.hidden(features)
+    sums, signals = actor.head(hidden), [head(hidden) for head in heads.values()]
+    return sums, torch.stack([sums - sum(signals), *signals]) if signals else sums[None]

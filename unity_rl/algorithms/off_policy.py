@@ -5,16 +5,19 @@ No learning rule lives here. Each algorithm's ``update`` asks for its batches.
 
 import logging
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from unity_rl.algorithms.base import RECORDED_STEPS_AT_ONCE, Algorithm, Context, RowReader
+from unity_rl.algorithms.base import RECORDED_STEPS_AT_ONCE, Algorithm, Context, RowReader, Saved
 from unity_rl.buffers.capacity import Need, default_capacity, row_bytes
 from unity_rl.buffers.replay import ReplayBatch, ReplayBuffer, SavedRows
+from unity_rl.models.critics import Critics, Observed, SignalHeads
 from unity_rl.models.normalizers import NORMALIZER_BATCHES
+from unity_rl.models.optimizers import Optimizer, regression_loss
 from unity_rl.models.policy import Policy
 from unity_rl.rollout.collector import Controller
 from unity_rl.rollout.exploration import ContinuousNoise, Warmup
@@ -89,11 +92,12 @@ class OffPolicyAlgorithm(Algorithm):
         self.schedule = UpdateSchedule(settings.steps_per_update, settings.warmup)
         self.warmup = Warmup(context.spec, settings.warmup, context.warmup_seed, context.recordings)
         self.generators |= {"replay": self.replay.random, "warmup": self.warmup.random}
-        # γ^0 to γ^n, rounded as replay rounds them when it sums rewards.
-        powers = np.cumprod([1, *[settings.gamma] * settings.n_step], dtype=np.float32)
-        if settings.memory_settings:
-            powers = (settings.gamma ** np.arange(settings.n_step + 1)).astype(np.float32)
-        self._gamma_powers = self.tensor(powers)
+        streams = self.streams
+        self._gamma_powers = self.tensor(np.stack([_powers(s.gamma, settings) for s in streams]))
+        self._heeds_endings = self.tensor(np.array([[not s.ignores_endings] for s in streams]))
+        self._stream_weights = self.tensor(np.array([s.weight for s in streams], np.float32))
+        self.signal_names = [stream.name for stream in streams[1:]]  # of those with a head
+        self.signal_parts: dict[str, Saved] = {}  # saved ones that a checkpoint may lack
         self._refill = 0  # the transitions that a resumed run needs before it updates
         self._first_new_row = 0  # those before it were loaded
         self._shaped_rows: dict[str, Any] | None = None  # those in replay files of format 1
@@ -104,8 +108,27 @@ class OffPolicyAlgorithm(Algorithm):
         needed = max(self.settings.batch_size, 0 if self.replay.is_full else self._refill)
         self.schedule.add(len(transitions), self.replay.transition_count >= needed)
 
+    def make_critics(self, count: int, actions: int, outputs: int) -> Critics:
+        """So many networks, each of which also reads that many continuous actions."""
+        sizes = [self.policy.feature_size + actions, *self.settings.hidden_sizes, outputs]
+        return Critics(count, sizes, self.signal_names, self.settings).to(self.context.device)
+
+    def add_head_optimizers(
+        self, key: str, heads: SignalHeads, rate: float, weight_decay: float = 0.0
+    ) -> list[Optimizer]:
+        """One for each, since an optimiser's averages are stored without names."""
+        added = {
+            f"{name}_{key}": self.add_optimizer(
+                f"{name}_{key}", head.parameters(), rate, weight_decay
+            )
+            for name, head in heads.items()
+        }
+        self.signal_parts |= added
+        return list(added.values())
+
     def sample(self) -> ReplayBatch:
-        """A batch whose rewards are scaled, and include those of the reward signals."""
+        """A batch whose rewards are scaled. Where signals have heads of their own, the rewards
+        have a first axis of streams."""
         settings, scaler = self.settings, self.reward_scaler
         returns = settings.n_step, settings.gamma, scaler.limit
         if memory := settings.memory_settings:
@@ -115,16 +138,38 @@ class OffPolicyAlgorithm(Algorithm):
             batch = self.replay.sample(settings.batch_size, *returns)
         rewards = batch.rewards if scaler.factor == 1 else batch.rewards * scaler.factor
         if self.signals:
-            rewards = rewards + self._update_signals(batch)
+            shared, *own = self._update_signals(batch)
+            rewards = rewards + shared
+            if own:
+                rewards = torch.stack([rewards, *(each.expand_as(rewards) for each in own)])
         weights = None
         if (priority := settings.prioritized_replay).enabled:
             beta = priority.beta + (priority.final_beta - priority.beta) * self.progress
             weights = self.tensor(self.replay.importance_weights(batch.rows.numpy(), beta))
         return batch._replace(rewards=rewards * scaler.scale, weights=weights)
 
+    def read(self, observations: list[Tensor]) -> Observed:
+        return Observed(self.policy.encode(observations)[0], observations)
+
     def discounts(self, batch: ReplayBatch) -> Tensor:
-        """[batch], γ^k, or 0 where the episode terminated. A time limit does not terminate it."""
-        return self._gamma_powers.index_select(0, batch.steps).masked_fill(batch.terminated, 0)
+        """[streams, batch], γ^k, or 0 where the episode terminated. A time limit does not
+        terminate it, and novelty goes on through any ending."""
+        ends = batch.terminated & self._heeds_endings if self.signal_names else batch.terminated
+        return self._gamma_powers.index_select(1, batch.steps).masked_fill(ends, 0)
+
+    def mean_of_streams(self, values: Tensor, dim: int) -> Tensor:
+        if not self.signal_names:
+            return values.squeeze(dim)
+        return values.movedim(dim, -1) @ self._stream_weights
+
+    def critic_losses(self, errors: Tensor, weights: Tensor | None) -> Tensor:
+        """[critics, streams, batch] to [critics]"""
+        return self.mean_of_streams(regression_loss(errors, self.settings.loss, weights), 1)
+
+    def value_metrics(self, means: Iterable[Tensor]) -> dict[str, Tensor]:
+        """From each stream's mean value."""
+        pairs = zip(self.streams, means, strict=True)
+        return {stream.tag("Value"): mean for stream, mean in pairs if stream.weight}
 
     def finish_update(self, batch: ReplayBatch, metrics: dict[str, Tensor], errors: Tensor) -> None:
         """Count a gradient step. ``errors`` are its TD errors, whose last axis is the batch."""
@@ -133,7 +178,8 @@ class OffPolicyAlgorithm(Algorithm):
             self.replay.prioritize(batch.rows.numpy(), sizes.cpu().numpy())
         self.averages.add(metrics)
         self.updates += 1
-        self.run_cloning(1)
+        if self.cloning:
+            self.run_cloning(self.cloning.updates_per_round or 1)
 
     def learn_from_recordings(self) -> None:
         super().learn_from_recordings()
@@ -169,7 +215,10 @@ class OffPolicyAlgorithm(Algorithm):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.schedule.load_state_dict(state["schedule"])
-        super().load_state_dict(state)
+        super().load_state_dict(self._with_new_heads(state))
+
+    def load_weights(self, state: dict[str, Any]) -> None:
+        super().load_weights(self._with_new_heads(state))
 
     def experience_state(self) -> dict[str, Any]:
         held, priorities = self.replay.held, self.replay.copy_priorities()
@@ -196,6 +245,9 @@ class OffPolicyAlgorithm(Algorithm):
             self.reward_scaler.update(self.replay.rewards)
         return lost
 
+    def _with_new_heads(self, state: dict[str, Any]) -> dict[str, Any]:
+        return {key: part.state_dict() for key, part in self.signal_parts.items()} | state
+
     def _add(self, transitions: Transitions) -> None:
         self.reward_scaler.update(self.rewards_of(transitions))
         self.replay.add(transitions)
@@ -210,18 +262,21 @@ class OffPolicyAlgorithm(Algorithm):
         return dropped
 
     def _update_signals(self, batch: ReplayBatch) -> Tensor:
-        """Returns their n-step rewards, which change as they learn, and so are not stored."""
+        """Returns their n-step rewards by stream, which change as they learn, and so are not
+        stored."""
         assert self.signals is not None
         settings = self.settings
         steps, counted = self.replay.steps_within(batch, settings.n_step)
-        rewards = self.signal_rewards(steps).reshape(counted.shape)
+        rewards = self.stream_rewards(steps).reshape(-1, *counted.shape) * counted
         interval = settings.steps_per_signal_update or settings.steps_per_update
         rate = settings.steps_per_update / interval
         for _ in range(int((self.updates + 1) * rate) - int(self.updates * rate)):
             first_steps = map_tensors(lambda each: each[: settings.batch_size], steps)
             self.averages.add(self.signals.learn(first_steps))
-        sums = settings.gamma ** np.arange(settings.n_step, dtype=np.float32) @ (rewards * counted)
-        return self.tensor(sums[:, None] if self._per_branch else sums)
+        ahead = np.arange(settings.n_step, dtype=np.float32)
+        pairs = zip(self.streams, rewards, strict=True)
+        sums = np.stack([stream.gamma**ahead @ each for stream, each in pairs])
+        return self.tensor(sums[:, :, None] if self._per_branch else sums)
 
 
 class DeterministicAlgorithm(OffPolicyAlgorithm):
@@ -249,6 +304,13 @@ class DeterministicAlgorithm(OffPolicyAlgorithm):
 
     def metrics(self) -> dict[str, float]:
         return super().metrics() | {"Policy/Noise": self.noise.sigma}
+
+
+def _powers(gamma: float, settings: OffPolicySettings) -> np.ndarray:
+    """γ^0 to γ^n, rounded as replay rounds them when it sums rewards."""
+    if settings.memory_settings:
+        return (gamma ** np.arange(settings.n_step + 1)).astype(np.float32)
+    return np.cumprod([1, *[gamma] * settings.n_step], dtype=np.float32)
 
 
 def _in_scene_units(parts: SavedRows, shaped: dict[str, Any]) -> SavedRows:

@@ -6,6 +6,8 @@ target (arXiv:1801.01290).
 
 A critic takes the continuous action as input and gives one value per discrete action. Q is the
 mean over branches of the chosen values, so its expectation under the policy is exact.
+
+Each reward stream has its own head, target and entropy bonus. The actor follows their mean.
 """
 
 import math
@@ -14,11 +16,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from unity_rl.algorithms.base import CRITIC_LOSS_TAGS, ENTROPY_TAG, VALUE_TAG, Context
+from unity_rl.algorithms.base import CRITIC_LOSS_TAGS, ENTROPY_TAG, Context
 from unity_rl.algorithms.off_policy import OffPolicyAlgorithm
 from unity_rl.buffers.replay import ReplayBatch
-from unity_rl.models.layers import Critics
-from unity_rl.models.optimizers import Target, minimize, regression_loss
+from unity_rl.models.critics import Critics, Observed
+from unity_rl.models.optimizers import Target, minimize
 from unity_rl.models.policy import Outputs, Policy, sample_squashed
 from unity_rl.rollout.collector import Controller
 from unity_rl.settings.algorithms import SACSettings
@@ -26,7 +28,7 @@ from unity_rl.types import Spec
 
 
 class SoftValues(NamedTuple):
-    values: Tensor  # [batch]
+    values: Tensor  # [streams, batch]
     entropies: dict[str, Tensor]  # [batch], for each kind of action that the behaviour has
     outputs: Outputs
 
@@ -41,12 +43,10 @@ class SAC(OffPolicyAlgorithm):
 
     def __init__(self, context: Context, settings: SACSettings) -> None:
         super().__init__(context, settings)
-        spec, device, features = context.spec, context.device, self.policy.feature_size
-        inputs, outputs = features + spec.continuous_actions, sum(spec.discrete_branches) or 1
-        self.critics = Critics(2, inputs, outputs, settings).to(device)
-        self.value = None
-        if settings.value_network:
-            self.value = Critics(1, features, 1, settings).to(device)
+        spec, device = context.spec, context.device
+        outputs = sum(spec.discrete_branches) or 1
+        self.critics = self.make_critics(2, spec.continuous_actions, outputs)
+        self.value = self.make_critics(1, 0, 1) if settings.value_network else None
         self.target = Target(self.value or self.critics, settings)
         sizes = {"Continuous": spec.continuous_actions, "Discrete": spec.discrete_branches}
         start = math.log(settings.temperature)
@@ -58,14 +58,20 @@ class SAC(OffPolicyAlgorithm):
 
         # Only the critics train the policy's body. The actor reads its features.
         add, rate = self.add_optimizer, settings.learning_rate
-        critic_parameters = [*self.critics.parameters(), *self.policy.body_parameters()]
-        self.critic_optimizer = add("critic_optimizer", critic_parameters, rate)
+        critic_parameters = [*self.critics.shared_parameters(), *self.policy.body_parameters()]
+        self.critic_optimizers = [
+            add("critic_optimizer", critic_parameters, rate),
+            *self.add_head_optimizers("critic_optimizer", self.critics.signal_heads, rate),
+        ]
         self.actor_optimizer = add("actor_optimizer", self.policy.actor.parameters(), rate)
         temperatures = self.log_temperatures.parameters()
         self.temperature_optimizer = add("temperature_optimizer", temperatures, rate)
         if self.value:
             self.networks["value"] = self.value
-            self.value_optimizer = add("value_optimizer", self.value.parameters(), rate)
+            self.value_optimizers = [
+                add("value_optimizer", self.value.shared_parameters(), rate),
+                *self.add_head_optimizers("value_optimizer", self.value.signal_heads, rate),
+            ]
 
     def controller(self) -> Controller:
         return Controller(self.policy, explore=True, warmup=self.warmup)
@@ -86,24 +92,27 @@ class SAC(OffPolicyAlgorithm):
             last_rows = torch.arange(-1, len(states) - 1, device=states.device) + batch.steps
             memory = states.detach().index_select(0, last_rows)
             batch = batch._replace(next_observations=[*batch.next_observations[:-1], memory])
+        seen = Observed(features, batch.observations, batch.windows)
 
         # J(Q) = E[(Q(s, a) − r − γ^k V̄(s'))²]
-        errors = self.critic_errors(features, batch)
-        critic_losses = regression_loss(errors, self.settings.loss, batch.weights)
-        self.critic_optimizer.minimize(critic_losses.sum())
+        errors = self.critic_errors(seen, batch)
+        critic_losses = self.critic_losses(errors, batch.weights)
+        minimize(critic_losses.sum(), self.critic_optimizers)
         metrics = {"Losses/Q1 Loss": critic_losses[0], "Losses/Q2 Loss": critic_losses[1]}
 
         # J(π) = E[α log π(a|s) − Q(s, a)]. The losses below share no parameter with it, so one
         # backward pass serves them all.
-        features = features.detach()
-        soft = self.soft_values(self.critics, features, batch.forbidden)
-        metrics[VALUE_TAG] = soft.values.mean()
-        loss = metrics["Losses/Policy Loss"] = -metrics[VALUE_TAG]
+        seen = seen.detach()
+        soft = self.soft_values(self.critics, seen, batch.forbidden)
+        means = soft.values.mean(dim=1)
+        metrics |= self.value_metrics(means)
+        loss = metrics["Losses/Policy Loss"] = -self.mean_of_streams(means, 0)
         optimizers = [self.actor_optimizer]
-        if self.value:
-            metrics["Losses/Value Loss"] = self.value_loss(features, soft.values, batch.weights)
+        if self.value:  # J(V) = E[(V(s) − min Q(s, a) + α log π(a|s))²]
+            misses = self.value.estimate(seen).squeeze(3) - soft.values.detach()
+            metrics["Losses/Value Loss"] = self.critic_losses(misses, batch.weights).squeeze(0)
             loss = loss + metrics["Losses/Value Loss"]
-            optimizers.append(self.value_optimizer)
+            optimizers += self.value_optimizers
         entropies = {kind: each.detach().mean() for kind, each in soft.entropies.items()}
         if self.settings.learn_temperature:
             loss = loss + self.temperature_loss(entropies, batch.forbidden)
@@ -113,45 +122,38 @@ class SAC(OffPolicyAlgorithm):
         else:
             metrics[ENTROPY_TAG] = _total(*entropies.values())
         minimize(loss, optimizers)
-        return metrics, errors
+        return metrics, self.mean_of_streams(errors, 1)
 
-    def soft_values(self, critics: Critics, features: Tensor, forbidden: Tensor) -> SoftValues:
+    def soft_values(self, critics: Critics, seen: Observed, forbidden: Tensor) -> SoftValues:
         """V(s) = min Q(s, a) + α H, with a fresh continuous a ~ π, averaged over discrete ones."""
-        outputs = self.policy(features)
-        entropies = {}
+        outputs = self.policy(seen.features)
+        actions, entropies = None, {}
         if "Continuous" in self.log_temperatures:
             actions, log_probabilities = sample_squashed(outputs)
-            features = torch.cat([features, actions], dim=1)
             entropies["Continuous"] = -log_probabilities
-        values = critics(features)  # [2, batch, discrete actions or 1]
+        values = critics.estimate(seen, actions)  # [2, streams, batch, discrete actions or 1]
         if branch_count := len(self.policy.branches.sizes):
             logs = self.policy.branches.log_probabilities(outputs.scores, forbidden)
             probabilities = logs.exp()
-            values = (probabilities * values).sum(dim=2, keepdim=True) / branch_count
+            values = (probabilities * values).sum(dim=3, keepdim=True) / branch_count
             entropies["Discrete"] = -(probabilities * logs).sum(dim=1)
         bonuses = [self.log_temperatures[kind].detach().exp() * h for kind, h in entropies.items()]
-        return SoftValues(_total(torch.minimum(*values.squeeze(2)), *bonuses), entropies, outputs)
+        return SoftValues(_total(torch.minimum(*values.squeeze(3)), *bonuses), entropies, outputs)
 
-    def critic_errors(self, features: Tensor, batch: ReplayBatch) -> Tensor:
-        """Q(s, a) − r − γ^k V̄(s'), as [2, batch]."""
+    def critic_errors(self, seen: Observed, batch: ReplayBatch) -> Tensor:
+        """Q(s, a) − r − γ^k V̄(s'), as [2, streams, batch]."""
         with torch.no_grad():
-            next_features, _ = self.policy.encode(batch.next_observations)
+            following = self.read(batch.next_observations)
             if self.value:
-                next_values = self.target.network(next_features).flatten()
+                next_values = self.target.network.estimate(following)[0, :, :, 0]
             else:
-                soft = self.soft_values(self.target.network, next_features, batch.next_forbidden)
+                soft = self.soft_values(self.target.network, following, batch.next_forbidden)
                 next_values = soft.values
             targets = batch.rewards + self.discounts(batch) * next_values
-        estimates = self.critics(torch.cat([features, batch.continuous_actions], dim=1))
+        estimates = self.critics.estimate(seen, batch.continuous_actions)
         if self.policy.branches.sizes:
-            estimates = self.policy.branches.pick(estimates, batch.discrete_actions).mean(dim=2)
-        return estimates.flatten(1) - targets
-
-    def value_loss(self, features: Tensor, soft_values: Tensor, weights: Tensor | None) -> Tensor:
-        """J(V) = E[(V(s) − min Q(s, a) + α log π(a|s))²]"""
-        assert self.value is not None
-        errors = self.value(features).flatten() - soft_values.detach()
-        return regression_loss(errors, self.settings.loss, weights)
+            estimates = self.policy.branches.pick(estimates, batch.discrete_actions).mean(dim=3)
+        return estimates.flatten(2) - targets
 
     def temperature_loss(self, entropies: dict[str, Tensor], forbidden: Tensor) -> Tensor:
         """J(α) = log α (H − H̄), so α falls while the entropy is above its target."""
@@ -165,11 +167,11 @@ class SAC(OffPolicyAlgorithm):
         return _total(*(self.log_temperatures[k] * (h - targets[k]) for k, h in entropies.items()))
 
     def state_values(self, observations: list[Tensor], forbidden: Tensor) -> Tensor:
-        features, _ = self.policy.encode(observations)
-        return self.soft_values(self.critics, features, forbidden).values
+        return self.soft_values(self.critics, self.read(observations), forbidden).values[0]
 
     def value_layers(self) -> list[nn.Module]:
-        return [each.layers[-1] for each in (self.critics, self.value, self.target.network) if each]
+        networks = self.critics, self.value, self.target.network
+        return [head for each in networks if each for head in each.heads]
 
     def rescale_values(self, ratio: float) -> None:
         super().rescale_values(ratio)
