@@ -108,7 +108,7 @@ def test_td3_smooths_takes_the_lower_critic_and_delays_the_actor():
     set_linear(algorithm.target_critics.network.layers[0], [[2.0, 2], [1, 2]], [0.0, 0])
     set_linear(algorithm.target_actor.network.head, [0.0], [math.atanh(0.5)])
     # The action is 0.5 − 0.75, or 0.5 + 0.75 clipped to 1.
-    targets = {round(algorithm.targets(two_transitions())[0].item(), 4) for _ in range(30)}
+    targets = {round(algorithm.targets(two_transitions())[0, 0].item(), 4) for _ in range(30)}
     assert targets == {1 + 0.5 * (4 - 0.5), 1 + 0.5 * (4 + 2)}
 
     stepped, algorithm.sample, algorithm.schedule.take = [], two_transitions, lambda: 1
@@ -171,7 +171,7 @@ def test_dqn_exploration_decays_over_the_stated_steps(kind, halfway):
 @pytest.mark.parametrize("memory", [None, {"size": 2, "sequence_length": 4}])
 def test_a_target_is_discounted_by_its_steps_unless_it_terminated(memory):
     batch = two_transitions(steps=torch.tensor([1, 3, 2]), terminated=torch.tensor([0, 0, 1]) > 0)
-    assert linear("sac", n_step=3, memory=memory).discounts(batch).tolist() == [0.5, 0.125, 0]
+    assert linear("sac", n_step=3, memory=memory).discounts(batch).tolist() == [[0.5, 0.125, 0]]
 
 
 def test_rewards_are_clipped_for_learning():

@@ -146,7 +146,7 @@ def test_sac_bootstraps_from_the_state_that_the_present_lstm_reaches():
     algorithm.replay.add(rollout)
     batch = algorithm.sample()
     torch.manual_seed(0)
-    expected = algorithm.critic_errors(algorithm.policy.encode(batch.observations)[0], batch)
+    expected = algorithm.critic_errors(algorithm.read(batch.observations), batch)[:, 0]
     batch.next_observations[-1].fill_(9)
     torch.manual_seed(0)
     torch.testing.assert_close(algorithm.learn(batch)[1], expected)

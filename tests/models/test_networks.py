@@ -7,8 +7,8 @@ from probes import set_linear
 from support import vector_spec
 from torch import distributions, nn
 
+from unity_rl.models.critics import Critics
 from unity_rl.models.encoders import Encoder
-from unity_rl.models.layers import Critics
 from unity_rl.models.optimizers import Optimizer, Target
 from unity_rl.models.policy import Policy, sample_squashed
 from unity_rl.settings.algorithms import PPOSettings, SACSettings
@@ -36,13 +36,13 @@ def test_saturated_actions_stay_in_range_with_finite_log_probabilities():
 @pytest.mark.parametrize("layer_norm", [False, True])
 def test_stacked_networks_equal_separate_ones(layer_norm):
     settings = SACSettings(hidden_sizes=[5], activation="relu", layer_norm=layer_norm)
-    stacked, inputs = Critics(2, 3, 1, settings), torch.randn(7, 3)
+    stacked, inputs = Critics(2, [3, 5, 1], [], settings), torch.randn(7, 3)
     first, second = stacked.layers
     for member in range(2):
         hidden = inputs @ first.weight[member] + first.bias[member]
         hidden = nn.LayerNorm(5)(hidden) if layer_norm else hidden
         expected = hidden.relu() @ second.weight[member] + second.bias[member]
-        torch.testing.assert_close(stacked(inputs)[member], expected)
+        torch.testing.assert_close(stacked(inputs)[member, 0], expected)
 
 
 def test_hybrid_draws_follow_their_distribution_and_report_their_probability():
@@ -71,9 +71,7 @@ def test_hybrid_draws_follow_their_distribution_and_report_their_probability():
 @pytest.mark.parametrize(("limit", "decay"), [(None, 0), (0.01, 0.1)])
 def test_optimisers_equal_torchs_own(kind, limit, decay):
     torch.manual_seed(0)
-    ours = nn.Sequential(
-        nn.Linear(4, 3), Critics(2, 3, 1, SACSettings(hidden_sizes=[5], activation="relu"))
-    )
+    ours = nn.Sequential(nn.Linear(4, 3), Critics(2, [3, 5, 1], [], SACSettings(activation="relu")))
     theirs = copy.deepcopy(ours)
     settings = SACSettings(optimizer=kind.lower(), max_gradient_norm=limit)
     optimizer = Optimizer(ours.parameters(), settings, 0.01, decay)

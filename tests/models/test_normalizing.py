@@ -298,7 +298,7 @@ def test_changed_reward_settings_apply_to_all_of_replay(before, after, rewards, 
 def test_optimisers_forget_gradients_in_other_units(scale, steps):
     source = feed(make_algorithm("ddpg", vector_spec()), np.tile([1, 7], (20, 1)))
     source.learn(source.sample())
-    state = resumed(source, reward_scale=scale).critic_optimizer.state_dict()
+    state = resumed(source, reward_scale=scale).optimizers["critic_optimizer"].state_dict()
     assert (state["steps"][0].item(), state["squares"][0].any().item()) == (steps, bool(steps))
 
 

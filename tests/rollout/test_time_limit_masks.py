@@ -55,8 +55,9 @@ def target(name, pool, limit=None):
     for layer in algorithm.value_layers():
         layer.weight.zero_()
         layer.bias.copy_(torch.tensor(VALUES).expand_as(layer.bias))
-    features, _ = algorithm.policy.encode(batch.observations)
-    return VALUES[0] - algorithm.critic_errors(features, batch).mean().item()
+    return (
+        VALUES[0] - algorithm.critic_errors(algorithm.read(batch.observations), batch).mean().item()
+    )
 
 
 # With γ = 0.5, DQN takes the best of the allowed values 1 and 2, and SAC their mean.
