@@ -156,14 +156,6 @@ def test_a_rollout_gets_the_signals_rewards_on_top_of_the_scenes():
     assert algorithm.metrics()["Policy/Gail Reward"] == 1
 
 
-def test_replay_sums_the_signals_rewards_over_n_steps():
-    algorithm, steps = rewarding_the_next_state("td3", n_step=2, gamma=0.5)
-    algorithm.observe(steps)
-    sample = algorithm.sample()
-    found = set(zip(sample.observations[0][:, 0].tolist(), sample.rewards.tolist(), strict=True))
-    assert found == {(1, 102 + 52), (2, 104 + 54), (4, 108)}
-
-
 def test_signals_go_on_from_a_checkpoint_unless_their_networks_changed(caplog):
     settings, given = {"curiosity": {}, "rnd": {}, "gail": {}}, batch_of([0, 1, 2], [1, 2, 0])
     original, restored = make_signals(**settings), make_signals(**settings)

@@ -40,9 +40,6 @@ _STARTS_UNTRAINED = When(
     lambda s: not s.behavior.initialize_from,
 )
 _EXPLORES = When("`deterministic` is false", lambda s: not s.behavior.deterministic)
-_IS_ON_POLICY = When(
-    "the algorithm is `ppo` or `poca`", lambda s: isinstance(s.parent, OnPolicySettings)
-)
 _IS_STANDARD = When("`architecture` is `standard`", lambda s: s.section.architecture == "standard")
 _LEARNS_TEMPERATURE = When("`learn_temperature` is true", lambda s: s.section.learn_temperature)
 
@@ -250,16 +247,15 @@ class CloningSettings(RecordingSettings):
     )
     epochs: PositiveCount | None = setting(
         None,
-        "How many passes over the recording follow each rollout. Without it, one batch is cloned "
+        "How many passes over the recording follow each rollout of PPO or POCA, or each update of "
+        "another algorithm, which is slow for a long recording. Without it, one batch is cloned "
         "with each of the algorithm's updates.",
-        _IS_ON_POLICY,
         usual="1 to 10",
     )
     samples_per_epoch: PositiveCount | None = setting(
         None,
         "The most recorded steps that each such pass uses. Set it if a long recording slows "
         "training.",
-        _IS_ON_POLICY,
         When("`epochs` is set", lambda s: s.section.epochs),
         unset="All",
     )
@@ -562,7 +558,9 @@ class OffPolicySettings(BuiltInSettings):
     """What every algorithm that learns from replay has."""
 
     layer_norm: bool = setting(
-        True, "Normalise each layer of the critics, which keeps their estimates from running away."
+        True,
+        "Normalise each layer of the critics, which keeps their estimates from running away.",
+        _IS_STANDARD,
     )
     replay_size: PositiveCount | None = setting(
         None,
@@ -657,7 +655,8 @@ class SACSettings(OffPolicySettings):
     value_network: bool = setting(
         False,
         "Use SAC's original form, in which a state-value network and its slow copy replace the "
-        "target critics. It is there for comparisons.",
+        "target critics. It is there for comparisons. The architecture `mlagents` always has it.",
+        _IS_STANDARD,
     )
     memory: MemorySettings | None = setting(None, "Give the policy [memory](#memory).", unset="Off")
 

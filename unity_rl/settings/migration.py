@@ -59,6 +59,14 @@ def _keep_image_layout_of_gym(config: dict[str, Any]) -> None:
     config.setdefault("gym_image_layout", "legacy" if is_gym else "auto")
 
 
+def _keep_one_cloned_batch_with_replay(config: dict[str, Any]) -> None:
+    """``cloning.epochs`` counted only for PPO and POCA."""
+    key = "algorithm.cloning.epochs"
+    for section, effective in list(_sections(config, key)):
+        if epochs := section_at(effective, ["algorithm", "cloning"]).get("epochs"):
+            assign(section, key, epochs if _algorithm_of(effective) in ("ppo", "poca") else None)
+
+
 # By the format that brought them. A new default needs no line, since a run stores every setting.
 CHANGES: dict[int, list[Change]] = {
     2: [
@@ -69,6 +77,7 @@ CHANGES: dict[int, list[Change]] = {
         Added("final_evaluation_seconds", None),  # older runs gain the final evaluation too
         _forget_image_order_of_gym,
         _keep_image_layout_of_gym,
+        _keep_one_cloned_batch_with_replay,
         Removed("compile"),
         Removed("bf16"),
     ],

@@ -324,8 +324,7 @@ def _optional_parts(reader: Reader, behavior: schema.Behavior, place: KeyPath) -
         "reward_scale": signals.extrinsic.strength * has_extrinsic,
         "memory": memory
         and {"size": memory.memory_size, "sequence_length": memory.sequence_length},
-        "cloning": behavior.behavioral_cloning
-        and _cloning(behavior.behavioral_cloning, behavior.trainer_type),
+        "cloning": behavior.behavioral_cloning and _cloning(behavior.behavioral_cloning),
         **dict.fromkeys(("curiosity", "rnd", "gail")),
         **{
             name: _signal(reader, each, (*place, "reward_signals", name))
@@ -361,14 +360,14 @@ def _signal(reader: Reader, given: schema.Curiosity, place: KeyPath) -> dict[str
     return signal
 
 
-def _cloning(given: schema.Cloning, kind: str) -> dict[str, Any]:
+def _cloning(given: schema.Cloning) -> dict[str, Any]:
     return {
         "path": given.demo_path,
         "strength": given.strength,
         "steps": given.steps or None,
         "initial_updates": 0,
         "batch_size": given.batch_size or None,
-        "epochs": given.num_epoch or (None if kind == "sac" else 3),
+        "epochs": given.num_epoch or 3,
         "samples_per_epoch": given.samples_per_update or None,
     }
 
