@@ -17,7 +17,7 @@ from unity_rl.buffers.sequences import Windows
 from unity_rl.errors import InputError
 from unity_rl.models.encoders import Encoder, ImageEncoder, convolutions, joined
 from unity_rl.models.layers import EntityEncoder, Recurrence, SetAttention, is_filled
-from unity_rl.models.normalizers import MLAgentsNormalizer, Outlier
+from unity_rl.models.normalizers import LARGEST_INPUT, MLAgentsNormalizer, Outlier
 from unity_rl.settings.algorithms import LearningSettings
 from unity_rl.types import Sensor, Spec
 
@@ -125,6 +125,7 @@ class EntityLayers(EntityEncoder):
         self.attention = Attention(size)
 
     def _attend(self, sensors: Sequence[Tensor], context: Tensor | None) -> Tensor:
+        sensors = [rows.clamp(-LARGEST_INPUT, LARGEST_INPUT) for rows in sensors]
         embedded = [layer(rows) for layer, rows in zip(self.embeddings, sensors, strict=True)]
         if self.context is not None:
             own = functional.silu(self.context(context))[:, None]
