@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -11,7 +11,6 @@ from torch.nn import functional
 
 from unity_rl.buffers.sequences import Windows
 from unity_rl.models.normalizers import ObservationNormalizer, Outlier
-from unity_rl.settings.algorithms import OffPolicySettings
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
@@ -47,56 +46,18 @@ class MLP(nn.Module):
         return self.head(self.hidden(values))
 
     def hidden(self, values: Tensor) -> Tensor:
-        return _hidden(values, self.layers, ACTIVATIONS[self.activation], self.layer_norm)
+        for layer in self.layers:
+            values = layer(values)
+            if self.layer_norm:
+                values = functional.layer_norm(values, values.shape[-1:])
+            values = ACTIVATIONS[self.activation](values)
+        return values
 
     @torch.no_grad()
     def start_near_zero(self) -> None:
         """An untrained actor then has no preference."""
         self.head.weight *= 0.01
         self.head.bias.zero_()
-
-
-class Critics(nn.Module):
-    """Several independent networks over one input, run as one batched product per layer."""
-
-    def __init__(self, count: int, inputs: int, outputs: int, settings: OffPolicySettings) -> None:
-        super().__init__()
-        self._count = count
-        self._activation = ACTIVATIONS[settings.activation]
-        self._layer_norm = settings.layer_norm
-        sizes = itertools.pairwise([inputs, *settings.hidden_sizes, outputs])
-        self.layers = nn.ModuleList(_StackedLinear(count, *pair) for pair in sizes)
-
-    def forward(self, values: Tensor) -> Tensor:
-        """[batch, inputs] to [count, batch, outputs]"""
-        values = values.expand(self._count, -1, -1)
-        *hidden_layers, output_layer = self.layers
-        return output_layer(_hidden(values, hidden_layers, self._activation, self._layer_norm))
-
-
-def _hidden(
-    values: Tensor,
-    layers: Iterable[nn.Module],
-    activation: Callable[[Tensor], Tensor],
-    layer_norm: bool,
-) -> Tensor:
-    for layer in layers:
-        values = layer(values)
-        if layer_norm:
-            values = functional.layer_norm(values, values.shape[-1:])
-        values = activation(values)
-    return values
-
-
-class _StackedLinear(nn.Module):
-    def __init__(self, members: int, inputs: int, outputs: int) -> None:
-        super().__init__()
-        bound = inputs**-0.5  # as in nn.Linear
-        self.weight = nn.Parameter(torch.empty(members, inputs, outputs).uniform_(-bound, bound))
-        self.bias = nn.Parameter(torch.empty(members, 1, outputs).uniform_(-bound, bound))
-
-    def forward(self, values: Tensor) -> Tensor:
-        return torch.baddbmm(self.bias, values, self.weight)
 
 
 class Recurrence(nn.Module):
