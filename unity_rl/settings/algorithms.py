@@ -378,7 +378,8 @@ class LearningSettings(Section):
         64,
         "The width of the attention that reads BufferSensors, and of the attention in POCA's "
         "critic.",
-        _IS_STANDARD,
+        # 128 is the width that mlagents has anyway, and that its files are translated to.
+        When(_IS_STANDARD.text, lambda s: _IS_STANDARD.holds(s) or s.section.attention_size == 128),
         When(
             "the algorithm is `poca`, or a BufferSensor is read with `attention`",
             _uses_attention,
