@@ -98,7 +98,7 @@ def value(algorithm, state):
     actions = best_actions(algorithm, state)
     name = algorithm.settings.name
     if name == "ppo":
-        estimates = torch.tensor(algorithm._values([observations[0].numpy()], np.arange(1)))
+        estimates = algorithm.state_values(observations, None)
     elif name == "cacla":
         estimates = algorithm.value(features)
     elif name == "dqn":

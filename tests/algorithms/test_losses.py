@@ -193,7 +193,7 @@ def test_ppo():
         discrete_actions=torch.zeros(4, 1, dtype=torch.int64),
         log_probabilities=(0.5 / ratios).log(),
         advantages=torch.tensor([1.0, -1, 1, -1]),
-        returns=torch.tensor([1.0, 1, 1, 3]),
+        returns=torch.tensor([[1.0], [1], [1], [3]]),
     )
     metrics = reported(algorithm, batch)
     assert metrics["Policy Loss"] == approx(-(1.2 - 2 + 0.5 - 0.8) / 4)
@@ -212,7 +212,7 @@ def hybrid_batch(ratios, advantages):
         discrete_actions=torch.zeros(count, 1, dtype=torch.int64),
         log_probabilities=now - torch.tensor(ratios).log(),
         advantages=torch.tensor(advantages),
-        returns=torch.zeros(count),
+        returns=torch.zeros(count, 1),
     )
 
 
@@ -301,7 +301,7 @@ def test_gae_by_hand_covers_both_endings_and_an_open_episode():
     )
     # δ₀ = 1 + 0.5 × 2 − 1 = 1. δ₁ = 1 − 2 = −1 at a true ending, and 1 + 0.5 × 8 − 2 = 3 otherwise.
     expected = [1 + 0.75, 1 + 1.75, 1 + 1.75, 2 - 1, 2 + 3, 2 + 3]
-    assert algorithm.prepare(rollout).returns.tolist() == approx(expected)
+    assert algorithm.prepare(rollout).returns[:, 0].tolist() == approx(expected)
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -333,7 +333,7 @@ def test_ppo_gives_actor_and_critic_their_own_epochs_and_schedules(shared_body):
         transitions = track(tracker, [(key, key / 128, 1, None) for key in range(128)])[0]
     algorithm.observe(dataclasses.replace(transitions, log_probabilities=-np.ones(128, np.float32)))
     algorithm.update()
-    optimizers = algorithm.actor_optimizer, algorithm.critic_optimizer
+    optimizers = algorithm.actor_optimizer, algorithm.optimizers["critic_optimizer"]
     assert [each.state_dict()["steps"][0].item() for each in optimizers] == [4, 10]
     assert [each.learning_rate for each in optimizers] == approx([0.505 * 5e-3, 0.505])
 

@@ -10,8 +10,8 @@ from reference_tracker import irregular_batches
 from support import make_steps, vector_spec
 from unity.test_wire import RESET, exchanges, recorded_actions
 
-from unity_rl.algorithms.poca import GroupCritic
 from unity_rl.buffers.sequences import find_teammates, successor_rows
+from unity_rl.models.value_networks import GroupCritic
 from unity_rl.rollout.tracker import Tracker
 from unity_rl.rollout.transitions import Transitions
 from unity_rl.settings.algorithms import POCASettings
@@ -47,10 +47,10 @@ def returns(batches, gamma, gae_lambda=1):
 
     def evaluate_groups(groups):
         values = (groups.observations[0].view(groups.present.shape) * groups.present).sum(dim=1)
-        return values, values
+        return values[:, None], values[:, None]
 
     algorithm.evaluate_groups = evaluate_groups
-    found = algorithm.prepare(rollout).returns.tolist()
+    found = algorithm.prepare(rollout).returns[:, 0].tolist()
     return dict(zip(rollout.observations[0][:, 0].tolist(), found, strict=True))
 
 
@@ -191,7 +191,7 @@ def test_the_baseline_knows_every_action_but_the_agents_own():
     given = torch.randn(1, 4, 3, requires_grad=True), torch.randn(1, 4, 2, requires_grad=True)
 
     def members_read(estimate):
-        slopes = torch.autograd.grad(estimate, given, retain_graph=True)
+        slopes = torch.autograd.grad(estimate.sum(), given, retain_graph=True)
         return [each[0].any(dim=1).int().tolist() for each in slopes]
 
     value, baseline = critic(*given, present)

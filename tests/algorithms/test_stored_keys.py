@@ -23,7 +23,7 @@ HYBRID = Spec((COUNT,), 2, (3,))
 # These give the policy's body parameters, which each algorithm hands to one of its optimisers.
 DENSE = {"visual_encoder": "fully_connected"}
 MEMORY = {"memory": {"size": 6, "sequence_length": 2}, "attention_size": 8}
-SMALL, RECORDING = {"hidden_sizes": [4]}, {"path": "a.demo"}
+SMALL, RECORDING = {"hidden_sizes": [4], "gamma": "shared"}, {"path": "a.demo"}
 GAIL = SMALL | RECORDING | {"use_vail": True}
 PARTS = {"curiosity": SMALL, "rnd": SMALL, "gail": GAIL, "cloning": RECORDING}
 CASES = {

@@ -4,47 +4,23 @@ The actor and the update are PPO's. The critic sees the whole group, and an agen
 the group's return less a baseline that knows every action but its own.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from unity_rl.algorithms.base import VALUE_TAG
-from unity_rl.algorithms.ppo import PPO, generalized_advantages
+from unity_rl.algorithms.ppo import PPO
 from unity_rl.buffers.rollout import RolloutBatch
-from unity_rl.buffers.sequences import cut_chains, find_teammates, successor_rows
-from unity_rl.models.layers import MLP, SetAttention
-from unity_rl.models.optimizers import regression_loss
+from unity_rl.buffers.sequences import Windows, cut_chains, find_teammates, successor_rows
+from unity_rl.models import mlagents
+from unity_rl.models.value_networks import GroupCritic, MLAgentsGroupCritic, with_past
 from unity_rl.rollout.collector import Controller
 from unity_rl.rollout.transitions import Transitions
 from unity_rl.settings.algorithms import POCASettings
 
-_BASELINE_TAG = "Policy/Extrinsic Baseline Estimate"
-
-
-class GroupCritic(nn.Module):
-    def __init__(self, features: int, actions: int, settings: POCASettings) -> None:
-        super().__init__()
-        size, activation = settings.attention_size, settings.activation
-        first, rest = settings.hidden_sizes[:1], settings.hidden_sizes[1:]
-        self.observer = MLP(features, first, size, activation)
-        self.actor = MLP(features + actions, first, size, activation)
-        self.attention = SetAttention(size)
-        # A mean forgets how many it was taken over, so the heads are told.
-        self.value_head = MLP(size + 1, rest, 1, activation)
-        self.baseline_head = MLP(size + 1, rest, 1, activation)
-
-    def forward(self, features: Tensor, actions: Tensor, present: Tensor) -> tuple[Tensor, Tensor]:
-        """V(o₁ … o_k) and Q(o₁, (o₂, a₂) … (o_k, a_k)), from [batch, members, ·]. Both [batch]."""
-        observed = self.observer(features)
-        others = self.actor(torch.cat([features[:, 1:], actions[:, 1:]], dim=2))
-        members = torch.cat([observed, torch.cat([observed[:, :1], others], dim=1)])
-        present = present.repeat(2, 1)
-        counts = present.sum(dim=1, keepdim=True).log1p()
-        whole, without_action = torch.cat([self.attention(members, present), counts], 1).chunk(2)
-        return self.value_head(whole).flatten(), self.baseline_head(without_action).flatten()
+_BASELINE = "Baseline Estimate"
 
 
 class Groups(NamedTuple):
@@ -57,13 +33,16 @@ class Groups(NamedTuple):
 
 class POCA(PPO):
     settings: POCASettings
-    critic: GroupCritic
 
     def make_critic(self) -> dict[str, nn.Module]:
-        policy, spec = self.policy, self.context.spec
+        policy, spec, settings = self.policy, self.context.spec, self.settings
         actions = spec.continuous_actions + sum(spec.discrete_branches)
-        self.critic_encoder = policy.encoder.duplicate()
-        self.critic = GroupCritic(policy.feature_size, actions, self.settings)
+        if settings.architecture == "mlagents":
+            self.critic_encoder: nn.Module = mlagents.SensorEncoder(spec, settings, policy.encoder)
+            self.critic = MLAgentsGroupCritic(policy.encoder.size, actions, settings)
+        else:
+            self.critic_encoder = policy.encoder.duplicate()
+            self.critic = GroupCritic(policy.feature_size, actions, settings)
         return {"critic_encoder": self.critic_encoder, "critic": self.critic}
 
     def controller(self) -> Controller:
@@ -73,29 +52,34 @@ class POCA(PPO):
         members, rewards, outcome_rows = find_teammates(steps)
         self.reward_scaler.update(rewards[outcome_rows], agents=members.shape[1])
 
-    def prepare(self, steps: Transitions) -> RolloutBatch:
-        settings = self.settings
+    def prepare(self, steps: Transitions, bonuses: Sequence[np.ndarray] = ()) -> RolloutBatch:
         members, rewards, outcome_rows = find_teammates(steps)
         # An agent that leaves early takes over the rest of a teammate's episode.
-        successors = cut_chains(successor_rows(steps), settings.horizon)[outcome_rows]
-        rewards = rewards[outcome_rows] * self.reward_scaler.scale
+        successors = cut_chains(successor_rows(steps), self.settings.horizon)[outcome_rows]
         terminated = steps.terminated[outcome_rows]
-
-        values, baselines = self._estimates(steps, steps.observations, members)
         last = np.flatnonzero(successors < 0)
+        # A group that ends stays whole, for the streams that bootstrap through that.
         survivors = members[outcome_rows[last]]
-        survivors[steps.terminated[survivors]] = -1
-        next_values = values[successors]
-        next_values[last], _ = self._estimates(steps, steps.next_observations, survivors)
+        survivors[steps.terminated[survivors] & ~terminated[last, None]] = -1
+
+        before = after = None
+        if isinstance(self.critic, MLAgentsGroupCritic):
+            self.critic.largest_group.clamp_(min=members.shape[1])
+        if self.unroll:
+            inputs = self._of_groups(self._lstm_inputs, steps, steps.observations, members)
+            before, after = self.unroll(inputs, steps)
+            after = after[outcome_rows[last]]
+        values, baselines = self._estimates(steps, steps.observations, members, before)
+        next_values = values[:, successors]
+        next_values[:, last], _ = self._estimates(steps, steps.next_observations, survivors, after)
 
         # The group's λ-return y, and A = y − Q
-        returns = values + generalized_advantages(
-            rewards, values, next_values, terminated, successors, settings
-        )
-        means = {VALUE_TAG: values.mean(), _BASELINE_TAG: baselines.mean()}
-        self.averages.add({tag: torch.tensor(mean) for tag, mean in means.items()})
+        streams = [rewards[outcome_rows], *bonuses]
+        returns = values + self.advantages(streams, values, next_values, terminated, successors)
+        self.log_means("Value", values)
+        self.log_means(_BASELINE, baselines)
         whole = self.to_batch(steps, returns - baselines, returns)
-        return whole._replace(teammates=self.tensor(members))
+        return whole._replace(teammates=self.tensor(members), critic_states=before)
 
     def minibatches(self, steps: Transitions, whole: RolloutBatch) -> Iterator[RolloutBatch]:
         """Each row's teammates are gathered from the whole rollout."""
@@ -107,16 +91,18 @@ class POCA(PPO):
         self, batch: RolloutBatch, hidden: Tensor | None
     ) -> tuple[Tensor, dict[str, Tensor]]:
         """E[(V − y)²] + E[(Q − y)²]"""
-        assert batch.returns is not None
-        errors = torch.stack(self.evaluate_groups(batch.teammates)) - batch.returns
-        value_loss, baseline_loss = regression_loss(errors, self.settings.loss)
+        estimates = self.evaluate_groups(batch.teammates, batch.critic_states, batch.windows)
+        value_loss, baseline_loss = (self.value_loss(each, batch) for each in estimates)
         metrics = {"Losses/Value Loss": value_loss, "Losses/Baseline Loss": baseline_loss}
         return value_loss + baseline_loss, metrics
 
-    def evaluate_groups(self, groups: Groups) -> tuple[Tensor, Tensor]:
-        """The value V of each group, and the baseline Q of its first member. Both [batch]."""
-        features = self.critic_features(self.critic_encoder, groups.observations)
-        return self.critic(features.view(*groups.present.shape, -1), groups.actions, groups.present)
+    def evaluate_groups(
+        self, groups: Groups, states: Tensor | None = None, windows: Windows | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """The value V of each group and the baseline Q of its first member, as [batch, streams]."""
+        memory = (states, windows) if self.unroll else ()
+        whole, without_action = self.critic(*self._critic_inputs(groups), *memory)
+        return self.apply_heads(whole), self.apply_heads(without_action, -1)
 
     def state_values(self, observations: list[Tensor], forbidden: Tensor) -> None:
         return None  # it values groups, and not agents
@@ -125,31 +111,61 @@ class POCA(PPO):
         """The critic reads each member of a row's group."""
         return 1 + (find_teammates(first).rows.shape[1] if first else 1)
 
-    def value_layers(self) -> list[nn.Module]:
-        return [self.critic.value_head.head, self.critic.baseline_head.head]
+    def load_critic_body(self, state: mlagents.State) -> None:
+        assert isinstance(self.critic_encoder, mlagents.SensorEncoder)
+        self.critic_encoder.load_mlagents(state, "network_body.observation_encoder.")
+        self.critic.load_mlagents(state)
 
     def metrics(self) -> dict[str, float]:
         metrics = super().metrics()
-        if _BASELINE_TAG in metrics:
-            metrics[_BASELINE_TAG] /= self.reward_scaler.scale
+        for tag in metrics.keys() & (stream.tag(_BASELINE) for stream in self.streams):
+            metrics[tag] /= self.reward_scaler.scale
         return metrics
 
     def _gather(
         self, observations: list[Tensor], continuous: Tensor, discrete: Tensor, members: Tensor
     ) -> Groups:
         """``members`` is [batch, members] of rows, or -1."""
-        actions = self.policy.branches.join_actions(continuous[members], discrete[members])
+        drawn = continuous[members]
+        actions = self.policy.branches.join_actions(drawn, discrete[members])
+        if self.settings.architecture == "mlagents":  # its critic sees them before any clipping
+            actions[..., : drawn.shape[2]] = self.policy.action_scale * drawn
         seen = [sensor[members.flatten()] for sensor in observations]
         return Groups(seen, actions, (members >= 0).float())
 
-    @torch.no_grad()
+    def _critic_inputs(self, groups: Groups) -> tuple[Tensor, Tensor, Tensor]:
+        past = 0 if self.unroll else self.policy.memory_size // 2
+        features = with_past(self.critic_encoder(groups.observations), groups.observations, past)
+        return features.view(*groups.present.shape, -1), groups.actions, groups.present
+
+    def _lstm_inputs(self, groups: Groups) -> Sequence[Tensor]:
+        return self.critic.encode(*self._critic_inputs(groups))
+
     def _estimates(
-        self, steps: Transitions, observations: tuple[np.ndarray, ...], members: np.ndarray
+        self,
+        steps: Transitions,
+        observations: tuple[np.ndarray, ...],
+        members: np.ndarray,
+        states: Tensor | None,
     ) -> np.ndarray:
-        """[2, rows of ``members``], the values and the baselines."""
+        """[2, streams, rows of ``members``], the values and the baselines."""
+        others = () if states is None else (states,)
+        estimates = self._of_groups(self.evaluate_groups, steps, observations, members, *others)
+        return estimates.permute(1, 2, 0).contiguous().cpu().numpy()
+
+    @torch.no_grad()
+    def _of_groups(
+        self,
+        network: Callable[..., Sequence[Tensor]],
+        steps: Transitions,
+        observations: tuple[np.ndarray, ...],
+        members: np.ndarray,
+        *others: Tensor,
+    ) -> Tensor:
+        """[rows of ``members``, 2, ·]: what ``network(groups, *others)`` gives for V and for Q."""
         seen = list(map(self.tensor, observations))
         actions = self.tensor(steps.continuous_actions), self.tensor(steps.discrete_actions)
-        parts = self.tensor(members).split(max(self.rows_at_once // members.shape[1], 1))
-        groups = (self._gather(seen, *actions, each) for each in parts)
-        estimates = [torch.stack(self.evaluate_groups(each)) for each in groups]
-        return torch.cat(estimates, dim=1).cpu().numpy()
+        size = max(self.rows_at_once // members.shape[1], 1)
+        parts = zip(*(each.split(size) for each in (self.tensor(members), *others)), strict=True)
+        pairs = (network(self._gather(seen, *actions, part), *rest) for part, *rest in parts)
+        return torch.cat([torch.stack(list(pair), dim=1) for pair in pairs])

@@ -1,28 +1,33 @@
 """Proximal Policy Optimization (Schulman et al., 2017, arXiv:1707.06347).
 
 Advantages are generalised advantage estimates (arXiv:1506.02438), along each agent's own episode.
+Each reward stream has a critic head and advantages of its own, and the actor gets their mean.
 """
 
+import copy
 import dataclasses
 import functools
 import itertools
 import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from unity_rl.algorithms.base import ENTROPY_TAG, VALUE_TAG, Algorithm, Context, RowReader
+from unity_rl.algorithms.base import ENTROPY_TAG, Algorithm, Context, RowReader
 from unity_rl.buffers.capacity import Need, row_bytes
 from unity_rl.buffers.rollout import SPARE_SHARE, RolloutBatch, RolloutBuffer
-from unity_rl.buffers.sequences import cut_chains, discounted_sums, successor_rows
-from unity_rl.models.layers import MLP
+from unity_rl.buffers.sequences import Unroller, cut_chains, discounted_sums, successor_rows
+from unity_rl.models import mlagents
+from unity_rl.models.mlagents_moments import load_moments
 from unity_rl.models.normalizers import NORMALIZER_BATCHES
 from unity_rl.models.optimizers import minimize, regression_loss, scheduled
 from unity_rl.models.policy import Outputs, Policy, make_clipped_policy
+from unity_rl.models.value_networks import Critic, MLAgentsCritic
+from unity_rl.rewards.streams import RewardStream
 from unity_rl.rollout.transitions import Transitions
 from unity_rl.settings.algorithms import OnPolicySettings, PPOSettings
 from unity_rl.tape import split_rows
@@ -31,7 +36,6 @@ from unity_rl.types import Spec
 logger = logging.getLogger(__name__)
 
 _STEP_BYTES = 100  # of links, values and advantages, during an update
-_MLAGENTS_ACTION_SCALE = 3  # mlagents-learn draws an action so many times larger, and then divides
 
 
 def generalized_advantages(
@@ -40,20 +44,22 @@ def generalized_advantages(
     next_values: np.ndarray,
     terminated: np.ndarray,
     successors: np.ndarray,
-    settings: OnPolicySettings,
+    stream: RewardStream,
+    gae_lambda: float,
 ) -> np.ndarray:
     """A_t = δ_t + γλ A_{t+1}, with δ = r + γ V(s') − V(s). ``successors`` holds each row's t + 1.
 
-    Only a true ending has no future: a time limit bootstraps.
+    Only a true ending has no future: a time limit bootstraps. For novelty, so does a true ending.
     """
-    errors = rewards + settings.gamma * next_values * ~terminated - values
-    return discounted_sums(errors, successors, settings.gamma * settings.gae_lambda)
+    has_future = ~terminated | stream.ignores_endings
+    errors = rewards + stream.gamma * next_values * has_future - values
+    return discounted_sums(errors, successors, stream.gamma * gae_lambda)
 
 
 class PPO(Algorithm):
     continuous = discrete = on_policy = stochastic = True
     settings: OnPolicySettings
-    critic: nn.Module
+    critic: Any  # see models/value_networks.py
 
     @staticmethod
     def make_policy(spec: Spec, settings: OnPolicySettings) -> Policy:
@@ -70,24 +76,36 @@ class PPO(Algorithm):
         # Tensors, so that a taped update follows their schedules.
         self.clip = torch.tensor(settings.clip, device=context.device)
         self.entropy_weight = torch.tensor(settings.entropy_weight, device=context.device)
+        self.stream_weights = torch.tensor([s.weight for s in self.streams], device=context.device)
 
-        critic = nn.ModuleDict(self.make_critic()).to(context.device)
-        self.networks |= critic.items()
-        self.critic_optimizer = self.add_optimizer(
-            "critic_optimizer", critic.parameters(), settings.critic_learning_rate
-        )
+        critic = nn.ModuleDict(self.make_critic())
+        if settings.architecture == "mlagents":  # its values are in the scene's units when loaded
+            self.critic.register_buffer("is_unscaled", torch.tensor(False))
+        self.networks |= critic.to(context.device).items()
+        rate = settings.critic_learning_rate
+        self.critic_optimizers = [self.add_optimizer("critic_optimizer", critic.parameters(), rate)]
         self.actor_optimizer = self.add_optimizer(
             "actor_optimizer", self.policy.parameters(), settings.learning_rate
         )
+        # By stream. A signal's are saved apart and start at 0, so that it can be turned on later.
+        self.heads = [nn.ModuleList([self.critic] if self.shared_body else self.critic.heads)]
+        for stream in self.streams[1:]:
+            key, heads = f"{stream.name}_head", _zeroed(copy.deepcopy(self.heads[0]))
+            self.heads.append(heads)
+            self.networks[key] = heads
+            optimizer = self.add_optimizer(f"{key}_optimizer", heads.parameters(), rate)
+            self.critic_optimizers.append(optimizer)
+        lstm = getattr(self.critic, "memory", None)
+        self.unroll = None if lstm is None else Unroller(lstm, lstm.size)
 
     def make_critic(self) -> dict[str, nn.Module]:
         """Returns its networks, by their keys in a checkpoint."""
-        policy, settings = self.policy, self.settings
         if self.shared_body:
-            self.critic = nn.Linear(policy.actor.head.in_features, 1)
+            self.critic = nn.Linear(self.policy.actor.head.in_features, 1)
+        elif self.settings.architecture == "mlagents":
+            self.critic = MLAgentsCritic(self.context.spec, self.policy, self.settings)
         else:
-            dense = MLP(policy.feature_size, settings.hidden_sizes, 1, settings.activation)
-            self.critic = nn.ModuleList([policy.encoder.duplicate(), dense])
+            self.critic = Critic(self.policy, self.settings)
         return {"critic": self.critic}
 
     def store(self, transitions: Transitions) -> None:
@@ -109,11 +127,12 @@ class PPO(Algorithm):
         self.entropy_weight.fill_(scheduled(*weight, self.progress))
 
         self.count_rewards(steps)
-        steps = self.reward_scaler.shape(steps)
+        self._scale_loaded_critic()
+        steps, bonuses = self.reward_scaler.shape(steps), []
         if self.signals:
-            rewards = steps.rewards + self._update_signals(steps)
-            steps = dataclasses.replace(steps, rewards=rewards)
-        whole = self.prepare(steps)
+            shared, *bonuses = self._update_signals(steps)
+            steps = dataclasses.replace(steps, rewards=steps.rewards + shared)
+        whole = self.prepare(steps, bonuses)
 
         for epoch in range(max(settings.actor_epochs, settings.critic_epochs)):
             actor, critic = epoch < settings.actor_epochs, epoch < settings.critic_epochs
@@ -130,33 +149,57 @@ class PPO(Algorithm):
     def count_rewards(self, steps: Transitions) -> None:
         self.reward_scaler.update(steps.rewards)
 
-    def prepare(self, steps: Transitions) -> RolloutBatch:
-        """Add the advantages, and the returns that the critic should have predicted."""
+    def prepare(self, steps: Transitions, bonuses: Sequence[np.ndarray] = ()) -> RolloutBatch:
+        """Add the advantages, and the returns that the critic should have predicted.
+
+        ``bonuses`` are the rewards of each stream after the scene's.
+        """
         # Past the horizon, or the rollout's end, the critic stands in for the rest of the episode.
         successors = cut_chains(successor_rows(steps), self.settings.horizon)
-        last = np.flatnonzero(successors < 0)
-        values = self._values(steps.observations, np.arange(len(steps)))
-        next_values = values[successors]
-        next_values[last] = self._values(steps.next_observations, last)
-        rewards = steps.rewards * self.reward_scaler.scale
-        advantages = generalized_advantages(
-            rewards, values, next_values, steps.terminated, successors, self.settings
+        rows, last = np.arange(len(steps)), np.flatnonzero(successors < 0)
+        before = after = None
+        if self.unroll:
+            inputs = self._in_parts(self.critic.encode, steps.observations, rows)
+            before, after = self.unroll(inputs, steps)
+        values = self._values(steps.observations, rows, before)
+        next_values = values[:, successors]
+        next_values[:, last] = self._values(steps.next_observations, last, after)
+        rewards = [steps.rewards, *bonuses]
+        advantages = self.advantages(rewards, values, next_values, steps.terminated, successors)
+        self.log_means("Value", values)
+        return self.to_batch(steps, advantages, advantages + values)._replace(critic_states=before)
+
+    def advantages(
+        self,
+        rewards: Sequence[np.ndarray],
+        values: np.ndarray,
+        next_values: np.ndarray,
+        terminated: np.ndarray,
+        successors: np.ndarray,
+    ) -> np.ndarray:
+        """[streams, rows], as are the rewards and the values."""
+        scale, decay = self.reward_scaler.scale, self.settings.gae_lambda
+        streams = zip(self.streams, rewards, values, next_values, strict=True)
+        return np.stack(
+            [
+                generalized_advantages(scale * each, *both, terminated, successors, stream, decay)
+                for stream, each, *both in streams
+            ]
         )
-        self.averages.add({VALUE_TAG: torch.tensor(values.mean())})
-        return self.to_batch(steps, advantages, returns=advantages + values)
 
     def to_batch(
         self, steps: Transitions, advantages: np.ndarray, returns: np.ndarray
     ) -> RolloutBatch:
-        """Advantages are standardised over the whole rollout."""
+        """Advantages are averaged over the streams, and then standardised over the rollout."""
         whole = RolloutBatch.of(steps, self.context.device)
         log_probabilities = self.tensor(steps.log_probabilities)
         if self.separate_ratios:
             log_probabilities = self._split_by_action(log_probabilities, whole)
+        advantages = self.stream_weights.cpu().numpy() @ advantages
         return whole._replace(
             log_probabilities=log_probabilities,
             advantages=self.tensor((advantages - advantages.mean()) / (advantages.std() + 1e-8)),
-            returns=self.tensor(returns),
+            returns=self.tensor(returns).T,
         )
 
     def minibatches(self, steps: Transitions, whole: RolloutBatch) -> Iterator[RolloutBatch]:
@@ -179,7 +222,7 @@ class PPO(Algorithm):
             loss, reported = self.critic_loss(batch, hidden)
             metrics |= reported
             losses.append(loss)
-            optimizers.append(self.critic_optimizer)
+            optimizers += self.critic_optimizers
         minimize(sum(losses[1:], losses[0]), optimizers)
         return metrics
 
@@ -217,23 +260,61 @@ class PPO(Algorithm):
         self, batch: RolloutBatch, hidden: Tensor | None
     ) -> tuple[Tensor, dict[str, Tensor]]:
         """E[(V(s) − R)²]. With a shared body, V reads ``hidden``, the actor's last hidden layer."""
-        assert batch.returns is not None
-        values = self.critic(hidden) if self.shared_body else self._value(batch.observations)
-        loss = regression_loss(values.flatten() - batch.returns, self.settings.loss)
+        if not self.shared_body:
+            hidden = self.critic(batch.observations, batch.critic_states, batch.windows)
+        assert hidden is not None
+        loss = self.value_loss(self.apply_heads(hidden), batch)
         return self.value_weight * loss if self.shared_body else loss, {"Losses/Value Loss": loss}
 
-    def critic_features(self, encoder: nn.Module, observations: Sequence[Tensor]) -> Tensor:
-        """A critic has no LSTM of its own. It reads what the policy's had made of the past."""
-        if self.policy.memory is None:
-            return encoder(observations)
-        past = observations[-1][:, : self.policy.memory.width]
-        return torch.cat([encoder(observations), past], dim=1)
+    def value_loss(self, values: Tensor, batch: RolloutBatch) -> Tensor:
+        """The mean over the streams, each of which has a column in ``values``."""
+        assert batch.returns is not None
+        return regression_loss((values - batch.returns).T, self.settings.loss) @ self.stream_weights
+
+    def apply_heads(self, hidden: Tensor, which: int = 0) -> Tensor:
+        """[batch, streams]"""
+        values = [heads[which](hidden) for heads in self.heads]
+        return values[0] if len(values) == 1 else torch.cat(values, dim=1)
+
+    def log_means(self, what: str, values: np.ndarray) -> None:
+        means = zip(self.streams, values, strict=True)
+        self.averages.add({s.tag(what): torch.tensor(each.mean()) for s, each in means if s.weight})
 
     def state_values(self, observations: list[Tensor], forbidden: Tensor) -> Tensor | None:
-        return self._value(observations)
+        if self.unroll:  # the states of its LSTM are known only once a rollout is whole
+            return None
+        values = self._value(observations)[:, 0]
+        return values * self.reward_scaler.scale if self._is_unscaled else values
 
     def value_layers(self) -> list[nn.Module]:
-        return [self.critic if self.shared_body else self.critic.get_submodule("1.head")]
+        return [] if self._is_unscaled else [head for heads in self.heads for head in heads]
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(self._new_heads() | state)
+
+    def load_weights(self, state: dict[str, Any]) -> None:
+        super().load_weights(self._new_heads() | state)
+
+    def load_mlagents(self, modules: Mapping[str, Any]) -> None:
+        """The critic's Adam starts anew, since its gradients are in other units here."""
+        optimizer = modules.get("Optimizer:value_optimizer") or modules.get("Optimizer:adam")
+        load_moments(self.actor_optimizer, self.policy.load_mlagents, modules["Policy"], optimizer)
+        super().load_mlagents(modules)
+        state = modules.get("Optimizer:critic", {})
+        was_shared = any(key.startswith("action_model.") for key in state)
+        if not state or (self.shared_body and not was_shared):
+            return
+        if not self.shared_body:
+            self.load_critic_body(state)
+        for stream, heads in zip(self.streams, self.heads, strict=True):
+            name = f"value_heads.value_heads.{stream.name}"
+            _zeroed(heads)
+            if f"{name}.weight" in state:
+                mlagents.load_layer(heads[0], state, name)
+        self.critic.is_unscaled.fill_(True)
+
+    def load_critic_body(self, state: mlagents.State) -> None:
+        self.critic.load_mlagents(state)
 
     @property
     def steps_until_update(self) -> int:
@@ -247,11 +328,11 @@ class PPO(Algorithm):
 
     def metrics(self) -> dict[str, float]:
         metrics = super().metrics()
-        if VALUE_TAG in metrics:
-            metrics[f"{VALUE_TAG} Estimate"] = metrics[VALUE_TAG]  # as mlagents-learn names it
+        for tag in metrics.keys() & (stream.tag("Value") for stream in self.streams):
+            metrics[f"{tag} Estimate"] = metrics[tag]  # as mlagents-learn names it
         has_deviations = ENTROPY_TAG in metrics and self.context.spec.continuous_actions
         if self.context.mlagents_logs and has_deviations:
-            metrics[ENTROPY_TAG] += math.log(_MLAGENTS_ACTION_SCALE)
+            metrics[ENTROPY_TAG] += math.log(mlagents.ACTION_SCALE)
         schedules = {"Policy/Epsilon": self.clip, "Policy/Beta": self.entropy_weight}
         return metrics | {tag: value.item() for tag, value in schedules.items()}
 
@@ -278,23 +359,57 @@ class PPO(Algorithm):
     def _is_untrained(self) -> bool:
         return not (self.updates or self._is_loaded)
 
-    def _value(self, observations: list[Tensor]) -> Tensor:
-        """V(s), as [batch]."""
-        if self.shared_body:
-            features, _ = self.policy.encode(observations)
-            return self.critic(self.policy.actor.hidden(features)).flatten()
-        encoder, dense = self.critic.children()
-        return dense(self.critic_features(encoder, observations)).flatten()
+    @property
+    def _is_unscaled(self) -> bool:
+        return bool(getattr(self.critic, "is_unscaled", False))
 
     @torch.no_grad()
-    def _values(self, observations: Sequence[np.ndarray], rows: np.ndarray) -> np.ndarray:
-        """V(s) of those rows, a few at a time."""
-        values = np.empty(len(rows), np.float32)
+    def _scale_loaded_critic(self) -> None:
+        """mlagents-learn never scales rewards, and our scale is known only from a first rollout."""
+        if not self._is_unscaled:
+            return
+        self.critic.is_unscaled.fill_(False)
+        for heads in self.heads:
+            for parameter in heads.parameters():
+                parameter.mul_(self.reward_scaler.scale)
+        if self.shared_body and self.reward_scaler.scale != 1:
+            self.actor_optimizer.reset()  # it holds the critic's gradients in the old units
+
+    def _new_heads(self) -> dict[str, Any]:
+        """What stands in for the signals that a checkpoint was saved without."""
+        keys = [f"{s.name}_head{part}" for s in self.streams[1:] for part in ("", "_optimizer")]
+        return {key: (self.networks | self.optimizers)[key].state_dict() for key in keys}
+
+    def _value(self, observations: list[Tensor], states: Tensor | None = None) -> Tensor:
+        """V(s), as [batch, streams]."""
+        if self.shared_body:
+            return self.apply_heads(self.policy.actor.hidden(self.policy.encode(observations)[0]))
+        return self.apply_heads(self.critic(observations, states, None))
+
+    def _values(
+        self, observations: Sequence[np.ndarray], rows: np.ndarray, states: Tensor | None = None
+    ) -> np.ndarray:
+        """V(s) of those rows, as [streams, rows]."""
+        tensors = () if states is None else (states,)
+        return (
+            self._in_parts(self._value, observations, rows, *tensors).T.contiguous().cpu().numpy()
+        )
+
+    @torch.no_grad()
+    def _in_parts(
+        self,
+        network: Callable[..., Tensor],
+        observations: Sequence[np.ndarray],
+        rows: np.ndarray,
+        *others: Tensor,
+    ) -> Tensor:
+        """``network(observations, *others)`` of those rows, a few at a time."""
+        parts = []
         for start in range(0, len(rows), self.rows_at_once):
-            part = slice(start, start + self.rows_at_once)
-            inputs = [self.tensor(sensor[rows[part]]) for sensor in observations]
-            values[part] = self._value(inputs).cpu().numpy()
-        return values
+            part = rows[start : start + self.rows_at_once]
+            inputs = [self.tensor(sensor[part]) for sensor in observations]
+            parts.append(network(inputs, *(each[part] for each in others)))
+        return torch.cat(parts)
 
     @torch.no_grad()
     def _split_by_action(self, log_probabilities: Tensor, whole: RolloutBatch) -> Tensor:
@@ -311,10 +426,10 @@ class PPO(Algorithm):
         return terms + (log_probabilities - terms.sum(dim=1))[:, None] / terms.shape[1]
 
     def _update_signals(self, steps: Transitions) -> np.ndarray:
-        """Returns their rewards, from before they learn for as many epochs as the actor."""
+        """Returns each stream's rewards, from before they learn for as many epochs as the actor."""
         assert self.signals is not None
         whole = RolloutBatch.of(steps, self.context.device, with_next=True)
-        rewards = self.signal_rewards(whole)
+        rewards = self.stream_rewards(whole)
         for _ in range(self.settings.actor_epochs):
             for batch in whole.minibatches(steps, self.settings.batch_size):
                 self.averages.add(self.signals.learn(batch))
@@ -324,3 +439,9 @@ class PPO(Algorithm):
         step = math.ceil(len(ends) / NORMALIZER_BATCHES)  # a round of decisions is never split
         for start, stop in itertools.pairwise([0, *ends[step - 1 : -1 : step], None]):
             self.update_normalizers([sensor[start:stop] for sensor in observations])
+
+
+def _zeroed(heads: nn.ModuleList) -> nn.ModuleList:
+    for parameter in heads.parameters():
+        nn.init.zeros_(parameter)
+    return heads

@@ -29,7 +29,8 @@ class RolloutBatch(NamedTuple):
     next_observations: list[Tensor] = []  # noqa: RUF012
     log_probabilities: Tensor | None = None  # of the policy that acted; [batch], or by action
     advantages: Tensor | None = None  # [batch]
-    returns: Tensor | None = None  # [batch]
+    returns: Tensor | None = None  # [batch, reward streams]
+    critic_states: Tensor | None = None  # before each step, if the critic has an LSTM of its own
     teammates: Any = None  # for POCA
     windows: Windows | None = None  # with memory
 

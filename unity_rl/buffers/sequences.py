@@ -1,5 +1,6 @@
 """Finding a rollout's trajectories, an LSTM's sequences and an agent's teammates."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -78,6 +79,35 @@ def pack(begins: np.ndarray, length: int, device: torch.device) -> Windows:
     rows[steps, columns], starts[steps, columns] = np.arange(count), begins
     places = steps * windows + columns
     return Windows(*(torch.from_numpy(each).to(device) for each in (rows, starts, places)))
+
+
+class Unroller:
+    """Runs an LSTM that took no part in acting, such as a critic's, along each rollout's episodes.
+
+    An episode starts from zeros, and goes on from the state in which the last rollout left it.
+    """
+
+    def __init__(self, lstm: Callable[[Tensor, Tensor], Tensor], size: int) -> None:
+        self._lstm, self._size = lstm, size
+        self._open: dict[int, Tensor] = {}  # by the number of the episode's latest transition
+
+    @torch.no_grad()
+    def __call__(self, inputs: Tensor, rollout: Transitions) -> tuple[Tensor, Tensor]:
+        """[rows, ..., features] to the states before and after each row, [rows, ..., size]."""
+        successors = successor_rows(rollout)
+        before, after = inputs.new_zeros(2, *inputs.shape[:-1], self._size)
+        rows = np.flatnonzero(_predecessors(successors) < 0)
+        for row, previous in zip(rows.tolist(), rollout.previous[rows].tolist(), strict=True):
+            before[row] = self._open.get(previous, 0)
+        while len(rows):
+            states = self._lstm(inputs[rows].flatten(0, -2), before[rows].flatten(0, -2))
+            after[rows] = states.view(len(rows), *after.shape[1:])
+            rows = rows[successors[rows] >= 0]
+            before[successors[rows]] = after[rows]
+            rows = successors[rows]
+        last = np.flatnonzero((successors < 0) & ~(rollout.terminated | rollout.truncated))
+        self._open = dict(zip(rollout.numbers[last].tolist(), after[last], strict=True))
+        return before, after
 
 
 class Teammates(NamedTuple):
