@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from unity_rl.errors import InputError, naming_arguments
+from unity_rl.errors import InputError, naming_arguments, worded_by
 from unity_rl.files import user_path
 from unity_rl.onnx_export.packages import check_package_version
 from unity_rl.pools.opening import player_program
@@ -22,6 +22,9 @@ from unity_rl.settings.loading import (
     read_config,
     warn_of_unused,
 )
+from unity_rl.settings.mlagents.curricula import parameter_files
+from unity_rl.settings.mlagents.describing import as_mlagents_file
+from unity_rl.settings.mlagents.lasting import locating_overrides, wording_of_run
 from unity_rl.settings.mlagents.reading import Switches
 from unity_rl.settings.private import remember_launch, without_references
 from unity_rl.settings.resolving import (
@@ -56,6 +59,8 @@ def train(
     results_dir: PathLike | None = None,
     timeout_wait: float | None = None,
     initialize_from: PathLike | None = None,
+    curriculum: PathLike | None = None,
+    sampler: PathLike | None = None,
     overrides: Mapping[str, Any] | None = None,
     resume: bool = False,
     force: bool = False,
@@ -86,7 +91,7 @@ def train(
         timeout_wait=timeout_wait,
         initialize_from=initialize_from,
     )
-    changes = {**(overrides or {}), **named}
+    changes = {**(overrides or {}), **named, **parameter_files(curriculum, sampler)}
     if resume and not isinstance(config, Mapping) and user_path(config).name == CONFIGURATION:
         run = user_path(config).absolute().parent
         if checkpoints_with_lost_config(run):
@@ -97,7 +102,7 @@ def train(
     force, inference = force or (in_file.force and not resume), inference or in_file.inference
     earlier = None
     if resume:
-        folder = folder_to_resume(given, changes, CONFIGURATION)
+        folder = folder_to_resume(given, locating_overrides(given, changes), CONFIGURATION)
         if not is_run(folder):
             raise InputError(
                 f"There is no run to resume in {folder}. Check --run-id and --results-dir, or "
@@ -111,15 +116,16 @@ def train(
     if (own := without_references(settings.to_dict(), unneeded)) != settings.to_dict():
         settings = load_settings(own)
     _check_registered(settings)
-    if not inference:
-        warn_of_unused(settings)
     limit = settings.max_steps if "max_steps" in changes else None
     if ray is None and settings.ray != RaySettings():
         logger.warning("The settings under 'ray' have no effect without --ray.")
     options = RunOptions(
         resume, force, inference, limit, SideChannelRouter(side_channels), progress, ray
     )
-    return run_training(settings, record, earlier, options)
+    with worded_by(wording_of_run(settings, record, given, changes)):
+        if not inference:
+            warn_of_unused(settings)
+        return run_training(settings, record, earlier, options)
 
 
 @naming_arguments
@@ -225,20 +231,38 @@ def plot(
 
 
 @naming_arguments
-def check(config: Config, *, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
-    """Return a config's resolved settings. Nothing is started; a missing build is a warning."""
+def check(
+    config: Config,
+    *,
+    curriculum: PathLike | None = None,
+    sampler: PathLike | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    translated: bool = True,
+) -> dict[str, Any]:
+    """Return a config's resolved settings. Nothing is started; a missing build is a warning.
+
+    With ``translated=False``, those of a file of mlagents-learn's come in that tool's names.
+    """
     given = read_config(config)
-    settings = load_settings(given, overrides)
+    changes = {**(overrides or {}), **parameter_files(curriculum, sampler)}
+    settings = load_settings(given, changes)
     for name, is_on in (given.switches or Switches())._asdict().items():
         if is_on:
             logger.info("The file also asks for --%s.", name)
+    with worded_by(wording_of_run(settings, record_of(given, changes), given, changes)):
+        _check_inputs(settings)
+    is_theirs = given.mlagents_file and not translated
+    return as_mlagents_file(settings) if is_theirs else settings.to_dict()
+
+
+def _check_inputs(settings: RunSettings) -> None:
     _check_registered(settings)
     warn_of_unused(settings)
     try:
         without_references(settings.to_dict(), ())
     except InputError as problem:
         logger.warning("%s", problem)
-        return settings.to_dict()
+        return
     try:
         if settings.env is not None:
             player_program(settings)
@@ -250,7 +274,6 @@ def check(config: Config, *, overrides: Mapping[str, Any] | None = None) -> dict
         if not any(user_path(Path(place, source)).exists() for place in ("", settings.results_dir)):
             logger.warning("initialize_from is %s, which is missing.", source)
     load_demonstrations(settings, may_be_missing=True)
-    return settings.to_dict()
 
 
 @naming_arguments

@@ -3,6 +3,7 @@
 Messages name the command's flags. A ``Caller`` rewords them for a program in Python.
 """
 
+import contextlib
 import functools
 import inspect
 import logging
@@ -29,6 +30,7 @@ _FLAGS = (
     *("--env", "--env-args", "--num-envs", "--max-steps", "--seed", "--timeout-wait", "--set"),
     *("--run-id", "--results-dir", "--initialize-from", "--ray", "--checkpoint", "--opponent"),
     *("--lesson", "--video", "--frames", "--out", "--package-version"),
+    *("--curriculum", "--sampler"),
 )
 # What a pool's errors advise in place of resuming, for a caller that has no run.
 WITHOUT_RESUME = {
@@ -129,6 +131,21 @@ class Caller:
 
 
 _callers: list[Caller] = []  # of the running calls. It is shared, since a run's threads log too.
+_wordings: list[Callable[[str], str]] = []
+
+
+@contextlib.contextmanager
+def worded_by(wording: Callable[[str], str]) -> Iterator[None]:
+    """Pass errors and log messages through ``wording``, before a ``Caller`` rewords them."""
+    _reword_log_records()
+    _wordings.append(wording)
+    try:
+        yield
+    except UnityRLError as error:
+        error.args = (wording(str(error)),)
+        raise
+    finally:
+        _wordings.remove(wording)
 
 
 def naming_arguments(function: Callable[_P, _R]) -> Callable[_P, _R]:
@@ -201,8 +218,12 @@ def _reword_log_records() -> None:
 
     def make_reworded(*arguments: Any, **keywords: Any) -> logging.LogRecord:
         record = make_record(*arguments, **keywords)
-        callers = _callers.copy()
-        if callers and str(record.name).startswith("unity_rl.") and "--" in record.getMessage():
+        if not f"{record.name}.".startswith("unity_rl."):
+            return record
+        for wording in _wordings[-1:]:
+            if (reworded := wording(record.getMessage())) != record.getMessage():
+                record.msg, record.args = reworded, ()
+        if (callers := _callers.copy()) and "--" in record.getMessage():
             texts = tuple(text for caller in callers for text in caller.texts)
             record.msg = with_arguments(record.getMessage(), texts, callers[-1].phrases)
             record.args = ()

@@ -20,13 +20,6 @@ _DEFAULT_SHARE = 2 / 3  # of what is left, so that another behaviour still finds
 _ADVISED_SHARE = 0.9  # what a process has in use differs a little from launch to launch
 _NEARLY_FULL = 0.96
 _SECONDS_BETWEEN_CHECKS = 1.0
-_MLAGENTS_KEYS = {
-    "rollout_size": "hyperparameters.buffer_size",
-    "replay_size": "hyperparameters.buffer_size",
-    "batch_size": "hyperparameters.batch_size",
-    "cloning.batch_size": "behavioral_cloning.batch_size",
-    "hidden_sizes": "network_settings.hidden_units",
-}
 
 
 class Need(NamedTuple):
@@ -39,10 +32,9 @@ class Need(NamedTuple):
 class MemoryBudget:
     """One for a run. What is free is read once, before any behaviour has filled a buffer."""
 
-    def __init__(self, listed: Collection[str] = (), mlagents_keys: bool = False) -> None:
+    def __init__(self, listed: Collection[str] = (), *_: object) -> None:
         """``listed`` are the behaviours that have a section of their own in the config."""
         self._listed = listed
-        self._mlagents_keys = mlagents_keys
         self._needs: dict[str, Sequence[Need]] = {}
         self._checked_at = time.monotonic()
 
@@ -102,9 +94,6 @@ class MemoryBudget:
         )
 
     def _key(self, behavior: str, key: str) -> str:
-        if self._mlagents_keys:
-            section = f"behaviors.{behavior}" if behavior in self._listed else "default_settings"
-            return f"{section}.{_MLAGENTS_KEYS[key]}"
         is_own = behavior in self._listed or len(self._needs) > 1
         return f"per_behavior.{behavior}.algorithm.{key}" if is_own else f"algorithm.{key}"
 

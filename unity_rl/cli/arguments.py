@@ -224,6 +224,19 @@ def _build_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argume
         "check", "say whether a config is valid and print all its settings, without training"
     )
     check.add_argument("config", metavar="CONFIG", help=_CONFIG_HELP)
+    check.add_argument(
+        "--translated",
+        action="store_true",
+        help="print a file of mlagents-learn's in our own names",
+    )
+    for each in (train, check):
+        add = each.add_argument_group("flags of ML-Agents 0.16 and earlier").add_argument
+        add(
+            "--curriculum",
+            metavar="PATH",
+            help="a YAML file of curricula, or a folder of JSON ones",
+        )
+        add("--sampler", metavar="FILE", help="a YAML file of samplers for environment parameters")
 
     inspect = command("inspect", "show the sensors and actions of a game, a recording or a model")
     inspect.add_argument("env", metavar="ENV|FILE", help=f"{_ENV_HELP}; or a .demo or .onnx file")
@@ -256,7 +269,11 @@ def _build_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argume
             metavar="KEY=VALUE",
             action="append",
             help="change a setting, such as "
-            + ("algorithm.gamma=0.98" if each in (train, check) else "engine.time_scale=1")
+            + (
+                "algorithm.gamma=0.98, or hyperparameters.beta=0.01 for a file of mlagents-learn's"
+                if each in (train, check)
+                else "engine.time_scale=1"
+            )
             + "; can be repeated",
         )
     for each in subparsers.choices.values():

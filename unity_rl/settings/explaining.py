@@ -2,17 +2,18 @@
 
 import difflib
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from unity_rl.settings.algorithms import REGISTERED, SETTINGS_OF, CustomSettings
+from unity_rl.settings.algorithms import REGISTERED, SETTINGS_OF, CustomSettings, algorithm_name
 from unity_rl.settings.migration import migrate
-from unity_rl.settings.run import BehaviorSettings
-from unity_rl.settings.yaml_text import Document, KeyPath
+from unity_rl.settings.mlagents.names import FOLLOWERS, OUR_NAMES, THEIR_NAMES
+from unity_rl.settings.run import BehaviorSettings, RunSettings
+from unity_rl.settings.yaml_text import Document, KeyPath, section_at
 
 MOST_PROBLEMS = 10
 _SECTIONS = SETTINGS_OF | {"custom": CustomSettings}
@@ -25,6 +26,7 @@ class Origin:
     source: str  # what to call the config
     document: Document
     overrides: Mapping[str, Any]
+    their_wording: Callable[[str], str] | None = None  # for a file of mlagents-learn's
 
 
 def setting_paths(
@@ -80,8 +82,9 @@ def explain(error: ValidationError, model: type[BaseModel], origin: Origin) -> s
         if problem["type"] == "extra_forbidden":
             lines.append(where + _describe_unknown(path, model, algorithm, origin))
         else:
-            lines.append(where + describe_value(problem, ".".join(path)))
-    return "\n".join(lines)
+            reword = origin.their_wording or str
+            lines.append(where + reword(describe_value(problem, ".".join(path))))
+    return "\n".join(dict.fromkeys(lines))
 
 
 def _blame(origin: Origin, path: KeyPath, problem: ErrorDetails, is_in_config: bool) -> str:
@@ -147,21 +150,60 @@ def _describe_unknown(
     if path[0] == "environment_parameters" and len(path) > 1:
         sibling = nearest(path[-1], keys_beside(model, path))
         return f"unknown setting '{key}'. Did you mean '{sibling}'?"
-    prefix: KeyPath = ()
+    data, theirs = origin.document.data, origin.their_wording is not None
+    typed = next((each for each in origin.overrides if _is_within(each, ".".join(path))), None)
+    key, owner, inner = typed[:100] if typed else key, None, path
     if path[0] == "per_behavior" and len(path) > 2:
-        prefix, path, model = path[:2], path[2:], BehaviorSettings
-    if owners := [name for name in SETTINGS_OF if path in setting_paths(model, [name])]:
+        owner, inner, model = path[1], path[2:], BehaviorSettings
+        key = key.replace("per_behavior", "behaviors", 1) if theirs and not typed else key
+    if owners := [name for name in SETTINGS_OF if inner in setting_paths(model, [name])]:
         advice, chosen = "Remove it.", algorithm if algorithm in SETTINGS_OF else "this algorithm"
         if "algorithm.name" in origin.overrides and algorithm in SETTINGS_OF:
             advice = f"Remove it, or start from the preset '{algorithm}'."
-        return f"'{key}' is not a setting of {chosen}, only of {', '.join(owners)}. {advice}"
-    # The last name decides, so a key in the wrong section finds its home; near ties go to the
-    # section that it was written in.
-    match = max(
-        setting_paths(model, [algorithm] if algorithm else SETTINGS_OF),
-        key=lambda known: _likeness(path[-1], known[-1]) + 0.1 * (known[:-1] == path[:-1]),
-    )
-    return f"unknown setting '{key}'. Did you mean '{'.'.join(prefix + match)}'?"
+        shown = ".".join(path)[:100].replace("per_behavior", "behaviors", theirs)
+        return f"'{shown}' is not a setting of {chosen}, only of {', '.join(owners)}. {advice}"
+
+    listed = section_at(data, ["per_behavior"])
+    sections = [section_at(each, ["algorithm"]) for each in (data, *listed.values())]
+    names = {algorithm_name(each) for each in sections if "name" in each} & SETTINGS_OF.keys()
+    algorithms = [algorithm] if algorithm else sorted(names) or list(SETTINGS_OF)
+    if typed and typed != ".".join(path):  # the rest of the key may tell more than its start
+        rest = typed.split(".")
+        if owner is None:  # as in behaviors.NAME.max_steps, against a config of ours
+            owner = next((each for each in listed if f".{each}." in f".{typed}"), None)
+            owner = owner or (rest[1] if rest[0] == "behaviors" and rest[2:] else None)
+        inner = tuple(f".{typed}".partition(f".{owner}.")[2].split(".") if owner else rest)
+    meant = key_meant(inner, algorithms, theirs, owner is not None, model)
+    prefix = "" if owner is None else f"{'behaviors' if theirs else 'per_behavior'}.{owner}."
+    return f"unknown setting '{key}'. Did you mean '{prefix}{meant}'?"
+
+
+def key_meant(
+    path: KeyPath,
+    algorithms: Iterable[str],
+    theirs: bool,
+    of_a_behavior: bool,
+    model: type[BaseModel] = RunSettings,
+) -> str:
+    """The nearest key in either tool's names, as a file of ours or of ``theirs`` calls it."""
+    paths = setting_paths(BehaviorSettings if of_a_behavior else model, algorithms)
+    ours = dict.fromkeys(map(".".join, paths))
+    names = {
+        key: THEIR_NAMES.get(key, key) if theirs and key not in FOLLOWERS else key for key in ours
+    }
+    for key, row in OUR_NAMES.items():
+        if twin := next((each for each in row if each in ours), None):
+            names.setdefault(key, key if theirs else twin)
+    if "algorithm" in ours and not theirs:
+        names |= dict.fromkeys(("hyperparameters", "network_settings"), "algorithm")
+
+    def likeness(key: str) -> float:
+        """The last name decides, so a key in the wrong section finds its home."""
+        *section, name = key.split(".")
+        same = 0.1 * (tuple(section) == path[:-1]) + 0.02 * len({*section} & {*path[:-1]})
+        return _likeness(path[-1], name) + same - 0.001 * len(section)
+
+    return names[max(names, key=likeness)]
 
 
 def describe_value(problem: ErrorDetails, key: str) -> str:

@@ -26,6 +26,10 @@ from unity_rl.settings.algorithms import (
 )
 from unity_rl.settings.explaining import Origin, explain, is_typo, nearest, setting_paths
 from unity_rl.settings.migration import migrate, stated_version, with_present_names
+from unity_rl.settings.mlagents.curricula import PARAMETER_FILES
+from unity_rl.settings.mlagents.editing import edit_file
+from unity_rl.settings.mlagents.extending import own_keys, with_our_settings
+from unity_rl.settings.mlagents.names import Wording
 from unity_rl.settings.mlagents.reading import (
     MLAgentsFile,
     Switches,
@@ -33,7 +37,12 @@ from unity_rl.settings.mlagents.reading import (
     is_written_by_us,
     read_mlagents_file,
 )
-from unity_rl.settings.mlagents.translating import as_mlagents_flags, override_in_file, translate
+from unity_rl.settings.mlagents.translating import (
+    NOT_FROM_THE_FILE,
+    as_mlagents_flags,
+    override_in_file,
+    translate,
+)
 from unity_rl.settings.parameters import Parameter, SamplerParameters
 from unity_rl.settings.private import reveal, without_network_paths
 from unity_rl.settings.run import (
@@ -44,7 +53,15 @@ from unity_rl.settings.run import (
     EnvSettings,
     RunSettings,
 )
-from unity_rl.settings.yaml_text import Document, KeyPath, assign, parse_yaml, read_yaml, section_at
+from unity_rl.settings.yaml_text import (
+    Document,
+    KeyPath,
+    assign,
+    copied,
+    parse_yaml,
+    read_yaml,
+    section_at,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -85,27 +102,37 @@ def load_settings(
     if (file := config.mlagents_file) is None:
         # 2. Migrate the names of an earlier format of ours.
         data = with_present_names(config.document.data, warn=True)
-        document = replace(config.document, data=data)
+        origin = Origin(config.source, replace(config.document, data=data), overrides)
     else:
         # 3. Override in the file's own names, so that all that follows from such a key changes too.
+        file, overrides = edit_file(file, overrides)
         edited = override_in_file(file, {_key_path(key): each for key, each in overrides.items()})
-        # 4. Translate.
+        # 4. Translate, and add the settings that the file has in our names.
         try:
             document = translate(edited)
         except InputError:
             # If the file is at fault, this says so. If an override is, validation will, in the
             # words that the user typed.
             document = translate(file)
+        document, wording = with_our_settings(file, document), wording_for(file, overrides)
+        if "base_port" in file.ours[()]:  # unlike theirs, it is for the Editor too
+            overrides.setdefault("base_port", file.ours[()]["base_port"])
         overrides = as_mlagents_flags(file, document.data, overrides)
+        origin = Origin(config.source, document, overrides, wording)
 
     # 5. Override in our names.
-    data = _overridden(document.data, overrides)
+    data = _overridden(origin.document.data, overrides)
 
     # 6. Validate.
-    settings = _validate(RunSettings, data, Origin(config.source, document, overrides))
+    settings = _validate(RunSettings, data, origin)
     if settings.format_version > FORMAT_VERSION:
         raise newer_format(config.source, settings.format_version)
     return settings
+
+
+def wording_for(file: MLAgentsFile, overrides: Iterable[str]) -> Wording:
+    """What the user wrote in our names, in the file or as an override, keeps them."""
+    return Wording([*own_keys(file), *overrides], file.trainers() == ["sac"], file.is_flat)
 
 
 def settings_from(
@@ -127,6 +154,12 @@ def read_config(config: Config) -> LoadedConfig:
     return replace(_loaded(f"the preset '{path.stem}'", document, path), is_preset=True)
 
 
+def read_quietly(data: dict[str, Any]) -> LoadedConfig:
+    """A file of mlagents-learn's that the user did not just give, and so gets no warnings."""
+    document, source = Document(data, {}), "the run's config"
+    return LoadedConfig(source, document, None, read_mlagents_file(document, source, quiet=True))
+
+
 def read_stored_config(path: Path, text: str | None = None) -> LoadedConfig:
     """A run folder's own, or the ``text`` of a copy. One of mlagents-learn's is refused.
 
@@ -135,8 +168,8 @@ def read_stored_config(path: Path, text: str | None = None) -> LoadedConfig:
     document = read_yaml(path) if text is None else parse_yaml(text, str(path))
     if isinstance(document.data, dict) and is_mlagents_file(document.data):
         raise InputError(
-            f"{path.parent} was made by mlagents-learn, whose checkpoints unity-rl cannot load. "
-            "Train under another --run-id. 'unity-rl eval' can play the .onnx files there."
+            f"{path} is a config for mlagents-learn, and not the settings of a run. Name it in the "
+            "command, or train under another --run-id."
         )
     config = _loaded(str(path), document, path)
     data = migrate(reveal(without_network_paths(config.as_stored)))
@@ -175,8 +208,10 @@ def parse_assignment(assignment: str) -> tuple[str, Any]:
 
 
 def warn_of_unused(settings: EnvSettings) -> None:
+    is_translated = isinstance(settings, RunSettings) and settings.mlagents_logs
     for key, reason in settings.unused().items():
-        logger.warning("'%s' has no effect: %s.", key, reason)
+        if not (is_translated and key.endswith(NOT_FROM_THE_FILE)):
+            logger.warning("'%s' has no effect: %s.", key, reason)
     if isinstance(settings, RunSettings):
         _warn_if_nothing_is_learned(settings)
 
@@ -197,30 +232,27 @@ def _warn_if_nothing_is_learned(settings: RunSettings) -> None:
     behaviors = {f"Behaviour '{name}'": own for name, own in settings.per_behavior.items()}
     if not settings.listed_behaviors_only:
         behaviors["A behaviour that the config does not list"] = settings
-    causes = [_why_nothing_is_learned(each, settings.mlagents_logs) for each in behaviors.values()]
+    causes = [_why_nothing_is_learned(each) for each in behaviors.values()]
     subjects = ["This run"] if len(set(causes)) == 1 else behaviors
     for subject, cause in zip(subjects, causes, strict=False):
         if cause:
             logger.warning("%s will learn nothing, because %s", subject, cause)
 
 
-def _why_nothing_is_learned(behavior: BehaviorSettings, mlagents_keys: bool) -> str | None:
+def _why_nothing_is_learned(behavior: BehaviorSettings) -> str | None:
     algorithm = behavior.algorithm
     cloning = getattr(algorithm, "cloning", None)
     if not (algorithm.reward_scale or algorithm.signals or cloning):
-        key = "reward_signals.extrinsic.strength" if mlagents_keys else "algorithm.reward_scale"
         return (
-            f"{key} is 0, which turns the scene's rewards off. Raise it, or add a reward signal or "
-            "cloning to learn from."
+            "algorithm.reward_scale is 0, which turns the scene's rewards off. Raise it, or add a "
+            "reward signal or cloning to learn from."
         )
     if cloning and cloning.initial_updates:  # those come before the first step
         return None
     if isinstance(algorithm, OnPolicySettings):
-        steps = algorithm.rollout_size
-        key = "hyperparameters.buffer_size" if mlagents_keys else "algorithm.rollout_size"
+        steps, key = algorithm.rollout_size, "algorithm.rollout_size"
     elif isinstance(algorithm, OffPolicySettings) and algorithm.warmup.steps_per_update is None:
-        steps = algorithm.warmup.steps
-        key = "hyperparameters.buffer_init_steps" if mlagents_keys else "algorithm.warmup.steps"
+        steps, key = algorithm.warmup.steps, "algorithm.warmup.steps"
     else:
         return None
     if behavior.max_steps > steps:
@@ -271,8 +303,12 @@ def _validate(model: type[Settings], data: dict[str, Any], origin: Origin) -> Se
 
 def _overridden(config: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     """Each beats the config for every behaviour, unless another override names that behaviour."""
-    data = _copied(config)
-    values = {_path_in(data, key): value for key, value in overrides.items()}
+    data = copied(config)
+    for name, parameter in (each for flag in PARAMETER_FILES for each in overrides.get(flag, ())):
+        assign(data, ("environment_parameters", name), copied(parameter))
+    values = {
+        _path_in(data, key): overrides[key] for key in overrides if key not in PARAMETER_FILES
+    }
     given = [path[1] for path in values if path[0] == "environment_parameters" and path[1:]]
     _refuse_misspelt_parameters(given, section_at(data, ["environment_parameters"]))
     for path, value in values.items():
@@ -286,11 +322,6 @@ def _overridden(config: dict[str, Any], overrides: Mapping[str, Any]) -> dict[st
             if is_shared and not is_shadowed and _must_assign(data, name, path):
                 assign(own, path, values[path])
     return data
-
-
-def _copied(data: Any) -> Any:
-    """Unlike ``deepcopy``, it parts sections that are one object, so that each can be changed."""
-    return {key: _copied(each) for key, each in data.items()} if isinstance(data, Mapping) else data
 
 
 def _must_assign(data: dict[str, Any], name: str, path: KeyPath) -> bool:

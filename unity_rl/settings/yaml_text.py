@@ -28,13 +28,13 @@ _PLAIN_TAGS = {"null", "bool", "int", "float", "str", "seq", "map", "timestamp",
 @dataclass(frozen=True)
 class Document:
     data: Any
-    lines: dict[KeyPath, int]  # an item of a list goes by its number
+    lines: dict[KeyPath, int]  # an item of a list goes by its number; 0 is for a key from --set
     repeats: tuple[tuple[int, str], ...] = ()  # the lines and names of keys that were set again
 
     def line_of(self, path: KeyPath) -> int | None:
         """That of the key, or else of the nearest section around it."""
         around = (self.lines.get(path[:length]) for length in range(len(path), 0, -1))
-        return next(filter(None, around), None)
+        return next((line for line in around if line is not None), None)
 
     def refuse_repeats(self, source: str) -> None:
         for line, key in self.repeats:
@@ -56,6 +56,11 @@ def assign(data: dict[str, Any], place: str | KeyPath, value: Any) -> None:
             data[section] = {}
         data = data[section]
     data[key] = os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def copied(data: Any) -> Any:
+    """Unlike ``deepcopy``, it parts sections that are one object, so that each can be changed."""
+    return {key: copied(each) for key, each in data.items()} if isinstance(data, Mapping) else data
 
 
 def merged(shared: Any, own: Any) -> Any:
@@ -93,7 +98,9 @@ def parse_yaml(text: str, source: str) -> Document:
 
 def _decode(content: bytes) -> str:
     """Text pasted from a web page has non-breaking spaces where YAML needs plain ones."""
-    return re.sub("(?m)(?<=[:-])\xa0+|^[ \xa0]+", lambda run: " " * len(run[0]), decode(content))
+    text = re.sub("(?m)(?<=[:-])\xa0+|^[ \xa0]+", lambda run: " " * len(run[0]), decode(content))
+    # JSON is YAML, but for the tabs that may indent it.
+    return text.replace("\t", " ") if text.lstrip().startswith("{") else text
 
 
 def _refuse_deep_nesting(text: str, source: str) -> None:

@@ -5,8 +5,10 @@ A file of ML-Agents 0.18 or earlier is brought to the present layout, and its ke
 
 import copy
 import functools
+import itertools
 import logging
 import operator
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
@@ -22,14 +24,21 @@ from unity_rl.settings.explaining import (
     setting_paths,
 )
 from unity_rl.settings.mlagents import schema
+from unity_rl.settings.mlagents.names import THEIR_NAMES
 from unity_rl.settings.parameters import Lesson
-from unity_rl.settings.run import RunSettings
-from unity_rl.settings.yaml_text import Document, KeyPath
+from unity_rl.settings.run import BehaviorSettings, RunSettings
+from unity_rl.settings.yaml_text import Document, KeyPath, section_at
 
 logger = logging.getLogger(__name__)
 
 Model = TypeVar("Model", bound=BaseModel)
 
+DEFAULTS: KeyPath = ("default_settings",)
+# Settings of our own, which may be written in their file.
+OURS_IN_A_BEHAVIOR = BehaviorSettings.model_fields.keys() - schema.Behavior.model_fields.keys()
+_OURS_AT_THE_TOP = RunSettings.model_fields.keys() - {
+    *("environment_parameters", "per_behavior", "format_version")
+}
 # No config of ours has any of these.
 _MLAGENTS_SECTIONS = schema.File.model_fields.keys() - {"environment_parameters", "debug"}
 # Where mlagents-learn passes over a key that it does not know.
@@ -38,8 +47,8 @@ _LENIENT = (
     *("torch_settings", "completion_criteria"),
 )
 _HYPERPARAMETERS = {key for each in schema.HYPERPARAMETERS.values() for key in each.model_fields}
-_PLACE_OF_FLAT_KEY: dict[str, KeyPath] = {
-    **{key: (key,) for key in schema.Behavior.model_fields},
+PLACE_OF_FLAT_KEY: dict[str, KeyPath] = {
+    **{key: (key,) for key in (*schema.Behavior.model_fields, *sorted(OURS_IN_A_BEHAVIOR))},
     **{key: ("hyperparameters", key) for key in _HYPERPARAMETERS},
     **{key: ("network_settings", key) for key in schema.Network.model_fields},
     "trainer": ("trainer_type",),
@@ -57,7 +66,7 @@ _FLAT_SWITCHES: dict[str, tuple[KeyPath, dict[str, str]]] = {
         {"curiosity_strength": "strength", "curiosity_enc_size": "encoding_size"},
     ),
 }
-_SWITCHED_KEYS = [key for switch, (_, keys) in _FLAT_SWITCHES.items() for key in (switch, *keys)]
+SWITCHED_KEYS = [key for switch, (_, keys) in _FLAT_SWITCHES.items() for key in (switch, *keys)]
 _OLD_SWITCHES = {
     "load_model": "is read as 'resume', its newer name",
     "train_model": "is not needed, since training is the default",
@@ -78,6 +87,7 @@ class Reader:
 
     def __init__(self, document: Document, source: str, quiet: bool = False) -> None:
         self.document = document
+        self.edits: dict[KeyPath, str] = {}  # the keys that --set has changed, and its words
         self._source = source
         self._quiet = quiet
         self._said: set[str] = set()
@@ -88,6 +98,10 @@ class Reader:
         is_in_behavior = len(path) > 2 and path[0] == "behaviors"
         if is_in_behavior and path not in lines and inherited in lines:
             path = inherited
+        for edited, words in self.edits.items():
+            is_new = path not in lines and path[:-1] == edited[: len(path) - 1]
+            if edited == path[: len(edited)] or (is_new and path[:-1] not in lines):
+                return f"{words}: "
         line = self.document.line_of(path)
         return f"{self._source}, line {line}: " if line else f"{self._source}: "
 
@@ -97,8 +111,17 @@ class Reader:
     def say(self, level: int, message: str) -> None:
         """Once, though every behaviour may inherit a key, and a file be translated again."""
         if message not in self._said and not self._quiet:
-            self._said.add(message)
             logger.log(level, "%s", message)
+        self._said.add(message)
+
+    def speak_up(self) -> None:
+        """From now on, say what has not come up before."""
+        self._quiet = False
+
+    def warn_of_repeats(self) -> None:
+        for line, key in self.document.repeats:
+            text = f"'{key}' is set twice, and this line is the one used."
+            self.say(logging.WARNING, f"{self._source}, line {line}: {text}")
 
     def read(self, model: type[Model], data: Any, place: KeyPath) -> Model:
         try:
@@ -112,7 +135,9 @@ class Reader:
             if problem["type"] != "extra_forbidden":
                 refusals.append(self.where(path) + describe_value(problem, ".".join(path)))
                 continue
-            unknown = _describe_unknown(path[-1], keys_beside(model, inner))
+            ours = {schema.File: _OURS_AT_THE_TOP, schema.Behavior: OURS_IN_A_BEHAVIOR}.get(model)
+            siblings = keys_beside(model, inner) + sorted(ours if ours and not inner[1:] else ())
+            unknown = _describe_unknown(path[-1], siblings)
             section = functools.reduce(operator.getitem, problem["loc"][:-1], data)
             if _is_lenient(path, section):
                 self.warn(path, f"{unknown} It is left out, as mlagents-learn leaves it out.")
@@ -135,6 +160,30 @@ class MLAgentsFile:
     inherited: dict[str, Any] | None  # what those fall back on
     unlisted: dict[str, Any]  # the behaviour that gives the run's own settings
     unlisted_place: KeyPath
+    ours: dict[KeyPath, dict[str, Any]]  # settings in our names, by the place that holds them
+    written: Document  # in the layout of its own release
+
+    @property
+    def is_flat(self) -> bool:
+        return _is_flat(self.written.data)
+
+    def trainers(self, place: KeyPath | None = None) -> list[str]:
+        """Those of the behaviour at this place, or else of all."""
+        named = self.behaviors.get(place[1]) if place and place[1:] else None
+        behaviors = [self.unlisted, *self.behaviors.values()] if named is None else [named]
+        kinds = {str(((self.inherited or {}) | x).get("trainer_type", "ppo")) for x in behaviors}
+        return [each for each in schema.HYPERPARAMETERS if each in map(str.lower, kinds)] or ["ppo"]
+
+
+def without_team(name: str) -> str:
+    return re.sub(r"\?team=-?\d+$", "", name)
+
+
+def is_written(section: Any, path: KeyPath) -> bool:
+    """Whether the section has this key, or turns off the part that would hold it."""
+    if not path or not isinstance(section, Mapping):
+        return True
+    return path[0] in section and is_written(section[path[0]], path[1:])
 
 
 def is_written_by_us(data: Mapping[str, Any]) -> bool:
@@ -145,11 +194,11 @@ def is_written_by_us(data: Mapping[str, Any]) -> bool:
 def is_mlagents_file(data: Mapping[str, Any]) -> bool:
     if is_written_by_us(data):
         return False
-    if _MLAGENTS_SECTIONS & data.keys():
+    if _MLAGENTS_SECTIONS & data.keys() or _is_flat(data):
         return True
     if (data.keys() - schema.File.model_fields.keys()) & RunSettings.model_fields.keys():
         return False
-    return _is_flat(data) or any(  # 'behaviors' is misspelt, or left out
+    return any(  # 'behaviors' is misspelt, or left out
         isinstance(inner, Mapping) and {"trainer_type", "hyperparameters"} & inner.keys()
         for section in data.values()
         if isinstance(section, Mapping)
@@ -159,22 +208,33 @@ def is_mlagents_file(data: Mapping[str, Any]) -> bool:
 
 def read_mlagents_file(document: Document, source: str, quiet: bool = False) -> MLAgentsFile:
     reader = Reader(document, source, quiet)
-    for line, key in document.repeats:
-        message = f"{source}, line {line}: '{key}' is set twice, and this line is the one used."
-        reader.say(logging.WARNING, message)
-    reader.document = _in_present_layout(reader)
-    sections = reader.read(schema.File, reader.document.data, ())
+    reader.warn_of_repeats()
+    reader.document = in_present_layout(reader)
+    return read_sections(reader, document)
 
-    behaviors = {name: own or {} for name, own in sections.behaviors.items()}
+
+def read_sections(reader: Reader, written: Document) -> MLAgentsFile:
+    """From the reader's document, which has the present layout."""
+    ours: dict[KeyPath, dict[str, Any]] = {}
+
+    def theirs(place: KeyPath, section: dict[str, Any] | None) -> dict[str, Any]:
+        names = OURS_IN_A_BEHAVIOR if place else _OURS_AT_THE_TOP
+        ours[place] = {key: each for key, each in (section or {}).items() if key in names}
+        return {key: each for key, each in (section or {}).items() if key not in names}
+
+    sections = reader.read(schema.File, theirs((), reader.document.data), ())
+    unlisted = theirs(DEFAULTS, sections.default_settings)
+    behaviors = {name: theirs(("behaviors", name), x) for name, x in sections.behaviors.items()}
     # In the flat layout, each behaviour has already taken what it inherits.
-    inherited = None if _is_flat(document.data) else sections.default_settings
-    place: KeyPath = ("default_settings",)
-    unlisted = sections.default_settings or {}
+    inherited = None if _is_flat(written.data) or sections.default_settings is None else unlisted
+    place = DEFAULTS
     if sections.default_settings is None and behaviors:
         first = next(iter(behaviors))
         place, unlisted = ("behaviors", first), behaviors[first] | {"init_path": None}
     switches = _switches(reader, sections)
-    return MLAgentsFile(reader, sections, switches, behaviors, inherited, unlisted, place)
+    return MLAgentsFile(
+        reader, sections, switches, behaviors, inherited, unlisted, place, ours, written
+    )
 
 
 def _switches(reader: Reader, file: schema.File) -> Switches:
@@ -189,7 +249,14 @@ def _switches(reader: Reader, file: schema.File) -> Switches:
 
 
 def _describe_unknown(key: str, siblings: list[str]) -> str:
+    if key == "per_behavior":
+        return "in this file, write the settings of each behaviour under 'behaviors'."
     homes = list(dict.fromkeys(_homes(key)))
+    if not homes and (name := THEIR_NAMES.get(f"algorithm.{key}")):
+        return f"unknown setting '{key}'. In this file, that is '{name}'."
+    homes = homes or [
+        f"under {path[0]}" for path in sorted({*setting_paths(RunSettings)}) if path[1:] == (key,)
+    ]
     elsewhere = f" It belongs {' or '.join(homes)}." if homes else ""
     return (
         f"unknown setting '{key[:100]}'.{elsewhere} The nearest here is '{nearest(key, siblings)}'."
@@ -217,13 +284,15 @@ def _is_lenient(path: KeyPath, section: dict[str, Any]) -> bool:
 
 def _is_flat(data: Mapping[str, Any]) -> bool:
     """Before 0.17, behaviours stood at the top of the file, beside one named ``default``."""
-    sections = {name: each for name, each in data.items() if isinstance(each, Mapping)}
-    return "default" in sections or any(
-        "trainer" in each for name, each in sections.items() if name != "behaviors"
+    names = data.keys() - RunSettings.model_fields.keys() - {"behaviors"}
+    return any(
+        name == "default" or "trainer" in data[name]
+        for name in names
+        if isinstance(data[name], Mapping)
     )
 
 
-def _in_present_layout(reader: Reader) -> Document:
+def in_present_layout(reader: Reader) -> Document:
     old = reader.document
     if _is_flat(old.data):
         return _from_flat(reader)
@@ -233,7 +302,7 @@ def _in_present_layout(reader: Reader) -> Document:
         new.data["environment_parameters"] = {
             name: _without_lesson_headings(each) for name, each in parameters.items()
         }
-    for key, convert in (("parameter_randomization", _add_samplers), ("curriculum", _add_lessons)):
+    for key, convert in (("parameter_randomization", add_samplers), ("curriculum", add_lessons)):
         if sections := new.data.pop(key, None):
             convert(reader, _section(reader, sections, (key,)), new)
     return new
@@ -241,7 +310,12 @@ def _in_present_layout(reader: Reader) -> Document:
 
 def _from_flat(reader: Reader) -> Document:
     old, new = reader.document, Document({}, {})
-    sections = {name: _section(reader, each or {}, (name,)) for name, each in old.data.items()}
+    sections = {}
+    for name, each in old.data.items():
+        if name in RunSettings.model_fields:
+            _put(new, (name,), each, old, (name,))
+        else:
+            sections[name] = _section(reader, each or {}, (name,))
     for name, own in sections.items():
         # One level deep, so a behaviour's reward_signals replace the default ones whole.
         flat = {**sections.get("default", {}), **own}
@@ -258,10 +332,10 @@ def _from_flat(reader: Reader) -> Document:
             if key in _HYPERPARAMETERS and key not in known:
                 if key in own:
                     reader.warn(origins[key], f"'{key}' has no effect on this trainer.")
-            elif key in _PLACE_OF_FLAT_KEY:
-                _put(new, top + _PLACE_OF_FLAT_KEY[key], value, old, origins[key])
-            elif key not in _SWITCHED_KEYS:
-                match = nearest(key, [*_PLACE_OF_FLAT_KEY, *_SWITCHED_KEYS])
+            elif key in PLACE_OF_FLAT_KEY:
+                _put(new, top + PLACE_OF_FLAT_KEY[key], value, old, origins[key])
+            elif key not in SWITCHED_KEYS:
+                match = nearest(key, [*PLACE_OF_FLAT_KEY, *SWITCHED_KEYS])
                 reader.warn(origins[key], f"unknown setting '{key}'. The nearest is '{match}'.")
         for switch, (place, keys) in _FLAT_SWITCHES.items():
             if str(flat.get(switch)).lower() in ("true", "yes", "on", "1"):
@@ -275,20 +349,27 @@ def _has_gamma(signals: Any) -> bool:
     return isinstance(extrinsic, Mapping) and "gamma" in extrinsic
 
 
-def _add_samplers(reader: Reader, samplers: Mapping[str, Any], new: Document) -> None:
+def add_samplers(reader: Reader, samplers: Mapping[str, Any], new: Document) -> None:
     for name, sampler in samplers.items():
         origin = ("parameter_randomization", name)
         if name == "resampling-interval":
             reader.warn(origin, f"'{name}' has no effect: each read by the scene gets a new value.")
             continue
         given = dict(_section(reader, sampler, origin))
+        if not {"sampler-type", "sampler_type"} & given.keys():
+            raise InputError(
+                f"{reader.where(origin)}'{name}' needs a sampler-type: uniform, gaussian or "
+                "multirange_uniform."
+            )
         if "sampler-type" in given:
             kind = str(given.pop("sampler-type")).replace("_", "")
             given = {"sampler_type": kind, "sampler_parameters": given}
         _put(new, ("environment_parameters", name), given, reader.document, origin)
 
 
-def _add_lessons(reader: Reader, curricula: Mapping[str, Any], new: Document) -> None:
+def add_lessons(
+    reader: Reader, curricula: Mapping[str, Any], new: Document, resets: bool = False
+) -> None:
     for behavior, curriculum in curricula.items():
         origin: KeyPath = ("curriculum", behavior)
         given = _section(reader, curriculum, origin)
@@ -297,11 +378,13 @@ def _add_lessons(reader: Reader, curricula: Mapping[str, Any], new: Document) ->
             reader.warn((*origin, key), f"unknown setting '{key}'. The nearest is '{match}'.")
         thresholds = given.get("thresholds") or []
         criteria = {
-            "behavior": behavior,
+            "behavior": without_team(behavior),
             "measure": given.get("measure", "reward"),
             "min_lesson_length": given.get("min_lesson_length", 1),
             "signal_smoothing": given.get("signal_smoothing", False),
+            "require_reset": resets,
         }
+        lines, top = reader.document.lines, origin
         origin = (*origin, "parameters")
         for name, values in _section(reader, given.get("parameters"), origin).items():
             are_lists = isinstance(values, list) and isinstance(thresholds, list)
@@ -314,7 +397,12 @@ def _add_lessons(reader: Reader, curricula: Mapping[str, Any], new: Document) ->
             for lesson, threshold in zip(lessons, thresholds, strict=False):
                 lesson["completion_criteria"] = criteria | {"threshold": threshold}
             place = ("environment_parameters", name)
+            if section_at(new.data, place).get("curriculum"):
+                reader.warn((*origin, name), f"two curricula set '{name}', and this one is used.")
             _put(new, place, {"curriculum": lessons}, reader.document, (*origin, name))
+            for number, key in itertools.product(range(len(thresholds)), (*criteria, "threshold")):
+                if line := lines.get((*top, "thresholds" if key == "threshold" else key)):
+                    new.lines[*place, "curriculum", str(number), "completion_criteria", key] = line
 
 
 def _without_lesson_headings(parameter: Any) -> Any:

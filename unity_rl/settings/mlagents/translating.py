@@ -11,33 +11,25 @@ from typing import Any
 
 from unity_rl.errors import InputError
 from unity_rl.settings.mlagents import schema
-from unity_rl.settings.mlagents.reading import MLAgentsFile, Reader
+from unity_rl.settings.mlagents.names import OF_THE_RUN, THEIR_NAMES, VISUAL_ENCODERS
+from unity_rl.settings.mlagents.reading import MLAgentsFile, Reader, without_team
 from unity_rl.settings.run import BehaviorSettings, without_completion
 from unity_rl.settings.yaml_text import Document, KeyPath, assign, merged
 
-# Our names for keys of the file whose values only our validation checks.
-_RENAMED = {"env_path": "env", "restarts_rate_limit_n": "max_restarts"}
 _MLAGENTS_RESTART_RATE = {"max_restarts": 1, "restart_period": 60}
 _MLAGENTS_BASE_PORT = "5005"
 # The file's keys that bear on several of our settings, by the setting that stands for each.
 # Overriding that setting edits the file, so that the others follow.
 _FILE_KEYS = {
-    "max_steps": "max_steps",
-    "keep_checkpoints": "keep_checkpoints",
-    "algorithm.name": "trainer_type",
-    "algorithm.learning_rate": "hyperparameters.learning_rate",
-    "algorithm.learning_rate_schedule": "hyperparameters.learning_rate_schedule",
-    "algorithm.clip_schedule": "hyperparameters.epsilon_schedule",
-    "algorithm.entropy_schedule": "hyperparameters.beta_schedule",
-    "algorithm.actor_epochs": "hyperparameters.num_epoch",
-    "algorithm.batch_size": "hyperparameters.batch_size",
-    "algorithm.rollout_size": "hyperparameters.buffer_size",
-    "algorithm.warmup.steps": "hyperparameters.buffer_init_steps",
-    "algorithm.reward_scale": "reward_signals.extrinsic.strength",
-    "algorithm.memory": "network_settings.memory",  # these two limit batch_size
-    "algorithm.memory.sequence_length": "network_settings.memory.sequence_length",
+    ours: THEIR_NAMES[ours]
+    for ours in (
+        *("max_steps", "keep_checkpoints", "algorithm.name", "algorithm.learning_rate"),
+        *("algorithm.learning_rate_schedule", "algorithm.clip_schedule"),
+        *("algorithm.entropy_schedule", "algorithm.actor_epochs", "algorithm.batch_size"),
+        *("algorithm.rollout_size", "algorithm.warmup.steps", "algorithm.reward_scale"),
+        *("algorithm.memory", "algorithm.memory.sequence_length"),  # these two limit batch_size
+    )
 }
-_VISUAL_ENCODERS = {"simple": "small", "nature_cnn": "nature"}
 # Where their linear schedules end.
 _FINAL_LEARNING_RATE, _FINAL_BETA, _FINAL_EPSILON = 1e-10, 1e-5, 0.1
 _DEVIATION = 1 / 3  # theirs starts at 1, and its actions are divided by 3
@@ -53,7 +45,7 @@ def override_in_file(file: MLAgentsFile, overrides: Mapping[KeyPath, Any]) -> ML
     behaviors = dict(file.behaviors)
     for path in overrides:  # one may name a behaviour that the file does not
         is_file_key = path[0] == "per_behavior" and ".".join(path[2:]) in _FILE_KEYS
-        if is_file_key and path[1] not in map(_without_team, behaviors):
+        if is_file_key and path[1] not in map(without_team, behaviors):
             behaviors[path[1]] = file.unlisted
 
     def edited(behavior: dict[str, Any], *prefixes: KeyPath) -> dict[str, Any]:
@@ -65,7 +57,7 @@ def override_in_file(file: MLAgentsFile, overrides: Mapping[KeyPath, Any]) -> ML
         return behavior
 
     behaviors = {
-        name: edited(own, ("per_behavior", _without_team(name))) for name, own in behaviors.items()
+        name: edited(own, ("per_behavior", without_team(name))) for name, own in behaviors.items()
     }
     return replace(file, behaviors=behaviors, unlisted=edited(file.unlisted))
 
@@ -77,7 +69,7 @@ def translate(file: MLAgentsFile) -> Document:
     behaviors = {}
     for name, own in file.behaviors.items():
         place = ("behaviors", name)
-        if (plain := _without_team(name)) != name:
+        if (plain := without_team(name)) != name:
             reader.warn(place, f"all teams share one policy, so this section serves '{plain}'.")
         if plain in behaviors:
             message = (
@@ -140,10 +132,6 @@ def as_mlagents_flags(
     return fitted
 
 
-def _without_team(name: str) -> str:
-    return re.sub(r"\?team=-?\d+$", "", name)
-
-
 def _environment(reader: Reader, file: schema.File) -> dict[str, Any]:
     given, engine = file.env_settings, file.engine_settings
     data: dict[str, Any] = {
@@ -180,11 +168,11 @@ def _unless_negative(limit: int) -> int | None:
 def _lines(document: Document) -> dict[KeyPath, int]:
     """For the values that are checked only as our settings."""
     lines: dict[KeyPath, int] = {}
-    for (section, *rest), line in document.lines.items():
-        if section in ("env_settings", "checkpoint_settings", "torch_settings") and rest:
-            lines[_RENAMED.get(rest[0], rest[0]),] = line
-        elif section in ("engine_settings", "environment_parameters"):
-            lines[section.removesuffix("_settings"), *rest] = line
+    for path, line in document.lines.items():
+        if row := OF_THE_RUN.get(".".join(path)):
+            lines[*row[0].split(".")] = line
+        elif path[0] == "environment_parameters":
+            lines[path] = line
     return lines
 
 
@@ -227,7 +215,7 @@ def _behavior(
         "name": kind,
         "hidden_sizes": [network.hidden_units] * max(network.num_layers, 1),
         "activation": "silu",
-        "visual_encoder": _VISUAL_ENCODERS.get(network.vis_encode_type, network.vis_encode_type),
+        "visual_encoder": VISUAL_ENCODERS.get(network.vis_encode_type, network.vis_encode_type),
         "normalize_observations": network.normalize,
         "attention_size": _ATTENTION_SIZE,
         "goal_conditioning": network.goal_conditioning_type,
