@@ -27,6 +27,7 @@ class RolloutBatch(NamedTuple):
     continuous_actions: Tensor  # [batch, actions], as drawn, before clipping
     discrete_actions: Tensor  # [batch, branches]
     next_observations: list[Tensor] = []  # noqa: RUF012
+    ended: Tensor | None = None  # [batch], by a time limit too; given with the next observations
     log_probabilities: Tensor | None = None  # of the policy that acted; [batch], or by action
     advantages: Tensor | None = None  # [batch]
     returns: Tensor | None = None  # [batch, reward streams]
@@ -41,10 +42,14 @@ class RolloutBatch(NamedTuple):
         def tensors(*arrays: np.ndarray) -> list[Any]:
             return [torch.from_numpy(each).to(device) for each in arrays]
 
-        return cls(
+        batch = cls(
             tensors(*steps.observations),
             *tensors(steps.forbidden, steps.continuous_actions, steps.discrete_actions),
-        )._replace(next_observations=tensors(*steps.next_observations) if with_next else [])
+        )
+        if not with_next:
+            return batch
+        ended, *later = tensors(steps.terminated | steps.truncated, *steps.next_observations)
+        return batch._replace(next_observations=later, ended=ended)
 
     @classmethod
     def of_recording(
