@@ -94,5 +94,6 @@ def run_case(folder, case):
 
 
 register_trainer_plugins()
-for name, case in json.loads(Path(sys.argv[1]).read_text()).items():
-    run_case(Path(sys.argv[1]).parent / name, case)
+if __name__ == "__main__":
+    for name, case in json.loads(Path(sys.argv[1]).read_text()).items():
+        run_case(Path(sys.argv[1]).parent / name, case)
