@@ -15,7 +15,7 @@ from torch import Tensor
 from unity_rl.algorithms.base import RECORDED_STEPS_AT_ONCE, Algorithm, Context, RowReader, Saved
 from unity_rl.buffers.capacity import Need, default_capacity, row_bytes
 from unity_rl.buffers.replay import ReplayBatch, ReplayBuffer, SavedRows
-from unity_rl.models.critics import Critics, Observed, SignalHeads
+from unity_rl.models.critics import Critics, MLAgentsCritics, Observed, SignalHeads
 from unity_rl.models.normalizers import NORMALIZER_BATCHES
 from unity_rl.models.optimizers import Optimizer, regression_loss
 from unity_rl.models.policy import Policy
@@ -93,7 +93,7 @@ class OffPolicyAlgorithm(Algorithm):
         self.warmup = Warmup(context.spec, settings.warmup, context.warmup_seed, context.recordings)
         self.generators |= {"replay": self.replay.random, "warmup": self.warmup.random}
         streams = self.streams
-        self._gamma_powers = self.tensor(np.stack([_powers(s.gamma, settings) for s in streams]))
+        self.gamma_powers = self.tensor(np.stack([_powers(s.gamma, settings) for s in streams]))
         self._heeds_endings = self.tensor(np.array([[not s.ignores_endings] for s in streams]))
         self._stream_weights = self.tensor(np.array([s.weight for s in streams], np.float32))
         self.signal_names = [stream.name for stream in streams[1:]]  # of those with a head
@@ -105,13 +105,22 @@ class OffPolicyAlgorithm(Algorithm):
     def store(self, transitions: Transitions) -> None:
         self.update_normalizers(transitions.observations)
         self._add(transitions)
-        needed = max(self.settings.batch_size, 0 if self.replay.is_full else self._refill)
+        needed = max(self.settings.batch_size, 0 if self.replay.is_full else self.refill)
         self.schedule.add(len(transitions), self.replay.transition_count >= needed)
+
+    @property
+    def refill(self) -> int:
+        """How many transitions replay must hold before loaded networks learn from it."""
+        return self._refill
 
     def make_critics(self, count: int, actions: int, outputs: int) -> Critics:
         """So many networks, each of which also reads that many continuous actions."""
-        sizes = [self.policy.feature_size + actions, *self.settings.hidden_sizes, outputs]
-        return Critics(count, sizes, self.signal_names, self.settings).to(self.context.device)
+        context, settings, signals = self.context, self.settings, self.signal_names
+        if settings.architecture == "mlagents":
+            body = context.spec, settings, self.policy.encoder
+            return MLAgentsCritics(count, actions, outputs, signals, *body).to(context.device)
+        sizes = [self.policy.feature_size + actions, *settings.hidden_sizes, outputs]
+        return Critics(count, sizes, signals, settings).to(context.device)
 
     def add_head_optimizers(
         self, key: str, heads: SignalHeads, rate: float, weight_decay: float = 0.0
@@ -132,8 +141,8 @@ class OffPolicyAlgorithm(Algorithm):
         settings, scaler = self.settings, self.reward_scaler
         returns = settings.n_step, settings.gamma, scaler.limit
         if memory := settings.memory_settings:
-            length = memory.sequence_length
-            batch = self.replay.sample_sequences(settings.batch_size, length, *returns)
+            length, aligned = memory.sequence_length, settings.architecture == "mlagents"
+            batch = self.replay.sample_sequences(settings.batch_size, length, *returns, aligned)
         else:
             batch = self.replay.sample(settings.batch_size, *returns)
         rewards = batch.rewards if scaler.factor == 1 else batch.rewards * scaler.factor
@@ -155,7 +164,7 @@ class OffPolicyAlgorithm(Algorithm):
         """[streams, batch], γ^k, or 0 where the episode terminated. A time limit does not
         terminate it, and novelty goes on through any ending."""
         ends = batch.terminated & self._heeds_endings if self.signal_names else batch.terminated
-        return self._gamma_powers.index_select(1, batch.steps).masked_fill(ends, 0)
+        return self.gamma_powers.index_select(1, batch.steps).masked_fill(ends, 0)
 
     def mean_of_streams(self, values: Tensor, dim: int) -> Tensor:
         if not self.signal_names:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from unity_rl.buffers.capacity import observation_bytes, row_bytes
-from unity_rl.buffers.sequences import Windows, pack
+from unity_rl.buffers.sequences import Windows, discounted_sums, pack
 from unity_rl.rollout.transitions import RaggedLists, Transitions
 from unity_rl.types import Spec
 
@@ -89,6 +89,8 @@ class ReplayBuffer:
         # The transition that led to each row, and the way back from its number to the row.
         self._arrivals = np.full(capacity, _NONE, np.int64)
         self._row_of_arrival = np.zeros(capacity, np.int64)
+        # How many steps of its episode came before each row. They are counted only when needed.
+        self._places, self._rows_placed = np.zeros(capacity, np.int32), 0
 
         self._priority_exponent = priority_exponent or 0.0
         self._priorities = None if priority_exponent is None else SumTree(capacity)
@@ -147,10 +149,19 @@ class ReplayBuffer:
         return self._gather(rows, last, rewards, steps)
 
     def sample_sequences(
-        self, count: int, length: int, n_step: int, gamma: float, limit: float = np.inf
+        self,
+        count: int,
+        length: int,
+        n_step: int,
+        gamma: float,
+        limit: float = np.inf,
+        aligned: bool = False,
     ) -> ReplayBatch:
-        """``count`` rows in all, as runs of one episode's steps. No return reaches past its run."""
-        rows, begins = self._draw_sequences(count, length)
+        """``count`` rows in all, as runs of one episode's steps. No return reaches past its run.
+
+        If ``aligned``, each run begins a multiple of ``length`` steps into its episode.
+        """
+        rows, begins = self._draw_sequences(count, length, aligned)
         places = np.arange(count)
         ends = np.append(np.flatnonzero(begins)[1:], count)[begins.cumsum() - 1]
         steps = np.minimum(ends - places, n_step)
@@ -318,14 +329,19 @@ class ReplayBuffer:
             rows=torch.from_numpy(rows),
         )
 
-    def _draw_sequences(self, count: int, length: int) -> tuple[np.ndarray, np.ndarray]:
+    def _draw_sequences(
+        self, count: int, length: int, aligned: bool
+    ) -> tuple[np.ndarray, np.ndarray]:
         """A step is within reach of ``length`` starts, but an episode's first of only its own. So
         that one is ``length`` times as likely, and early steps are not neglected."""
         paths: list[np.ndarray] = []
         while sum(np.count_nonzero(each != _NONE) for each in paths) < count:
             rows = self._draw_rows(2 * count)
             is_first = self._successors[self._predecessors[rows]] != rows
-            path = [rows[is_first | (self.random.random(len(rows)) * length < 1)]]
+            if aligned:
+                path = [rows[is_first | (self._count_places()[rows] % length == 0)]]
+            else:
+                path = [rows[is_first | (self.random.random(len(rows)) * length < 1)]]
             for _ in range(length):
                 path.append(np.where(path[-1] == _NONE, _NONE, self._successors[path[-1]]))
             grid = np.stack(path, axis=1)
@@ -333,6 +349,17 @@ class ReplayBuffer:
         grid = np.concatenate(paths)
         runs, steps = np.nonzero(grid != _NONE)
         return grid[runs[:count], steps[:count]], steps[:count] == 0
+
+    def _count_places(self) -> np.ndarray:
+        first, capacity = max(self._rows_placed, self.held.start), self._capacity
+        rows = np.arange(first, self._rows_written) % capacity
+        sources = self._predecessors[rows]
+        linked = self._successors[sources] == rows
+        among_new = np.arange(len(rows)) - (rows - sources) % capacity  # negative for an older one
+        steps = linked * (1 + self._places[sources] * (among_new < 0))
+        links = np.where(linked & (among_new >= 0), among_new, _NONE)
+        self._places[rows], self._rows_placed = discounted_sums(steps, links, 1), self._rows_written
+        return self._places
 
     def _draw_rows(self, count: int) -> np.ndarray:
         if self._priorities is not None:

@@ -1,5 +1,6 @@
 """The critics of the off-policy algorithms, with a head for each reward stream."""
 
+import copy
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -9,8 +10,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from unity_rl.buffers.sequences import Windows
+from unity_rl.models import mlagents
+from unity_rl.models.encoders import Encoder
 from unity_rl.models.layers import ACTIVATIONS
 from unity_rl.settings.algorithms import OffPolicySettings
+from unity_rl.types import Spec
 
 
 class Observed(NamedTuple):
@@ -68,6 +72,9 @@ class Critics(nn.Module):
         """All but those of the signals' heads."""
         return [each for key, each in self.named_parameters() if "signal_heads" not in key]
 
+    def duplicate(self) -> "Critics":
+        return copy.deepcopy(self)
+
     def estimate(self, states: Observed, actions: Tensor | None = None) -> Tensor:
         """[count, streams, batch, outputs]"""
         if actions is None:
@@ -85,6 +92,65 @@ class Critics(nn.Module):
         if not self.signal_heads:
             return scene_head(values).unsqueeze(1)
         return torch.stack([head(values) for head in self.heads], dim=1)
+
+
+class MLAgentsCritics(Critics):
+    """As in mlagents-learn, each has a body of its own, and does not read the policy's features.
+
+    Replay holds only the policy's memory, so their LSTMs begin each sequence with none.
+    """
+
+    is_imported: Tensor  # whether they came from mlagents-learn, and have had no update since
+
+    def __init__(
+        self,
+        count: int,
+        actions: int,
+        outputs: int,
+        signals: Iterable[str],
+        spec: Spec,
+        settings: OffPolicySettings,
+        shares: Encoder,
+    ) -> None:
+        bodies = [mlagents.Body(spec, settings, actions, shares) for _ in range(count)]
+        super().__init__(count, [bodies[0].size, outputs], signals, settings)
+        self.bodies = nn.ModuleList(bodies)
+        self._has_memory = settings.memory_settings is not None
+        self._normalizer = (shares.normalizer,)  # in a tuple, so that it is not stored once more
+        self.register_buffer("is_imported", torch.tensor(False))
+
+    def duplicate(self) -> Critics:
+        return copy.deepcopy(self, {id(each): each for each in self._normalizer})
+
+    def estimate(self, states: Observed, actions: Tensor | None = None) -> Tensor:
+        return self(torch.stack([self._run(body, states, actions)[0] for body in self.bodies]))
+
+    def memory_after(self, states: Observed) -> Tensor:
+        """Each row's state after its step, in a value network."""
+        return self._run(self.bodies[0], states, None)[1]
+
+    def _run(self, body: nn.Module, states: Observed, actions: Tensor | None) -> Any:
+        memory = states.observations[-1] if self._has_memory else None
+        if memory is not None and states.windows is not None:
+            memory = torch.zeros_like(memory)
+        return body(states.observations, memory, states.windows, actions)
+
+    @torch.no_grad()
+    def load_mlagents(self, state: mlagents.State, prefixes: Sequence[str] = ("",)) -> None:
+        """``prefixes`` name each network in the state. A stream that it lacks starts at 0."""
+        for index, (body, prefix) in enumerate(zip(self.bodies, prefixes, strict=True)):
+            assert isinstance(body, mlagents.Body)
+            body.load_mlagents(state, f"{prefix}network_body.")
+            for name, head in zip(["extrinsic", *self.signal_heads], self.heads, strict=True):
+                key = f"{prefix}value_heads.value_heads.{name}"
+                weight, bias = (each[index] for each in head.parameters())
+                if f"{key}.weight" in state:
+                    weight.copy_(mlagents.read(state, f"{key}.weight", weight.T.shape).T)
+                    bias.copy_(mlagents.read(state, f"{key}.bias", bias[0].shape))
+                else:
+                    weight.zero_()
+                    bias.zero_()
+        self.is_imported.fill_(True)
 
 
 class _StackedLinear(nn.Module):
