@@ -44,7 +44,9 @@ CASES = [
 MEMORY = {"memory": {"size": 8, "sequence_length": 4}, "attention_size": 8}
 RECORDING = {"path": "expert.demo"}
 SIGNALS = {"curiosity": {}, "rnd": {}, "gail": RECORDING | {"use_actions": True}}
+THEIRS = {name: own | {"formula": "mlagents", "hidden_sizes": [4]} for name, own in SIGNALS.items()}
 PARTS = [
+    ("ppo", "CartPole-v1", THEIRS | {"gail": THEIRS["gail"] | {"use_vail": True}}),
     *((name, "Pendulum-v1", MEMORY) for name in ("sac", "ppo")),
     ("poca", COURIERS, MEMORY),
     ("ppo", "Pendulum-v1", {"curiosity": {}, "rnd": {}, "shared_body": True} | MEMORY),

@@ -279,16 +279,6 @@ def test_sac_logs_in_the_units_of_mlagents():
     assert theirs["Losses/Q1 Loss"] == approx(ours["Losses/Q1 Loss"] / 2)
 
 
-def test_a_signals_reward_is_logged_by_episode_for_mlagents():
-    algorithm, tracker = linear("ppo", rnd={}, logs=True), Tracker(vector_spec())
-    track(tracker, [(0, 0, 0, None)])
-    for length in (4, 2):
-        for ending in [None] * (length - 1) + ["terminal", None]:
-            algorithm.observe(track(tracker, [(0, 0, 0, ending)])[0])
-        algorithm.averages.add({"Policy/Rnd Reward": torch.tensor(0.5)})
-        assert algorithm.metrics()["Policy/Rnd Reward"] == 0.5 * length
-
-
 def test_gae_by_hand_covers_both_endings_and_an_open_episode():
     algorithm = linear("ppo", gamma=0.5, gae_lambda=0.5)
     set_linear(algorithm.critic[1].head, [1.0], [0.0])  # V(s) = s

@@ -8,13 +8,11 @@ import pytest
 import torch
 from probes import make_algorithm, set_linear, write_recording
 from pytest import approx
-from support import track, vector_spec
+from support import vector_spec
 
 import unity_rl
 from unity_rl.buffers.rollout import RolloutBatch
 from unity_rl.rewards.mixing import Standardizer
-from unity_rl.rollout.tracker import Tracker
-from unity_rl.rollout.transitions import Transitions
 
 CHOICES = vector_spec(1, 0, (3,))
 
@@ -132,28 +130,19 @@ def test_novelty_is_measured_in_deviations_from_its_recent_mean(scale):
     assert not Standardizer()(np.full(3, scale, np.float32)).round(3).any()
 
 
-def rewarding_the_next_state(name, **settings):
-    """One episode, 1 → 2 → 4 → 8, in which the scene gives 100 a step."""
-    algorithm, tracker = (
-        make_algorithm(name, vector_spec(), rnd={}, **settings),
-        Tracker(vector_spec()),
+@pytest.mark.parametrize(
+    ("gamma", "expected"), [("shared", [[0, 2, 6]]), (0.9, [[-1, -1, -1], [1, 3, 7]])]
+)
+def test_a_signals_rewards_go_to_its_own_stream_unless_it_is_shared(gamma, expected):
+    algorithm = make_algorithm(
+        "ppo", vector_spec(), rnd={"gamma": gamma}, curiosity={"gamma": "shared"}
     )
     algorithm.signals.compute_rewards = lambda batch: {
+        "curiosity": -np.ones(3, np.float32),
         "rnd": batch.next_observations[0][:, 0].numpy() - 1,
-        "gail": np.ones(len(batch.forbidden), np.float32),
     }
-    entries = [(0, state, 100, "terminal" if state == 8 else None) for state in (1, 2, 4, 8)]
-    return algorithm, Transitions.concatenate([track(tracker, [each])[0] for each in entries])
-
-
-def test_a_rollout_gets_the_signals_rewards_on_top_of_the_scenes():
-    algorithm, rollout = rewarding_the_next_state("ppo", batch_size=3, rollout_size=3)
-    prepare, rewards = algorithm.prepare, []
-    algorithm.prepare = lambda steps: rewards.extend(steps.rewards) or prepare(steps)
-    algorithm.observe(rollout)
-    algorithm.update()
-    assert rewards == [102, 104, 108]
-    assert algorithm.metrics()["Policy/Gail Reward"] == 1
+    assert algorithm.stream_rewards(batch_of([1, 2, 4], [2, 4, 8])).tolist() == expected
+    assert algorithm.metrics()["Policy/Curiosity Reward"] == 1  # its size
 
 
 def test_signals_go_on_from_a_checkpoint_unless_their_networks_changed(caplog):

@@ -115,8 +115,8 @@ behaviors:
     assert_has(self_play, play_against_latest_model_ratio=0.2, initial_elo=1200)
 
     assert_has(bare, gamma=0.99, **dict.fromkeys(PARTS))
-    assert_has(imitator, gamma=0.8, reward_scale=0, steps_per_signal_update=7, cloning=None)
-    assert_has(imitator.gail, path="c.demo", use_actions=False)
+    assert_has(imitator, gamma=0.99, reward_scale=0, steps_per_signal_update=7, cloning=None)
+    assert_has(imitator.gail, path="c.demo", use_actions=False, gamma=0.8, formula="mlagents")
     assert list(filter(settings.plays_itself, settings.per_behavior)) == ["Full"]
     assert load(to_yaml(settings.to_dict())) == settings
 

@@ -22,10 +22,11 @@ from unity_rl.models.memory_use import network_needs, with_filled_slots
 from unity_rl.models.normalizers import NORMALIZER_BATCHES
 from unity_rl.models.optimizers import Optimizer
 from unity_rl.models.policy import Policy
-from unity_rl.rewards.mixing import RewardSignals, reward_tag
+from unity_rl.rewards.episodes import EpisodeRewards
+from unity_rl.rewards.mixing import RewardSignals
 from unity_rl.rewards.scaling import RewardHistory, RewardScaler
 from unity_rl.rewards.signals import Batch
-from unity_rl.rewards.streams import reward_streams
+from unity_rl.rewards.streams import reward_streams, reward_tag
 from unity_rl.rollout.collector import Controller
 from unity_rl.rollout.demonstrations import Recordings
 from unity_rl.rollout.transitions import Transitions
@@ -117,7 +118,6 @@ class Algorithm(ABC):
         self.transitions = 0
         self.episodes = 0
         self.updates = 0
-        self._last_reported = 0, 0  # transitions and episodes, when signals' rewards last were
         self._is_loaded = False
         self._has_seen_steps = False
         self._loaded_rewards: dict[str, Any] = {}  # the scaler's state, as it was loaded
@@ -131,6 +131,11 @@ class Algorithm(ABC):
         if settings.signals:
             self.signals = RewardSignals(
                 context.spec, self.policy, settings, context.recordings, context.tape
+            )
+        self._episode_rewards = None
+        if context.mlagents_logs and (self.signals or settings.name == "poca"):
+            self._episode_rewards = EpisodeRewards(
+                self.signals, settings.reward_scale, context.device
             )
         if isinstance(settings, BuiltInSettings) and settings.cloning:
             self.cloning = Cloning(
@@ -227,6 +232,9 @@ class Algorithm(ABC):
                 self.claim_memory(transitions)
             self._check_rewards(self.rewards_of(transitions), endings)
         self.store(transitions)
+        if self._episode_rewards:
+            left = self.steps_until_update
+            self._episode_rewards.add(transitions, is_update_due=left is not None and left <= 0)
         self.transitions += len(transitions)
         self.episodes += endings
         self.follow_schedules()
@@ -250,6 +258,8 @@ class Algorithm(ABC):
             metrics[tag] /= self.reward_scaler.scale
         if self.context.mlagents_logs:
             metrics |= self._in_mlagents_units(metrics)
+        if self._episode_rewards:
+            metrics |= self._episode_rewards.take()
         if optimizer := self.optimizers.get("actor_optimizer") or self.optimizers.get("optimizer"):
             metrics["Policy/Learning Rate"] = optimizer.learning_rate
         return metrics
@@ -271,12 +281,13 @@ class Algorithm(ABC):
         self._load_learned_parts(state)
         self.transitions, self.episodes = state["transitions"], state["episodes"]
         self.updates = state["updates"]
-        self._last_reported = self.transitions, self.episodes
         self.follow_schedules()
 
     def load_weights(self, state: dict[str, Any]) -> None:
         """Another run's networks and normalisers, without its optimisers, schedules or counters."""
         self._load_learned_parts(state)
+        if self.signals:
+            self.signals.load_weights(state.get("signals", {}))
 
     def load_mlagents(self, modules: Mapping[str, Any]) -> None:
         """The networks in a checkpoint of mlagents-learn, which is a dict of state dicts.
@@ -284,6 +295,8 @@ class Algorithm(ABC):
         This loads the policy. An algorithm extends it to load its critics.
         """
         self.policy.load_mlagents(modules["Policy"])
+        if self.signals:
+            self.signals.load_mlagents(modules)
         self._is_loaded, self._loaded_rewards = True, self.reward_scaler.state_dict()
 
     def random_state(self) -> dict[str, Any]:
@@ -327,20 +340,19 @@ class Algorithm(ABC):
                 optimizer.follow_schedule(self.progress)
 
     def update_normalizers(self, observations: Sequence[np.ndarray]) -> None:
+        if self.signals:
+            self.signals.update_normalizers(observations)
         for index, (column, value) in self.policy.encoder.update_normalizers(observations).items():
             name = self.context.spec.sensors[index].name
             self._warn_of_outlier(f"observation {index} ('{name}') is {value:g} at index {column}")
-
-    def signal_rewards(self, batch: Batch) -> np.ndarray:
-        """[batch], the sum of the reward signals."""
-        return self.stream_rewards(batch).sum(axis=0)
 
     def stream_rewards(self, batch: Batch) -> np.ndarray:
         """[streams, batch], what the reward signals give to each, before ``scale``."""
         assert self.signals is not None
         rewards = self.signals.compute_rewards(batch)
-        sizes = {reward_tag(name): np.abs(each).mean() for name, each in rewards.items()}
-        self.averages.add({tag: torch.tensor(size) for tag, size in sizes.items()})
+        if not self._episode_rewards:
+            sizes = {reward_tag(name): np.abs(each).mean() for name, each in rewards.items()}
+            self.averages.add({tag: torch.tensor(size) for tag, size in sizes.items()})
         own = [rewards.pop(stream.name) for stream in self.streams[1:]]
         return np.stack([sum(rewards.values(), np.zeros(len(batch.forbidden), np.float32)), *own])
 
@@ -414,16 +426,9 @@ class Algorithm(ABC):
             )
 
     def _in_mlagents_units(self, metrics: dict[str, float]) -> dict[str, float]:
-        """It never scales rewards, and it sums a signal's rewards over each episode."""
-        converted = {
+        """It never scales rewards."""
+        return {
             tag: metrics[tag] / self.reward_scaler.scale**2
             for tag in CRITIC_LOSS_TAGS
             if tag in metrics
         }
-        tags = metrics.keys() & map(reward_tag, self.signals.signals if self.signals else ())
-        if tags:
-            steps, episodes = np.subtract((self.transitions, self.episodes), self._last_reported)
-            if episodes:
-                self._last_reported = self.transitions, self.episodes
-            converted |= {tag: metrics[tag] * float(steps / max(episodes, 1)) for tag in tags}
-        return converted

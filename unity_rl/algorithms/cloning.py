@@ -58,7 +58,11 @@ class Cloning:
         self._policy = policy
         self._learning_rate = settings.strength * algorithm.learning_rate
         parameters = (each for each in policy.parameters() if each is not policy.log_deviations)
-        self._optimizer = Optimizer(parameters, algorithm, self._learning_rate)
+        is_mlagents = settings.schedule == "mlagents"
+        rule = algorithm.model_copy(update={"max_gradient_norm": None} if is_mlagents else {})
+        self._optimizer = Optimizer(parameters, rule, self._learning_rate)
+        # There, a round has the learning rate of the step at which the round before it ran.
+        self._lag = getattr(algorithm, "rollout_size", 0) if is_mlagents else 0
 
         self._recorded, self._device = recorded, policy.temperature.device
         size = min(settings.batch_size or algorithm.batch_size, len(recorded))
@@ -68,12 +72,15 @@ class Cloning:
             shuffled_rows(recorded.steps, size, memory, self._device) for _ in itertools.count()
         )
         samples = min(settings.samples_per_epoch or len(recorded), len(recorded))
+        if is_mlagents and samples < size // (memory.sequence_length if memory else 1):
+            samples = len(recorded)  # it takes a limit of less than a batch for none
         self.updates_per_round = settings.epochs and settings.epochs * max(samples // size, 1)
         self.has_run = False
 
     def run(self, updates: int, steps_so_far: int) -> dict[str, Tensor]:
         """Its learning rate falls to 0 over ``steps``, and there it stops. Returns metrics."""
-        left = 1 - steps_so_far / self.settings.steps if self.settings.steps else 1
+        steps = max(steps_so_far - self._lag, 0)
+        left = 1 - steps / self.settings.steps if self.settings.steps else 1
         if left <= 0 or not updates or not self._learning_rate:
             return {}
         self.has_run = True

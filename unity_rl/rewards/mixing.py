@@ -1,7 +1,9 @@
 """A behaviour's reward signals together: their rewards by name, their training, their saving."""
 
+import copy
 import logging
 import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,11 +11,18 @@ import torch
 from torch import Tensor
 
 from unity_rl.buffers.rollout import RolloutBatch
+from unity_rl.errors import InputError
 from unity_rl.models.optimizers import Optimizer
 from unity_rl.models.policy import Policy
+from unity_rl.rewards import mlagents
 from unity_rl.rewards.signals import GAIL, RND, Batch, Curiosity, Signal
 from unity_rl.rollout.demonstrations import Recordings
-from unity_rl.settings.algorithms import GAILSettings, LearningSettings, SignalSettings
+from unity_rl.settings.algorithms import (
+    SIGNAL_SENSOR_KEYS,
+    GAILSettings,
+    LearningSettings,
+    SignalSettings,
+)
 from unity_rl.tape import FastStep, split_rows
 from unity_rl.types import Spec
 
@@ -51,21 +60,30 @@ class RewardSignals:
         tape: bool,
     ) -> None:
         self._settings = settings.signals
+        device = policy.temperature.device
         self.signals = {
-            name: _make_signal(name, own, spec, policy, recordings).to(policy.temperature.device)
+            name: _make_signal(name, own, spec, policy, settings, recordings).to(device)
             for name, own in self._settings.items()
         }
         self.fast_step = FastStep(tape)
         self._encoder = policy.encoder
         self._rows_at_once = policy.encoder.rows_at_once(settings.batch_size)
+        unclipped = settings.model_copy(update={"max_gradient_norm": None})
         self._optimizers = {
-            name: Optimizer(signal.parameters(), settings, self._settings[name].learning_rate)
-            for name, signal in self.signals.items()
+            name: Optimizer(
+                self.signals[name].parameters(),
+                unclipped if own.formula == "mlagents" else settings,
+                own.learning_rate,
+            )
+            for name, own in self._settings.items()
         }
         self._standardizers = {name: Standardizer() for name in self.signals}
 
-    def compute_rewards(self, batch: Batch) -> dict[str, np.ndarray]:
-        """Each signal's rewards, by its name. They are [batch], in the units of the scene's."""
+    def compute_rewards(self, batch: Batch, counts: bool = True) -> dict[str, np.ndarray]:
+        """Each signal's rewards, by its name. They are [batch], in the units of the scene's.
+
+        Unless the batch ``counts``, the statistics that rescale novelty stay as they are.
+        """
         rewards = {}
         for name, signal in self.signals.items():
             evaluate, parts = torch.no_grad()(signal.rewards), []
@@ -74,7 +92,8 @@ class RewardSignals:
                 parts.append(result.cpu().numpy().copy())
             values = np.concatenate(parts)
             if signal.is_novelty:
-                values = self._standardizers[name](values)
+                standardize = self._standardizers[name]
+                values = (standardize if counts else copy.copy(standardize))(values)
             rewards[name] = (self._settings[name].strength * values).astype(np.float32)
         return rewards
 
@@ -83,6 +102,10 @@ class RewardSignals:
         count = len(batch.forbidden)
         experts = tuple(signal.sample_expert(count) for signal in self.signals.values())
         return self._encoder.run_step(self.fast_step, self._learn, (batch, experts))
+
+    def update_normalizers(self, observations: Sequence[np.ndarray]) -> None:
+        for signal in self.signals.values():
+            signal.update_normalizers(observations)
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -108,6 +131,30 @@ class RewardSignals:
             self._optimizers[name].load_state_dict(state[name]["optimizer"])
             self._standardizers[name].moments = list(state[name]["moments"])
 
+    def load_weights(self, state: dict[str, Any]) -> None:
+        """Another run's. Only rewards that are not rescaled need the networks that gave them."""
+        for name, signal in self.signals.items():
+            is_alike = state.get(name, {}).get("structure") == self._structure(name)
+            if is_alike and isinstance(signal, mlagents.MLAgentsSignal):
+                networks = state[name]["networks"]
+                if _shapes(networks) == _shapes(signal.state_dict()):  # or the scene has changed
+                    signal.load_state_dict(networks)
+
+    def load_mlagents(self, modules: Mapping[str, Any]) -> None:
+        for name, signal in self.signals.items():
+            if isinstance(signal, mlagents.MLAgentsSignal):
+                untrained = copy.deepcopy(signal.state_dict())
+                try:
+                    signal.load_mlagents(*(modules.get(key, {}) for key in signal.checkpoint_keys))
+                    continue
+                except InputError:
+                    signal.load_state_dict(untrained)
+            logger.warning(
+                "The checkpoint of mlagents-learn has no networks that fit the reward signal '%s', "
+                "so that signal starts untrained. The policy is kept.",
+                name,
+            )
+
     def _learn(self, inputs: tuple[Batch, tuple[RolloutBatch | None, ...]]) -> dict[str, Tensor]:
         batch, experts = inputs
         metrics: dict[str, Tensor] = {}
@@ -118,17 +165,27 @@ class RewardSignals:
         return metrics
 
     def _structure(self, name: str) -> str:
-        return self._settings[name].model_dump_json(include=_STRUCTURE)
+        own = self._settings[name]
+        more = {"formula", *SIGNAL_SENSOR_KEYS} if own.formula == "mlagents" else set()
+        return own.model_dump_json(include=_STRUCTURE | more)
 
 
-def reward_tag(name: str) -> str:
-    return f"Policy/{name.capitalize()} Reward"
+def _shapes(state: dict[str, Any]) -> dict[str, torch.Size]:
+    return {key: each.shape for key, each in state.items() if isinstance(each, Tensor)}
 
 
 def _make_signal(
-    name: str, settings: SignalSettings, spec: Spec, policy: Policy, recordings: Recordings
+    name: str,
+    settings: SignalSettings,
+    spec: Spec,
+    policy: Policy,
+    algorithm: LearningSettings,
+    recordings: Recordings,
 ) -> Signal:
+    expert = recordings.load(settings, spec) if isinstance(settings, GAILSettings) else None
+    if settings.formula == "mlagents":
+        return mlagents.make_signal(name, spec, settings, algorithm, expert)
     encoder = policy.encoder.duplicate()
-    if isinstance(settings, GAILSettings):
-        return GAIL(spec, encoder, settings, recordings.load(settings, spec))
+    if isinstance(settings, GAILSettings) and expert is not None:
+        return GAIL(spec, encoder, settings, expert)
     return RND(encoder, settings) if name == "rnd" else Curiosity(spec, encoder, settings)

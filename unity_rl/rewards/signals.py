@@ -1,8 +1,10 @@
 """The reward signals: curiosity, RND and GAIL. Each has a reward and a loss."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -42,6 +44,9 @@ class Signal(nn.Module, ABC):
     def sample_expert(self, count: int) -> RolloutBatch | None:
         """Recorded steps, if it learns from any."""
         return None
+
+    def update_normalizers(self, observations: Sequence[np.ndarray]) -> None:
+        """If it has normalisers of its own, which count the steps that are played."""
 
 
 class Curiosity(Signal):

@@ -15,7 +15,11 @@ class RewardStream(NamedTuple):
     weight: float  # its share in the mean over the streams' advantages or values
 
     def tag(self, what: str) -> str:
-        return f"Policy/{self.name.capitalize()} {what}"
+        return reward_tag(self.name, what)
+
+
+def reward_tag(name: str, what: str = "Reward") -> str:
+    return f"Policy/{name.capitalize()} {what}"
 
 
 def reward_streams(settings: LearningSettings) -> tuple[RewardStream, ...]:

@@ -24,6 +24,7 @@ from unity_rl.types import Sensor, Spec
 
 StepsPerUpdate = Annotated[float, Field(ge=0.001)]
 Schedule = Literal["constant", "linear"]
+VisualEncoder = Literal["small", "nature", "resnet", "match3", "fully_connected"]
 Tau = Annotated[float, Field(gt=0, le=1)]
 
 
@@ -259,6 +260,17 @@ class CloningSettings(RecordingSettings):
         When("`epochs` is set", lambda s: s.section.epochs),
         unset="All",
     )
+    schedule: Literal["standard", "mlagents"] = setting(
+        "standard",
+        "`mlagents` follows `mlagents-learn` in three details: the learning rate falls one rollout "
+        "later, a `samples_per_epoch` of less than a batch sets no limit, and gradients are not "
+        "shortened.",
+    )
+
+
+# How a signal with the formula mlagents reads sensors. The algorithm has keys of the same names.
+SIGNAL_SENSOR_KEYS = ("normalize_observations", "visual_encoder", "goal_conditioning")
+_HAS_OWN_ENCODER = When("`formula` is `mlagents`", lambda s: s.section.formula == "mlagents")
 
 
 class SignalSettings(Section):
@@ -276,13 +288,37 @@ class SignalSettings(Section):
     )
     hidden_sizes: Annotated[Layers, Field(min_length=1)] = setting(
         (64, 64),
-        "The width of each layer of the signal's networks. They read sensors as the policy does, "
-        "but without memory.",
+        "The width of each layer of the signal's networks, which have no memory.",
     )
     learning_rate: Positive = setting(
         1e-3,
         "How fast the signal's networks learn. Lower it if their loss swings.",
         usual="0.0001 to 0.001",
+    )
+    formula: Literal["standard", "mlagents"] = setting(
+        "standard",
+        "`standard` rescales curiosity and RND, and reads sensors as the policy does. `mlagents` "
+        "gives the signal the networks, reward and loss that it has in `mlagents-learn`, so that "
+        "a `strength` tuned there carries over.",
+    )
+    normalize_observations: bool = setting(
+        False,
+        "Bring vector observations to a standard size for this signal. For curiosity it only "
+        "clips them to ±5, as in `mlagents-learn`.",
+        _HAS_OWN_ENCODER,
+        _has_sensor("a sensor that is not an image", lambda sensor: not sensor.is_image),
+    )
+    visual_encoder: VisualEncoder = setting(
+        "small",
+        "The network with which this signal reads each image. The choices are the algorithm's.",
+        _HAS_OWN_ENCODER,
+        _has_sensor("an image sensor", lambda sensor: sensor.is_image),
+    )
+    goal_conditioning: Literal["hyper", "none"] = setting(
+        "hyper",
+        "With `hyper`, goal sensors make the weights of this signal's last hidden layer.",
+        _HAS_OWN_ENCODER,
+        _has_sensor("a goal sensor", lambda sensor: sensor.role == "goal"),
     )
 
 
@@ -362,7 +398,7 @@ class LearningSettings(Section):
     activation: Literal["silu", "relu", "tanh"] = setting(
         "silu", "The function between those layers. It seldom needs changing.", _IS_STANDARD
     )
-    visual_encoder: Literal["small", "nature", "resnet", "match3", "fully_connected"] = setting(
+    visual_encoder: VisualEncoder = setting(
         "small",
         "The network that reads each image. `nature` and `resnet` are larger and slower than "
         "`small`, `match3` is for boards, and `fully_connected` is for tiny images.",

@@ -67,11 +67,24 @@ def _keep_one_cloned_batch_with_replay(config: dict[str, Any]) -> None:
             assign(section, key, epochs if _algorithm_of(effective) in ("ppo", "poca") else None)
 
 
+_FIRST_SIGNALS = {
+    "gamma": "shared",
+    "formula": "standard",
+    "normalize_observations": False,
+    "visual_encoder": "small",
+    "goal_conditioning": "hyper",
+}
+
 # By the format that brought them. A new default needs no line, since a run stores every setting.
 CHANGES: dict[int, list[Change]] = {
     2: [
         Added("algorithm.action_ratios", "joint", ("ppo", "poca")),
-        *(Added(f"algorithm.{name}.gamma", "shared") for name in ("curiosity", "rnd", "gail")),
+        *(
+            Added(f"algorithm.{name}.{key}", value)
+            for name in ("curiosity", "rnd", "gail")
+            for key, value in _FIRST_SIGNALS.items()
+        ),
+        Added("algorithm.cloning.schedule", "standard"),
         Added("algorithm.architecture", "standard"),
         Added("renamed_sensors", {}),
         Added("final_evaluation_seconds", None),  # older runs gain the final evaluation too

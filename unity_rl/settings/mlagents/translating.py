@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from unity_rl.errors import InputError
+from unity_rl.settings.algorithms import SIGNAL_SENSOR_KEYS, LearningSettings
 from unity_rl.settings.mlagents import schema
 from unity_rl.settings.mlagents.names import OF_THE_RUN, THEIR_NAMES, VISUAL_ENCODERS
 from unity_rl.settings.mlagents.reading import MLAgentsFile, Reader, without_team
@@ -35,9 +36,10 @@ _FINAL_LEARNING_RATE, _FINAL_BETA, _FINAL_EPSILON = 1e-10, 1e-5, 0.1
 _DEVIATION = 1 / 3  # theirs starts at 1, and its actions are divided by 3
 _ATTENTION_SIZE = 128
 # The translation sets these keys of an algorithm, and no line of a file bears on them.
-NOT_FROM_THE_FILE = ("activation", "attention_size", "action_ratios", "initial_deviation")
-# The keys of a reward signal's network_settings that count. It reads sensors as the policy does.
-_SIGNAL_NETWORK_KEYS = {"hidden_units", "num_layers"}
+NOT_FROM_THE_FILE = (
+    *("activation", "attention_size", "action_ratios", "initial_deviation"),
+    *("formula", "schedule"),
+)
 
 
 def override_in_file(file: MLAgentsFile, overrides: Mapping[KeyPath, Any]) -> MLAgentsFile:
@@ -130,6 +132,17 @@ def as_mlagents_flags(
             for behavior in data["per_behavior"].values():
                 assign(behavior, key, value)
     return fitted
+
+
+def read_anew(old: LearningSettings, new: LearningSettings) -> dict[str, Any]:
+    """The values in ``new`` that differ for no edit, if the run began when a signal's gamma and
+    network_settings were left unread. With no extrinsic signal, its gamma was then the scene's."""
+    values = {
+        name: own.model_dump(include={"gamma", *SIGNAL_SENSOR_KEYS})
+        for name, own in new.signals.items()
+        if name in old.signals and old.signals[name].gamma == "shared"
+    }
+    return values | {"gamma": new.gamma} if values and not new.reward_scale else values
 
 
 def _environment(reader: Reader, file: schema.File) -> dict[str, Any]:
@@ -323,12 +336,11 @@ def _optional_parts(reader: Reader, behavior: schema.Behavior, place: KeyPath) -
 
 def _signal(reader: Reader, given: schema.Curiosity, place: KeyPath) -> dict[str, Any]:
     network = given.network_settings
-    for key, value in network:
-        if key not in _SIGNAL_NETWORK_KEYS and value != getattr(schema.Network(), key):
-            reader.warn(
-                (*place, "network_settings", key),
-                f"'{key}' has no effect: a reward signal reads sensors as the policy does.",
-            )
+    for key in network.changed("memory", "deterministic"):
+        reader.warn(
+            (*place, "network_settings", key),
+            f"'{key}' has no effect on a reward signal, here or in mlagents-learn.",
+        )
     units = network.hidden_units
     if given.encoding_size and "network_settings" in given.model_fields_set:
         reader.warn(
@@ -342,6 +354,10 @@ def _signal(reader: Reader, given: schema.Curiosity, place: KeyPath) -> dict[str
         "gamma": given.gamma,
         "hidden_sizes": [units] * max(network.num_layers, 1),
         "learning_rate": given.learning_rate,
+        "formula": "mlagents",
+        "normalize_observations": network.normalize,
+        "visual_encoder": VISUAL_ENCODERS.get(network.vis_encode_type, network.vis_encode_type),
+        "goal_conditioning": network.goal_conditioning_type,
     }
     if isinstance(given, schema.GAIL):
         signal |= {"path": given.demo_path} | given.model_dump(include={"use_actions", "use_vail"})
@@ -357,6 +373,7 @@ def _cloning(given: schema.Cloning) -> dict[str, Any]:
         "batch_size": given.batch_size or None,
         "epochs": given.num_epoch or 3,
         "samples_per_epoch": given.samples_per_update or None,
+        "schedule": "mlagents",
     }
 
 
