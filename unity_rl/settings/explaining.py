@@ -92,6 +92,9 @@ def _blame(origin: Origin, path: KeyPath, problem: ErrorDetails, is_in_config: b
     key = ".".join(path)
     if not path or any(_is_within(key, each) for each in origin.overrides):
         return ""  # the problem's own words name the override
+    is_unknown = problem["type"] == "extra_forbidden" and not path[1:]
+    if is_unknown and any(_is_within(each, key) for each in origin.overrides):
+        return ""
     # An override that names no behaviour reaches them all.
     sections = [key, ".".join(path[2:])] if path[0] == "per_behavior" else [key]
     suspects = [
@@ -194,6 +197,8 @@ def key_meant(
     for key, row in OUR_NAMES.items():
         if twin := next((each for each in row if each in ours), None):
             names.setdefault(key, key if theirs else twin)
+    if (twin := "algorithm.temperature") in ours:  # the nearest that SAC has
+        names.setdefault("hyperparameters.beta", names[twin])
     if "algorithm" in ours and not theirs:
         names |= dict.fromkeys(("hyperparameters", "network_settings"), "algorithm")
 

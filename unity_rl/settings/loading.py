@@ -38,7 +38,6 @@ from unity_rl.settings.mlagents.reading import (
     read_mlagents_file,
 )
 from unity_rl.settings.mlagents.translating import (
-    NOT_FROM_THE_FILE,
     as_mlagents_flags,
     override_in_file,
     translate,
@@ -113,8 +112,8 @@ def load_settings(
         except InputError:
             # If the file is at fault, this says so. If an override is, validation will, in the
             # words that the user typed.
-            document = translate(file)
-        document, wording = with_our_settings(file, document), wording_for(file, overrides)
+            document, edited = translate(file), file
+        document, wording = with_our_settings(edited, document), wording_for(file, overrides)
         if "base_port" in file.ours[()]:  # unlike theirs, it is for the Editor too
             overrides.setdefault("base_port", file.ours[()]["base_port"])
         overrides = as_mlagents_flags(file, document.data, overrides)
@@ -208,10 +207,8 @@ def parse_assignment(assignment: str) -> tuple[str, Any]:
 
 
 def warn_of_unused(settings: EnvSettings) -> None:
-    is_translated = isinstance(settings, RunSettings) and settings.mlagents_logs
     for key, reason in settings.unused().items():
-        if not (is_translated and key.endswith(NOT_FROM_THE_FILE)):
-            logger.warning("'%s' has no effect: %s.", key, reason)
+        logger.warning("'%s' has no effect: %s.", key, reason)
     if isinstance(settings, RunSettings):
         _warn_if_nothing_is_learned(settings)
 

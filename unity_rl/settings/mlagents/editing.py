@@ -47,13 +47,13 @@ def parse_edit(file: MLAgentsFile, key: str) -> Edit | None:
     place: KeyPath | None
     if first in RunSettings.model_fields:
         return None
-    if first in _SECTIONS:
+    if first in _SECTIONS or key == "behaviors":
         return Edit((), tuple(key.split(".")))
     if first == "default_settings" or (file.is_flat and first == "default"):
         place = DEFAULTS
     elif first in firsts:
         place, rest = None, key
-    elif (first == "behaviors" and rest) or (file.is_flat and rest):
+    elif first == "behaviors" or (file.is_flat and rest and not _is_misspelt_section(file, first)):
         parts = (rest if first == "behaviors" else key).split(".")
         end = _end_of_name(file, parts, firsts | OURS_IN_A_BEHAVIOR)
         place, rest = ("behaviors", _as_listed(file, ".".join(parts[:end]))), ".".join(parts[end:])
@@ -113,6 +113,11 @@ def edit_file(
     return read_sections(reader, file.written), ours
 
 
+def _is_misspelt_section(file: MLAgentsFile, name: str) -> bool:
+    sections = (*schema.File.model_fields, *RunSettings.model_fields, *schema.Behavior.model_fields)
+    return name not in file.behaviors and any(is_typo(name, each) for each in sections)
+
+
 def _end_of_name(file: MLAgentsFile, parts: list[str], keys: set[str]) -> int:
     """A name may hold dots. It ends before a behaviour's key, or what looks like a mistaken one."""
     ends = range(1, len(parts) + 1)
@@ -142,7 +147,10 @@ def _check(file: MLAgentsFile, key: str, edit: Edit) -> None:
     if not is_known:
         owner = f"{'.'.join(place)}." if place else ""
         meant = key_meant(path, file.trainers(place), theirs=True, of_a_behavior=bool(place))
-        raise InputError(f"unknown setting '{key[:100]}'. Did you mean '{owner}{meant}'?")
+        of_the_run = key_meant(path, file.trainers(), theirs=True, of_a_behavior=False)
+        is_misplaced = of_the_run.endswith(path[-1]) and not meant.endswith(path[-1])
+        meant = of_the_run if is_misplaced else owner + meant
+        raise InputError(f"unknown setting '{key[:100]}'. Did you mean '{meant}'?")
     if place and place[1:] and (name := place[1]) not in file.behaviors:
         for listed in (each for each in file.behaviors if is_typo(name, each)):
             raise InputError(

@@ -32,8 +32,6 @@ def with_our_settings(file: MLAgentsFile, translated: Document) -> Document:
             targets = [each for each in sources if place in sources[each]]
             if path[0] not in BehaviorSettings.model_fields or place + path == ("initialize_from",):
                 targets = [()]
-            elif file.behaviors and file.sections.default_settings is None:
-                targets = [each for each in targets if each]  # no behaviour is unlisted
             targets = [each for each in targets if _has(document, each, path)] or targets
             for target in targets:
                 nearer = sources[target][sources[target].index(place) + 1 :]

@@ -7,6 +7,13 @@ import re
 from collections.abc import Collection
 
 VISUAL_ENCODERS = {"simple": "small", "nature_cnn": "nature"}
+_NETWORK = {
+    "normalize": "normalize_observations",
+    "hidden_units": "hidden_sizes",
+    "num_layers": "hidden_sizes",
+    "vis_encode_type": "visual_encoder",
+    "goal_conditioning_type": "goal_conditioning",
+}
 
 
 def _under(theirs: str, ours: str, *same: str, **renamed: str) -> dict[str, tuple[str, ...]]:
@@ -16,11 +23,10 @@ def _under(theirs: str, ours: str, *same: str, **renamed: str) -> dict[str, tupl
 
 def _signal(name: str, *same: str, **renamed: str) -> dict[str, tuple[str, ...]]:
     theirs, ours = f"reward_signals.{name}", f"algorithm.{name}"
-    sizes = dict.fromkeys(("hidden_units", "num_layers"), "hidden_sizes")
     return {
         theirs: (ours,),
         **_under(f"{theirs}.", f"{ours}.", "strength", "gamma", "learning_rate", *same, **renamed),
-        **_under(f"{theirs}.network_settings.", f"{ours}.", **sizes),
+        **_under(f"{theirs}.network_settings.", f"{ours}.", **_NETWORK),
         f"{theirs}.encoding_size": (f"{ours}.hidden_sizes",),
     }
 
@@ -48,15 +54,7 @@ OF_A_BEHAVIOR = {
         init_entcoef="temperature",
     ),
     "hyperparameters.save_replay_buffer": ("save_replay",),
-    **_under(
-        *("network_settings.", "algorithm."),
-        normalize="normalize_observations",
-        hidden_units="hidden_sizes",
-        num_layers="hidden_sizes",
-        vis_encode_type="visual_encoder",
-        goal_conditioning_type="goal_conditioning",
-        memory="memory",
-    ),
+    **_under("network_settings.", "algorithm.", "memory", **_NETWORK),
     **_under(
         "network_settings.memory.", "algorithm.memory.", "sequence_length", memory_size="size"
     ),
