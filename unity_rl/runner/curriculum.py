@@ -92,8 +92,10 @@ class RecentStatistic:
 
 
 class Curriculum:
-    def __init__(self, parameters: Mapping[str, Parameter]) -> None:
+    def __init__(self, parameters: Mapping[str, Parameter], lesson: int | None = None) -> None:
+        """``lesson`` is the one to start in, whatever a checkpoint says."""
         self.lessons = dict.fromkeys(parameters, 0)
+        self._first_lesson = lesson
         self._parameters = parameters
         self._smoothed = dict.fromkeys(parameters, 0.0)
         criteria = [each for parameter in parameters.values() for each in parameter.criteria]
@@ -231,6 +233,8 @@ class Curriculum:
         state = furthest(states)
         self.lessons = find_lessons(self._parameters, state)
         for name, parameter in self._parameters.items():
+            if self._first_lesson is not None:
+                self.lessons[name] = min(self._first_lesson, len(parameter.lessons) - 1)
             self._smoothed[name] = state.get("smoothed", {}).get(name, 0.0)
             if parameter.curriculum:
                 self._announce(name)

@@ -133,6 +133,10 @@ class CompletionCriteria(Section):
             )
         return self
 
+    @model_serializer
+    def _shortest_form(self) -> Any:
+        return {key: value for key, value in self if value is not None}
+
 
 class Lesson(Section):
     name: Annotated[str, Field(coerce_numbers_to_str=True)] = setting(
