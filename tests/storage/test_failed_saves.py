@@ -118,7 +118,7 @@ def test_a_file_that_cannot_be_removed_stops_force_before_anything_goes(run, mon
         return replace(path, target)
 
     monkeypatch.setattr(Path, "replace", refuse_the_model)
-    with pytest.raises(InputError, match=r"Pendulum-v1.onnx: It is in use.*untouched"):
+    with pytest.raises(InputError, match=r"\.onnx: It is in use.*untouched"):
         train_pendulum(force=True)
     assert contents(run) == before
 

@@ -34,6 +34,7 @@ from unity_rl.runner.episodes import PresenceMonitor
 from unity_rl.runner.exporting import Exporter
 from unity_rl.runner.factory import TrainerFactory
 from unity_rl.runner.metrics import Stopwatch
+from unity_rl.runner.mlagents_files import MLAgentsFilesCallback
 from unity_rl.runner.self_play import SelfPlay
 from unity_rl.runner.trainer import BehaviorTrainer, Callback
 from unity_rl.types import Spec
@@ -68,7 +69,11 @@ class Runner:
         self._collector = self._make_collector()
 
         self._evaluation = EvalCallback(context, stopwatch, self._reset)
-        self._callbacks: list[Callback] = [TensorBoardCallback(context.folder), self._evaluation]
+        self._callbacks: list[Callback] = [
+            TensorBoardCallback(context.folder),
+            MLAgentsFilesCallback(context, self._factory.to_resume),
+            self._evaluation,
+        ]
         if context.options.show_progress and sys.stdout is not None:
             progress = MLAgentsProgressCallback if settings.mlagents_logs else ProgressCallback
             self._callbacks.append(progress(self._curriculum))

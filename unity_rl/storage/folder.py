@@ -48,7 +48,8 @@ _RESULT_FILE = (
     rf"[^/]+/({CHECKPOINT_NAME.pattern}({DAMAGED})?|{SHIPPED}|{REPLAY}/rows-\d+-\d+\.npz"
     rf"|{INITIAL}|({INFERENCE}/)?{EVENTS_PREFIX}\d+\.(\d{{9}}|.+\.\d+\.\d+))"  # or mlagents-learn's
 )
-_UNFINISHED_FILE = rf"({_RESULT_FILE}|[^/]+\.onnx)({PARTIAL})+"
+NUMBERED_MODEL = r"(?P<folder>[^/]+)/(?P=folder)-\d+\.onnx"  # mlagents-learn names its own so too
+_UNFINISHED_FILE = rf"({_RESULT_FILE}|{NUMBERED_MODEL}|[^/]+\.onnx)({PARTIAL})+"
 _WINDOWS_DEVICES = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\..*)?", re.IGNORECASE)
 
 logger = logging.getLogger(__name__)
@@ -107,12 +108,15 @@ class RunFolder:
             earlier, has_weights = [self.path / SUMMARY], False
         else:
             earlier = self._find(_RESULT_FILE, spared)
+            earlier += filter(is_our_model, self._find(NUMBERED_MODEL, spared))
             if trained:  # a folder with no weights beside these is the user's
                 earlier = [path for path in earlier if not trained.isdisjoint(path.parents)]
             own = {path.parent for path in earlier if ".pt" in path.suffixes}
             earlier += map(model_path, own)
             earlier += map(self.path.joinpath, (SUMMARY, *self.settings_files))
             earlier += self._copied
+            if not mlagents.is_from_mlagents(status := self.path / mlagents.STATUS):
+                earlier.append(status)
             has_weights = bool(trained) or any(self.path.glob("*.onnx"))
         earlier = list(filter(os.path.lexists, dict.fromkeys(earlier)))
         real_sources = set(map(os.path.realpath, sources))
@@ -175,6 +179,14 @@ class RunFolder:
                     if source in moved and source.parent != path.parent:
                         moved.pop(source).replace(source.with_name(INITIAL))
             self._write_settings()
+
+    def change_settings_file(self, name: str, text: str) -> None:
+        """While an earlier run is here, the file waits with the others."""
+        with self._mutex:
+            self.settings_files = {**self.settings_files, name: text}
+            if not (self.holds_earlier_run or self.is_replacing):
+                self.check_in_place()
+                self.write_text(name, text)
 
     def write_text(self, name: str, text: str) -> None:
         write_bytes(self.path / name, text.encode("utf-8", errors="backslashreplace"))
@@ -375,6 +387,17 @@ def is_folder_of(behavior: str, folder: Path) -> bool:
 
 def model_path(behavior_folder: Path) -> Path:
     return behavior_folder.with_name(f"{behavior_folder.name}.onnx")
+
+
+def numbered_model_path(behavior_folder: Path, step: int) -> Path:
+    return behavior_folder / f"{behavior_folder.name}-{step}.onnx"
+
+
+def is_our_model(path: Path) -> bool:
+    """An ONNX file begins with the name of its producer."""
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        return b"unity-rl" in file.read(32)
+    return False
 
 
 def write_bytes(path: Path, contents: bytes | list[bytes | memoryview]) -> None:

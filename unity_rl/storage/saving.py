@@ -20,7 +20,14 @@ from unity_rl.errors import RunError
 from unity_rl.files import refuse_placeholder
 from unity_rl.settings.private import private_folder
 from unity_rl.storage.checkpoints import Checkpoint, Parts, serialize
-from unity_rl.storage.folder import REPLAY_PATTERN, RunFolder, replacing, write_bytes
+from unity_rl.storage.folder import (
+    REPLAY_PATTERN,
+    RunFolder,
+    is_our_model,
+    numbered_model_path,
+    replacing,
+    write_bytes,
+)
 from unity_rl.storage.ranking import (
     highest_scoring,
     prune_checkpoints,
@@ -115,7 +122,7 @@ class Saver:
         self._unwritten: tuple[Path, Parts, OSError] | None = None
         self._failing_since = self._checked_at = time.monotonic()
         self._thread = ThreadPoolExecutor(1, "unity-rl-saver")
-        self._jobs: list[Future[None]] = []
+        self._jobs: list[Future[object]] = []
         if replay and run.resumed:  # a killed run leaves rows from after its last checkpoint
             self._files.keep_only(range(self._next_row))
 
@@ -167,6 +174,10 @@ class Saver:
             self._save_new_rows()
         return path
 
+    def once_written(self, checkpoint: Path, job: Callable[[], None]) -> None:
+        """Run the job on the thread, unless that checkpoint could not be written."""
+        self._submit(lambda: self.is_on_disk(checkpoint) and job())
+
     def rescue(self) -> RunError:
         """Write the checkpoint that failed somewhere else, and return the error that says so."""
         if not self._unwritten:
@@ -192,7 +203,7 @@ class Saver:
     def close(self) -> None:
         self._thread.shutdown()
 
-    def _submit(self, job: Callable[..., None], *arguments: Any) -> None:
+    def _submit(self, job: Callable[..., object], *arguments: Any) -> None:
         self._jobs.append(self._thread.submit(job, *arguments))
 
     def _save_new_rows(self) -> None:
@@ -242,8 +253,17 @@ class Saver:
         # A game can change between two launches in ways that its fingerprint does not show.
         for since in {self._comparable_since, max(self._comparable_since, self._first_new_step)}:
             spared += highest_scoring(self._folder, since)
-        prune_checkpoints(self._folder, self._keep, self._interim, spared)
+        self._prune(spared)
         self._files.keep_only(range(self._saved_before.start, rows.stop))
+
+    def _prune(self, spared: list[Path]) -> None:
+        """A model goes with its checkpoint, unless the user has deleted that."""
+        steps = set(map(step_of, ranked(self._folder)))
+        prune_checkpoints(self._folder, self._keep, self._interim, spared)
+        for step in steps.difference(map(step_of, ranked(self._folder))):
+            if is_our_model(model := numbered_model_path(self._folder, step)):
+                with contextlib.suppress(OSError):
+                    model.unlink()
 
     def _note_failure(self, path: Path, contents: Parts, error: OSError) -> None:
         self._checked_at = time.monotonic()
