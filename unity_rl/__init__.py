@@ -11,7 +11,17 @@ from unity_rl.errors import InputError, RunError, UnityRLError
 from unity_rl.unity import schemas
 
 if TYPE_CHECKING:
-    from unity_rl.api import check, evaluate, export, inspect, plot, register_algorithm, train
+    from unity_rl.api import (
+        check,
+        evaluate,
+        export,
+        inspect,
+        plot,
+        pull,
+        push,
+        register_algorithm,
+        train,
+    )
 
 __all__ = [
     "InputError",
@@ -22,6 +32,8 @@ __all__ = [
     "export",
     "inspect",
     "plot",
+    "pull",
+    "push",
     "register_algorithm",
     "train",
 ]

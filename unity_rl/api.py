@@ -36,7 +36,7 @@ from unity_rl.settings.resolving import (
 )
 from unity_rl.settings.resuming import NO_CONFIG, folder_to_resume, record_of
 from unity_rl.settings.run import RaySettings, RunSettings
-from unity_rl.storage.folder import CONFIGURATION, is_run
+from unity_rl.storage.folder import CONFIGURATION, existing_run, is_run
 from unity_rl.storage.ranking import ActionChoice
 from unity_rl.storage.run_settings import checkpoints_with_lost_config, find_run, settings_to_resume
 from unity_rl.unity.side_channels import SideChannelRouter
@@ -297,6 +297,44 @@ def inspect(
         return describe_model(path) if is_model(path) else describe_recording(path)
     named = _given(env=env, env_args=env_args, timeout_wait=timeout_wait)
     return run_inspection(env_settings({"num_envs": 1}, {**(overrides or {}), **named}))
+
+
+@naming_arguments
+def push(
+    run: PathLike,
+    repo_id: str,
+    *,
+    private: bool = False,
+    commit_message: str = "Push a run",
+    configfile_name: str = CONFIGURATION,
+) -> dict[str, Any]:
+    """Publish a run on the Hugging Face Hub as ``USER/NAME``, without replay, logs or paths.
+
+    Returns ``{"url": the repository's, "files": [paths in it]}``.
+    """
+    from unity_rl.integrations import hub
+
+    if not commit_message.strip():
+        raise InputError("The commit message is empty. Say what you push, or leave it out.")
+    return hub.push(existing_run(run), repo_id, commit_message, private, configfile_name)
+
+
+@naming_arguments
+def pull(
+    repo_id: str,
+    *,
+    results_dir: PathLike = "results",
+    run_id: str | None = None,
+    revision: str | None = None,
+    force: bool = False,
+) -> dict[str, Any]:
+    """Download a run from the Hugging Face Hub. Its ``run_id`` is by default the repository's name.
+
+    Returns ``{"run": its folder, "files": [paths in it]}``.
+    """
+    from unity_rl.integrations import hub
+
+    return hub.pull(repo_id, user_path(results_dir), run_id, revision, force)
 
 
 def register_algorithm(name: str, algorithm: type) -> None:

@@ -13,8 +13,9 @@ from scripted_pool import STILL, Behavior
 from support import train_pendulum
 
 import unity_rl
+from unity_rl.integrations.card import card_metadata
 from unity_rl.settings.loading import load_settings
-from unity_rl.settings.mlagents.describing import describe_behavior
+from unity_rl.settings.mlagents.behaviors_section import behaviors_section
 from unity_rl.storage.checkpoints import load_checkpoint
 from unity_rl.storage.ranking import ranked, step_of
 
@@ -95,11 +96,11 @@ def test_a_description_has_the_values_that_mlagents_learn_recorded(name):
             if isinstance(value, dict):
                 assert_within(value, whole[key])
             else:
-                assert value == whole[key], key
+                assert value == whole.get(key), key
 
     path = peer.STORED / name / "configuration.yaml"
     ((behavior, recorded),) = yaml.safe_load(path.read_text())["behaviors"].items()
-    described = describe_behavior(load_settings(path).for_behavior(behavior))
+    described = behaviors_section(load_settings(path), [behavior])["behaviors"][behavior]
     assert len(described["hyperparameters"]) >= 8
     assert_within(described, recorded)
 
@@ -139,7 +140,4 @@ def test_their_own_code_reads_our_status_and_makes_a_card_of_our_folder():
     assert (read["elo"], read["lesson"]) == (summary["behaviors"]["Nim"]["elo"], 1)
     assert all(Path(each).is_file() for each in read["files"])
     assert "**ppo**" in (RUN / "README.md").read_text()
-
-    from unity_rl.integrations.card import card_metadata
-
     assert read["metadata"] == card_metadata(["Nim"])

@@ -91,6 +91,10 @@ def parse_arguments(arguments: Sequence[str]) -> argparse.Namespace:
         command.error(f"unknown argument {unknown[0]}.{advice}")
     if parsed.command == "train" and not (parsed.config or parsed.run_id or parsed.env):
         commands["train"].error("give a CONFIG, such as sac or reacher.")
+    if parsed.command in ("push", "pull") and bool(parsed.repository) == bool(parsed.repo_id):
+        commands[parsed.command].error("give one repository, such as ada/ppo-Huggy.")
+    if parsed.command == "push" and parsed.run and parsed.local_dir:
+        commands["push"].error("give the run's folder as RUN or as --local-dir, and not as both.")
     parsed.env_args = env_args
     return parsed
 
@@ -241,6 +245,11 @@ def _build_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argume
     inspect = command("inspect", "show the sensors and actions of a game, a recording or a model")
     inspect.add_argument("env", metavar="ENV|FILE", help=f"{_ENV_HELP}; or a .demo or .onnx file")
 
+    _add_hub_arguments(
+        command("push", "publish a run on the Hugging Face Hub"),
+        command("pull", "download a run from the Hugging Face Hub"),
+    )
+
     for each in (train, evaluate):
         each.add_argument(
             "--no-graphics",
@@ -296,6 +305,30 @@ def _build_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argume
             help="pass all that follows to the game, so put this last",
         )
     return parser, dict(subparsers.choices)
+
+
+def _add_hub_arguments(push: argparse.ArgumentParser, pull: argparse.ArgumentParser) -> None:
+    push.add_argument("run", metavar="RUN", nargs="?", help="the run's folder, such as results/sac")
+    for each in (push, pull):
+        each.add_argument("repository", metavar="USER/NAME", nargs="?", help="the repository")
+
+    add = push.add_argument
+    add("--private", action="store_true", help="make the repository private (default: public)")
+    add("--commit-message", metavar="TEXT", help="what the repository's history says of this push")
+    add = push.add_argument_group("further flags of mlagents-push-to-hf").add_argument
+    add("--repo-id", metavar="USER/NAME", help="the repository")
+    add("--local-dir", metavar="RUN", help="the run's folder")
+    add("--run-id", metavar="ID", help="stands for results/ID, if no folder is given")
+    add("--configfile-name", metavar="FILE", help="in the run (default: configuration.yaml)")
+
+    add = pull.add_argument
+    add("--run-id", metavar="ID", help="the name of the run's folder (default: NAME)")
+    add("--results-dir", metavar="DIR", help="where run folders go (default: results)")
+    add("--revision", metavar="REV", help="a branch, tag or commit (default: main)")
+    add("--force", action="store_true", help="move aside an earlier run with the same ID")
+    add = pull.add_argument_group("flags of mlagents-load-from-hf").add_argument
+    add("--repo-id", metavar="USER/NAME", help="the repository; DIR is then by default ./")
+    add("--local-dir", metavar="DIR", dest="results_dir", help="the same as --results-dir")
 
 
 def _add_mlagents_flags(parser: argparse.ArgumentParser) -> None:

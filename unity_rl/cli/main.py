@@ -206,6 +206,20 @@ def inspect(arguments: Namespace) -> str:
     return "\n".join(lines)
 
 
+def push(arguments: Namespace) -> str:
+    by_id = arguments.run_id and Path("results", arguments.run_id)
+    arguments.run = arguments.run or arguments.local_dir or by_id or "."
+    arguments.repo_id = arguments.repo_id or arguments.repository
+    return _call(unity_rl.push, arguments)["url"]
+
+
+def pull(arguments: Namespace) -> str:
+    if arguments.repo_id:  # the form of mlagents-load-from-hf, with its default
+        arguments.results_dir = arguments.results_dir or "."
+    arguments.repo_id = arguments.repo_id or arguments.repository
+    return _call(unity_rl.pull, arguments)["run"]
+
+
 def _model_lines(model: dict[str, Any]) -> str:
     facts = {
         "written by": model["producer"],
@@ -248,4 +262,6 @@ COMMANDS: dict[str, Callable[[Namespace], str]] = {
     "plot": plot,
     "check": check,
     "inspect": inspect,
+    "push": push,
+    "pull": pull,
 }

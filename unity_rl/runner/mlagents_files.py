@@ -15,7 +15,7 @@ from unity_rl.models.policy import Policy
 from unity_rl.runner.context import RunContext
 from unity_rl.runner.trainer import BehaviorTrainer, Callback
 from unity_rl.settings.loading import to_yaml
-from unity_rl.settings.mlagents.describing import describe_behavior
+from unity_rl.settings.mlagents.behaviors_section import behaviors_section
 from unity_rl.storage.folder import CONFIGURATION, is_our_model, numbered_model_path, write_bytes
 from unity_rl.storage.mlagents import STATUS
 from unity_rl.storage.ranking import step_of
@@ -39,13 +39,10 @@ class MLAgentsFilesCallback(Callback):
 
     def on_behavior_start(self, trainer: BehaviorTrainer) -> None:
         self._behaviors.add(trainer.name)
-        settings = self._context.settings
-        described = {
-            n: describe_behavior(settings.for_behavior(n)) for n in sorted(self._behaviors)
-        }
+        section = behaviors_section(self._context.settings, self._behaviors)
         # The last line shows that the file is whole.
         *lines, last = self._configuration.splitlines(keepends=True)
-        text = "".join([*lines, _COMMENT, to_yaml({"behaviors": described}), last])
+        text = "".join([*lines, _COMMENT, to_yaml(section), last])
         with self._warning_of_failure(self._run.path / CONFIGURATION):
             self._run.change_settings_file(CONFIGURATION, text)
 

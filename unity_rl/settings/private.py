@@ -52,8 +52,11 @@ def private_folder() -> Path:
     )
 
 
-def conceal(config: Any, env: str | None = None) -> Any:
-    """A config of either format, with references for private values. ``env`` is the run's."""
+def conceal(config: Any, env: str | None = None, keeps_record: bool = True) -> Any:
+    """A config of either format, with references for private values. ``env`` is the run's.
+
+    Without a record, nobody can look the references up.
+    """
 
     def reference(path: KeyPath, value: Any) -> Any:
         kind = _kind_of(path)
@@ -69,7 +72,8 @@ def conceal(config: Any, env: str | None = None) -> Any:
             )
         if is_public or is_concealed(value):
             return value
-        text = f"private:{_write_entry({'kind': kind, 'value': value})}"
+        digest = _write_entry({"kind": kind, "value": value}) if keeps_record else "0" * 16
+        text = f"private:{digest}"
         if kind == "env_args":
             return [text]
         name = PureWindowsPath(value).name  # so that a stranger knows what to look for

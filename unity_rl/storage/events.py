@@ -108,8 +108,12 @@ class EventLog:
 
 
 def _record(**fields: Any) -> bytes:
-    event = Event(wall_time=time.time(), **fields).SerializeToString()
-    parts = _LENGTH.pack(len(event)), event
+    return _framed(Event(wall_time=time.time(), **fields))
+
+
+def _framed(event: Any) -> bytes:
+    data = event.SerializeToString()
+    parts = _LENGTH.pack(len(data)), data
     return b"".join(part + _CHECKSUM.pack(masked_crc32c(part)) for part in parts)
 
 
@@ -129,6 +133,15 @@ def read_scalars(folder: Path) -> dict[str, list[Point]]:
                         Point(event.step, value.simple_value, event.wall_time)
                     )
     return {tag: points for tag, points in scalars.items() if points}
+
+
+def copy_curves(path: Path, copy: Path) -> None:
+    """Without the file's texts, which list settings, and so may hold paths."""
+    with copy.open("wb") as file:
+        for event in read_events(path):
+            values = event.summary.value
+            if all(each.HasField("simple_value") or each.HasField("histo") for each in values):
+                file.write(_framed(event))
 
 
 def read_events(path: Path) -> Iterator[Any]:

@@ -93,12 +93,17 @@ class RunFolder:
                 if not self.resumed:
                     self._remove(_LOG_FILE)
             except filelock.Timeout as error:
-                raise InputError(
-                    f"Another trainer is writing to {self.path}. Choose another --run-id."
-                ) from error
+                raise self._in_use() from error
             except OSError as error:
                 raise InputError(self.explain(error)) from error
             yield
+
+    def refuse_if_in_use(self) -> None:
+        with self._locks:
+            try:
+                self._lock()
+            except filelock.Timeout as error:
+                raise self._in_use() from error
 
     def begin(self, spared: Collection[Path] = (), sources: Collection[Path] = ()) -> None:
         """Make the folder this run's. ``spared`` are the user's folders, and ``sources`` the
@@ -219,6 +224,9 @@ class RunFolder:
             if size > min(2**30, shutil.disk_usage(self.path).total / 4):
                 return f"Free some space. This run has {size / 1e6:,.0f} MB of {kind}."
         return "Free some space. This run takes little of it, so look at what else is on that disk."
+
+    def _in_use(self) -> InputError:
+        return InputError(f"Another trainer is writing to {self.path}. Choose another --run-id.")
 
     def _lock(self) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
