@@ -61,6 +61,7 @@ def train(
     initialize_from: PathLike | None = None,
     curriculum: PathLike | None = None,
     sampler: PathLike | None = None,
+    lesson: int | None = None,
     overrides: Mapping[str, Any] | None = None,
     resume: bool = False,
     force: bool = False,
@@ -80,6 +81,8 @@ def train(
 
     if resume and force:
         raise InputError("--resume carries a run on, and --force overwrites it. Choose one.")
+    if lesson is not None and (not isinstance(lesson, int) or lesson < 0):
+        raise InputError(f"--lesson is {lesson!r}, but must be a lesson's number, counted from 0.")
     named = _given(
         env=env,
         env_args=env_args,
@@ -119,8 +122,10 @@ def train(
     limit = settings.max_steps if "max_steps" in changes else None
     if ray is None and settings.ray != RaySettings():
         logger.warning("The settings under 'ray' have no effect without --ray.")
+    if lesson and not any(each.curriculum for each in settings.environment_parameters.values()):
+        logger.warning("--lesson has no effect, since there is no curriculum.")
     options = RunOptions(
-        resume, force, inference, limit, SideChannelRouter(side_channels), progress, ray
+        resume, force, inference, limit, SideChannelRouter(side_channels), progress, ray, lesson
     )
     with worded_by(wording_of_run(settings, record, given, changes)):
         if not inference:

@@ -444,6 +444,19 @@ def test_a_resume_needs_neither_the_flags_nor_their_files(is_theirs, scene):
         assert train(given, resume=True).environment_parameters == parameters
 
 
+@pytest.mark.slow
+def test_the_flag_lesson_says_where_to_start_and_a_resume_goes_on_from_there(scene, cli):
+    never = LESSONS | {"measure": "reward", "thresholds": [1e9, 1e9]}
+    command = "train", saved({"behaviors": {"A": SMALL}}), "--env", "standin:nim"
+    for steps, flags, lesson in [
+        (20, ["--curriculum", saved({"A": never}, "a.yaml"), "--lesson", 7], "2 ('Lesson2'): 4.0"),
+        (30, ["--resume", "--lesson", 1], "1 ('Lesson1'): 2.5"),
+        (40, ["--resume"], "1 ('Lesson1'): 2.5"),
+    ]:
+        errors = cli(*command, "--max-steps", steps, *flags)[2]
+        assert re.findall(r"'wall\.height' is in lesson (.*)\.", errors) == [lesson]
+
+
 def test_the_file_of_mlagents_run_experiment_is_a_config():
     options = {
         "behaviors": {"A": {"trainer_type": "ppo", "hyperparameters": {"beta": 1e-2}}},

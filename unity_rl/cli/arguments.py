@@ -241,6 +241,8 @@ def _build_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argume
             help="a YAML file of curricula, or a folder of JSON ones",
         )
         add("--sampler", metavar="FILE", help="a YAML file of samplers for environment parameters")
+        if each is train:
+            add("--lesson", metavar="N", type=int, help="the lesson to start in, counted from 0")
 
     inspect = command("inspect", "show the sensors and actions of a game, a recording or a model")
     inspect.add_argument("env", metavar="ENV|FILE", help=f"{_ENV_HELP}; or a .demo or .onnx file")

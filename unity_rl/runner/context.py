@@ -37,6 +37,7 @@ class RunOptions(NamedTuple):
     channels: SideChannelRouter
     show_progress: bool
     ray: str | None  # a cluster's address
+    lesson: int | None  # in which every curriculum starts
 
 
 class RunContext(NamedTuple):
