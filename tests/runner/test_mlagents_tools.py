@@ -15,7 +15,7 @@ from support import train_pendulum
 import unity_rl
 from unity_rl.integrations.card import card_metadata
 from unity_rl.settings.loading import load_settings
-from unity_rl.settings.mlagents.behaviors_section import behaviors_section
+from unity_rl.settings.mlagents.describing import behaviors_section
 from unity_rl.storage.checkpoints import load_checkpoint
 from unity_rl.storage.ranking import ranked, step_of
 

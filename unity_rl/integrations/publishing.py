@@ -17,7 +17,7 @@ import yaml
 from unity_rl.errors import InputError
 from unity_rl.files import decode
 from unity_rl.settings.loading import load_settings, to_yaml
-from unity_rl.settings.mlagents.behaviors_section import behaviors_section
+from unity_rl.settings.mlagents.describing import behaviors_section
 from unity_rl.settings.private import conceal
 from unity_rl.settings.yaml_text import read_yaml
 from unity_rl.storage.events import copy_curves

@@ -7,7 +7,6 @@ import logging
 import os
 import secrets
 import time
-from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +18,8 @@ from unity_rl.pools.base import Workers
 from unity_rl.pools.opening import game_fingerprint, open_pool
 from unity_rl.rollout.demonstrations import Recordings
 from unity_rl.runner.context import RunContext, RunOptions, deferred_signals, load_demonstrations
-from unity_rl.runner.curriculum import Curriculum, describe_lessons
+from unity_rl.runner.curriculum import Curriculum
 from unity_rl.settings.loading import load_settings
-from unity_rl.settings.parameters import Parameter
 from unity_rl.settings.private import is_concealed
 from unity_rl.settings.resuming import Record, log_changes
 from unity_rl.settings.run import RunSettings
@@ -39,17 +37,6 @@ _OUT_OF_MEMORY = (
 )
 
 logger = logging.getLogger(__name__)
-
-
-class _CurriculumFromLesson(Curriculum):
-    """It starts in that lesson, or in its last, whatever the checkpoints say."""
-
-    def __init__(self, parameters: Mapping[str, Parameter], lesson: int) -> None:
-        super().__init__(parameters)
-        self._start = describe_lessons(parameters, dict.fromkeys(parameters, lesson))
-
-    def load(self, states: Iterable[dict[str, Any]]) -> None:
-        super().load([self._start | {"returns": {}}])
 
 
 def run_training(
@@ -101,9 +88,8 @@ def run_training(
         from unity_rl.runner.metrics import Stopwatch, describe_time
 
         folder.settings_files = settings_files(settings, record)
-        curriculum, game = Curriculum(settings.environment_parameters), game_fingerprint(playing)
-        if options.lesson is not None:
-            curriculum = _CurriculumFromLesson(settings.environment_parameters, options.lesson)
+        curriculum = Curriculum(settings.environment_parameters, options.lesson)
+        game = game_fingerprint(playing)
         context = RunContext(
             playing, options, pool, folder, recordings, curriculum, game, check_stop
         )

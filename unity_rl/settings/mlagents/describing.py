@@ -1,6 +1,6 @@
 """Our settings as a file of ``mlagents-learn``, which gives the same settings when it is read."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from unity_rl.settings.loading import load_settings, read_quietly
@@ -17,6 +17,7 @@ from unity_rl.settings.yaml_text import KeyPath, assign, section_at
 
 _PARTS = ("memory", "curiosity", "rnd", "gail", "behavioral_cloning", "self_play")
 _ENCODERS = {ours: theirs for theirs, ours in VISUAL_ENCODERS.items()}
+_NOT_FOR_TOOLS = ("_path", "save_replay_buffer")  # paths are private, and only its SAC has that key
 _NO_LIMIT = ("seed", "max_lifetime_restarts", "restarts_rate_limit_n")  # which they write as -1
 
 
@@ -43,6 +44,13 @@ def as_mlagents_file(settings: RunSettings) -> dict[str, Any]:
     for (name, *path), value in differences(read_back()["per_behavior"], data["per_behavior"]):
         _add(file["behaviors"][name], tuple(path), value)
     return file
+
+
+def behaviors_section(settings: RunSettings, names: Iterable[str]) -> dict[str, Any]:
+    """For ML-Agents' tools: of any algorithm, the settings that mlagents-learn has a key for."""
+    keys = {key: ours for key, ours in OF_A_BEHAVIOR.items() if not key.endswith(_NOT_FOR_TOOLS)}
+    own = {name: settings.for_behavior(name).model_dump(mode="json") for name in sorted(names)}
+    return {"behaviors": {name: _renamed(each, keys) for name, each in own.items()}}
 
 
 def differences(old: Any, new: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
