@@ -125,6 +125,7 @@ def test_a_resume_takes_the_step_lesson_and_weights_and_loses_no_file(theirs, ca
     assert resume(config, 50_081, overrides=keep_one)["3DBall"]["steps"] == 50_081
     assert "Resuming '3DBall' from checkpoint-50041" in caplog.text
     assert latest().settings.architecture == "mlagents"
+    assert yaml.safe_load((RUN / "configuration.yaml").read_text())["float_image_order"] == "chw"
     kept = contents(copies)
     assert {path.name for path in kept} == {
         *("configuration.yaml", "3DBall.onnx", "training_status.json", "Player-0.log")
@@ -322,6 +323,14 @@ def test_a_renamed_behaviour_resumes_and_a_backup_is_no_behaviour(theirs, scene)
     shutil.rmtree(RUN / "backup")
     (RUN / "Nim").rename(RUN / "Game")
     assert resume(config, 12_027)["Game"]["steps"] == 12_027
+
+
+def test_a_name_that_we_would_not_give_a_folder_resumes_twice(theirs, scene, caplog):
+    config, name = yaml.safe_load(theirs("nim").read_text()), "Nim" * 21
+    scene[name], config["behaviors"] = scene.pop("Nim"), {name: config["behaviors"]["Nim"]}
+    (RUN / "Nim").rename(RUN / name)
+    resume(config, 12_027), resume(config, 12_047)
+    assert "from checkpoint-12027" in caplog.text
 
 
 @pytest.mark.mlagents

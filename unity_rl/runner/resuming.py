@@ -149,6 +149,8 @@ def _outline(saved: mlagents.MLAgentsCheckpoint, context: RunContext) -> Checkpo
         logger.warning(
             "mlagents-learn left no record of %s, so that starts afresh.", " or ".join(unknown)
         )
+    if saved.path.with_name("last_replay_buffer.hdf5").exists():
+        logger.info("The replay buffer that mlagents-learn saved is not read, so it fills again.")
     return dataclasses.replace(
         converting.outline(saved, own.algorithm),
         curriculum=describe_lessons(parameters, lessons) | {"returns": {}},

@@ -183,7 +183,7 @@ def keep_copies(run: Path, is_replaced: bool) -> list[Path]:
 
     A run that ``is_replaced`` loses its checkpoints and curves too, so those are copied as well.
     """
-    if not (folders := trained_folders(run)):
+    if not (folders := trained_folders(run)) and not is_from_mlagents(run / _CONFIGURATION):
         return []
     files = [run / _CONFIGURATION, run / STATUS, *run.glob("*.onnx")]
     files += [path for folder in folders for path in folder.iterdir()] if is_replaced else []

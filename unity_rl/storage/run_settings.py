@@ -162,7 +162,11 @@ def _of_mlagents(path: Path, defaults: Callable[[], dict[str, Any]]) -> dict[str
             "%s The game and its settings are only those that you give now.",
             error if path.exists() else problem,
         )
-    return load_settings(data, {"algorithm.architecture": "mlagents"}).to_dict()
+    # From 1.0 on it reads uncompressed images channels first, whichever way they were sent.
+    release = str(mlagents.read_status(path.parent).get("metadata", {}).get("mlagents_version"))
+    order = "auto" if release.startswith("0.") else "chw"
+    trained_with = {"algorithm.architecture": "mlagents", "float_image_order": order}
+    return load_settings(data, trained_with).to_dict()
 
 
 def stored_settings(run: Path, copy: str | None = None) -> RunSettings | None:
