@@ -162,7 +162,11 @@ def _build_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argume
         "eval", "play a trained policy as Unity would, and report its return (total reward)"
     )
     add = evaluate.add_argument
-    add("run", metavar="RUN", help="the run's folder, such as results/reacher, or an .onnx file")
+    add(
+        "run",
+        metavar="RUN",
+        help="the run's folder, such as results/reacher, a .pt or an .onnx file",
+    )
     add("--env", help=f"{_ENV_HELP} (default: the one it was trained on)")
     add(
         "--episodes",
@@ -194,7 +198,7 @@ def _build_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argume
 
     export = command("export", "write a run's policies as ONNX files for Unity")
     add = export.add_argument
-    add("run", metavar="RUN", help="the run's folder, such as results/reacher")
+    add("run", metavar="RUN", help="the run's folder, such as results/reacher, or a .pt file")
     add("--out", metavar="FILE", help="an .onnx file, or a folder (default: the run's folder)")
     add(
         "--package-version",

@@ -388,7 +388,7 @@ def safe_name(behavior: str, taken: Collection[str] = ()) -> str:
 
 def is_folder_of(behavior: str, folder: Path) -> bool:
     """Under its own name, or the one it gets when another has that. macOS decomposes accents."""
-    names = safe_name(behavior), safe_name(behavior, taken=[behavior]), folder.name
+    names = behavior, safe_name(behavior), safe_name(behavior, taken=[behavior]), folder.name
     *own, found = (unicodedata.normalize("NFC", name).casefold() for name in names)
     return found in own
 
