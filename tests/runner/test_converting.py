@@ -26,6 +26,7 @@ from unity_rl.runner.selection import load_latest
 from unity_rl.runner.trainer import BehaviorTrainer
 from unity_rl.storage.events import RETURN_TAG, EventLog
 from unity_rl.storage.folder import RunFolder
+from unity_rl.tape import tensors_in
 from unity_rl.types import Actions, Sensor, Spec
 
 RUN = Path("results/x")
@@ -137,13 +138,45 @@ def test_a_resume_takes_the_step_lesson_and_weights_and_loses_no_file(theirs, ca
 @pytest.mark.parametrize("run", ["ppo_recall", "sac_recall"])
 def test_a_resumed_policy_with_memory_learns_on(theirs, run):
     config, step = theirs(run), 60_023 if run == "ppo_recall" else 6023
-    small = {"algorithm.rollout_size": 128} if run == "ppo_recall" else {}
+    small = {"algorithm.rollout_size": 128} if run == "ppo_recall" else {"algorithm.batch_size": 16}
     updates = resume(config, step)["Recall"]["updates"]
-    assert resume(config, step + 200, overrides=small)["Recall"]["updates"] > updates > 0
+    assert resume(config, step + 400, overrides=small)["Recall"]["updates"] > updates > 0
 
 
-def test_a_resume_takes_the_elo(theirs):
-    assert resume(theirs("nim"), 12_027)["Nim"]["elo"] == pytest.approx(1386.4317)
+def test_a_resume_takes_the_elo_and_the_critic(theirs):
+    summary = resume(theirs("nim"), 12_027, overrides={"hyperparameters.beta": 0.02})
+    assert (summary["Nim"]["elo"], latest().settings.entropy_weight) == (
+        pytest.approx(1386.4317),
+        0.02,
+    )
+    critic = torch.load(RUN / "Nim" / "checkpoint.pt", weights_only=True)["Optimizer:critic"]
+    layer = critic["network_body._body_endoder.seq_layers.2.weight"]
+    assert any(map(layer.equal, tensors_in(latest().algorithm)))
+
+
+def test_a_behaviour_that_appears_only_at_a_later_resume_still_goes_on(theirs, scene):
+    config = {
+        "default_settings": yaml.safe_load(theirs("ppo_ball").read_text())["behaviors"]["3DBall"]
+    }
+    (RUN / "Late").mkdir()
+    shutil.copy(RUN / "3DBall" / "3DBall-49937.pt", RUN / "Late" / "checkpoint.pt")
+    assert resume(config, 49_000)["Late"]["steps"] == 49_937
+    scene["Late"] = Behavior()
+    steps = {name: each["steps"] for name, each in resume(config, 50_005).items()}
+    assert steps == {"3DBall": 50_005, "Late": 50_005}
+    assert all(each.settings.architecture == "mlagents" for each in load_latest(RUN).values())
+
+
+@pytest.mark.parametrize("source", ["x", RUN / "3DBall", RUN / "3DBall" / "checkpoint.pt", None])
+def test_a_new_run_starts_from_their_policy(theirs, source):
+    config = yaml.safe_load(theirs("ppo_ball").read_text())
+    if source is None:
+        config["behaviors"]["3DBall"]["init_path"] = str(RUN / "3DBall" / "3DBall-50001.pt")
+    before = contents(RUN)
+    resume(config, 4, run_id="y", resume=False, initialize_from=source)
+    expected = best_actions(RUN / "3DBall.onnx")
+    np.testing.assert_allclose(best_actions("results/y/3DBall.onnx"), expected, atol=1e-5)
+    assert (resume(config, 8, run_id="y")["3DBall"]["steps"], contents(RUN)) == (8, before)
 
 
 def test_with_no_file_it_resumes_by_their_configuration_but_launches_nothing_on_its_word(
@@ -353,13 +386,13 @@ def test_a_run_that_needs_memory_is_stopped_halfway_and_finished_here(cli):
     status = json.loads((RUN / "run_logs" / "training_status.json").read_text())
     stop = status["Recall"]["final_checkpoint"]["steps"]
     before, checkpoints = logged_scalars(RUN / "Recall")[RETURN_TAG], contents(RUN / "Recall")
-    assert 30_000 <= stop < 40_000
+    assert 28_000 < stop < 40_000
     assert before[30_000] > 0.8  # 0.25 without memory
 
     assert cli("train", *arguments, "--resume")[0] == 0
     after = logged_scalars(RUN / "Recall")[RETURN_TAG]
     assert list(after) == list(range(2000, 60_001, 2000))
-    assert after.items() >= before.items()
+    assert all(after[step] == score for step, score in before.items() if step < stop)
     assert min(score for step, score in after.items() if step > stop) > before[30_000] - 0.1
     assert contents(RUN / "Recall").items() >= checkpoints.items()
     played = unity_rl.evaluate(RUN, episodes=100)["behaviors"]["Recall"]

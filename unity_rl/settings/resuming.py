@@ -25,10 +25,10 @@ from unity_rl.settings.loading import (
 )
 from unity_rl.settings.migration import with_present_names
 from unity_rl.settings.mlagents.reading import is_mlagents_file, read_mlagents_file
-from unity_rl.settings.mlagents.translating import NOT_FROM_THE_FILE
+from unity_rl.settings.mlagents.translating import NOT_FROM_THE_FILE, read_anew
 from unity_rl.settings.private import LAUNCH_KEYS, is_concealed, reveal, trusted_launch
 from unity_rl.settings.run import OFF_BY_DEFAULT, BehaviorSettings, RunSettings
-from unity_rl.settings.yaml_text import Document
+from unity_rl.settings.yaml_text import Document, merged
 
 # Of the record. Format 1 held the translation of a file of mlagents-learn's, and no flags.
 FORMAT_VERSION = 2
@@ -218,6 +218,10 @@ def log_changes(old: RunSettings, new: RunSettings) -> None:
     follow = {f"per_behavior.{name}.{key}" for name in old.per_behavior for key in keys}
     follow -= dotted(new.to_dict().items()).keys()
     listed = [key for key in keys if key not in follow]
+    if new.listed_behaviors_only:  # the run's own settings then serve only those behaviours
+        shared = [key for key in keys if key.partition(".")[0] in BehaviorSettings.model_fields]
+        listed = [key for key in keys if key not in shared]
+        listed += (f"per_behavior.{name}.{key}" for name in new.per_behavior for key in shared)
     lines = [
         line
         for key, line in _describe_changes(_compared(old, new), _compared(new, old))
@@ -319,7 +323,11 @@ def _with_mlagents_edits(
 
     def merge(name: str | None) -> dict[str, Any]:
         algorithm = (now if name is None else now.for_behavior(name)).algorithm
-        same = _in_force(before, name) if before else {"algorithm": _not_from_the_file(algorithm)}
+        if before:
+            same = _in_force(before, name)
+        else:
+            anew = read_anew((old if name is None else old.for_behavior(name)).algorithm, algorithm)
+            same = {"algorithm": merged(_not_from_the_file(algorithm), anew)}
         own_flags = {key.removeprefix(f"per_behavior.{name}.") for key in flags}
         return _keep_unedited(_in_force(old, name), same, _in_force(now, name), own_flags)
 

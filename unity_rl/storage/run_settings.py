@@ -13,9 +13,10 @@ from typing import TYPE_CHECKING, Any
 from unity_rl.errors import InputError
 from unity_rl.files import absolute_path
 from unity_rl.settings.loading import LoadedConfig, load_settings, read_stored_config, to_yaml
+from unity_rl.settings.mlagents.lasting import resumed_with_edits
 from unity_rl.settings.mlagents.reading import read_mlagents_file
 from unity_rl.settings.private import LAUNCH_KEYS, conceal, remember_launch, without_network_paths
-from unity_rl.settings.resuming import NO_CONFIG, NO_RECORD, Record, parse_record, resumed_settings
+from unity_rl.settings.resuming import NO_CONFIG, NO_RECORD, Record, parse_record
 from unity_rl.settings.run import RunSettings
 from unity_rl.settings.yaml_text import MAX_FILE_BYTES, assign, parse_yaml, read_yaml, section_at
 from unity_rl.storage import mlagents
@@ -95,7 +96,7 @@ def settings_to_resume(
     stored = read_run_config(run, defaults)
     # With an empty config on record, all of the one that is given now counts as an edit.
     record = NO_RECORD | {"config": {}} if is_taken_over else read_record(run)
-    settings, record = resumed_settings(stored, record, given, overrides)
+    settings, record = resumed_with_edits(stored, record, given, overrides)
     return settings, record, None if is_taken_over else load_settings(stored)
 
 
