@@ -409,12 +409,13 @@ def test_a_sampler_file_gives_way_to_a_curriculum(caplog):
 @pytest.mark.parametrize(
     ("flag", "text", "message"),
     [
+        ("curriculum", yaml.safe_dump({"A": LESSONS | {"thresholds": []}}), "line 5.*value more"),
         (
             "curriculum",
-            "A:\n  thresholds: [1]\n  parameters:\n    x: [1]",
-            "line 4.*one value more",
+            yaml.safe_dump({"A": LESSONS | {"measure": 1}}),
+            "line 2: 'measure'[^\\n]*$",
         ),
-        ("curriculum", "A:\n  measure: x\n  thresholds: [1]\n  parameters: {x: [1, 2]}", "line 2"),
+        ("curriculum", "A: {thresholds: []}", "'measure' of 'A' is missing"),
         ("curriculum", "behaviors: {}", "not a curriculum file"),
         ("curriculum", "", "not a curriculum file"),
         (

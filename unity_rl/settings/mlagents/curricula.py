@@ -33,8 +33,7 @@ def parameter_files(curriculum: PathLike | None, sampler: PathLike | None) -> di
     if curriculum is not None:
         found["--curriculum"] = lessons = {}
         for path in _curriculum_files(user_path(curriculum)):
-            # Those releases reset the scene with each new lesson.
-            own = _read(path, "curriculum", functools.partial(add_lessons, resets=True))
+            own = _read(path, "curriculum", functools.partial(add_lessons, own_file=True))
             for name in sorted(own.keys() & lessons.keys()):
                 logger.warning("Two curricula set '%s'. The one in %s is used.", name, path)
             lessons |= own

@@ -88,6 +88,7 @@ class Reader:
     def __init__(self, document: Document, source: str, quiet: bool = False) -> None:
         self.document = document
         self.edits: dict[KeyPath, str] = {}  # the keys that --set has changed, and its words
+        self.old_names: dict[KeyPath, str] = {}  # of keys that the present layout has moved
         self._source = source
         self._quiet = quiet
         self._said: set[str] = set()
@@ -133,7 +134,8 @@ class Reader:
             inner = tuple(map(str, problem["loc"]))
             path = place + inner
             if problem["type"] != "extra_forbidden":
-                refusals.append(self.where(path) + describe_value(problem, ".".join(path)))
+                key = self.old_names.get(path, ".".join(path))
+                refusals.append(self.where(path) + describe_value(problem, key))
                 continue
             ours = {schema.File: _OURS_AT_THE_TOP, schema.Behavior: OURS_IN_A_BEHAVIOR}.get(model)
             siblings = keys_beside(model, inner) + sorted(ours if ours and not inner[1:] else ())
@@ -145,7 +147,7 @@ class Reader:
             else:
                 refusals.append(self.where(path) + unknown)
         if len(refusals) == len(problems):  # or some may have followed from the keys now gone
-            raise InputError("\n".join(refusals[:MOST_PROBLEMS]))
+            raise InputError("\n".join([*dict.fromkeys(refusals)][:MOST_PROBLEMS]))
         return self.read(model, data, place)
 
 
@@ -362,27 +364,31 @@ def add_samplers(reader: Reader, samplers: Mapping[str, Any], new: Document) -> 
                 "multirange_uniform."
             )
         if "sampler-type" in given:
-            kind = str(given.pop("sampler-type")).replace("_", "")
+            kind = str(given.pop("sampler-type") or "").replace("_", "")
+            reader.old_names["environment_parameters", name, "sampler_type"] = "sampler-type"
             given = {"sampler_type": kind, "sampler_parameters": given}
         _put(new, ("environment_parameters", name), given, reader.document, origin)
 
 
 def add_lessons(
-    reader: Reader, curricula: Mapping[str, Any], new: Document, resets: bool = False
+    reader: Reader, curricula: Mapping[str, Any], new: Document, own_file: bool = False
 ) -> None:
+    """Releases that had a file for curricula needed every key, and reset the scene at a change."""
     for behavior, curriculum in curricula.items():
         origin: KeyPath = ("curriculum", behavior)
         given = _section(reader, curriculum, origin)
         for key in given.keys() - set(_CURRICULUM_KEYS):
             match = nearest(key, _CURRICULUM_KEYS)
             reader.warn((*origin, key), f"unknown setting '{key}'. The nearest is '{match}'.")
+        for key in (each for each in _CURRICULUM_KEYS if own_file and each not in given):
+            raise InputError(f"{reader.where(origin)}'{key}' of '{behavior}' is missing. Add it.")
         thresholds = given.get("thresholds") or []
         criteria = {
             "behavior": without_team(behavior),
             "measure": given.get("measure", "reward"),
             "min_lesson_length": given.get("min_lesson_length", 1),
             "signal_smoothing": given.get("signal_smoothing", False),
-            "require_reset": resets,
+            "require_reset": own_file,
         }
         lines, top = reader.document.lines, origin
         origin = (*origin, "parameters")
@@ -401,8 +407,11 @@ def add_lessons(
                 reader.warn((*origin, name), f"two curricula set '{name}', and this one is used.")
             _put(new, place, {"curriculum": lessons}, reader.document, (*origin, name))
             for number, key in itertools.product(range(len(thresholds)), (*criteria, "threshold")):
-                if line := lines.get((*top, "thresholds" if key == "threshold" else key)):
-                    new.lines[*place, "curriculum", str(number), "completion_criteria", key] = line
+                old = "thresholds" if key == "threshold" else key
+                moved = (*place, "curriculum", str(number), "completion_criteria", key)
+                reader.old_names[moved] = old
+                if line := lines.get((*top, old)):
+                    new.lines[moved] = line
 
 
 def _without_lesson_headings(parameter: Any) -> Any:
