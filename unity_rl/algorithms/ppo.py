@@ -179,13 +179,13 @@ class PPO(Algorithm):
     ) -> np.ndarray:
         """[streams, rows], as are the rewards and the values."""
         scale, decay = self.reward_scaler.scale, self.settings.gae_lambda
-        streams = zip(self.streams, rewards, values, next_values, strict=True)
-        return np.stack(
-            [
-                generalized_advantages(scale * each, *both, terminated, successors, stream, decay)
-                for stream, each, *both in streams
-            ]
-        )
+        advantages = [
+            generalized_advantages(scale * given, now, later, terminated, successors, stream, decay)
+            for stream, given, now, later in zip(
+                self.streams, rewards, values, next_values, strict=True
+            )
+        ]
+        return np.stack(advantages)
 
     def to_batch(
         self, steps: Transitions, advantages: np.ndarray, returns: np.ndarray
