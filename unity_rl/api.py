@@ -30,6 +30,7 @@ from unity_rl.settings.private import remember_launch, without_references
 from unity_rl.settings.resolving import (
     env_settings,
     evaluation_settings,
+    refuse_if_all_frozen,
     register,
     registered_with_options,
     take_epsilon,
@@ -120,6 +121,8 @@ def train(
         settings = load_settings(own)
     _check_registered(settings)
     limit = settings.max_steps if "max_steps" in changes else None
+    if inference and limit == 0:
+        raise InputError("--max-steps is 0, so nothing would be played. Give 1 or more.")
     if ray is None and settings.ray != RaySettings():
         logger.warning("The settings under 'ray' have no effect without --ray.")
     if lesson and not any(each.curriculum for each in settings.environment_parameters.values()):
@@ -129,6 +132,7 @@ def train(
     )
     with worded_by(wording_of_run(settings, record, given, changes)):
         if not inference:
+            refuse_if_all_frozen(settings)
             warn_of_unused(settings)
         return run_training(settings, record, earlier, options)
 
@@ -262,6 +266,7 @@ def check(
 
 def _check_inputs(settings: RunSettings) -> None:
     _check_registered(settings)
+    refuse_if_all_frozen(settings)
     warn_of_unused(settings)
     try:
         without_references(settings.to_dict(), ())

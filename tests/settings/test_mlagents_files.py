@@ -397,7 +397,7 @@ def test_any_misspelt_key_is_reported_with_its_line_and_the_right_one(caplog):
         ("behaviors: {A: {trainer_type: sac, hyperparameters: {beta: 1}}}", "of ppo"),
         ("behaviours:\n  A:\n    trainer_type: ppo", "line 1.*nearest here is 'behaviors'"),
         ("behaviors:\n  A:\n    max_steps: lots", "line 3.*whole number"),
-        ("default_settings:\n  max_steps: 0\nbehaviors:\n  A:", "line 2.*greater than 0"),
+        ("default_settings:\n  max_steps: -1\nbehaviors:\n  A:", "line 2.*greater than 0"),
         ("behaviors:\n  A:\n    trainer_type:", "line 3: trainer_type is empty"),
         ("behaviors: [A]", "must be a section"),
         ("env_settings:\n  num_areas: 0", "line 2: 'num_areas'"),

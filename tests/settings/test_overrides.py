@@ -138,7 +138,7 @@ def test_a_misspelt_parameter_is_found_by_its_whole_name():
 
 def test_a_fault_that_behaviours_inherit_is_reported_once():
     with pytest.raises(InputError) as raised:
-        with_flags(MIXED, "algorithm.gamma=2", "per_behavior.Same.max_steps=0")
+        with_flags(MIXED, "algorithm.gamma=2", "per_behavior.Same.max_steps=-1")
     keys = [line.split("'")[1] for line in str(raised.value).splitlines()]
     assert keys == ["algorithm.gamma", "per_behavior.Same.max_steps"]
 

@@ -32,7 +32,7 @@ class Need(NamedTuple):
 class MemoryBudget:
     """One for a run. What is free is read once, before any behaviour has filled a buffer."""
 
-    def __init__(self, listed: Collection[str] = (), *_: object) -> None:
+    def __init__(self, listed: Collection[str] = ()) -> None:
         """``listed`` are the behaviours that have a section of their own in the config."""
         self._listed = listed
         self._needs: dict[str, Sequence[Need]] = {}

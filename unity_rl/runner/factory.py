@@ -40,7 +40,7 @@ class TrainerFactory:
         self._pool = context.pool
         self._is_inference = context.options.inference
         self._device = device
-        self._budget = MemoryBudget(settings.per_behavior, settings.mlagents_logs)
+        self._budget = MemoryBudget(settings.per_behavior)
         self._most_threads = hardware.thread_limit()
         self._checkpoints = ResumedCheckpoints(context)
         self._warm_starts = WarmStarts(settings, folder, bool(self._checkpoints.stored))
@@ -105,7 +105,12 @@ class TrainerFactory:
             logger.warning("'%s' will train, but it cannot be exported as it is. %s", name, reason)
         if trainer.settings.initialize_from and isinstance(algorithm, OffPolicyAlgorithm):
             algorithm.warmup.remaining = 0  # the given policy fills replay better than chance
-        if trainer.finished or trainer.solved:
+        if trainer.is_frozen:
+            weights = "its saved weights" if source else "the random weights that it starts with"
+            logger.info("'%s' is frozen, so it keeps %s.", name, weights)
+            if name in curriculum.watched:
+                logger.warning("A curriculum goes by '%s', whose steps no longer count.", name)
+        elif trainer.finished or trainer.solved:
             logger.warning(
                 "'%s' is already done, at %s steps. To train on, raise max_steps, its target or "
                 "evaluation.patience, whichever ended it.",
@@ -117,8 +122,12 @@ class TrainerFactory:
     def awaited(self) -> list[str]:
         """Resumed behaviours that have steps left to take, and have yet to appear."""
         stored = self.to_resume
-        limits = {name: self._settings.for_behavior(name).max_steps for name in stored}
-        return [name for name, limit in limits.items() if stored[name].steps < limit]
+        settings = {name: self._settings.for_behavior(name) for name in stored}
+        return [
+            name
+            for name, own in settings.items()
+            if stored[name].steps < own.max_steps and not own.is_frozen
+        ]
 
     def summaries(self) -> dict[str, dict[str, Any]]:
         return {name: trainer.summary() for name, trainer in self.trainers.items()} | {
@@ -129,7 +138,7 @@ class TrainerFactory:
         for name in self.awaited:
             logger.warning("'%s' did not appear this time, so it was not trained further.", name)
         for name, trainer in self.trainers.items():
-            if trainer.learns and not trainer.has_learned:
+            if trainer.learns and not (trainer.has_learned or trainer.is_frozen):
                 logger.warning("'%s' got no update, so it is untrained. Raise max_steps.", name)
 
     def warn_of_absent_behaviors(self) -> None:
@@ -169,7 +178,7 @@ class TrainerFactory:
         seeds = np.random.SeedSequence([settings.seed or 0, len(self.trainers)]).generate_state(3)
         replay_seed, warmup_seed, noise_seed = seeds.tolist()
         algorithm_context = Context(
-            *(spec, self._device, own.max_steps),
+            *(spec, self._device, own.max_steps or 1),
             replay_seed=replay_seed,
             warmup_seed=warmup_seed,
             noise_seed=noise_seed,
@@ -188,7 +197,7 @@ class TrainerFactory:
                 hardware.usable_cores(), self._pool.process_count, work
             )
             torch.set_num_threads(max(min(wanted, self._most_threads), torch.get_num_threads()))
-        if self._is_inference:
+        if self._is_inference or own.is_frozen:
             logger.info("Playing '%s' without learning: %s.", name, spec)
             return algorithm
         threads = torch.get_num_threads()

@@ -37,6 +37,7 @@ from unity_rl.runner.metrics import Stopwatch
 from unity_rl.runner.mlagents_files import MLAgentsFilesCallback
 from unity_rl.runner.self_play import SelfPlay
 from unity_rl.runner.trainer import BehaviorTrainer, Callback
+from unity_rl.settings.resolving import refuse_if_all_frozen
 from unity_rl.types import Spec
 
 logger = logging.getLogger(__name__)
@@ -103,7 +104,8 @@ class Runner:
                     self._pause(pause)
             self._factory.warn_of_untrained()
             self._report_unmet_goals(present)
-        return "solved" if all(trainer.solved for trainer in present) else "finished"
+        learning = [trainer for trainer in present if not trainer.is_frozen]
+        return "solved" if learning and all(each.solved for each in learning) else "finished"
 
     def summary(self) -> dict[str, Any]:
         """Its part of ``summary.json``."""
@@ -172,8 +174,10 @@ class Runner:
             present = [trainer for name, trainer in trainers.items() if name in presence]
             busy = [e.name for e in present if e.awaits_outcomes or not (e.solved or e.finished)]
             if present and not busy:
-                may_yet_appear = exchange < presence.patience and self._factory.awaited
-                if not may_yet_appear:
+                all_frozen = all(each.is_frozen for each in trainers.values())
+                if exchange >= presence.patience or not (all_frozen or self._factory.awaited):
+                    if all_frozen:
+                        refuse_if_all_frozen(self._settings, trainers)
                     return present
             for name in busy:
                 if presence.silence(name) > presence.patience and name not in awaited:

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from unity_rl.algorithms.base import Algorithm
+from unity_rl.algorithms.critic_warmup import CriticWarmup
 from unity_rl.algorithms.off_policy import OffPolicyAlgorithm
 from unity_rl.errors import DivergedError
 from unity_rl.rollout.collector import Controller, Experience
@@ -82,6 +83,7 @@ class BehaviorTrainer:
         self.settings = settings.for_behavior(name)
         self.steps = self.episodes = 0
         self.max_steps: int | None = self.settings.max_steps
+        self.is_frozen = self.learns and self.settings.is_frozen
         self.scores = Scores()
         self.metrics = MetricsRecorder(name, algorithm, settings)
         self.is_resumed = resumed is not None
@@ -110,7 +112,9 @@ class BehaviorTrainer:
         replay = replay if self.settings.save_replay and self.learns else None
         self.saver = Saver(run, self.folder, self.settings.keep_checkpoints, replay)
         # The saver must take what this adds to replay as new, and self-play must start from it.
-        algorithm.learn_from_recordings()
+        if not self.is_frozen:
+            algorithm.learn_from_recordings()
+        self.critic_warmup = CriticWarmup.of(algorithm)
         self.opponents: OpponentPool | None = None
         if self.settings.self_play:
             seed = [algorithm.context.noise_seed, self.steps]
@@ -135,6 +139,8 @@ class BehaviorTrainer:
 
     @property
     def progress(self) -> float:
+        if self.is_frozen:  # so it plays on as any finished behaviour does
+            return 1.0
         return self.steps / self.max_steps if self.max_steps else 0.0
 
     @property
@@ -182,7 +188,7 @@ class BehaviorTrainer:
 
     def unmet_targets(self) -> list[str]:
         """For a run that has ended, a sentence on each."""
-        if self.solved or not self.learns:
+        if self.solved or self.is_frozen or not self.learns:
             return []
         count, measures = len(self.scores.own), {}
         if (target := self.settings.target_return) is not None:
@@ -210,6 +216,10 @@ class BehaviorTrainer:
         ]
 
     def controller(self) -> Controller:
+        if self.is_frozen or not self.learns:
+            policy = self.algorithm.policy
+            draws = policy.form != "deterministic" and not self.settings.deterministic
+            return Controller(policy, draws)
         controller = self.algorithm.controller()
         if self.settings.deterministic:
             return dataclasses.replace(controller, explore=False, noise=None)
@@ -280,7 +290,7 @@ class BehaviorTrainer:
         is_time = time.monotonic() - self._saved_at >= self._run_settings.checkpoint_seconds
         if self.saver.must_save_again():
             self.save(self._was_interim)
-        elif is_time and self.steps > self._saved_steps:
+        elif is_time and (self.steps > self._saved_steps or self._is_frozen_and_unsaved):
             self.save(is_interim=not self.finished)
 
     def save_last(self) -> None:
@@ -350,7 +360,13 @@ class BehaviorTrainer:
             callback.on_behavior_end(self)
 
     def summary(self) -> dict[str, Any]:
-        return _summarize(self.steps, self.algorithm.updates, self.episodes, self.scores, self.elo)
+        counts = self.steps, self.algorithm.updates, self.episodes
+        summary = _summarize(*counts, self.scores, self.elo)
+        return summary | {"frozen": True} if self.is_frozen else summary
+
+    @property
+    def _is_frozen_and_unsaved(self) -> bool:
+        return self.is_frozen and not self._last_saved
 
     @property
     def _seconds(self) -> float:
@@ -358,7 +374,10 @@ class BehaviorTrainer:
 
     def _update(self, transitions: Transitions) -> None:
         self.algorithm.observe(transitions)
-        self.algorithm.update()
+        if self.critic_warmup and self.critic_warmup.is_due:
+            self.critic_warmup.update()
+        else:
+            self.algorithm.update()
 
     def _log(self, more: Mapping[str, float] = {}, is_periodic: bool = False) -> None:
         """Take the metrics for the callbacks. Raises ``DivergedError`` if a loss is not finite."""
@@ -440,12 +459,6 @@ class InferenceRunner(BehaviorTrainer):
     @property
     def solved(self) -> bool:
         return False
-
-    def controller(self) -> Controller:
-        policy = self.algorithm.policy
-        return Controller(
-            policy, policy.form != "deterministic" and not self.settings.deterministic
-        )
 
     def _update(self, transitions: Transitions) -> None:
         pass

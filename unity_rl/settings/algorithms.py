@@ -398,6 +398,13 @@ class LearningSettings(Section):
     activation: Literal["silu", "relu", "tanh"] = setting(
         "silu", "The function between those layers. It seldom needs changing.", _IS_STANDARD
     )
+    actor_layer_norm: bool = setting(
+        False,
+        "Normalise each layer of the actor, as `layer_norm` does in DQN. A run that starts from "
+        "DQN's weights turns it on.",
+        When("the algorithm is not `dqn`", lambda s: s.section.name != "dqn"),
+        _IS_STANDARD,
+    )
     visual_encoder: VisualEncoder = setting(
         "small",
         "The network that reads each image. `nature` and `resnet` are larger and slower than "
@@ -536,6 +543,13 @@ class LearningSettings(Section):
 class BuiltInSettings(LearningSettings):
     """What every built-in algorithm has, and a registered one lacks."""
 
+    critic_warmup_steps: Count = setting(
+        0,
+        "For so many steps the policy plays unchanged, and only the critics learn. A run that "
+        "starts from another algorithm's policy sets this itself, since an untrained critic would "
+        "undo that policy.",
+        usual="5,000 to 50,000",
+    )
     curiosity: SignalSettings | None = setting(
         None,
         "A [reward signal](#reward-signals) that adds reward when the agent cannot yet predict "
@@ -936,7 +950,7 @@ class CustomSettings(LearningSettings):
             exempt=(
                 *("name", "options", "hidden_sizes", "activation", "visual_encoder"),
                 *("entity_encoder", "attention_size", "goal_conditioning"),
-                *("normalize_observations", "reward_clip", "reward_scale"),
+                *("normalize_observations", "actor_layer_norm", "reward_clip", "reward_scale"),
             ),
         ),
     )

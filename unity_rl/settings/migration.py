@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from unity_rl.settings.algorithms import algorithm_name
+from unity_rl.settings.algorithms import SETTINGS_OF, algorithm_name
 from unity_rl.settings.fields import whole_number
 from unity_rl.settings.run import FORMAT_VERSION, OFF_BY_DEFAULT, BehaviorSettings, as_inherited
 from unity_rl.settings.yaml_text import assign, section_at
@@ -86,6 +86,9 @@ CHANGES: dict[int, list[Change]] = {
         ),
         Added("algorithm.cloning.schedule", "standard"),
         Added("algorithm.architecture", "standard"),
+        Added("algorithm.actor_layer_norm", False),
+        Added("algorithm.critic_warmup_steps", 0, tuple(SETTINGS_OF)),
+        Added("frozen", False),
         Added("renamed_sensors", {}),
         Added("final_evaluation_seconds", None),  # older runs gain the final evaluation too
         _forget_image_order_of_gym,

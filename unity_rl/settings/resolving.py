@@ -138,6 +138,19 @@ def registered_with_options(settings: CustomSettings) -> tuple[Callable[..., Any
     return algorithm, options
 
 
+def refuse_if_all_frozen(settings: RunSettings, scene: Collection[str] = ()) -> None:
+    """Of the behaviours in the ``scene`` or, until that is known, of any that it could have."""
+    possible = settings.every_behavior[settings.listed_behaviors_only :]
+    behaviors = list(map(settings.for_behavior, scene)) or possible
+    if behaviors and all(each.is_frozen for each in behaviors):
+        names = ", ".join(map(repr, scene))
+        raise InputError(
+            f"Every behaviour {f'that appeared ({names}) ' * bool(scene)}is frozen, by frozen: "
+            "true or by a max_steps or learning_rate of 0, so nothing would learn. Unfreeze one, "
+            "or add --inference to play without learning."
+        )
+
+
 def refuse_misspelt_behavior(
     name: str, known: Collection[str], listed: Collection[str], watched: Collection[str]
 ) -> None:

@@ -253,7 +253,10 @@ class EvaluationSettings(Section):
     interval: PositiveCount | None = setting(
         None,
         "How many steps pass between evaluations. Training waits for each.",
-        When("it is at most `max_steps`", lambda s: s.section.interval <= s.behavior.max_steps),
+        When(
+            "it is at most `max_steps`",
+            lambda s: s.section.interval <= s.behavior.max_steps or s.behavior.is_frozen,
+        ),
         unset="No evaluations",
         usual="10,000 to 200,000",
     )
@@ -316,11 +319,16 @@ class RaySettings(Section):
 class BehaviorSettings(Section):
     """What can differ between the behaviours of one scene."""
 
-    max_steps: PositiveCount = setting(
+    max_steps: Count = setting(
         1_000_000,
         "How many steps each behaviour trains for, summed over its agents and players. To train "
-        "on, raise it and add `--resume`.",
+        "on, raise it and add `--resume`. For one behaviour of several, 0 is the same as `frozen`.",
         usual="100,000 to 50,000,000",
+    )
+    frozen: bool = setting(
+        False,
+        "The behaviour plays with the weights that it has, and learns nothing while the others "
+        "train. Its model is still exported.",
     )
     target_return: float | None = setting(
         None,
@@ -365,6 +373,10 @@ class BehaviorSettings(Section):
         "it needs a `reward_scale` above 0, a reward signal or `cloning`, and a `max_steps` above "
         "its `rollout_size` or `warmup.steps`. You are warned if either is lacking.",
     )
+
+    @property
+    def is_frozen(self) -> bool:
+        return self.frozen or not self.max_steps
 
     @field_validator("initialize_from")
     @classmethod

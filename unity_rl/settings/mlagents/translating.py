@@ -54,7 +54,8 @@ def override_in_file(file: MLAgentsFile, overrides: Mapping[KeyPath, Any]) -> ML
         behavior = copy.deepcopy(behavior)
         for prefix in ((), *prefixes):
             for ours, theirs in _FILE_KEYS.items():
-                if (path := (*prefix, *ours.split("."))) in overrides:
+                stays_frozen = not prefix and ours == "max_steps" and _is_zero(behavior.get(ours))
+                if (path := (*prefix, *ours.split("."))) in overrides and not stays_frozen:
                     assign(behavior, theirs, overrides[path])
         return behavior
 
@@ -215,6 +216,7 @@ def _behavior(
             f"{reader.where((*place, 'trainer_type'))}{problem}. Use ppo, sac or poca: the "
             "plugins of mlagents-learn do not run here."
         )
+    data, is_frozen = _without_freezing(data)
     behavior = reader.read(schema.Behavior, data, place)
     given = reader.read(
         schema.HYPERPARAMETERS[kind], behavior.hyperparameters, (*place, "hyperparameters")
@@ -259,6 +261,7 @@ def _behavior(
     interval = max(behavior.max_steps // keep, 1) if is_even else behavior.checkpoint_interval
     return {
         "max_steps": behavior.max_steps,
+        "frozen": is_frozen,
         "log_interval": behavior.summary_freq,
         "checkpoint_interval": interval,
         "keep_checkpoints": keep,
@@ -268,6 +271,21 @@ def _behavior(
         "self_play": behavior.self_play and behavior.self_play.model_dump(),
         "algorithm": algorithm,
     }
+
+
+def _without_freezing(behavior: Mapping[str, Any]) -> tuple[dict[str, Any], bool]:
+    """The section less any 0 that keeps it from learning, and whether there was one."""
+    data, is_frozen = copy.deepcopy(dict(behavior)), False
+    rates = data.get("hyperparameters")
+    for section, key in (data, "max_steps"), (rates, "learning_rate"), (rates, "num_epoch"):
+        if isinstance(section, dict) and _is_zero(section.get(key)):
+            del section[key]
+            is_frozen = True
+    return data, is_frozen
+
+
+def _is_zero(value: Any) -> bool:
+    return bool(re.fullmatch(r"0+(\.0*)?(e[+-]?\d+)?", str(value).lower()))
 
 
 def _trainer_type(behavior: Mapping[str, Any]) -> str:
