@@ -357,6 +357,18 @@ def test_a_run_that_recorded_no_file_takes_their_names(scene, cli):
     flag = "--set", "behaviors.A.hyperparameters.tau=0.5"
     status, _, errors = cli("train", "--run-id", "x", "--resume", *flag)
     assert (status, "hyperparameters.tau from 0.005 to 0.5" in errors) == (0, True), errors
+    errors = cli("train", "--run-id", "x", "--resume", "--set", "replay_size=9")[2]
+    assert "'replay_size'. Did you mean 'hyperparameters.buffer_size'" in errors
+    assert train({"behaviors": {"A": sac}}, resume=True).for_behavior("A").algorithm.tau == 0.5
+
+
+@pytest.mark.slow
+def test_an_override_ends_with_the_behaviour_or_the_part_that_leaves_the_file(scene):
+    signals = {"reward_signals": {"extrinsic": {}, "rnd": {}}}
+    flags = {"reward_signals.rnd.strength": 0.5, "behaviors.B.summary_freq": 9}
+    train({"behaviors": {"A": SMALL | signals, "B": SMALL}}, overrides=flags)
+    behaviors = train({"behaviors": {"A": SMALL}}, resume=True).per_behavior
+    assert (list(behaviors), behaviors["A"].algorithm.rnd) == (["A"], None)
 
 
 @pytest.mark.slow

@@ -15,7 +15,7 @@ from unity_rl.settings.mlagents.names import (
 from unity_rl.settings.run import BehaviorSettings, RunSettings
 from unity_rl.settings.yaml_text import KeyPath, assign, section_at
 
-_PARTS = ("memory", "curiosity", "rnd", "gail", "behavioral_cloning", "self_play")
+PARTS = ("memory", "curiosity", "rnd", "gail", "behavioral_cloning", "self_play")
 _ENCODERS = {ours: theirs for theirs, ours in VISUAL_ENCODERS.items()}
 _NOT_FOR_TOOLS = ("_path", "save_replay_buffer")  # paths are private, and only its SAC has that key
 _NO_LIMIT = ("seed", "max_lifetime_restarts", "restarts_rate_limit_n")  # which they write as -1
@@ -84,7 +84,7 @@ def _renamed(data: dict[str, Any], names: Mapping[str, tuple[str, ...]]) -> dict
         if not found or name in ("encoding_size", "even_checkpoints"):
             continue
         value = _their_value(name, found[0])
-        if value is not None or name in _PARTS:  # or it would inherit that part
+        if value is not None or name in PARTS:  # or it would inherit that part
             assign(theirs, key, {} if isinstance(value, dict) and name != "self_play" else value)
     return theirs
 

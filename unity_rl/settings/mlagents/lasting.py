@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from unity_rl.errors import InputError
+from unity_rl.errors import InputError, worded_by
 from unity_rl.settings.loading import LoadedConfig, dotted, load_settings, read_quietly, wording_for
 from unity_rl.settings.mlagents.curricula import PARAMETER_FILES
-from unity_rl.settings.mlagents.describing import as_mlagents_file, differences
+from unity_rl.settings.mlagents.describing import PARTS, as_mlagents_file, differences
 from unity_rl.settings.mlagents.editing import Edit, edit_file, parse_edit
 from unity_rl.settings.mlagents.names import OUR_NAMES, THEIR_NAMES
 from unity_rl.settings.mlagents.reading import (
@@ -46,7 +46,6 @@ def resumed_with_edits(
 ) -> tuple[RunSettings, Record]:
     """``resumed_settings``, for overrides in either tool's names."""
     overrides = dotted(overrides.items())
-    is_recorded = bool(record and is_mlagents_file(record["config"] or {}))
     has_file = given.mlagents_file is not None and not _is_no_config(given)
     names_no_file = _is_no_config(given) or given.as_stored == stored.as_stored
     old = load_settings(stored)
@@ -55,14 +54,14 @@ def resumed_with_edits(
 
     if has_file:
         config = given
-    elif record and is_recorded:
+    elif record and _holds_their_file(record):
         config = read_quietly(without_network_paths(record["config"]))
     else:
         config = read_quietly(as_mlagents_file(old))
     file = config.mlagents_file
     assert file
     edits = {key: value for key, value in overrides.items() if parse_edit(file, key)}
-    kept = _kept(file, record, overrides) if record and is_recorded else {}
+    kept = _kept(file, record, overrides) if record else {}
     if edits:
         flags = {} if "env_settings.env_path" in edits else {"env": overrides.get("env", old.env)}
         flags |= {key: overrides[key] for key in overrides if has_file and key not in edits}
@@ -78,8 +77,9 @@ def resumed_with_edits(
     for key in LAUNCH_KEYS:
         if THEIR_NAMES[key] in edits:
             ours.setdefault(key, stored.document.data[key])
-    settings, new_record = resumed_settings(stored, record, given, ours)
-    if record and is_recorded:
+    with worded_by(wording_for(file, ours)):
+        settings, new_record = resumed_settings(stored, record, given, ours)
+    if record:
         lasting = {key: each for key, each in overrides.items() if _lasts(file, key)}
         flags = {k: v for k, v in record["flags"].items() if k in kept or not _lasts(file, k)}
         new_record = new_record | {"flags": record_of(config, flags | lasting)["flags"]}
@@ -91,10 +91,14 @@ def wording_of_run(
 ) -> Callable[[str], str]:
     """For its messages, which use the names of the file that it came from."""
     file = given.mlagents_file if settings.mlagents_logs or given.path else None
-    if record["config"] and is_mlagents_file(record["config"]):
+    if _holds_their_file(record):
         with contextlib.suppress(InputError):
             file = read_quietly(record["config"]).mlagents_file
     return wording_for(file, [*dotted(overrides.items()), *record["flags"]]) if file else str
+
+
+def _holds_their_file(record: Record) -> bool:
+    return is_mlagents_file(record["config"] or {})
 
 
 def _is_no_config(given: LoadedConfig) -> bool:
@@ -111,12 +115,17 @@ def _lasts(file: MLAgentsFile, key: str) -> bool:
 
 def _kept(file: MLAgentsFile, record: Record, overrides: Mapping[str, Any]) -> dict[str, Any]:
     """The earlier edits that neither an override nor a change of the file replaces."""
-    before, now = (dotted(each.items()) for each in (record["config"], file.written.data))
+    now = dotted(file.written.data.items())
+    before = dotted(record["config"].items()) if _holds_their_file(record) else now
     changed = [key for key in before | now if str(before.get(key)) != str(now.get(key))]
-    in_file = [each for key in changed if (each := _as_edit(file, key))]
-    flags = [each for key in overrides if (each := _as_edit(file, key))]
+    in_file, flags, old_keys, new_keys = (
+        [edit for key in keys if (edit := _as_edit(file, key))]
+        for keys in (changed, overrides, before, now)
+    )
 
     def is_replaced(edit: Edit) -> bool:
+        if _has_its_part(old_keys, edit) and not _has_its_part(new_keys, edit):
+            return True
         return any(
             new.path == edit.path[: len(new.path)] and new.place in (None, edit.place)
             for new in flags
@@ -134,6 +143,13 @@ def _kept(file: MLAgentsFile, record: Record, overrides: Mapping[str, Any]) -> d
         elif _lasts(file, key) and (edit := parse_edit(file, key)) and not is_replaced(edit):
             kept[key] = value
     return {key: value for key, value in kept.items() if not is_concealed(value)}
+
+
+def _has_its_part(keys: list[Edit], edit: Edit) -> bool:
+    """Whether a file with these keys has the behaviour, and the optional part, that it edits."""
+    ends = [number + 1 for number, key in enumerate(edit.path) if key in PARTS]
+    part = edit.path[: max(ends, default=0)]
+    return any(each.path[: len(part)] == part and edit.place in (None, each.place) for each in keys)
 
 
 def _as_edit(file: MLAgentsFile, key: str) -> Edit | None:

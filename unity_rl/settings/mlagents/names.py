@@ -128,7 +128,9 @@ class Wording:
             if short != "initialize_from"  # the whole run's has that name in their files too
         }
         keys = sorted({*self._names, *self._alone}, key=len, reverse=True)
-        own = (re.escape(each) for each in typed if each.startswith("per_behavior."))
+        own = (
+            re.escape(each if each.startswith("per_behavior.") else f"'{each}'") for each in typed
+        )
         self._pattern = re.compile(
             rf"(?m)^ {{4}}.*{''.join(f'|{each}' for each in own)}"  # the first is the game's log
             r"|(?<![\w./\\-])(?:"
