@@ -63,6 +63,7 @@ def another_value(key):
     return choices.get(name, 0.5 if is_small else 6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("key", [*OF_A_BEHAVIOR, *OF_THE_RUN])
 def test_each_key_sets_what_the_table_says_and_acts_as_an_edit(key):
     is_of_sac = key.rpartition(".")[2] in schema.SAC.model_fields.keys() - schema.PPO.model_fields
@@ -128,6 +129,14 @@ def test_a_short_form_passes_over_another_trainer_and_keeps_the_scenes_reward(ca
     ppo, sac = (each.algorithm for each in with_flags(file, *flags).per_behavior.values())
     assert (sac.tau, ppo.rnd.strength, ppo.reward_scale, sac.reward_scale) == (0.5, 0.1, 1, 1)
     assert "'hyperparameters.tau' has no effect on 'A'" in caplog.text
+
+
+def test_a_frozen_behaviour_stays_so_under_a_flag_and_gets_no_warning(caplog):
+    ours = with_flags({"per_behavior": {"A": {"max_steps": 0}, "B": {}}}, "max_steps=9000")
+    assert [each.is_frozen for each in ours.per_behavior.values()] == [True, False]
+    theirs = {"behaviors": {"A": {"frozen": True, "max_steps": 5}, "B": {}}}
+    assert unity_rl.check(theirs, translated=False)["behaviors"]["A"]["frozen"]
+    assert "learn nothing" not in caplog.text
 
 
 def test_a_named_behaviour_beats_a_flag():
@@ -255,7 +264,7 @@ def test_check_prints_a_real_file_without_our_names(name):
     assert not any("algorithm" in key for key in dotted(printed.items()))
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_what_check_prints_gives_the_same_settings():
     generator = random.Random(0)
     flags = {
@@ -371,7 +380,7 @@ def test_an_override_ends_with_the_behaviour_or_the_part_that_leaves_the_file(sc
     assert (list(behaviors), behaviors["A"].algorithm.rnd) == (["A"], None)
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_a_runs_folder_cannot_choose_the_game_through_an_earlier_override(scene):
     file = saved({"behaviors": {"A": SMALL}, "env_settings": {"env_path": "standin:nim"}})
     unity_rl.train(file, overrides={"env_settings.env_args": ["--asymmetric"]}, run_id="x")

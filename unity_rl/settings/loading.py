@@ -237,6 +237,8 @@ def _warn_if_nothing_is_learned(settings: RunSettings) -> None:
 
 
 def _why_nothing_is_learned(behavior: BehaviorSettings) -> str | None:
+    if behavior.is_frozen:
+        return None
     algorithm = behavior.algorithm
     cloning = getattr(algorithm, "cloning", None)
     if not (algorithm.reward_scale or algorithm.signals or cloning):
@@ -327,6 +329,8 @@ def _must_assign(data: dict[str, Any], name: str, path: KeyPath) -> bool:
     if path == ("initialize_from",):  # a behaviour's own picks what the other run cannot give it
         if own.get("initialize_from") and data["initialize_from"]:
             logger.info("'%s' keeps its own initialize_from, %s.", name, own["initialize_from"])
+        return False
+    if path == ("max_steps",) and str(own.get("max_steps")) == "0":  # it stays frozen
         return False
     if path[-1] in section_at(own, path[:-1]):
         return True

@@ -31,7 +31,7 @@ def parameter_files(curriculum: PathLike | None, sampler: PathLike | None) -> di
     if sampler is not None:
         found["--sampler"] = _read(user_path(sampler), "parameter_randomization", add_samplers)
     if curriculum is not None:
-        found["--curriculum"] = lessons = {}
+        lessons = found.setdefault("--curriculum", {})
         for path in _curriculum_files(user_path(curriculum)):
             own = _read(path, "curriculum", functools.partial(add_lessons, own_file=True))
             for name in sorted(own.keys() & lessons.keys()):

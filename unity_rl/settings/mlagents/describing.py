@@ -41,8 +41,8 @@ def as_mlagents_file(settings: RunSettings) -> dict[str, Any]:
             _add(file, path, value)
         elif path[0] != "per_behavior" and "default_settings" in file:
             _add(file["default_settings"], path, value)
-    for (name, *path), value in differences(read_back()["per_behavior"], data["per_behavior"]):
-        _add(file["behaviors"][name], tuple(path), value)
+    for path, value in differences(read_back()["per_behavior"], data["per_behavior"]):
+        _add(file["behaviors"][path[0]], path[1:], value)
     return file
 
 
