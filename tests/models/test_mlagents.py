@@ -1,6 +1,7 @@
 """The architecture ``mlagents``, against the runs and models that mlagents-learn wrote."""
 
 import dataclasses
+import pickle
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +22,7 @@ from onnx_export.test_onnx import (
 )
 from onnx_export.test_onnx_packages import inputs
 from probes import make_algorithm
+from support import make_steps
 
 from unity_rl.algorithms.registry import ALGORITHMS
 from unity_rl.errors import InputError
@@ -28,9 +30,10 @@ from unity_rl.models.mlagents_weights import implied_settings, signal_names, tra
 from unity_rl.models.normalizers import MLAgentsNormalizer
 from unity_rl.onnx_export.model import build_model
 from unity_rl.onnx_export.runtime import OnnxModel, OnnxPolicy
+from unity_rl.rollout.tracker import Tracker
 from unity_rl.settings.algorithms import SETTINGS_OF
 from unity_rl.settings.loading import load_settings
-from unity_rl.tape import CALLS_BEFORE_RECORDING, FastStep
+from unity_rl.tape import CALLS_BEFORE_RECORDING, FastStep, tensors_in
 from unity_rl.types import Sensor, Spec
 
 A, B, EMPTY = Sensor("a", (5,)), Sensor("b", (3,)), Sensor("empty", (0,))
@@ -192,3 +195,39 @@ def test_an_export_draws_actions_a_third_as_large():
     for each in policy, OnnxPolicy(OnnxModel(Path("model.onnx")), spec):
         drawn = each.act(seen, forbidden, explore=True).continuous
         np.testing.assert_allclose(drawn.std(axis=0), 0.1, rtol=0.1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["ppo", "sac"])
+def test_training_is_the_same_on_tape_and_a_copy_follows_the_weights(name):
+    spec, outcomes = Spec((ROWS, GOAL, GRID, A), 1), []
+    settings = THEIRS | {"visual_encoder": "fully_connected", "batch_size": 16}
+    settings |= (
+        {"warmup": {"steps": 0}, "steps_per_update": 10}
+        if name == "sac"
+        else {"actor_epochs": 2, "critic_epochs": 2}
+    )
+    blank = make_steps([(key, 0, key, None) for key in range(16)])
+    for tape in False, True:
+        torch.manual_seed(0)
+        algorithm = make_algorithm(name, spec, **settings)
+        policy, tracker, random = algorithm.policy, Tracker(spec), np.random.default_rng(0)
+        algorithm.fast_step, policy.fast_step = FastStep(tape), FastStep(tape)
+        copy = pickle.loads(pickle.dumps(policy.replica()))  # as for Ray and for self-play
+        for _ in range(11):
+            seen = tuple(random.random((16, *each.shape), "f") for each in spec.sensors)
+            steps = dataclasses.replace(blank, observations=seen)
+            actions = policy.act(seen, steps.forbidden, explore=True)
+            algorithm.observe(tracker.record(steps, tracker.match(steps), actions)[0])
+            algorithm.update()
+        outcomes.append(tensors_in(algorithm.state_dict()))
+    torch.testing.assert_close(*outcomes, rtol=0, atol=0)
+    assert algorithm.fast_step._recorded
+
+    def plays_alike():
+        first, second = (each.act(seen, steps.forbidden, False) for each in (policy, copy))
+        return np.array_equal(first.continuous, second.continuous)
+
+    assert not plays_alike()
+    copy.load_flat_weights(policy.flat_weights())
+    assert plays_alike()
