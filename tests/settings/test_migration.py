@@ -13,6 +13,7 @@ from shared_files import ROOT
 import unity_rl
 from unity_rl import InputError
 from unity_rl.settings import loading
+from unity_rl.settings.algorithms import SIGNAL_SENSOR_KEYS
 from unity_rl.settings.explaining import setting_paths
 from unity_rl.settings.loading import dotted, load_settings, presets, read_config
 from unity_rl.settings.migration import CHANGES, Added, Removed, Renamed, migrate
@@ -271,6 +272,34 @@ def test_a_released_run_of_their_file_keeps_its_meaning_and_takes_edits(monkeypa
     moved = {"algorithm.action_ratios": "separate", "float_image_order": "auto"}
     assert resume("mine.yaml", moved) == moved
     assert resume("mine.yaml") == {}
+
+
+@pytest.mark.slow
+def test_a_released_run_of_their_file_keeps_its_summed_reward():
+    text = """
+default_settings:
+  reward_signals:
+    gail: {demo_path: a.demo, gamma: 0.8, network_settings: {normalize: true}}
+  behavioral_cloning: {demo_path: a.demo}
+behaviors: {A: {}}
+"""
+    start(write(text))
+    (RUN / GIVEN_CONFIG).unlink()  # the release's holds no file to compare with
+    stored = yaml.safe_load((RUN / CONFIGURATION).read_text()) | {"format_version": 1}
+    own = stored["algorithm"]
+    own["gamma"] = own["gail"]["gamma"]
+    del own["cloning"]["schedule"]
+    for key in ("gamma", "formula", *SIGNAL_SENSOR_KEYS):
+        del own["gail"][key]
+    (RUN / CONFIGURATION).write_text(yaml.safe_dump(stored))
+
+    for _ in range(2):
+        resume("mine.yaml")
+        kept = load_settings(RUN / CONFIGURATION).for_behavior("A").algorithm
+        assert (kept.gamma, kept.gail.gamma, kept.gail.formula) == (0.8, "shared", "standard")
+        assert (kept.gail.normalize_observations, kept.cloning.schedule) == (False, "standard")
+    edited = resume(write(text.replace("0.8", "0.7")))
+    assert edited == {"algorithm.gail.gamma": 0.7}
 
 
 def test_a_record_of_a_later_format_is_refused():
