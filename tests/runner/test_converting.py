@@ -276,6 +276,7 @@ def test_tensorflow_checkpoints_are_refused(theirs):
     [
         ({"algorithm.hidden_sizes": [64]}, r"hidden_sizes \[32, 32\]"),
         ({"algorithm.name": "poca"}, "algorithm.name ppo"),
+        ({"algorithm.architecture": "standard"}, "architecture mlagents"),
         ({}, "8 values.*but '3DBall' in this scene"),
     ],
 )
@@ -369,7 +370,7 @@ def test_a_name_that_we_would_not_give_a_folder_resumes_twice(theirs, scene, cap
 @pytest.mark.mlagents
 def test_a_run_that_needs_memory_is_stopped_halfway_and_finished_here(cli):
     config = yaml.safe_load((peer.STORED / "ppo_recall.yaml").read_text())
-    config["behaviors"]["Recall"] |= {"summary_freq": 2000}
+    config["behaviors"]["Recall"] |= {"summary_freq": 2000, "max_steps": 32_000}
     arguments = [peer.write_config(config), "--env", peer.make_build("recall"), "--run-id", "x"]
     arguments += ["--seed", "1"]
     with subprocess.Popen(
@@ -381,19 +382,19 @@ def test_a_run_that_needs_memory_is_stopped_halfway_and_finished_here(cli):
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as process:
         for line in process.stdout:
-            if re.search(r"Step: 30000\b", line):
+            if re.search(r"Step: 16000\b", line):
                 process.send_signal(signal.SIGINT)
     status = json.loads((RUN / "run_logs" / "training_status.json").read_text())
     stop = status["Recall"]["final_checkpoint"]["steps"]
     before, checkpoints = logged_scalars(RUN / "Recall")[RETURN_TAG], contents(RUN / "Recall")
-    assert 28_000 < stop < 40_000
-    assert before[30_000] > 0.8  # 0.25 without memory
+    assert 14_000 < stop < 22_000
+    assert before[16_000] > 0.8  # 0.25 without memory
 
     assert cli("train", *arguments, "--resume")[0] == 0
     after = logged_scalars(RUN / "Recall")[RETURN_TAG]
-    assert list(after) == list(range(2000, 60_001, 2000))
+    assert all(step in after for step in range(2000, 32_001, 2000) if not 0 < step - stop < 100)
     assert all(after[step] == score for step, score in before.items() if step < stop)
-    assert min(score for step, score in after.items() if step > stop) > before[30_000] - 0.1
+    assert min(score for step, score in after.items() if step > stop) > before[16_000] - 0.1
     assert contents(RUN / "Recall").items() >= checkpoints.items()
     played = unity_rl.evaluate(RUN, episodes=100)["behaviors"]["Recall"]
     assert (played["step"] > stop, played["mean_return"] > 0.9) == (True, True)

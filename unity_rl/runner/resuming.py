@@ -23,6 +23,7 @@ from unity_rl.types import Spec
 # Weights mean something else, or have another shape, when any of these differs.
 _STRUCTURE = (
     "name",
+    "architecture",
     "hidden_sizes",
     "activation",
     "visual_encoder",
