@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import json
 import math
+from pathlib import Path
 
 import numpy as np
 import peer
@@ -13,10 +14,12 @@ from probes import make_algorithm, set_linear
 from pytest import approx
 from support import track, vector_spec
 
+import unity_rl
 from unity_rl.buffers.replay import ReplayBatch, ReplayBuffer
 from unity_rl.buffers.sequences import pack
 from unity_rl.models.critics import Observed
 from unity_rl.rollout.tracker import Tracker
+from unity_rl.storage.checkpoints import load_checkpoint
 from unity_rl.types import Sensor, Spec
 
 ROWS, LENGTH, TEMPERATURE = 12, 4, 0.3
@@ -151,6 +154,32 @@ def test_values_losses_and_the_next_update_are_theirs(case, from_peer, monkeypat
         torch.testing.assert_close(ours, expected, rtol=0, atol=1e-4)  # a step is 5e-3
 
 
+@pytest.mark.mlagents
+def test_a_real_run_that_needs_memory_keeps_its_score():
+    rates = {"learning_rate": 3e-3, "tau": 0.03, "steps_per_update": 10, "init_entcoef": 0.05}
+    behavior = {
+        "trainer_type": "sac",
+        "hyperparameters": {"batch_size": 256, **rates},
+        "network_settings": {
+            "hidden_units": 32,
+            "memory": {"memory_size": 32, "sequence_length": 16},
+        },
+        "reward_signals": {"extrinsic": {"gamma": 0.9}},
+        "max_steps": 7500,
+    }
+    config, build = (
+        peer.write_config({"behaviors": {"Recall": behavior}}),
+        peer.make_build("recall"),
+    )
+    peer.mlagents_learn(config, "--env", build, "--run-id", "a", "--seed", 1)
+    peer.write_config({"behaviors": {"Recall": behavior | {"max_steps": 15_000}}})
+    unity_rl.train(config, env=build, run_id="a", resume=True, progress=False)
+    saved = load_checkpoint(max(Path("results/a/Recall").glob("checkpoint-15*.pt")))
+    assert not saved.algorithm["critics"]["is_imported"]
+    assert saved.algorithm["log_temperatures"]["Discrete"].exp() < 0.025
+    assert np.mean(saved.recent_returns) > 0.9  # chance gives 0.25
+
+
 def stored_recall(**settings):
     spec = Spec((Sensor("SignAndDoors", (5,)),), 0, (4,))
     memory = {"size": 32, "sequence_length": 16}
@@ -193,7 +222,7 @@ def fill(algorithm, rounds, reward=1):
 def fixed_choice(**settings):
     """Its critics value three actions at 0, 0.2 and 0.4. Its policy is the best at α = 0.1."""
     settings = {"batch_size": 8, "warmup": {"steps": 0}, "learning_rate": 1e-9} | settings
-    algorithm = make(vector_spec(1, 0, (3,)), hidden_sizes=[1], **settings)
+    algorithm = make(vector_spec(1, 0, (3,)), hidden_sizes=[1], max_steps=100, **settings)
     set_linear(algorithm.critics.layers[0], [0.0] * 6, [[0, 0.2, 0.4]] * 2)
     set_linear(algorithm.policy.actor.head, [0.0] * 3, [0.0, 2, 4])
     return algorithm

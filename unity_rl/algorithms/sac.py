@@ -34,8 +34,9 @@ from unity_rl.settings.algorithms import SACSettings
 from unity_rl.tape import map_tensors
 from unity_rl.types import Spec
 
-# A checkpoint of mlagents-learn holds no replay, so its policy first plays so many batches' steps.
-_REFILL_BATCHES = 20
+# A checkpoint of mlagents-learn holds no replay. So its policy first plays a tenth of max_steps,
+# but no fewer and no more batches' worth than these.
+_FEWEST_BATCHES, _MOST_BATCHES = 20, 100
 
 logger = logging.getLogger(__name__)
 
@@ -245,6 +246,8 @@ class SAC(OffPolicyAlgorithm):
         metrics = super().metrics()
         if self.context.mlagents_logs:  # it reports half the squared error
             metrics |= {tag: metrics[tag] / 2 for tag in CRITIC_LOSS_TAGS if tag in metrics}
+        if self._is_imported:  # the temperatures are not known yet
+            return metrics
         return metrics | {
             f"Policy/{kind} Entropy Coeff": log_temperature.exp().item()
             for kind, log_temperature in self.log_temperatures.items()
@@ -280,9 +283,21 @@ class SAC(OffPolicyAlgorithm):
         load(weights)
         target.load_mlagents(modules.get("Optimizer:target_network", {}))
 
+    def store(self, transitions: Transitions) -> None:
+        if self._is_imported and len(transitions) and not self.replay.transition_count:
+            logger.info(
+                "The checkpoint of mlagents-learn holds no replay buffer, so '%s' first plays up "
+                "to %s steps to refill it.",
+                *(self.context.behavior, f"{self.refill:,}"),
+            )
+        super().store(transitions)
+
     @property
     def refill(self) -> int:
-        return max(super().refill, _REFILL_BATCHES * self.settings.batch_size * self._is_imported)
+        if not self._is_imported:
+            return super().refill
+        size, tenth = self.settings.batch_size, self.context.max_steps // 10
+        return max(super().refill, _FEWEST_BATCHES * size, min(tenth, _MOST_BATCHES * size))
 
     def implied_temperatures(self) -> dict[str, float]:
         """Those at which the policy is best for its critics, on the states in replay.
@@ -293,7 +308,7 @@ class SAC(OffPolicyAlgorithm):
         slopes = {
             kind: torch.zeros(2, device=self.context.device) for kind in self.log_temperatures
         }
-        for _ in range(_REFILL_BATCHES):
+        for _ in range(_FEWEST_BATCHES):
             batch = self.sample()
             features, _ = self.policy.encode(batch.observations, batch.windows)
             seen = Observed(features, batch.observations, batch.windows)
@@ -324,9 +339,9 @@ class SAC(OffPolicyAlgorithm):
             temperature = most if math.isnan(implied) else min(max(implied, most / 1000), most)
             self.log_temperatures[kind].data.fill_(math.log(temperature))
             logger.info(
-                "'%s' has refilled its replay buffer, and now learns. mlagents-learn does not save "
-                "the %s entropy coefficient, so it starts at %.2g, which suits the loaded weights.",
-                *(self.context.behavior, kind.lower(), temperature),
+                "mlagents-learn does not save the %s entropy coefficient, so '%s' starts to learn "
+                "with %.2g, which suits the loaded weights.",
+                *(kind.lower(), self.context.behavior, temperature),
             )
 
     @torch.no_grad()
