@@ -349,9 +349,6 @@ def test_what_does_not_match_names_both_and_changes_nothing(changes, message, ru
     before = contents()
     with pytest.raises(InputError, match=message):
         unity_rl.train("sac", resume=True, overrides=changes)
-    with pytest.raises(InputError, match=message):
-        overrides = TINY | {"env": "gym:Pendulum-v1"} | changes
-        unity_rl.train({}, initialize_from=run, overrides=overrides)
     assert contents() == before
 
 

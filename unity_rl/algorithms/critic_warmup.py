@@ -7,6 +7,7 @@ from torch import Tensor
 
 from unity_rl.algorithms.base import Algorithm
 from unity_rl.algorithms.dqn import DQN
+from unity_rl.algorithms.sac import SAC
 
 
 class CriticWarmup:
@@ -20,6 +21,8 @@ class CriticWarmup:
         self._algorithm = algorithm
         self._steps = steps
         self._parameters = list(algorithm.policy.parameters())
+        if isinstance(algorithm, SAC):  # or it would chase an entropy that cannot move
+            self._parameters += algorithm.log_temperatures.parameters()
         self._playing = self._copies()
         self._learning = self._copies() if isinstance(algorithm, DQN) else None
 

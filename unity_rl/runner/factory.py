@@ -43,7 +43,7 @@ class TrainerFactory:
         self._budget = MemoryBudget(settings.per_behavior)
         self._most_threads = hardware.thread_limit()
         self._checkpoints = ResumedCheckpoints(context)
-        self._warm_starts = WarmStarts(settings, folder, bool(self._checkpoints.stored))
+        self.warm_starts = WarmStarts(context, self._checkpoints.stored)
         self.to_resume = self._checkpoints.stored  # of the behaviours that have yet to appear
         context.curriculum.load(each.curriculum for each in self.to_resume.values())
         if not folder.holds_earlier_run:
@@ -61,29 +61,28 @@ class TrainerFactory:
         checkpoints.refuse_other_scene(name, self._pool.specs)
         for each in self._pool.specs.keys() - self.trainers.keys():
             checkpoints.refuse_model_without_checkpoint(each)
-        source, spec = (
-            checkpoints.resumed(name, spec) or self._warm_starts.find(name, spec) or (None, spec)
-        )
+        source, spec = checkpoints.resumed(name, spec) or (None, spec)
+        if start := None if source else self.warm_starts.find(name, spec):
+            source, spec = start.checkpoint, start.spec
         if settings.renamed_sensors and not (source or folder.resumed):
             logger.warning(
                 "'renamed_sensors' has no effect on '%s': it has no earlier weights.", name
             )
         algorithm = self._make_algorithm(name, spec)
         resumed = checkpoints.whole(name, algorithm)
-        if source and not resumed:
-            algorithm.load_weights(source.algorithm)
+        if start:
+            self.warm_starts.load(name, start, algorithm)
+        self.warm_starts.correct_guesses(name, self.trainers)
 
         only_plays = self._is_inference and folder.resumed
         if folder.holds_earlier_run and not only_plays:  # and only once a run can go ahead
             spared = () if folder.resumed else copied_folders(folder.path)
-            folder.begin(spared, self._warm_starts.source_paths)
+            folder.begin(spared, self.warm_starts.source_paths)
         if self._is_inference and resumed:
-            source = checkpoints.shipped(name)
+            algorithm.load_weights(checkpoints.shipped(name).algorithm)
         path = checkpoints.commit(name) if resumed else None
         if self._is_inference:
-            if source:
-                algorithm.load_weights(source.algorithm)
-            else:
+            if not source:
                 logger.warning("'%s' plays untrained. Add --resume or --initialize-from.", name)
             runner = self.trainers[name] = InferenceRunner(
                 name, algorithm, settings, folder, curriculum=curriculum, callbacks=callbacks
@@ -103,7 +102,11 @@ class TrainerFactory:
         )
         if reason := unsupported(spec, algorithm.policy.memory is not None):
             logger.warning("'%s' will train, but it cannot be exported as it is. %s", name, reason)
-        if trainer.settings.initialize_from and isinstance(algorithm, OffPolicyAlgorithm):
+        if (
+            source
+            and trainer.settings.initialize_from
+            and isinstance(algorithm, OffPolicyAlgorithm)
+        ):
             algorithm.warmup.remaining = 0  # the given policy fills replay better than chance
         if trainer.is_frozen:
             weights = "its saved weights" if source else "the random weights that it starts with"
@@ -130,6 +133,8 @@ class TrainerFactory:
         ]
 
     def summaries(self) -> dict[str, dict[str, Any]]:
+        if self.warm_starts.is_refused:  # so that the folder does not block another attempt
+            return {}
         return {name: trainer.summary() for name, trainer in self.trainers.items()} | {
             name: summarize_stored(checkpoint) for name, checkpoint in self.to_resume.items()
         }

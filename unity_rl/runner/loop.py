@@ -155,6 +155,8 @@ class Runner:
             with stopwatch.timing("learning"):
                 for name, experience in collected.items():
                     trainers[name].learn(experience)
+            if self._factory.warm_starts.unused:
+                self._factory.warm_starts.refuse_unused(exchange, trainers)
             with stopwatch.timing("saving"):
                 for name in collected:
                     trainers[name].log_and_save()
@@ -252,6 +254,7 @@ class Runner:
                 traceback.clear_frames(error.__traceback__)
             has_diverged = isinstance(error, DivergedError) and error.behavior == name
             was_refused = isinstance(error, InputError) and not trainer.steps
+            was_refused |= self._factory.warm_starts.is_refused
             if not (has_diverged or was_refused):
                 self._save(trainer)
 

@@ -1,0 +1,93 @@
+"""Runs that start from the weights of another scene or another algorithm."""
+
+import logging
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from scripted_pool import STILL, Behavior, config
+from support import TINY
+
+import unity_rl
+from unity_rl.errors import InputError
+from unity_rl.runner.selection import load_latest, load_policy
+
+pytestmark = pytest.mark.slow
+
+
+def latest(run):
+    return {each.behavior: each for each in load_latest(Path("results", run)).values()}
+
+
+def first_layer(checkpoint):
+    return checkpoint.algorithm["policy"]["actor.layers.0.weight"]
+
+
+@pytest.fixture
+def runner(scene, caplog):
+    """The first layer of a run 'old', whose only behaviour is Runner."""
+    scene.clear()
+    scene["Runner"] = Behavior()
+    unity_rl.train(config(run_id="old", max_steps=4, seed=5))
+    caplog.set_level(logging.INFO)
+    scene.clear()
+    return first_layer(latest("old")["Runner"])
+
+
+@pytest.mark.parametrize("arrives", [0, 3])
+def test_a_new_behaviour_starts_afresh_though_it_comes_first(arrives, runner, scene, caplog):
+    scene.update(Hunter=Behavior(), Runner=Behavior(arrives=arrives))
+    unity_rl.train(config(max_steps=24), initialize_from="old")
+    assert torch.equal(first_layer(latest("x")["Runner"]), runner)
+    assert not torch.equal(first_layer(latest("x")["Hunter"]), runner)
+    assert "'Hunter' starts afresh" in caplog.text
+
+
+def test_a_renamed_behaviour_keeps_its_weights_and_a_source_of_no_use_is_refused(runner, scene):
+    scene.update(Sprinter=Behavior(), Jogger=Behavior())
+    unity_rl.train(config(max_steps=4), initialize_from="old")
+    assert all(torch.equal(first_layer(each), runner) for each in latest("x").values())
+    del scene["Jogger"]
+    unity_rl.train(config(max_steps=4, run_id="lost"), initialize_from="x")
+    assert torch.equal(first_layer(latest("lost")["Sprinter"]), runner)
+    scene["Walker"] = scene.pop("Sprinter")
+    for _ in range(2):  # the first attempt does not take up the folder
+        with pytest.raises(InputError, match=r"No behaviour.*none for 'Walker'"):
+            unity_rl.train(config(max_steps=4, run_id="y"), initialize_from="x")
+
+
+def test_more_observations_change_no_action(train_fake, caplog):
+    caplog.set_level(logging.INFO)
+    train_fake("--observations 4", max_steps=100)
+    train_fake("--observations 6", max_steps=4, run_id="x", initialize_from="sac")
+    assert "Kept: the policy, the critic, the normaliser. Afresh: 2 values" in caplog.text
+    old, new = (load_policy(latest(run)["Fake"]) for run in ("sac", "x"))
+    seen = np.random.default_rng(0).normal(size=(5, 6)).astype(np.float32)
+    seen[:, 4:] *= 1000
+    allowed = np.zeros((5, sum(old.branches.sizes)), bool)
+    before = old.act((seen[:, :4].copy(),), allowed, False).continuous
+    np.testing.assert_allclose(new.act((seen,), allowed, False).continuous, before, atol=1e-6)
+    with pytest.raises(InputError, match="what still fits, with `initialize_from`"):
+        train_fake("--observations 6", resume=True)
+
+
+def test_a_preset_follows_the_weights_and_the_policy_waits_for_its_critic(runner, scene):
+    scene.update(Runner=Behavior(), Hunter=Behavior())
+    flags = {key: value for key, value in TINY.items() if "hidden" not in key}
+    arguments = {"env": "standin:nim", "run_id": "x", "overrides": flags, "seed": 0}
+    arguments["overrides"] = flags | {"per_behavior.Runner.algorithm.critic_warmup_steps": 100}
+    unity_rl.train("sac", initialize_from="old", max_steps=80, **arguments)
+    found = latest("x")
+    assert found["Runner"].algorithm["updates"] and torch.equal(
+        first_layer(found["Runner"]), runner
+    )
+    assert found["Hunter"].settings.hidden_sizes == (128, 128)
+    unity_rl.train("sac", resume=True, run_id="x", max_steps=160)
+    assert first_layer(latest("x")["Runner"]).shape == runner.shape
+    assert not torch.equal(first_layer(latest("x")["Runner"]), runner)
+
+    chosen = config(run_id="y", max_steps=4, algorithm=STILL | {"hidden_sizes": [4, 6]})
+    unity_rl.train(chosen, initialize_from="old")
+    assert latest("y")["Runner"].settings.hidden_sizes == (4, 6)
+    assert torch.equal(first_layer(latest("y")["Runner"]), runner)
