@@ -336,5 +336,10 @@ def test_a_resume_lists_each_change_on_a_short_line(caplog):
 def test_a_flag_that_reaches_every_behaviour_is_listed_once(caplog):
     caplog.set_level(logging.INFO, "unity_rl")
     file = {"behaviors": {"A": {"max_steps": 10}, "B": {"max_steps": 20}}}
-    log_changes(load_settings(file), load_settings(file, {"max_steps": 30}))
-    assert caplog.messages == ["Resuming with changes: max_steps from 10 to 30."]
+    for each in (file | {"default_settings": {"max_steps": 10}}, file):
+        log_changes(load_settings(each), load_settings(each, {"max_steps": 30}))
+    shared, listed_only = caplog.messages
+    assert shared == "Resuming with changes: max_steps from 10 to 30."
+    assert listed_only.endswith(
+        "A.max_steps from 10 to 30\n  per_behavior.B.max_steps from 20 to 30"
+    )
