@@ -337,7 +337,8 @@ class BehaviorSettings(Section):
     )
     initialize_from: Annotated[str, Field(min_length=1)] | None = setting(
         None,
-        "Start from the weights of another run, given by its name or its path, or of a checkpoint.",
+        "Start from the weights of another run, given by its name or its path, or of a checkpoint. "
+        "If the scene or the algorithm has changed, [all that still fits](changes.md) is kept.",
     )
     deterministic: bool = setting(
         False,
