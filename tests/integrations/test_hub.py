@@ -69,6 +69,7 @@ def holding(text, files):
     return [name for name, data in files.items() if text.encode() in name.encode() + data]
 
 
+@pytest.mark.slow
 def test_a_run_goes_up_without_what_is_private_and_comes_back_usable(hub, scene, cli, tmp_path):
     train(env_args=["--key", "hunter2"], results_dir=tmp_path / "results")
     (RUN / "A" / "replay").mkdir()
@@ -157,6 +158,8 @@ def test_a_pulled_run_of_mlagents_learn_is_scored_exported_and_trained_from(hub,
     unity_rl.pull(REPO)
     assert unity_rl.evaluate(PULLED, env="standin:nim", episodes=1)["complete"]
     assert unity_rl.export(PULLED, out="a.onnx")["models"].keys() == {"Nim"}
+    given = {"env": "standin:nim", "max_steps": 20, "run_id": "y", "initialize_from": PULLED}
+    assert unity_rl.train(peer.STORED / "nim.yaml", **given)["status"] == "finished"
 
 
 @pytest.mark.parametrize("source", [peer.STORED / "nim", RELEASED / "ppo_switch"])
@@ -171,6 +174,9 @@ def test_no_program_that_a_pulled_run_names_is_launched(hub, cli, source):
     )
     section |= {key: str(program), "timeout_wait": 1}
     files["configuration.yaml"] = yaml.safe_dump(config, sort_keys=False).encode()
+    flags = dict.fromkeys(["env", "env_settings.env_path"], str(program))
+    record = {"format_version": 2, "config": config, "flags": flags}
+    files["run_logs/given_config.json"] = json.dumps(record).encode()
     unity_rl.pull(REPO)
     resume = "--resume", "--run-id", "model"
     own_config = PULLED / "configuration.yaml"

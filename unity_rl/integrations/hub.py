@@ -5,6 +5,7 @@ import itertools
 import logging
 import os
 import re
+import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -139,7 +140,7 @@ def _connected(repo_id: str, must_log_in: bool) -> Iterator["HfApi"]:
     """Turns each failure into one of ours, which holds no token even in its traceback."""
     try:
         from huggingface_hub import HfApi, constants, get_token
-        from huggingface_hub.utils import validate_repo_id
+        from huggingface_hub.utils import disable_progress_bars, validate_repo_id
     except ImportError as error:
         raise InputError(
             "push and pull need huggingface_hub, which is not installed. Run: "
@@ -162,7 +163,9 @@ def _connected(repo_id: str, must_log_in: bool) -> Iterator["HfApi"]:
             raise InputError(f"You are not logged in to the Hugging Face Hub. {_LOG_IN}")
         if token and not re.fullmatch(r"[!-~]+", token):  # the library would log it as a bad header
             raise InputError(f"Your Hugging Face token has a space or an odd character. {_LOG_IN}")
-        yield HfApi(token=token or False, library_name="unity-rl", library_version=__version__)
+        is_terminal = sys.stderr and sys.stderr.isatty()
+        with contextlib.nullcontext() if is_terminal else disable_progress_bars():
+            yield HfApi(token=token or False, library_name="unity-rl", library_version=__version__)
     except UnityRLError:
         raise
     except Exception as error:

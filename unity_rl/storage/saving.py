@@ -122,7 +122,7 @@ class Saver:
         self._unwritten: tuple[Path, Parts, OSError] | None = None
         self._failing_since = self._checked_at = time.monotonic()
         self._thread = ThreadPoolExecutor(1, "unity-rl-saver")
-        self._jobs: list[Future[object]] = []
+        self._jobs: list[Future[None]] = []
         if replay and run.resumed:  # a killed run leaves rows from after its last checkpoint
             self._files.keep_only(range(self._next_row))
 
@@ -176,7 +176,7 @@ class Saver:
 
     def once_written(self, checkpoint: Path, job: Callable[[], None]) -> None:
         """Run the job on the thread, unless that checkpoint could not be written."""
-        self._submit(lambda: self.is_on_disk(checkpoint) and job())
+        self._submit(lambda: job() if self.is_on_disk(checkpoint) else None)
 
     def rescue(self) -> RunError:
         """Write the checkpoint that failed somewhere else, and return the error that says so."""
@@ -203,7 +203,7 @@ class Saver:
     def close(self) -> None:
         self._thread.shutdown()
 
-    def _submit(self, job: Callable[..., object], *arguments: Any) -> None:
+    def _submit(self, job: Callable[..., None], *arguments: Any) -> None:
         self._jobs.append(self._thread.submit(job, *arguments))
 
     def _save_new_rows(self) -> None:
