@@ -3,6 +3,7 @@
 
 import contextlib
 import copy
+import itertools
 import logging
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -32,7 +33,6 @@ class MLAgentsFilesCallback(Callback):
         self._context = context
         self._run = context.folder
         self._behaviors = set(resumed)
-        self._configuration = self._run.settings_files[CONFIGURATION]
         self._status = TrainingStatus(self._run, context.settings.results_dir, torch.__version__)
         self._policies: dict[str, Policy] = {}  # which only the savers' threads use
         self._has_warned = False
@@ -41,8 +41,9 @@ class MLAgentsFilesCallback(Callback):
         self._behaviors.add(trainer.name)
         section = behaviors_section(self._context.settings, self._behaviors)
         # The last line shows that the file is whole.
-        *lines, last = self._configuration.splitlines(keepends=True)
-        text = "".join([*lines, _COMMENT, to_yaml(section), last])
+        *lines, last = self._run.settings_files[CONFIGURATION].splitlines(keepends=True)
+        own = itertools.takewhile(lambda line: line != _COMMENT, lines)
+        text = "".join([*own, _COMMENT, to_yaml(section), last])
         with self._warning_of_failure(self._run.path / CONFIGURATION):
             self._run.change_settings_file(CONFIGURATION, text)
 
