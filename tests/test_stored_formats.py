@@ -194,7 +194,8 @@ def test_a_released_run_resumes_whole(name, greedy, started, caplog):
     assert not [line for line in warnings if not line.startswith("The run ended")]  # mid-lesson
     changes = [each.message for each in caplog.records if "with changes" in each.message]
     assert len(changes) == 1
-    assert re.fullmatch(rf"Resuming with changes: max_steps from \d+ to {steps + 60}\.", changes[0])
+    change = rf"(behaviors\.3DBall\.)?max_steps from \d+ to {steps + 60}"
+    assert re.fullmatch(rf"Resuming with changes: {change}\.", changes[0])
 
     for behavior, result in after["behaviors"].items():
         assert result["steps"] >= steps + 60

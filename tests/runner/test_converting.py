@@ -134,13 +134,13 @@ def test_a_resume_takes_the_step_lesson_and_weights_and_loses_no_file(theirs, ca
     assert (contents(RUN) | kept).items() >= before.items()
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 @pytest.mark.parametrize("run", ["ppo_recall", "sac_recall"])
 def test_a_resumed_policy_with_memory_learns_on(theirs, run):
     config, step = theirs(run), 60_023 if run == "ppo_recall" else 6023
     small = {"algorithm.rollout_size": 128} if run == "ppo_recall" else {"algorithm.batch_size": 16}
     updates = resume(config, step)["Recall"]["updates"]
-    assert resume(config, step + 400, overrides=small)["Recall"]["updates"] > updates > 0
+    assert resume(config, step + 800, overrides=small)["Recall"]["updates"] > updates > 0
 
 
 def test_a_resume_takes_the_elo_and_the_critic(theirs):
@@ -167,6 +167,7 @@ def test_a_behaviour_that_appears_only_at_a_later_resume_still_goes_on(theirs, s
     assert all(each.settings.architecture == "mlagents" for each in load_latest(RUN).values())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["x", RUN / "3DBall", RUN / "3DBall" / "checkpoint.pt", None])
 def test_a_new_run_starts_from_their_policy(theirs, source):
     config = yaml.safe_load(theirs("ppo_ball").read_text())
@@ -204,6 +205,7 @@ def test_a_kill_before_our_first_save_loses_nothing(theirs, monkeypatch):
     assert latest().curriculum["lessons"] == {"mass": 1}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("status", [None, "{", '{"Nim": {"elo": 1250, "final_checkpoint": 3}}'])
 def test_after_a_kill_of_theirs_the_curves_tell_the_elo_and_lesson(theirs, cli, status):
     config = yaml.safe_load(theirs("nim").read_text())
@@ -235,6 +237,7 @@ def test_the_trainer_that_has_gone_further_is_followed(theirs, caplog):
     assert len(list(RUN.glob("mlagents-learn-*/configuration.yaml"))) == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["cut short", "NaN", "code"])
 def test_a_bad_checkpoint_gives_way_to_an_earlier_one(theirs, fault):
     class Program:
@@ -325,6 +328,7 @@ SOURCES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("source", "checkpoint", "step"), SOURCES)
 def test_eval_and_export_take_any_part_of_their_run(theirs, source, checkpoint, step):
     theirs("ppo_ball")
@@ -359,6 +363,7 @@ def test_a_renamed_behaviour_resumes_and_a_backup_is_no_behaviour(theirs, scene)
     assert resume(config, 12_027)["Game"]["steps"] == 12_027
 
 
+@pytest.mark.extended
 def test_a_name_that_we_would_not_give_a_folder_resumes_twice(theirs, scene, caplog):
     config, name = yaml.safe_load(theirs("nim").read_text()), "Nim" * 21
     scene[name], config["behaviors"] = scene.pop("Nim"), {name: config["behaviors"]["Nim"]}

@@ -28,6 +28,7 @@ _STRUCTURE = (
     "activation",
     "visual_encoder",
     "layer_norm",
+    "actor_layer_norm",
     "normalize_observations",
     "value_network",
     "twin_critics",
@@ -74,7 +75,7 @@ class ResumedCheckpoints:
             return None
         if saved := self._of_mlagents.get(name):
             checkpoint = dataclasses.replace(checkpoint, spec=converting.spec_of(saved, spec))
-        return checkpoint, matched_spec(name, spec, checkpoint, self._paths[name], self._settings)
+        return checkpoint, _matched_spec(name, spec, checkpoint, self._paths[name], self._settings)
 
     def whole(self, name: str, algorithm: Algorithm) -> Checkpoint | None:
         """One of mlagents-learn's gets its weights by way of the behaviour's new algorithm."""
@@ -160,7 +161,7 @@ def _outline(saved: mlagents.MLAgentsCheckpoint, context: RunContext) -> Checkpo
     )
 
 
-def matched_spec(
+def _matched_spec(
     name: str, spec: Spec, checkpoint: Checkpoint, path: Path, settings: RunSettings
 ) -> Spec:
     order = spec.sensor_order(checkpoint.spec, settings.renamed_sensors)
