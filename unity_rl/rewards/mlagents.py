@@ -82,10 +82,9 @@ class Curiosity(MLAgentsSignal):
         self.body = Body(spec, self._body_settings)  # its normaliser never counts a step
         size = self.body.size
         self.inverse_model = DenseLayers(2 * size, [_MODEL_WIDTH])
+        counts = zip(("continuous", "discrete"), self._action_sizes, strict=True)
         self.guesses = nn.ModuleDict(
-            (kind, make_value_head(_MODEL_WIDTH, count))
-            for kind, count in zip(("continuous", "discrete"), self._action_sizes, strict=True)
-            if count
+            {kind: make_value_head(_MODEL_WIDTH, count) for kind, count in counts if count}
         )
         self.forward_model = DenseLayers(size + sum(self._action_sizes), [_MODEL_WIDTH])
         self.prediction = make_value_head(_MODEL_WIDTH, size)
