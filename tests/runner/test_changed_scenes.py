@@ -21,7 +21,7 @@ def latest(run):
 
 
 def first_layer(checkpoint):
-    return checkpoint.algorithm["policy"]["actor.layers.0.weight"]
+    return checkpoint.algorithm["policy"]["actor.layers.0.bias"]
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""The first steps of a trained policy under a new critic, in which the policy does not change."""
+"""The first steps of a trained policy under a new critic, which must not undo that policy."""
 
 from collections.abc import Sequence
 
@@ -9,43 +9,48 @@ from unity_rl.algorithms.base import Algorithm
 from unity_rl.algorithms.dqn import DQN
 from unity_rl.algorithms.sac import SAC
 
+_EASING = 4  # times as long as the warm-up
+_FIRST_SHARE = 0.003
+
 
 class CriticWarmup:
-    """Each update runs as usual, and the policy's weights are then put back.
+    """Each update runs as usual, and what it did to the policy is then taken back.
 
+    A critic that has seen only one policy's actions is wrong about others. An actor that climbs its
+    values is therefore eased in: it keeps a share of each update, which rises geometrically to 1.
     DQN's policy is its critic, so what that learns is kept aside, and plays once warm-up is over.
     """
 
-    def __init__(self, algorithm: Algorithm, steps: int) -> None:
-        self.is_due = True
+    def __init__(self, algorithm: Algorithm) -> None:
         self._algorithm = algorithm
-        self._steps = steps
-        self._parameters = list(algorithm.policy.parameters())
-        if isinstance(algorithm, SAC):  # or it would chase an entropy that cannot move
+        self._steps = getattr(algorithm.settings, "critic_warmup_steps", 0)
+        self._is_eased = not (algorithm.on_policy or isinstance(algorithm, DQN))
+        self._end = self._steps * (1 + _EASING * self._is_eased)
+        self.is_due = algorithm.transitions < self._end
+        self._parameters = list(algorithm.policy.parameters()) if self.is_due else []
+        if self.is_due and isinstance(algorithm, SAC):  # or it would chase a fixed entropy
             self._parameters += algorithm.log_temperatures.parameters()
         self._playing = self._copies()
         self._learning = self._copies() if isinstance(algorithm, DQN) else None
 
-    @classmethod
-    def of(cls, algorithm: Algorithm) -> "CriticWarmup | None":
-        steps = getattr(algorithm.settings, "critic_warmup_steps", 0)
-        return cls(algorithm, steps) if algorithm.transitions < steps else None
-
     def update(self) -> None:
         algorithm, updates = self._algorithm, self._algorithm.updates
-        self.is_due = algorithm.transitions < self._steps
+        self.is_due = algorithm.transitions < self._end
         if self._learning:
-            self._load(self._learning)
+            self._move_to(self._learning)
         algorithm.update()
         if self._learning:
             self._learning = self._copies()
         if self.is_due and (self._learning or algorithm.updates > updates):
-            self._load(self._playing)
+            left = (self._end - algorithm.transitions) / (_EASING * self._steps)
+            share = _FIRST_SHARE**left if algorithm.transitions > self._steps else 0.0
+            self._move_to(self._playing, 1 - share)
+            self._playing = self._copies()
 
     def _copies(self) -> list[Tensor]:
         return [each.detach().clone() for each in self._parameters]
 
     @torch.no_grad()
-    def _load(self, values: Sequence[Tensor]) -> None:
+    def _move_to(self, values: Sequence[Tensor], share: float = 1.0) -> None:
         for parameter, value in zip(self._parameters, values, strict=True):
-            parameter.copy_(value)
+            parameter.lerp_(value, share)

@@ -39,8 +39,6 @@ class MLAgentsFilesCallback(Callback):
 
     def on_behavior_start(self, trainer: BehaviorTrainer) -> None:
         self._behaviors.add(trainer.name)
-        if _COMMENT not in (current := self._run.settings_files[CONFIGURATION]):
-            self._configuration = current  # the settings may have followed its starting weights
         section = behaviors_section(self._context.settings, self._behaviors)
         # The last line shows that the file is whole.
         *lines, last = self._run.settings_files[CONFIGURATION].splitlines(keepends=True)

@@ -114,7 +114,7 @@ class BehaviorTrainer:
         # The saver must take what this adds to replay as new, and self-play must start from it.
         if not self.is_frozen:
             algorithm.learn_from_recordings()
-        self.critic_warmup = CriticWarmup.of(algorithm)
+        self.critic_warmup = CriticWarmup(algorithm)
         self.opponents: OpponentPool | None = None
         if self.settings.self_play:
             seed = [algorithm.context.noise_seed, self.steps]
@@ -374,7 +374,7 @@ class BehaviorTrainer:
 
     def _update(self, transitions: Transitions) -> None:
         self.algorithm.observe(transitions)
-        if self.critic_warmup and self.critic_warmup.is_due:
+        if self.critic_warmup.is_due:
             self.critic_warmup.update()
         else:
             self.algorithm.update()

@@ -128,7 +128,7 @@ class WarmStarts:
                     *(name, appeared, name),
                 )
                 continue
-            trainer.critic_warmup = None
+            trainer.critic_warmup.is_due = False
             trainer.algorithm.load_weights(untrained)
             trainer.algorithm.release_experience()
             for optimizer in trainer.algorithm.optimizers.values():
