@@ -51,7 +51,7 @@ ROWS = [
     Row("Self-play, or one policy for both", *NIM, {"self_play": None}, PERFECT),
     maze("Curiosity", "ppo", 200_000, 0.95, curiosity={}),
     maze("RND", "ppo", 100_000, 0.95, rnd={}),
-    maze("GAIL", "ppo", 100_000, 0.9, gail={"path": RECORDING, "use_actions": True, "gamma": 0.9}),
+    maze("GAIL", "ppo", 100_000, 0.9, gail={"path": RECORDING, "use_actions": True}),
     maze("Cloning", "ppo", 5000, 0.95, cloning={"path": RECORDING}),
     maze("Recording in replay", "sac", 10_000, 0.95, replay_recording={"path": RECORDING}),
 ]

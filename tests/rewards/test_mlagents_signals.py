@@ -83,6 +83,12 @@ def test_each_signal_that_a_file_lists_is_a_stream(signals, streams):
     assert list(reward_streams(algorithm_of({"reward_signals": signals}))) == streams
 
 
+def test_in_our_format_a_signals_discount_follows_the_algorithms():
+    settings = PPOSettings(gamma=0.9, rnd={}, curiosity={"gamma": 0.5})
+    gammas = {stream.name: stream.gamma for stream in reward_streams(settings)}
+    assert gammas == {"extrinsic": 0.9, "rnd": 0.9, "curiosity": 0.5}
+
+
 def test_a_shared_signal_is_in_the_scenes_stream():
     settings = PPOSettings(reward_scale=0, rnd={"gamma": "shared"}, curiosity={})
     weights = {stream.name: stream.weight for stream in reward_streams(settings)}

@@ -27,7 +27,11 @@ def reward_streams(settings: LearningSettings) -> tuple[RewardStream, ...]:
 
     If nothing is in it while there are others, its weight is 0.
     """
-    own = {name: each.gamma for name, each in settings.signals.items() if each.gamma != "shared"}
+    own = {
+        name: settings.gamma if each.gamma is None else each.gamma
+        for name, each in settings.signals.items()
+        if each.gamma != "shared"
+    }
     has_scene = bool(settings.reward_scale or not own or len(own) < len(settings.signals))
     weight = 1 / (len(own) + has_scene)
     return (

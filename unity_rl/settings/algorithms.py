@@ -280,11 +280,12 @@ class SignalSettings(Section):
         "but keep it too small to drown those rewards.",
         usual="0.001 to 0.1",
     )
-    gamma: Fraction | Literal["shared"] = setting(
-        0.99,
+    gamma: Fraction | Literal["shared"] | None = setting(
+        None,
         "The discount of the signal's rewards, which the critic estimates apart from the scene's. "
         "With `shared`, they are added to the scene's rewards, and have the algorithm's `gamma`.",
         usual="0.8 to 0.995",
+        unset="The algorithm's `gamma`",
     )
     hidden_sizes: Annotated[Layers, Field(min_length=1)] = setting(
         (64, 64),
