@@ -1,17 +1,19 @@
 """Runs that start from the weights of another scene or another algorithm."""
 
+import dataclasses
 import logging
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from scripted_pool import STILL, Behavior, config
+from scripted_pool import STILL, Behavior, ScriptedPool, config
 from support import TINY
 
 import unity_rl
 from unity_rl.errors import InputError
 from unity_rl.runner.selection import load_latest, load_policy
+from unity_rl.types import Sensor, Spec
 
 pytestmark = pytest.mark.slow
 
@@ -44,6 +46,28 @@ def test_a_new_behaviour_starts_afresh_though_it_comes_first(arrives, runner, sc
     assert "'Hunter' starts afresh" in caplog.text
 
 
+def test_a_new_behaviour_may_have_other_observations(scene, monkeypatch, caplog):
+    sizes, recv = {"Runner": 4, "Hunter": 7}, ScriptedPool.recv
+
+    def with_sizes(self):
+        batches = recv(self)
+        for name, steps in batches.items():
+            sensor = Sensor(f"VectorSensor_size{sizes[name]}", (sizes[name],))
+            self.specs[name] = Spec((sensor,), 0, (2,))
+            seen = np.ones((len(steps), sensor.size), np.float32)
+            batches[name] = dataclasses.replace(steps, observations=(seen,))
+        return batches
+
+    monkeypatch.setattr(ScriptedPool, "recv", with_sizes)
+    caplog.set_level(logging.INFO)
+    scene["Runner"] = scene.pop("A")
+    unity_rl.train(config(run_id="old", max_steps=4, seed=5))
+    scene["Hunter"] = Behavior()
+    unity_rl.train(config(max_steps=4), initialize_from="old")
+    assert torch.equal(*(first_layer(latest(run)["Runner"]) for run in ("old", "x")))
+    assert "Everything is kept" in caplog.text and "'Hunter' starts afresh" in caplog.text
+
+
 def test_a_renamed_behaviour_keeps_its_weights_and_a_source_of_no_use_is_refused(runner, scene):
     scene.update(Sprinter=Behavior(), Jogger=Behavior())
     unity_rl.train(config(max_steps=4), initialize_from="old")
@@ -72,11 +96,29 @@ def test_more_observations_change_no_action(train_fake, caplog):
         train_fake("--observations 6", resume=True)
 
 
+def test_a_second_buffer_sensor_changes_no_action(scene, monkeypatch):
+    lists = tuple(Sensor(name, (3, 2), role="entities") for name in ("Coins", "Enemies"))
+    random, steps = np.random.default_rng(0), ScriptedPool.steps
+
+    def with_lists(self, name, behavior):
+        entries = steps(self, name, behavior)
+        seen = random.normal(size=(len(self.specs[name].sensors), len(entries), 3, 2))
+        return dataclasses.replace(entries, observations=tuple(seen.astype(np.float32)))
+
+    monkeypatch.setattr(ScriptedPool, "steps", with_lists)
+    for run, sensors, source in ("old", lists[1:], None), ("x", lists, "old"):
+        monkeypatch.setattr("scripted_pool.SPEC", Spec(sensors, 0, (2,)))
+        assert unity_rl.train(config(run_id=run, max_steps=24), initialize_from=source)["models"]
+    old, new = (load_policy(latest(run)["A"]) for run in ("old", "x"))
+    seen = list(torch.randn(2, 5, 3, 2))
+    torch.testing.assert_close(new(new.encode(seen)[0]).scores, old(old.encode(seen[1:])[0]).scores)
+
+
 def test_a_preset_follows_the_weights_and_the_policy_waits_for_its_critic(runner, scene):
     scene.update(Runner=Behavior(), Hunter=Behavior())
     flags = {key: value for key, value in TINY.items() if "hidden" not in key}
+    flags["per_behavior.Runner.algorithm.critic_warmup_steps"] = 100
     arguments = {"env": "standin:nim", "run_id": "x", "overrides": flags, "seed": 0}
-    arguments["overrides"] = flags | {"per_behavior.Runner.algorithm.critic_warmup_steps": 100}
     unity_rl.train("sac", initialize_from="old", max_steps=80, **arguments)
     found = latest("x")
     assert found["Runner"].algorithm["updates"] and torch.equal(

@@ -85,6 +85,7 @@ def test_the_run_waits_for_a_behaviour_that_learns(hunt, monkeypatch):
     "section",
     [
         {"max_steps": "0"},
+        {"frozen": "true"},
         {"hyperparameters": {"learning_rate": "0.0"}},
         {"hyperparameters": {"num_epoch": 0}},
     ],

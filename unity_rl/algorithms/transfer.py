@@ -128,7 +128,8 @@ class _Copier:
         weight.copy_(values)
         if isinstance(bias, Tensor):
             self._copy_tensor(bias, state[f"{prefix}bias"], {rows: outputs})
-            for tensor in (weight, bias) if outputs else ():
+        if isinstance(bias, Tensor) and outputs:
+            for tensor in weight, bias:
                 _average_new_choices(
                     tensor.movedim(rows, 0), outputs(self._old), outputs(self._new)
                 )
@@ -207,8 +208,8 @@ def _convert_head(source: Source, trained: Policy, algorithm: Algorithm) -> None
             learned = usual.log_deviations.expand_as(usual.means).mean(dim=0)[:count]
             logs[: len(learned)] = learned + math.log(gain)
         logs = logs.clamp(*map(math.log, _DEVIATIONS)) + math.log(policy.action_scale)
-        is_constant = policy.log_deviations is not None
-        (policy.log_deviations if is_constant else head.bias[count : 2 * count]).copy_(logs)
+        constant = policy.log_deviations
+        (head.bias[count : 2 * count] if constant is None else constant).copy_(logs)
 
     is_dqn, sizes = algorithm.settings.name == "dqn", list(spec.discrete_branches)
     if sizes and is_dqn != (source.settings.name == "dqn"):

@@ -13,7 +13,7 @@ from torch import nn
 from unity_rl.errors import InputError
 from unity_rl.models import mlagents
 from unity_rl.models.critics import Critics, MLAgentsCritics, SignalHeads
-from unity_rl.models.encoders import Encoder
+from unity_rl.models.encoders import Encoder, ImageEncoder
 from unity_rl.models.layers import MLP
 from unity_rl.models.policy import Policy
 from unity_rl.models.value_networks import Critic, GroupCritic, MLAgentsGroupCritic
@@ -112,6 +112,7 @@ class Names:
         parts = {index: self.values(keys[index]) for index in encoder.vectors}
         self.vectors = _joined(parts.values())
         for index, layers in zip(encoder.images, encoder.image_encoders, strict=True):
+            assert isinstance(layers, ImageEncoder)
             # Another size of picture, or other layers, give features that mean something else.
             shapes = [str(each.shape) for each in layers.parameters()][1:]
             parts[index] = _numbered(

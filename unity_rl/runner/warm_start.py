@@ -241,7 +241,8 @@ def _is_unchanged(start: WarmStart, settings: LearningSettings) -> bool:
 def _describe(start: WarmStart, settings: LearningSettings, kept: Kept) -> str:
     """What was kept, what starts afresh, and what was dropped."""
     old, new, matches = start.source.spec, start.spec, start.source.matches
-    same, afresh, dropped = [], [], []
+    parts: dict[str, list[str]] = {"Kept": [], "Afresh": [], "Dropped": []}
+    same, afresh, dropped = parts.values()
     for what, count, total in (
         ("policy", kept.policy, kept.policy_total),
         ("critic", kept.critic, kept.critic_total),
@@ -270,7 +271,6 @@ def _describe(start: WarmStart, settings: LearningSettings, kept: Kept) -> str:
     note(new.continuous_actions - old.continuous_actions, "continuous action")
     note(sum(new.discrete_branches) - sum(old.discrete_branches), "discrete choice")
     note(bool(settings.memory_settings) - bool(start.source.settings.memory_settings), "memory")
-    parts = {"Kept": same, "Afresh": afresh, "Dropped": dropped}
     return " ".join(f"{title}: {', '.join(items)}." for title, items in parts.items() if items)
 
 
