@@ -16,6 +16,7 @@ from nodes import ADDRESS, HEAD, SECOND, Node, can_isolate, link, make_head
 from support import UNITY_RL, logged_scalars, read_summary, wait_until
 
 import unity_rl
+from unity_rl.runner.selection import load_latest
 
 pytestmark = [
     pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="needs Ray"),
@@ -86,6 +87,27 @@ def test_it_learns_as_well_as_without_ray(algorithm, steps, head, build):
     largest = max(logged_scalars(RUN / "Fake")["Ray/Largest Staleness"].values())
     assert largest == 0 if algorithm["name"] == "ppo" else 0 < largest <= 60 + 4 * 20
     assert not head.processes("fake_player")
+
+
+@pytest.mark.extended
+def test_a_changed_scene_with_a_frozen_behaviour(head, build):
+    old = {"algorithm": SMALL | {"name": "ppo"}, "run_id": "old", "max_steps": 20}
+    unity_rl.train(old, env=build, env_args=["--observations", "4"])
+    config = {
+        "initialize_from": "old",
+        "max_steps": 600,
+        "per_behavior": {"Fake": {"max_steps": 0}},
+    }
+    config["algorithm"] = {"name": "sac", "batch_size": 16, "warmup": {"steps": 100}}
+    head.run(*command(ADDRESS, build, "--observations 6 --late-behavior 3", **config))
+    behaviors = read_summary(RUN)["behaviors"]
+    assert behaviors["Late"]["updates"] and not behaviors["Fake"]["updates"]
+    before, after = (
+        checkpoint.algorithm["policy"]["actor.layers.0.weight"]
+        for run in (RUN.with_name("old"), RUN)
+        for checkpoint in load_latest(run, [run / "Fake"]).values()
+    )
+    assert after[:, :4].equal(before) and not after[:, 4:].any()
 
 
 def test_everything_that_a_local_run_has(head, build):
