@@ -14,9 +14,18 @@ import unity_rl
 from unity_rl import InputError
 from unity_rl.errors import DivergedError, worded_by
 from unity_rl.settings.explaining import setting_paths
-from unity_rl.settings.loading import dotted, load_settings, parse_assignment
+from unity_rl.settings.loading import (
+    dotted,
+    load_settings,
+    parse_assignment,
+    read_config,
+    read_stored_config,
+    to_yaml,
+)
 from unity_rl.settings.mlagents import schema
+from unity_rl.settings.mlagents.lasting import resumed_with_edits
 from unity_rl.settings.mlagents.names import OF_A_BEHAVIOR, OF_THE_RUN, Wording
+from unity_rl.settings.resuming import parse_record
 from unity_rl.settings.yaml_text import assign
 
 REAL_FILES = sorted(str(path.relative_to(SHARED)) for path in SHARED.glob("unity/configs_*/*"))
@@ -386,6 +395,15 @@ def test_a_runs_folder_cannot_choose_the_game_through_an_earlier_override(scene)
     unity_rl.train(file, overrides={"env_settings.env_args": ["--asymmetric"]}, run_id="x")
     unity_rl.train(file, run_id="x", resume=True, max_steps=30)
     assert load_settings("results/x/configuration.yaml").env_args == ()
+
+
+def test_a_whole_section_among_a_runs_flags_cannot_choose_the_game_either():
+    file = {"behaviors": {"A": SMALL}, "env_settings": {"env_path": "standin:nim"}}
+    flags = {"env_settings": {"env_path": "Other", "env_args": ["-x"]}}
+    record = parse_record(json.dumps({"format_version": 2, "config": file, "flags": flags}), "")
+    stored = read_stored_config(Path("configuration.yaml"), to_yaml(load_settings(file).to_dict()))
+    settings, _ = resumed_with_edits(stored, record, read_config(file), {})
+    assert (settings.env, settings.env_args) == ("standin:nim", ())
 
 
 LESSONS = {

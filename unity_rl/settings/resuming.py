@@ -61,7 +61,8 @@ def parse_record(text: str | bytes, source: str) -> Record | None:
         record = json.loads(text)
         if record["format_version"] > FORMAT_VERSION:
             raise newer_format(source, record["format_version"], FORMAT_VERSION)
-        config, flags = dict(record["config"]), dict(record.get("flags", {}))
+        # Flags are judged by their keys, so a whole section must not hide any.
+        config, flags = dict(record["config"]), dotted(dict(record.get("flags", {})).items())
         return reveal({"format_version": FORMAT_VERSION, "config": config, "flags": flags})
     return None
 
