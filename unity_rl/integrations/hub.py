@@ -144,7 +144,7 @@ def _connected(repo_id: str, must_log_in: bool) -> Iterator["HfApi"]:
     except ImportError as error:
         raise InputError(
             "push and pull need huggingface_hub, which is not installed. Run: "
-            "pip install 'unity-rl[hub]'"
+            "pip install 'huggingface_hub>=2.8,<3'"
         ) from error
     try:
         validate_repo_id(repo_id)
