@@ -17,6 +17,7 @@ from support import logged_scalars
 import unity_rl
 from unity_rl import InputError, RunError
 from unity_rl.integrations.card import model_card
+from unity_rl.settings.loading import read_config
 from unity_rl.storage.events import EventLog
 from unity_rl.storage.folder import RunFolder
 
@@ -187,15 +188,28 @@ def test_no_program_that_a_pulled_run_names_is_launched(hub, cli, source):
     assert not Path("launched").exists()
 
 
-def test_no_module_that_a_pulled_run_names_is_imported(hub, cli):
+@pytest.mark.parametrize("key", [b"env", b"'env '"])
+def test_no_module_that_a_pulled_run_names_is_imported(hub, cli, key):
     Path("surprise.py").write_text("open('imported', 'w')")
     files = hub.repositories[REPO] = files_in(RELEASED / "ddpg")
-    files["configuration.yaml"] = files["configuration.yaml"].replace(b"gym:", b"gym:surprise:")
+    files["configuration.yaml"] = files["configuration.yaml"].replace(
+        b"env: gym:", key + b": gym:surprise:"
+    )
     unity_rl.pull(REPO)
-    for command in ("eval", PULLED), ("train", "--resume", "--run-id", "model"):
+    repeat = "train", PULLED / "configuration.yaml"
+    for command in ("eval", PULLED), ("train", "--resume", "--run-id", "model"), repeat:
         assert "asks to import the module 'surprise'" in cli(*command)[2]
     assert cli("export", PULLED)[0] == 0
     assert not Path("imported").exists()
+
+
+def test_a_pulled_configuration_cannot_overwrite_a_run(hub):
+    files = hub.repositories[REPO] = files_in(peer.STORED / "nim")
+    config = yaml.safe_load(files["configuration.yaml"])
+    config["checkpoint_settings"]["force"] = True
+    files["configuration.yaml"] = yaml.safe_dump(config).encode()
+    unity_rl.pull(REPO)
+    assert not read_config(PULLED / "configuration.yaml").switches.force
 
 
 def test_pull_takes_only_data_and_only_into_its_folder(hub, tmp_path):
@@ -272,7 +286,7 @@ def test_failures_of_the_hub_the_network_and_the_install_are_explained(hub, cli,
         with pytest.raises(RunError, match="Cannot reach the Hub"):
             unity_rl.pull(REPO)
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
-    with pytest.raises(InputError, match=r"pip install 'unity-rl\[hub\]'"):
+    with pytest.raises(InputError, match="pip install 'huggingface_hub"):
         unity_rl.pull(REPO)
 
 

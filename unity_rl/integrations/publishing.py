@@ -18,8 +18,8 @@ from unity_rl.errors import InputError
 from unity_rl.files import decode
 from unity_rl.settings.loading import load_settings, to_yaml
 from unity_rl.settings.mlagents.describing import behaviors_section
-from unity_rl.settings.private import conceal
-from unity_rl.settings.yaml_text import read_yaml
+from unity_rl.settings.private import conceal, without_module
+from unity_rl.settings.yaml_text import parse_yaml, read_yaml, section_at
 from unity_rl.storage.events import copy_curves
 from unity_rl.storage.folder import (
     CHECKPOINT_NAME,
@@ -80,15 +80,25 @@ def publish(run: Path, copy: Path, configuration: str) -> dict[str, str]:
 
 
 def withhold_launch(configuration: Path) -> None:
-    """Take out of a stranger's configuration the program, arguments and paths that it names."""
+    """Take out of a stranger's configuration the program, module, arguments and paths it names."""
     try:
         read_yaml(configuration)
-        text = _public_yaml(decode(configuration.read_bytes()))
+        config = _harmless(yaml.safe_load(_public_yaml(decode(configuration.read_bytes()))))
+        # Our own reader is more lenient, as with spaces around a key, so it may see more.
+        as_read = parse_yaml(to_yaml(config), configuration.name).data
+        if _harmless(as_read) != as_read:
+            config = _harmless(as_read)
     except InputError:
         logger.warning("%s is left out, since it cannot be read as a config.", configuration.name)
         configuration.unlink()
     else:
-        configuration.write_text(text, "utf-8")
+        configuration.write_text(to_yaml(config), "utf-8")
+
+
+def _harmless(config: dict[str, Any]) -> dict[str, Any]:
+    config = without_module(_public(config, config.get("env")))
+    section_at(config, ["checkpoint_settings"]).pop("force", None)  # it could overwrite a run
+    return config
 
 
 def _is_inside(path: Path, run: Path) -> bool:

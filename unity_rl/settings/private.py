@@ -98,6 +98,16 @@ def without_network_paths(config: Any) -> Any:
     return _map_values(config, reference)
 
 
+def without_module(config: Any) -> Any:
+    """So that even a command which names this config does not import its ``gym:MODULE:ID``."""
+
+    def reference(path: KeyPath, value: Any) -> Any:
+        imports = _kind_of(path) == "env" and _module_of(value)
+        return f"private:{'0' * 16}:{value}" if imports else value
+
+    return _map_values(config, reference)
+
+
 def is_concealed(value: Any) -> bool:
     return _digest_in(value) is not None
 
@@ -179,6 +189,8 @@ def _known_launch(stored: Mapping[str, Any]) -> dict[str, Any]:
 
 def _ask_for_env(stored: Mapping[str, Any]) -> InputError:
     env, words = str(stored["env"]), stored.get("env_args")
+    if is_concealed(env) and _module_of(named := env.split(":", 2)[-1]):
+        env = named
     if is_concealed(env):
         return InputError(
             f"This run was trained on the build {_name_in(env)}, but a run does not record that "
