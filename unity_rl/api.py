@@ -23,7 +23,7 @@ from unity_rl.settings.loading import (
     warn_of_unused,
 )
 from unity_rl.settings.mlagents.curricula import parameter_files
-from unity_rl.settings.mlagents.describing import as_mlagents_file
+from unity_rl.settings.mlagents.describing import as_mlagents_file, warn_of_edited_description
 from unity_rl.settings.mlagents.lasting import locating_overrides, wording_of_run
 from unity_rl.settings.mlagents.reading import Switches
 from unity_rl.settings.private import remember_launch, without_references
@@ -101,6 +101,7 @@ def train(
         if checkpoints_with_lost_config(run):
             config, changes = NO_CONFIG, {"results_dir": run.parent, "run_id": run.name} | changes
     given = read_config(config)
+    warn_of_edited_description(given)
     in_file = given.switches or Switches()
     resume = resume or (in_file.resume and not force and not changes.get("initialize_from"))
     force, inference = force or (in_file.force and not resume), inference or in_file.inference
@@ -253,6 +254,7 @@ def check(
     With ``translated=False``, those of a file of mlagents-learn's come in that tool's names.
     """
     given = read_config(config)
+    warn_of_edited_description(given)
     changes = {**(overrides or {}), **parameter_files(curriculum, sampler)}
     settings = load_settings(given, changes)
     for name, is_on in (given.switches or Switches())._asdict().items():

@@ -1,6 +1,7 @@
 """The files that a run holds for ML-Agents' tools."""
 
 import json
+import re
 import shutil
 import threading
 from pathlib import Path
@@ -141,3 +142,17 @@ def test_their_own_code_reads_our_status_and_makes_a_card_of_our_folder():
     assert all(Path(each).is_file() for each in read["files"])
     assert "**ppo**" in (RUN / "README.md").read_text()
     assert read["metadata"] == card_metadata(["Nim"])
+
+
+def test_an_edit_of_the_behaviors_section_gets_one_warning(scene, cli):
+    train(max_steps=40)
+    path = RUN / "configuration.yaml"
+    assert "only describes" not in cli("check", path)[2]
+    for command in (
+        ("check", path),
+        ("train", path, "--resume"),
+        ("train", "--run-id=x", "--resume"),
+    ):
+        path.write_text(re.sub(r" beta: .*", " beta: 0.123", path.read_text()))
+        (warning,) = re.findall(".*only describes.*", cli(*command)[2])
+        assert re.search(r"A.hyperparameters.beta: 0.123.*algorithm.entropy_weight", warning)

@@ -78,6 +78,7 @@ class LoadedConfig:
     mlagents_file: MLAgentsFile | None = None  # if it was written for mlagents-learn
     is_preset: bool = False  # given by its name
     as_stored: Mapping[str, Any] = field(default_factory=dict)  # with its private references
+    description: Any = None  # the ``behaviors`` of a run's configuration, which are no settings
 
     @property
     def switches(self) -> Switches | None:
@@ -278,9 +279,8 @@ def _loaded(source: str, document: Document, path: Path | None) -> LoadedConfig:
             f"{source} holds no settings. Write them as 'key: value' lines; "
             "'unity-rl check sac' prints a complete example."
         )
-    as_stored = document.data
-    if is_written_by_us(as_stored):
-        as_stored = {key: each for key, each in as_stored.items() if key != "behaviors"}
+    as_stored = dict(document.data)
+    description = as_stored.pop("behaviors", None) if is_written_by_us(as_stored) else None
     document = replace(document, data=reveal(as_stored))
     if is_mlagents_file(document.data):
         return LoadedConfig(source, document, path, read_mlagents_file(document, source))
@@ -288,7 +288,7 @@ def _loaded(source: str, document: Document, path: Path | None) -> LoadedConfig:
     # Checked ahead of the keys, because a newer format is likely to have unknown ones.
     if (version := stated_version(document.data) or 0) > FORMAT_VERSION:
         raise newer_format(source, version)
-    return LoadedConfig(source, document, path, as_stored=as_stored)
+    return LoadedConfig(source, document, path, as_stored=as_stored, description=description)
 
 
 def _validate(model: type[Settings], data: dict[str, Any], origin: Origin) -> Settings:

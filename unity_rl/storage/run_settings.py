@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from unity_rl.errors import InputError
 from unity_rl.files import absolute_path
 from unity_rl.settings.loading import LoadedConfig, load_settings, read_stored_config, to_yaml
+from unity_rl.settings.mlagents.describing import warn_of_edited_description
 from unity_rl.settings.mlagents.lasting import resumed_with_edits
 from unity_rl.settings.mlagents.reading import read_mlagents_file
 from unity_rl.settings.private import LAUNCH_KEYS, conceal, remember_launch, without_network_paths
@@ -94,6 +95,8 @@ def settings_to_resume(
         return load_settings(given, launch).to_dict()
 
     stored = read_run_config(run, defaults)
+    if stored.description != given.description:
+        warn_of_edited_description(stored)
     # With an empty config on record, all of the one that is given now counts as an edit.
     record = NO_RECORD | {"config": {}} if is_taken_over else read_record(run)
     settings, record = resumed_with_edits(stored, record, given, overrides)

@@ -1,9 +1,11 @@
 """Our settings as a file of ``mlagents-learn``, which gives the same settings when it is read."""
 
+import logging
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from unity_rl.settings.loading import load_settings, read_quietly
+from unity_rl.errors import InputError
+from unity_rl.settings.loading import LoadedConfig, dotted, load_settings, read_quietly, to_yaml
 from unity_rl.settings.mlagents import schema
 from unity_rl.settings.mlagents.names import (
     FOLLOWERS,
@@ -13,12 +15,14 @@ from unity_rl.settings.mlagents.names import (
     VISUAL_ENCODERS,
 )
 from unity_rl.settings.run import BehaviorSettings, RunSettings
-from unity_rl.settings.yaml_text import KeyPath, assign, section_at
+from unity_rl.settings.yaml_text import KeyPath, assign, parse_yaml, section_at
 
 PARTS = ("memory", "curiosity", "rnd", "gail", "behavioral_cloning", "self_play")
 _ENCODERS = {ours: theirs for theirs, ours in VISUAL_ENCODERS.items()}
 _NOT_FOR_TOOLS = ("_path", "save_replay_buffer")  # paths are private, and only its SAC has that key
 _NO_LIMIT = ("seed", "max_lifetime_restarts", "restarts_rate_limit_n")  # which they write as -1
+
+logger = logging.getLogger(__name__)
 
 
 def as_mlagents_file(settings: RunSettings) -> dict[str, Any]:
@@ -51,6 +55,26 @@ def behaviors_section(settings: RunSettings, names: Iterable[str]) -> dict[str, 
     keys = {key: ours for key, ours in OF_A_BEHAVIOR.items() if not key.endswith(_NOT_FOR_TOOLS)}
     own = {name: settings.for_behavior(name).model_dump(mode="json") for name in sorted(names)}
     return {"behaviors": {name: _renamed(each, keys) for name, each in own.items()}}
+
+
+def warn_of_edited_description(config: LoadedConfig) -> None:
+    """Users of mlagents-learn expect a run's ``behaviors`` to be its settings."""
+    if not (config.path and isinstance(config.description, dict)):
+        return
+    try:
+        true = behaviors_section(load_settings(config), map(str, config.description))
+    except InputError:  # which is reported when the config is used
+        return
+    used = dotted(parse_yaml(to_yaml(true), config.source).data.items())  # as it would be read
+    for key, value in dotted([("behaviors", config.description)]).items():
+        if value != used.get(key):
+            inner = next((each for each in OF_A_BEHAVIOR if key.endswith(f".{each}")), "")
+            logger.warning(
+                "%s: '%s: %s' has no effect, since 'behaviors' there only describes the run. The "
+                "settings are above it%s.",
+                *(config.source, key, value),
+                f", where this one is '{OF_A_BEHAVIOR[inner][0]}'" if inner else "",
+            )
 
 
 def differences(old: Any, new: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
