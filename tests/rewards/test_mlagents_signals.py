@@ -23,6 +23,7 @@ from unity_rl.rewards.episodes import EpisodeRewards
 from unity_rl.rewards.streams import reward_streams
 from unity_rl.rollout.tracker import Tracker
 from unity_rl.rollout.transitions import Membership, Transitions
+from unity_rl.runner.selection import load_latest
 from unity_rl.settings.algorithms import PPOSettings
 from unity_rl.settings.loading import load_settings
 from unity_rl.types import Sensor, Spec
@@ -341,6 +342,12 @@ def test_a_real_run_has_their_tags_and_goes_on_with_its_signals(caplog):
     shutil.copytree("results/theirs", "results/resumed")
     unity_rl.train(config, env=str(build), run_id="resumed", resume=True, max_steps=6000)
     resumed = logged_scalars(Path("results/resumed/Maze"))
+    saved = torch.load("results/theirs/Maze/checkpoint.pt", weights_only=True)
+    unity_rl.train(config, env=str(build), run_id="new", initialize_from="theirs", max_steps=10)
+    (started,) = load_latest(Path("results/new")).values()
+    head = saved["Optimizer:critic"]["value_heads.value_heads.gail.weight"]
+    assert started.algorithm["gail_head"]["0.weight"].equal(head)
+    assert started.algorithm["signals"]["curiosity"]["networks"]["has_learned"]
     assert "starts untrained" not in caplog.text
     assert {tag for tag in theirs if tag.startswith(("Policy/", "Losses/"))} <= ours.keys()
     for name in ("Curiosity", "Rnd", "Gail"):

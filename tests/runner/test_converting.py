@@ -31,6 +31,7 @@ from unity_rl.types import Actions, Sensor, Spec
 
 RUN = Path("results/x")
 ENV = "standin:nim"  # which is never launched
+OPTIMIZER = "actor_optimizer"
 BALL = Spec((Sensor("Vector", (8,)),), 2)
 RECALL = Spec((Sensor("SignAndDoors", (5,)),), 0, (4,))
 SCENES = {
@@ -169,7 +170,7 @@ def test_a_behaviour_that_appears_only_at_a_later_resume_still_goes_on(theirs, s
 
 @pytest.mark.slow
 @pytest.mark.parametrize("source", ["x", RUN / "3DBall", RUN / "3DBall" / "checkpoint.pt", None])
-def test_a_new_run_starts_from_their_policy(theirs, source):
+def test_a_new_run_starts_from_their_policy(theirs, source, caplog):
     config = yaml.safe_load(theirs("ppo_ball").read_text())
     if source is None:
         config["behaviors"]["3DBall"]["init_path"] = str(RUN / "3DBall" / "3DBall-50001.pt")
@@ -178,6 +179,27 @@ def test_a_new_run_starts_from_their_policy(theirs, source):
     expected = best_actions(RUN / "3DBall.onnx")
     np.testing.assert_allclose(best_actions("results/y/3DBall.onnx"), expected, atol=1e-5)
     assert (resume(config, 8, run_id="y")["3DBall"]["steps"], contents(RUN)) == (8, before)
+    assert caplog.text.count("no update, so it keeps its starting weights") == 2
+    assert not any(each.any() for each in latest(Path("results/y")).algorithm[OPTIMIZER]["means"])
+
+
+def test_a_missing_source_is_called_by_the_users_key(theirs):
+    config = yaml.safe_load(theirs("ppo_ball").read_text())
+    config["behaviors"]["3DBall"]["init_path"] = "checkpoint.pt"
+    with pytest.raises(InputError, match=r"behaviors\.3DBall\.init_path is .* does not exist"):
+        resume(config, 4, run_id="y", resume=False)
+
+
+def test_an_algorithm_without_their_networks_says_so(theirs):
+    theirs("nim")
+    with pytest.raises(InputError, match="DQN has no such networks"):
+        resume("dqn", 4, run_id="y", resume=False, initialize_from="x")
+
+
+def test_mlagents_learn_is_not_led_to_prune_our_checkpoints(theirs):
+    resume(theirs("ppo_ball"), 50_005)
+    status = json.loads((RUN / "run_logs" / "training_status.json").read_text())
+    assert [each["auxillary_file_paths"] for each in status["3DBall"]["checkpoints"]] == [[]]
 
 
 def test_with_no_file_it_resumes_by_their_configuration_but_launches_nothing_on_its_word(
@@ -403,3 +425,16 @@ def test_a_run_that_needs_memory_is_stopped_halfway_and_finished_here(cli):
     assert contents(RUN / "Recall").items() >= checkpoints.items()
     played = unity_rl.evaluate(RUN, episodes=100)["behaviors"]["Recall"]
     assert (played["step"] > stop, played["mean_return"] > 0.9) == (True, True)
+
+
+@pytest.mark.mlagents
+def test_weights_that_read_no_vector_leave_normalize_as_it_is(caplog):
+    network = {"hidden_units": 8, "num_layers": 1, "normalize": False}
+    config = peer.write_config(
+        {"behaviors": {"Crowd": {"network_settings": network, "max_steps": 40}}}
+    )
+    build = peer.make_build("crowd")
+    peer.mlagents_learn(config, "--env", build, "--run-id", "theirs")
+    resume(config, 40, env=str(build), resume=False, initialize_from="theirs")
+    assert not latest().settings.normalize_observations
+    assert "will not play as before" not in caplog.text

@@ -31,13 +31,17 @@ _ELO_TAG = "Self-play/ELO"
 
 
 def outline(
-    saved: MLAgentsCheckpoint, settings: LearningSettings | None = None, spec: Spec | None = None
+    saved: MLAgentsCheckpoint,
+    settings: LearningSettings | None = None,
+    spec: Spec | None = None,
+    normalizes: bool = True,
 ) -> Checkpoint:
     """Its settings are those that the weights imply, and otherwise those given."""
     with _naming(saved):
         implied = implied_settings(saved.modules, spec)
-    is_given = settings and settings.name == implied["name"]
-    data = settings.model_dump(mode="json") if settings and is_given else _AS_TRAINED
+    data = _AS_TRAINED | {"normalize_observations": normalizes}
+    if settings and settings.name == implied["name"]:
+        data = settings.model_dump(mode="json")
     settings = TypeAdapter(AlgorithmSettings).validate_python(merged(data, implied))
     counts = {"transitions": saved.steps, "updates": saved.updates}
     facts = saved.behavior, Spec((), 0), settings, saved.steps, 0
@@ -66,13 +70,18 @@ def completed(outline: Checkpoint, saved: MLAgentsCheckpoint, algorithm: Algorit
     )
 
 
-def for_scene(path: Path, checkpoint: Checkpoint, scene: Spec | None) -> Checkpoint:
-    """Complete an outline. The ``scene``, if any, may differ from the one that it played."""
+def for_scene(
+    path: Path, checkpoint: Checkpoint, scene: Spec | None, normalizes: bool = True
+) -> Checkpoint:
+    """Complete an outline. The ``scene``, if any, may differ from the one that it played.
+
+    Weights that read no vector fit either value of ``normalize_observations``, and get this one.
+    """
     if not is_outline(checkpoint):
         return checkpoint
     saved = mlagents.read_checkpoint(path)
     spec = spec_of(saved, scene)
-    checkpoint = outline(saved, spec=spec)
+    checkpoint = outline(saved, spec=spec, normalizes=normalizes)
     settings = checkpoint.settings
     if settings.name == "sac":  # its replay is never used
         settings = settings.model_copy(update={"replay_size": 2 * settings.batch_size})

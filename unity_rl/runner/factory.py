@@ -36,6 +36,7 @@ class TrainerFactory:
         settings, folder = context.settings, context.folder
         self.trainers: dict[str, BehaviorTrainer] = {}
         self._context = context
+        self._given_weights: set[str] = set()  # behaviours that started from a checkpoint
         self._settings = settings
         self._pool = context.pool
         self._is_inference = context.options.inference
@@ -102,12 +103,10 @@ class TrainerFactory:
         )
         if reason := unsupported(spec, algorithm.policy.memory is not None):
             logger.warning("'%s' will train, but it cannot be exported as it is. %s", name, reason)
-        if (
-            source
-            and trainer.settings.initialize_from
-            and isinstance(algorithm, OffPolicyAlgorithm)
-        ):
-            algorithm.warmup.remaining = 0  # the given policy fills replay better than chance
+        if source:
+            self._given_weights.add(name)
+            if trainer.settings.initialize_from and isinstance(algorithm, OffPolicyAlgorithm):
+                algorithm.warmup.remaining = 0  # the given policy fills replay better than chance
         if trainer.is_frozen:
             weights = "its saved weights" if source else "the random weights that it starts with"
             logger.info("'%s' is frozen, so it keeps %s.", name, weights)
@@ -144,7 +143,9 @@ class TrainerFactory:
             logger.warning("'%s' did not appear this time, so it was not trained further.", name)
         for name, trainer in self.trainers.items():
             if trainer.learns and not (trainer.has_learned or trainer.is_frozen):
-                logger.warning("'%s' got no update, so it is untrained. Raise max_steps.", name)
+                is_warm = name in self._given_weights
+                result = "it keeps its starting weights" if is_warm else "it is untrained"
+                logger.warning("'%s' got no update, so %s. Raise max_steps.", name, result)
 
     def warn_of_absent_behaviors(self) -> None:
         listed, watched = self._settings.per_behavior, self._context.curriculum.watched

@@ -22,6 +22,7 @@ from unity_rl.settings.following import chosen_settings, following, normalizes_a
 from unity_rl.settings.loading import dotted
 from unity_rl.settings.resuming import parse_record
 from unity_rl.settings.run import BehaviorSettings, RunSettings
+from unity_rl.storage import mlagents
 from unity_rl.storage.checkpoints import Checkpoint
 from unity_rl.storage.folder import CONFIGURATION, GIVEN_CONFIG, INITIAL
 from unity_rl.storage.run_settings import settings_files, stored_settings
@@ -101,11 +102,21 @@ class WarmStarts:
         checkpoint, own = start.checkpoint, self._settings.for_behavior(name).algorithm
         if start.is_guess:
             self._guesses[name] = checkpoint.behavior, copy.deepcopy(algorithm.state_dict())
+        # Their networks for reward signals fit only an algorithm that has those signals' settings.
+        is_theirs = mlagents.is_from_mlagents(start.path)
+        modules = mlagents.read_checkpoint(start.path).modules if is_theirs else None
         if _is_unchanged(start, own):
-            algorithm.load_weights(checkpoint.algorithm)
+            if modules:
+                algorithm.load_mlagents(modules)
+                for optimizer in algorithm.optimizers.values():
+                    optimizer.reset()
+            else:
+                algorithm.load_weights(checkpoint.algorithm)
             account = "Everything is kept."
         else:
             kept = transfer(start.source, algorithm)
+            if modules and algorithm.signals:
+                algorithm.signals.load_mlagents(modules)
             if not (kept.policy or kept.statistics):
                 raise InputError(
                     f"Nothing in {start.path} fits '{name}': its layers had the widths "
@@ -152,7 +163,9 @@ class WarmStarts:
         return other in known or {other, name} <= self._settings.per_behavior.keys()
 
     def _fit(self, name: str, spec: Spec, path: Path, checkpoint: Checkpoint) -> WarmStart:
-        settings, checkpoint = self._settings, converting.for_scene(path, checkpoint, spec)
+        settings = self._settings
+        normalizes = settings.for_behavior(name).algorithm.normalize_observations
+        checkpoint = converting.for_scene(path, checkpoint, spec, normalizes)
         matches = match_sensors(checkpoint.spec, spec, settings.renamed_sensors)
         if not matches:
             raise InputError(
@@ -178,10 +191,12 @@ class WarmStarts:
         chosen = chosen_settings(record, name)
         algorithm = following(own, start.spec, trained.settings, trained.spec, chosen)
         if algorithm.architecture != trained.settings.architecture:
+            fix = "Leave that setting out"
+            if algorithm.name not in ("ppo", "poca", "sac"):
+                fix = f"{algorithm.name.upper()} has no such networks. Use ppo, poca or sac"
             raise InputError(
                 f"Nothing in {start.path} fits: its weights need algorithm.architecture "
-                f"{trained.settings.architecture}. Leave that setting out, and use ppo, poca or "
-                "sac, or else train afresh."
+                f"{trained.settings.architecture}. {fix}, or else train afresh."
             )
         if algorithm.name == trained.settings.name and chosen & _STARTING_VALUES:
             warn_of_starting_values(trained, algorithm)
@@ -201,9 +216,15 @@ class WarmStarts:
         if source not in self._sources:
             path = Path(source)
             if not os.path.exists(path):  # noqa: PTH110 (never raises)
+                owners = (
+                    f"per_behavior.{name}."
+                    for name, own in self._settings.per_behavior.items()
+                    if own.initialize_from == source != self._settings.initialize_from
+                )
                 raise InputError(
-                    f"initialize_from is {path}, which does not exist. Give a run's folder, its "
-                    "ID, or a checkpoint file."
+                    f"{next(owners, '')}initialize_from is {path}, which does not exist. Give a "
+                    "run's folder, its ID, or the path of a checkpoint file. A file's name is "
+                    "enough if --initialize-from gives its run."
                 )
             self._sources[source] = load_source(path)
         return self._sources[source]

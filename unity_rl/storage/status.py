@@ -11,7 +11,7 @@ from typing import Any
 
 from unity_rl._version import __version__
 from unity_rl.storage.folder import RunFolder, model_path, numbered_model_path
-from unity_rl.storage.mlagents import STATUS, is_from_mlagents
+from unity_rl.storage.mlagents import LATEST, STATUS, is_from_mlagents
 from unity_rl.storage.ranking import ranked, read_shipped, step_of
 
 _FORMAT = {"stats_format_version": "0.3.0", "mlagents_version": "1.1.0"}  # the release that has it
@@ -54,6 +54,8 @@ class TrainingStatus:
         """With that behaviour's checkpoints and models as they are on the disk now."""
         models = {path: numbered_model_path(folder, step_of(path)) for path in ranked(folder)}
         listed = [self._entry(behavior, *pair) for pair in models.items() if pair[1].is_file()]
+        if (folder / LATEST).exists():  # mlagents-learn can resume here, and prunes what is listed
+            listed = [entry | {"auxillary_file_paths": []} for entry in listed]
         found: dict[str, Any] = {"checkpoints": listed}
         shipped = read_shipped(folder)
         if shipped and (path := shipped.path_in(folder)) and model_path(folder).is_file():
