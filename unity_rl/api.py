@@ -39,7 +39,12 @@ from unity_rl.settings.resuming import NO_CONFIG, folder_to_resume, record_of
 from unity_rl.settings.run import RaySettings, RunSettings
 from unity_rl.storage.folder import CONFIGURATION, existing_run, is_run
 from unity_rl.storage.ranking import ActionChoice
-from unity_rl.storage.run_settings import checkpoints_with_lost_config, find_run, settings_to_resume
+from unity_rl.storage.run_settings import (
+    checkpoints_with_lost_config,
+    find_run,
+    is_left_by_mlagents,
+    settings_to_resume,
+)
 from unity_rl.unity.side_channels import SideChannelRouter
 
 PathLike = str | os.PathLike[str]
@@ -98,8 +103,11 @@ def train(
     changes = {**(overrides or {}), **named, **parameter_files(curriculum, sampler)}
     if resume and not isinstance(config, Mapping) and user_path(config).name == CONFIGURATION:
         run = user_path(config).absolute().parent
+        place = {"results_dir": run.parent, "run_id": run.name}
         if checkpoints_with_lost_config(run):
-            config, changes = NO_CONFIG, {"results_dir": run.parent, "run_id": run.name} | changes
+            config, changes = NO_CONFIG, place | changes
+        elif is_left_by_mlagents(run):  # its file names the folder that the run had at first
+            changes = place | changes
     given = read_config(config)
     warn_of_edited_description(given)
     in_file = given.switches or Switches()

@@ -156,3 +156,11 @@ def test_an_edit_of_the_behaviors_section_gets_one_warning(scene, cli):
         path.write_text(re.sub(r" beta: .*", " beta: 0.123", path.read_text()))
         (warning,) = re.findall(".*only describes.*", cli(*command)[2])
         assert re.search(r"A.hyperparameters.beta: 0.123.*algorithm.entropy_weight", warning)
+
+
+@pytest.mark.slow
+def test_a_moved_run_of_mlagents_learn_resumes_with_its_own_configuration():
+    shutil.copytree(peer.STORED / "nim", RUN)
+    given = {"env": "standin:nim", "max_steps": 12030, "overrides": {"final_evaluation_seconds": 0}}
+    summary = unity_rl.train(RUN / "configuration.yaml", resume=True, **given)
+    assert (summary["run"], summary["status"]) == (str(RUN.absolute()), "finished")
