@@ -206,10 +206,18 @@ def test_no_module_that_a_pulled_run_names_is_imported(hub, cli, key):
 def test_a_pulled_configuration_cannot_overwrite_a_run(hub):
     files = hub.repositories[REPO] = files_in(peer.STORED / "nim")
     config = yaml.safe_load(files["configuration.yaml"])
-    config["checkpoint_settings"]["force"] = True
+    config["checkpoint_settings"] |= {"force": True, "resume": True}
     files["configuration.yaml"] = yaml.safe_dump(config).encode()
     unity_rl.pull(REPO)
-    assert not read_config(PULLED / "configuration.yaml").switches.force
+    assert not any(read_config(PULLED / "configuration.yaml").switches)
+
+
+def test_a_pushed_run_refers_to_no_private_record(hub, scene):
+    train(env_args=["--key", "hunter2"])
+    (reference,) = yaml.safe_load((RUN / "configuration.yaml").read_text())["env_args"]
+    unity_rl.push(RUN, REPO)
+    assert holding(reference, files_in(RUN))
+    assert not holding(reference, hub.repositories[REPO])
 
 
 def test_pull_takes_only_data_and_only_into_its_folder(hub, tmp_path):

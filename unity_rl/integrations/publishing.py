@@ -97,7 +97,8 @@ def withhold_launch(configuration: Path) -> None:
 
 def _harmless(config: dict[str, Any]) -> dict[str, Any]:
     config = without_module(_public(config, config.get("env")))
-    section_at(config, ["checkpoint_settings"]).pop("force", None)  # it could overwrite a run
+    for switch in ("force", "resume"):  # either could change the user's own run of that name
+        section_at(config, ["checkpoint_settings"]).pop(switch, None)
     return config
 
 

@@ -55,7 +55,7 @@ def private_folder() -> Path:
 def conceal(config: Any, env: str | None = None, keeps_record: bool = True) -> Any:
     """A config of either format, with references for private values. ``env`` is the run's.
 
-    Without a record, nobody can look the references up.
+    Without a record, nobody can look the references up, not even those that it already had.
     """
 
     def reference(path: KeyPath, value: Any) -> Any:
@@ -70,7 +70,10 @@ def conceal(config: Any, env: str | None = None, keeps_record: bool = True) -> A
             is_public = not (
                 PurePosixPath(value).is_absolute() or PureWindowsPath(value).is_absolute()
             )
-        if is_public or is_concealed(value):
+        if (digest := _digest_in(value)) and not keeps_record:
+            text = (value if isinstance(value, str) else value[0]).replace(digest, "0" * 16, 1)
+            return text if isinstance(value, str) else [text]
+        if is_public or digest:
             return value
         digest = _write_entry({"kind": kind, "value": value}) if keeps_record else "0" * 16
         text = f"private:{digest}"
