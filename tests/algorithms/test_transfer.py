@@ -7,10 +7,11 @@ import pytest
 import torch
 
 from unity_rl.algorithms.base import Context
+from unity_rl.algorithms.critic_warmup import CriticWarmup
 from unity_rl.algorithms.registry import algorithm_type
 from unity_rl.algorithms.transfer import Source, transfer
 from unity_rl.errors import InputError
-from unity_rl.models.naming import match_sensors
+from unity_rl.models.naming import match_sensors, may_be_scrambled
 from unity_rl.settings.algorithms import SETTINGS_OF
 from unity_rl.types import Sensor, Spec
 
@@ -152,6 +153,40 @@ def test_the_first_sensor_of_a_kind_changes_nothing(first, settings):
     old = trained("ppo", Spec((both.sensors[first],), 1), **settings)
     new, seen = moved(old, "ppo", both, **settings)[0], observe(both)
     torch.testing.assert_close(outputs(new, seen).means, outputs(old, [seen[first]]).means)
+
+
+def test_a_ray_sensor_may_gain_a_tag():
+    name = "StackingSensor_size2_RayPerceptionSensor"
+    specs = [named((name, 2 * rays * (tags + 2))) for rays, tags in ((5, 1), (5, 2), (7, 1))]
+    old, (seen,) = trained("ppo", specs[0]), observe(specs[0])
+    tagged = np.insert(seen.reshape(ROWS, 2, 5, 3), 1, 9, axis=3).reshape(ROWS, -1)
+    after = outputs(moved(old, "ppo", specs[1])[0], [tagged])
+    torch.testing.assert_close(after.means, outputs(old, [seen]).means)
+    sensors = [each.sensors[0] for each in specs]
+    assert [may_be_scrambled(sensors[0], each) for each in sensors] == [False, False, True]
+    assert may_be_scrambled(Sensor("Gray", (15,)), Sensor("Gray", (20,)))
+    assert not may_be_scrambled(Sensor("obs_0", (3,)), Sensor("VectorSensor_size4", (4,)))
+
+
+def test_a_head_for_other_actions_does_not_count_as_kept():
+    spec = named(("A", 2))
+    kept = moved(trained("ppo", spec), "ppo", Spec(spec.sensors, 0, (3,)))[1]
+    assert (kept.policy, kept.policy_total) == (2, 3)
+
+
+@pytest.mark.parametrize(("change", "kept"), [(-1, -1), (1, 0)])
+def test_only_a_fall_of_the_discrete_temperature_outlasts_warm_up(change, kept):
+    sac = make("sac", Spec((Sensor("A", (2,)),), 1, (2,)), critic_warmup_steps=9, temperature=1)
+
+    def update():
+        sac.updates += 1
+        for each in sac.log_temperatures.values():
+            each.data += change
+
+    sac.update = update
+    CriticWarmup(sac).update()
+    found = {kind: each.item() for kind, each in sac.log_temperatures.items()}
+    assert found == {"Continuous": 0, "Discrete": kept}
 
 
 def test_what_was_removed_leaves_the_rest():

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from scripted_pool import Behavior, config
+from scripted_pool import Behavior, config, curriculum
 
 import unity_rl
 from unity_rl.errors import InputError
@@ -67,6 +67,14 @@ def test_a_frozen_team_is_an_opponent_and_never_gets_a_turn(hunt):
     behaviors = unity_rl.train(settings)["behaviors"]
     assert behaviors["Runner"]["elo"] > 1200
     assert behaviors["Runner"]["updates"] and not behaviors["Hunter"]["updates"]
+
+
+def test_lessons_that_go_by_a_frozen_behaviour_wait(hunt):
+    lessons = curriculum(0, 1, behavior="Hunter", measure="progress", min_lesson_length=0)
+    own = {"Hunter": {"frozen": True}}
+    summary = unity_rl.train(config(max_steps=20, per_behavior=own, environment_parameters=lessons))
+    assert hunt.pools[0].parameters == {"level": 0}
+    assert "'Hunter', which is frozen" in summary["unmet"][0]
 
 
 def test_the_run_waits_for_a_behaviour_that_learns(hunt, monkeypatch):

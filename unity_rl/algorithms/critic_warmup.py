@@ -28,8 +28,14 @@ class CriticWarmup:
         self._end = self._steps * (1 + _EASING * self._is_eased)
         self.is_due = algorithm.transitions < self._end
         self._parameters = list(algorithm.policy.parameters()) if self.is_due else []
-        if self.is_due and isinstance(algorithm, SAC):  # or it would chase a fixed entropy
-            self._parameters += algorithm.log_temperatures.parameters()
+        # SAC's temperatures wait too, or they would chase an entropy that cannot move. That of
+        # discrete actions may fall: the new critic rates the choices of a policy that seldom fails
+        # almost alike, and beside so small a lead, the starting temperature makes it play at random.
+        self._falling: Tensor | None = None
+        if self.is_due and isinstance(algorithm, SAC):
+            temperatures = dict(algorithm.log_temperatures.items())
+            self._falling = temperatures.pop("Discrete", None)
+            self._parameters += temperatures.values()
         self._playing = self._copies()
         self._learning = self._copies() if isinstance(algorithm, DQN) else None
 
@@ -38,7 +44,10 @@ class CriticWarmup:
         self.is_due = algorithm.transitions < self._end
         if self._learning:
             self._move_to(self._learning)
+        ceiling = None if self._falling is None else self._falling.item()
         algorithm.update()
+        if self._falling is not None:
+            self._falling.data.clamp_(max=ceiling)
         if self._learning:
             self._learning = self._copies()
         if self.is_due and (self._learning or algorithm.updates > updates):

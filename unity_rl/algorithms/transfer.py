@@ -5,7 +5,7 @@ they change nothing until they are learned from.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from unity_rl.algorithms.base import Algorithm
 from unity_rl.algorithms.registry import algorithm_type
-from unity_rl.models.naming import Axis, Layout, Name, Names, count_frames
+from unity_rl.models.naming import Axis, Layout, Name, Names, count_frames, count_rays
 from unity_rl.models.normalizers import ObservationNormalizer
 from unity_rl.models.optimizers import Target
 from unity_rl.models.policy import Policy
@@ -67,6 +67,8 @@ def transfer(source: Source, algorithm: Algorithm) -> Kept:
             kept.critic_total += _count_layers(state[key])
     if type(algorithm) is not kind and algorithm.policy.actor.head in copier.copied:
         _convert_head(source, trained, algorithm)
+    if algorithm.policy.actor.head in copier.copied and not copier.shares_actions:
+        kept.policy -= 1
     for network in algorithm.networks.values():
         if isinstance(network, Target):
             network.catch_up()
@@ -89,11 +91,13 @@ class _Copier:
         if source.frames:
             old_frames = [source.frames[0]] * len(old_keys)
             new_frames = [source.frames[1]] * len(new_keys)
-        self._old = Names(trained, old, old_keys, old_frames)
-        self._new = Names(algorithm.policy, new, new_keys, new_frames)
+        rays: dict[Hashable, int] = {i: count_rays(old.sensors[i], now[i]) for i in now}
+        self._old = Names(trained, old, old_keys, old_frames, rays)
+        self._new = Names(algorithm.policy, new, new_keys, new_frames, rays)
         self._layout = Layout(self._old, self._new)
         self.copied: set[nn.Module] = set()
         self.has_statistics = False
+        self.shares_actions = not set(self._old.outputs).isdisjoint(self._new.outputs)
 
     def copy_network(self, key: str, network: nn.Module, state: State) -> int:
         """Returns how many layers were kept."""

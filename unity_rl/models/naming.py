@@ -24,6 +24,7 @@ Name = tuple[Hashable, ...]
 # Unity puts a stack's depth and a vector's length into the sensor's name.
 _STACK = re.compile(r"^StackingSensor_size([1-9]\d{0,5})_")
 _LENGTH = re.compile(r"_size\d+$")
+_RAYS = re.compile(r"Ray(?![a-rt-z])|Raycast|(?<![A-Za-z])ray")  # as in RayPerceptionSensor
 _PLACEHOLDER = re.compile(r"obs_\d+")  # the weights of mlagents-learn know no names
 
 
@@ -98,14 +99,43 @@ def count_frames(sensor: Sensor, now: Sensor | None = None) -> int:
     return next((count for count in counts if count and length % count == 0), 1)
 
 
+def frame_sizes(old: Sensor, new: Sensor) -> tuple[int, int]:
+    return old.size // count_frames(old, new), new.size // count_frames(new)
+
+
+def count_rays(old: Sensor, new: Sensor) -> int:
+    """Of a ray sensor that has gained one tag, or else 0.
+
+    Each of an odd number of rays gives a value for each tag, and two more. Rays come in pairs, so
+    only tags can add an odd number of values.
+    """
+    before, now = frame_sizes(old, new)
+    rays = now - before
+    is_ray_sensor = len(new.shape) == 1 and _RAYS.search(new.name)
+    fits = rays > 0 and rays % 2 and before % rays == 0 and before >= 2 * rays
+    return rays if is_ray_sensor and fits else 0
+
+
+def may_be_scrambled(old: Sensor, new: Sensor) -> bool:
+    """Whether it changed its length, and may not have done so at its end."""
+    before, now = frame_sizes(old, new)
+    is_own = _stem(new.name) in ("", "VectorSensor")  # the user's script puts its values in order
+    return len(new.shape) == 1 and before != now and not (is_own or count_rays(old, new))
+
+
 class Names:
     """Those of one behaviour's networks. ``keys`` tell its sensors apart: a sensor that both
-    networks have has the same number in both, and any other has a text."""
+    networks have has the same number in both, and any other has a text. ``rays`` are by key."""
 
     def __init__(
-        self, policy: Policy, spec: Spec, keys: Sequence[Hashable], frames: Sequence[int]
+        self,
+        policy: Policy,
+        spec: Spec,
+        keys: Sequence[Hashable],
+        frames: Sequence[int],
+        rays: Mapping[Hashable, int],
     ) -> None:
-        encoder = policy.encoder
+        encoder, self._rays = policy.encoder, rays
         self._sensors = dict(zip(keys, zip(spec.sensors, frames, strict=True), strict=True))
         self.images = [keys[index] for index in encoder.images]
         self.lists = [keys[index] for index in encoder.lists]
@@ -140,8 +170,10 @@ class Names:
         """Of a sensor, or of its first ``axes``. Frames lie along the first, the oldest first."""
         sensor, frames = self._sensors[key]
         first, *rest = sensor.shape[:axes]
-        ranges = reversed(range(frames)), range(first // frames), *map(range, rest)
-        return [(key, *place) for place in itertools.product(*ranges)]
+        ranges: list[Iterable[Hashable]] = [range(first // frames), *map(range, rest)]
+        if rays := self._rays.get(key):
+            ranges = [range(rays), [*range(first // frames // rays - 2), "missed", "distance"]]
+        return [(key, *place) for place in itertools.product(reversed(range(frames)), *ranges)]
 
     def row(self, key: Hashable) -> list[Name]:
         """Of a BufferSensor."""

@@ -36,6 +36,9 @@ class Standing(Protocol):
     """What a curriculum needs to know of a behaviour's trainer."""
 
     @property
+    def is_frozen(self) -> bool: ...
+
+    @property
     def progress(self) -> float: ...
 
     @property
@@ -207,6 +210,8 @@ class Curriculum:
             measure = _MEASURES.get(criteria.measure, f"statistic '{criteria.statistic}'")
             if behavior not in trainers:
                 cause = f"It waits for '{behavior}', which never appeared"
+            elif trainers[behavior].is_frozen:
+                cause = f"It waits for '{behavior}', which is frozen"
             elif (value := self._measure(criteria, trainers)) is not None:
                 cause = f"The {measure} of '{behavior}' was {value:.4g}"
             else:
@@ -249,6 +254,8 @@ class Curriculum:
         self, criteria: CompletionCriteria, trainers: Mapping[str, Standing]
     ) -> float | None:
         behavior = criteria.behavior
+        if behavior in trainers and trainers[behavior].is_frozen:
+            return None
         if criteria.statistic:
             return self._statistics[behavior, criteria.statistic].value
         if behavior in trainers and criteria.measure == "progress":
