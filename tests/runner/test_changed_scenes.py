@@ -2,17 +2,20 @@
 
 import dataclasses
 import logging
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from scripted_pool import STILL, Behavior, ScriptedPool, config
+import yaml
+from scripted_pool import SPEC, STILL, Behavior, ScriptedPool, config
 from support import TINY
 
 import unity_rl
 from unity_rl.errors import InputError
 from unity_rl.runner.selection import load_latest, load_policy
+from unity_rl.settings.loading import load_settings
 from unity_rl.types import Sensor, Spec
 
 pytestmark = pytest.mark.slow
@@ -79,6 +82,47 @@ def test_a_renamed_behaviour_keeps_its_weights_and_a_source_of_no_use_is_refused
     for _ in range(2):  # the first attempt does not take up the folder
         with pytest.raises(InputError, match=r"No behaviour.*none for 'Walker'"):
             unity_rl.train(config(max_steps=4, run_id="y"), initialize_from="x")
+
+
+def test_another_name_with_other_shapes_needs_a_source_of_its_own(
+    runner, scene, monkeypatch, caplog
+):
+    scene["Racer"] = Behavior()
+    monkeypatch.setattr("scripted_pool.SPEC", dataclasses.replace(SPEC, continuous_actions=1))
+    with pytest.raises(InputError, match="sensors or actions differ"):
+        unity_rl.train(config(max_steps=4), initialize_from="old")
+    unity_rl.train(config(max_steps=4, per_behavior={"Racer": {"initialize_from": "old"}}))
+    assert torch.equal(first_layer(latest("x")["Racer"]), runner)
+    assert "the source you meant" in caplog.text
+
+
+def test_defaults_that_were_filled_in_are_not_choices(runner, scene, caplog):
+    scene["Runner"] = Behavior()
+    full = load_settings(config(max_steps=40, algorithm={"name": "sac", "tau": 0.5})).to_dict()
+    unity_rl.train(full, initialize_from="old")
+    found = latest("x")["Runner"]
+    assert torch.equal(first_layer(found), runner)
+    assert (found.settings.critic_warmup_steps, found.settings.tau) == (10, 0.5)
+    wider = STILL | {"hidden_sizes": [128, 128], "normalize_observations": False}
+    unity_rl.train(config(max_steps=4, run_id="y", algorithm=wider), initialize_from="old")
+    assert "now have [128, 128]" in caplog.text
+
+
+def test_a_file_of_mlagents_learn_resumes_with_the_source_that_it_still_needs(runner, scene):
+    scene["Hunter"] = Behavior()
+    file = Path("theirs.yaml")
+    file.write_text(yaml.safe_dump({"default_settings": {"trainer_type": "ppo"}}))
+    given = {"env": "standin:nim", "run_id": "x"}
+    scene["Runner"] = Behavior()
+    unity_rl.train(file, initialize_from="old", max_steps=4, **given)
+    shutil.rmtree("results/x/Runner")  # as if it had been killed before it saved
+    Path("results/x/Runner.onnx").unlink()
+    Path("results/old").rename("results/moved")
+    with pytest.raises(InputError, match="still needs it"):
+        unity_rl.train(file, resume=True, max_steps=8, **given)
+    Path("results/moved").rename("results/old")
+    unity_rl.train(file, resume=True, max_steps=8, **given)
+    assert torch.equal(first_layer(latest("x")["Runner"]), runner)
 
 
 def test_more_observations_change_no_action(train_fake, caplog):

@@ -437,4 +437,4 @@ def test_weights_that_read_no_vector_leave_normalize_as_it_is(caplog):
     peer.mlagents_learn(config, "--env", build, "--run-id", "theirs")
     resume(config, 40, env=str(build), resume=False, initialize_from="theirs")
     assert not latest().settings.normalize_observations
-    assert "will not play as before" not in caplog.text
+    assert "not play as before" not in caplog.text

@@ -30,7 +30,7 @@ class CriticWarmup:
         self._parameters = list(algorithm.policy.parameters()) if self.is_due else []
         # SAC's temperatures wait too, or they would chase an entropy that cannot move. That of
         # discrete actions may fall: the new critic rates the choices of a policy that seldom fails
-        # almost alike, and beside so small a lead, the starting temperature makes it play at random.
+        # almost alike, and beside so small a lead, the starting temperature randomises its play.
         self._falling: Tensor | None = None
         if self.is_due and isinstance(algorithm, SAC):
             temperatures = dict(algorithm.log_temperatures.items())

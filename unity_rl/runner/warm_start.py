@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 from unity_rl.algorithms.base import Algorithm
 from unity_rl.algorithms.transfer import Kept, Source, transfer
 from unity_rl.errors import InputError
-from unity_rl.models.naming import match_sensors
+from unity_rl.models.naming import match_sensors, may_be_scrambled
 from unity_rl.runner import converting
 from unity_rl.runner.context import RunContext
 from unity_rl.runner.resuming import refuse_other_networks, warn_of_starting_values
 from unity_rl.runner.selection import load_source
 from unity_rl.runner.trainer import BehaviorTrainer
 from unity_rl.settings.algorithms import LearningSettings
-from unity_rl.settings.following import chosen_settings, following, normalizes_actor
+from unity_rl.settings.following import actor_norm_key, chosen_settings, following, normalizes_actor
 from unity_rl.settings.loading import dotted
 from unity_rl.settings.resuming import parse_record
 from unity_rl.settings.run import BehaviorSettings, RunSettings
@@ -85,8 +85,8 @@ class WarmStarts:
             try:
                 start = self._fit(name, spec, paths[other], found[paths[other]])
                 start = start._replace(is_guess=True)
-                if len(self._context.pool.specs) > 1 and not start.checkpoint.spec.fits(spec):
-                    start = None
+                if _has_other_sizes(start):
+                    start, reason = None, f"{reason} Their sensors or actions differ too."
             except InputError as error:
                 reason = str(error)
         if start is None:
@@ -112,21 +112,22 @@ class WarmStarts:
                     optimizer.reset()
             else:
                 algorithm.load_weights(checkpoint.algorithm)
-            account = "Everything is kept."
+            account, losses = "Everything is kept.", []
         else:
             kept = transfer(start.source, algorithm)
             if modules and algorithm.signals:
                 algorithm.signals.load_mlagents(modules)
-            if not (kept.policy or kept.statistics):
-                raise InputError(
-                    f"Nothing in {start.path} fits '{name}': its layers had the widths "
-                    f"{list(checkpoint.settings.hidden_sizes)}, and this run's have "
-                    f"{list(own.hidden_sizes)}. Leave out algorithm.hidden_sizes, or train afresh."
-                )
+            losses = _losses(start, own)
             account = _describe(start, own, kept)
         whose = "" if checkpoint.behavior == name else f" of '{checkpoint.behavior}'"
         logger.info("'%s' starts from the weights%s in %s. %s", name, whose, start.path, account)
-        _warn_of_other_meanings(name, checkpoint.settings, own)
+        for loss in losses + _other_meanings(checkpoint.settings, own):
+            logger.warning("'%s' may not play as before, since %s", name, loss)
+        if whose and _has_other_sizes(start):
+            logger.warning(
+                "Check that this is the source you meant: '%s' had %s.",
+                *(checkpoint.behavior, checkpoint.spec),
+            )
 
     def correct_guesses(self, appeared: str, trainers: Mapping[str, BehaviorTrainer]) -> None:
         """A behaviour that took the weights of the one that has now appeared is a new one."""
@@ -188,7 +189,7 @@ class WarmStarts:
         own = settings.for_behavior(name)
         record = parse_record(folder.settings_files[GIVEN_CONFIG], GIVEN_CONFIG)
         assert record is not None
-        chosen = chosen_settings(record, name)
+        chosen = chosen_settings(record, name, own.algorithm)
         algorithm = following(own, start.spec, trained.settings, trained.spec, chosen)
         if algorithm.architecture != trained.settings.architecture:
             fix = "Leave that setting out"
@@ -221,10 +222,16 @@ class WarmStarts:
                     for name, own in self._settings.per_behavior.items()
                     if own.initialize_from == source != self._settings.initialize_from
                 )
+                key = f"{next(owners, '')}initialize_from"
+                advice = "A file's name is enough if --initialize-from gives its run."
+                if self._folder.resumed:
+                    advice = (
+                        "A behaviour that has saved no checkpoint yet still needs it. To start "
+                        f"that afresh, add --set {key}=null."
+                    )
                 raise InputError(
-                    f"{next(owners, '')}initialize_from is {path}, which does not exist. Give a "
-                    "run's folder, its ID, or the path of a checkpoint file. A file's name is "
-                    "enough if --initialize-from gives its run."
+                    f"{key} is {path}, which does not exist. Give a run's folder, its ID, or the "
+                    f"path of a checkpoint file. {advice}"
                 )
             self._sources[source] = load_source(path)
         return self._sources[source]
@@ -247,6 +254,15 @@ def _with_roles(spec: Spec, source: Source, path: Path) -> Spec:
                 *(sensor.name, sensor.role, role, path),
             )
     return dataclasses.replace(spec, sensors=tuple(sensors))
+
+
+def _has_other_sizes(start: WarmStart) -> bool:
+    """Whatever the names and the order of its sensors."""
+    old, new = (
+        (sorted(each.shape for each in x.sensors), x.continuous_actions, x.discrete_branches)
+        for x in (start.source.spec, start.spec)
+    )
+    return old != new
 
 
 def _is_unchanged(start: WarmStart, settings: LearningSettings) -> bool:
@@ -295,21 +311,35 @@ def _describe(start: WarmStart, settings: LearningSettings, kept: Kept) -> str:
     return " ".join(f"{title}: {', '.join(items)}." for title, items in parts.items() if items)
 
 
-def _warn_of_other_meanings(name: str, trained: LearningSettings, own: LearningSettings) -> None:
+def _losses(start: WarmStart, own: LearningSettings) -> list[str]:
+    """Reasons for a change of play that the user may not have foreseen."""
+    losses, source = [], start.source
+    if own.hidden_sizes != source.settings.hidden_sizes:
+        losses.append(
+            f"its layers had the widths {list(source.settings.hidden_sizes)}, and now have "
+            f"{list(own.hidden_sizes)}. Leave out algorithm.hidden_sizes to keep them all."
+        )
+    for place, index in source.matches.items():
+        old, new = source.spec.sensors[index], start.spec.sensors[place]
+        if may_be_scrambled(old, new):
+            losses.append(
+                f"'{new.name}' went from {old.size} values to {new.size}, which is taken as a "
+                "change at its end. If it is a ray sensor with other rays or tags, the weights "
+                "read the wrong values. Put it back as it was, and add a second one for the rest."
+            )
+    return losses
+
+
+def _other_meanings(trained: LearningSettings, own: LearningSettings) -> list[str]:
     keys = ["normalize_observations", *["activation"] * (own.architecture == "standard")]
-    changed = {
-        key: getattr(trained, key) for key in keys if getattr(trained, key) != getattr(own, key)
-    }
-    if normalizes_actor(trained) != normalizes_actor(own):
-        changed["layer_norm" if own.name == "dqn" else "actor_layer_norm"] = normalizes_actor(
-            trained
-        )
-    for key, value in changed.items():
-        logger.warning(
-            "'%s' will not play as before, since its weights were trained with algorithm.%s %s. "
-            "Leave that setting out to keep theirs.",
-            *(name, key, str(value).lower()),
-        )
+    pairs = {key: (getattr(trained, key), getattr(own, key)) for key in keys}
+    pairs[actor_norm_key(own)] = normalizes_actor(trained), normalizes_actor(own)
+    return [
+        f"its weights were trained with algorithm.{key} {str(before).lower()}. Leave that setting "
+        "out to keep theirs."
+        for key, (before, now) in pairs.items()
+        if before != now
+    ]
 
 
 def _refuse_other_units(

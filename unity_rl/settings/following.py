@@ -31,11 +31,12 @@ _MOST_WARMUP = 0.25  # of max_steps
 _EPSILON = 0.1
 
 
-def chosen_settings(record: Mapping[str, Any], behavior: str) -> set[str]:
+def chosen_settings(record: Mapping[str, Any], behavior: str, own: LearningSettings) -> set[str]:
     """The last words of the keys that the user's own config and flags give this behaviour."""
     is_preset = any(read_config(name).document.data == record["config"] for name in presets())
+    stated = dotted(({} if is_preset else record["config"]).items())
     chosen = set()
-    for key in dotted([*({} if is_preset else record["config"]).items(), *record["flags"].items()]):
+    for key in (stated.keys() - _filled_in(stated, own)) | dotted(record["flags"].items()).keys():
         section, _, rest = key.partition(".")
         if section in ("per_behavior", "behaviors"):
             if not rest.startswith((f"{behavior}.", f"{behavior}?team=")):
@@ -47,6 +48,15 @@ def chosen_settings(record: Mapping[str, Any], behavior: str) -> set[str]:
         if parents[-1:] == ["memory"]:
             chosen.add("has_memory")
     return chosen
+
+
+def _filled_in(stated: Mapping[str, Any], own: LearningSettings) -> set[str]:
+    """The defaults in a config that lists most settings, as those of ``check`` and of a run do."""
+    values, defaults = (dotted([("algorithm", each.model_dump())]) for each in (own, type(own)()))
+    if len(defaults.keys() & stated.keys()) <= len(defaults) / 2:
+        return set()
+    copies = {key for key in stated if key.startswith("behaviors.")}  # for ML-Agents' tools
+    return copies | {key for key, value in defaults.items() if values.get(key) == value}
 
 
 def following(
@@ -77,10 +87,10 @@ def has_other_critic(own: LearningSettings, trained: LearningSettings, chosen: s
 
 
 def normalizes_actor(settings: LearningSettings) -> bool:
-    return bool(getattr(settings, _actor_norm_key(settings)))
+    return bool(getattr(settings, actor_norm_key(settings)))
 
 
-def _actor_norm_key(settings: LearningSettings) -> str:
+def actor_norm_key(settings: LearningSettings) -> str:
     return "layer_norm" if settings.name == "dqn" else "actor_layer_norm"
 
 
@@ -99,7 +109,7 @@ def _network(
     if own.name == trained.name:
         keys += [key for key in (*CRITIC_KEYS, "layer_norm") if hasattr(trained, key)]
     wanted = {key: getattr(trained, key) for key in keys}
-    wanted[_actor_norm_key(own)] = normalizes_actor(trained)
+    wanted[actor_norm_key(own)] = normalizes_actor(trained)
     if not is_standard and "goal" in now - before:  # it would take the place of a trained layer
         wanted["goal_conditioning"] = "none"
     wanted["memory"] = None

@@ -330,7 +330,15 @@ def _with_mlagents_edits(
             anew = read_anew((old if name is None else old.for_behavior(name)).algorithm, algorithm)
             same = {"algorithm": merged(_not_from_the_file(algorithm), anew)}
         own_flags = {key.removeprefix(f"per_behavior.{name}.") for key in flags}
-        return _keep_unedited(_in_force(old, name), same, _in_force(now, name), own_flags)
+        stored = _in_force(old, name)
+        result = _keep_unedited(stored, same, _in_force(now, name), own_flags)
+        # A behaviour that has yet to save a checkpoint still needs its source.
+        source = stored["initialize_from"]
+        if not (
+            result["initialize_from"] or "initialize_from" in own_flags or is_concealed(source)
+        ):
+            result["initialize_from"] = source
+        return result
 
     # A run also lists a behaviour whose network follows the weights that it started from.
     names = [name for name in old.per_behavior if before and name not in before.per_behavior]
