@@ -199,6 +199,8 @@ def refuse_other_networks(checkpoint: Checkpoint, settings: LearningSettings, pa
     keys = [*_STRUCTURE, *["attention_size"] * (settings.name == "poca")]
     for sensor in checkpoint.spec.sensors:
         keys += _STRUCTURE_BY_ROLE.get(sensor.role, ())
+    if settings.architecture == "mlagents":  # whose attention has widths of its own
+        keys = [key for key in keys if key != "attention_size"]
     for key in keys:
         before, now = old.get(key, "unset"), new.get(key, "unset")
         if before != now:
