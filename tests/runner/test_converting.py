@@ -36,6 +36,7 @@ BALL = Spec((Sensor("Vector", (8,)),), 2)
 RECALL = Spec((Sensor("SignAndDoors", (5,)),), 0, (4,))
 SCENES = {
     "nim": ("Nim", Spec((Sensor("Pile", (24,)),), 0, (3,))),
+    "poca_gate": ("Gate", Spec((Sensor("RoleAndWay", (4,)),), 0, (3,))),
     "ppo_ball": ("3DBall", BALL),
     "ppo_recall": ("Recall", RECALL),
     "sac_recall": ("Recall", RECALL),
@@ -181,6 +182,11 @@ def test_a_new_run_starts_from_their_policy(theirs, source, caplog):
     assert (resume(config, 8, run_id="y")["3DBall"]["steps"], contents(RUN)) == (8, before)
     assert caplog.text.count("no update, so it keeps its starting weights") == 2
     assert not any(each.any() for each in latest(Path("results/y")).algorithm[OPTIMIZER]["means"])
+
+
+def test_a_new_run_keeps_all_of_their_poca_run(theirs, caplog):
+    resume(theirs("poca_gate"), 4, run_id="y", resume=False, initialize_from="x")
+    assert "Everything is kept" in caplog.text
 
 
 def test_a_missing_source_is_called_by_the_users_key(theirs):
