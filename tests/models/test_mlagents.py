@@ -26,7 +26,7 @@ from support import make_steps
 
 from unity_rl.algorithms.registry import ALGORITHMS
 from unity_rl.errors import InputError
-from unity_rl.models.mlagents_weights import implied_settings, signal_names, trained_spec
+from unity_rl.models.mlagents_weights import implied_settings, trained_spec
 from unity_rl.models.normalizers import MLAgentsNormalizer
 from unity_rl.onnx_export.model import build_model
 from unity_rl.onnx_export.runtime import OnnxModel, OnnxPolicy
@@ -80,7 +80,6 @@ def test_a_loaded_policy_plays_as_the_model_that_they_wrote(run):
     modules, model = read(run), peer.STORED / f"{run}.onnx"
     spec = trained_spec(modules, shapes=model_shapes(model))
     assert_plays_alike(loaded_policy(modules, spec), model, spec)
-    assert signal_names(modules) == ["extrinsic"]
 
 
 def test_an_algorithm_keeps_their_policy_through_a_checkpoint_of_its_own():

@@ -23,7 +23,7 @@ from onnx_export.test_onnx import ACTIONS, masks
 
 from unity_rl.buffers.sequences import pack
 from unity_rl.errors import InputError
-from unity_rl.models.mlagents_weights import implied_settings, signal_names, trained_spec
+from unity_rl.models.mlagents_weights import implied_settings, trained_spec
 from unity_rl.onnx_export.model import build_model
 from unity_rl.onnx_export.runtime import OnnxModel, OnnxPolicy
 from unity_rl.types import Spec
@@ -166,7 +166,6 @@ def test_the_settings_and_the_spec_are_read_from_the_tensors(case):
     assert settings["name"] == case.trainer
     assert settings["hidden_sizes"] == [20] * case.network.get("num_layers", 2)
     assert settings.get("shared_body", False) == (case.name == "shared")
-    assert signal_names(case.modules) == ["extrinsic", "curiosity"][: 1 + (case.name == "shared")]
     assert trained_spec(case.modules, case.spec) == case.spec
     assert trained_spec(case.modules, case.spec, shapes) == case.spec
     if case.name == "match3":  # whose two images have as many features as each other

@@ -13,9 +13,11 @@ from shared_files import SHARED, shared_file
 import unity_rl
 from unity_rl import InputError
 from unity_rl.settings.explaining import setting_paths
-from unity_rl.settings.loading import load_settings, to_yaml
+from unity_rl.settings.loading import load_settings, read_config, to_yaml
 from unity_rl.settings.mlagents import schema
+from unity_rl.settings.resolving import warn_of_unused_in_scene
 from unity_rl.settings.yaml_text import assign, merged
+from unity_rl.types import Sensor, Spec
 
 REAL_FILES = sorted(str(path.relative_to(SHARED)) for path in SHARED.glob("unity/configs_*/*"))
 PARTS = ("memory", "curiosity", "rnd", "gail", "cloning")
@@ -469,3 +471,9 @@ def test_damaged_files_are_read_or_refused_but_never_crash():
         except InputError:
             refused += 1
     assert 100 < refused < 400
+
+
+def test_their_default_for_normalize_gets_no_warning_in_a_scene_of_images(caplog):
+    settings = load_settings(read_config({"behaviors": {"A": {"trainer_type": "ppo"}}}))
+    warn_of_unused_in_scene(settings, "A", Spec((Sensor("Camera", (3, 40, 40)),), 1))
+    assert "no effect" not in caplog.text

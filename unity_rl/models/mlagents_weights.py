@@ -62,13 +62,6 @@ def implied_settings(modules: Modules, spec: Spec | None = None) -> dict[str, An
     return settings
 
 
-def signal_names(modules: Modules) -> list[str]:
-    """Of the rewards that its critic has a head for, such as ``extrinsic`` and ``gail``."""
-    critic = modules.get("Optimizer:critic") or modules.get("Optimizer:value_network", {})
-    heads = (re.fullmatch(r"value_heads\.value_heads\.(.+)\.bias", key) for key in critic)
-    return [head[1] for head in heads if head]
-
-
 def trained_spec(
     modules: Modules, scene: Spec | None = None, shapes: Sequence[Sequence[int]] | None = None
 ) -> Spec:

@@ -179,6 +179,6 @@ def warn_of_unused_in_scene(settings: RunSettings, behavior: str, spec: Spec) ->
     """Name the changed settings that this behaviour's sensors and actions have no use for."""
     algorithm = settings.for_behavior(behavior).algorithm
     for key, reason in unused_settings(Scope(algorithm, spec=spec)).items():
-        # The translation of a file for mlagents-learn sets some, whatever the scene.
-        if not (settings.mlagents_logs and key in NOT_FROM_THE_FILE):
+        # A file for mlagents-learn sets some whatever the scene, and normalize is off by default.
+        if not (settings.mlagents_logs and key in (*NOT_FROM_THE_FILE, "normalize_observations")):
             logger.warning("'algorithm.%s' has no effect on '%s': %s.", key, behavior, reason)
