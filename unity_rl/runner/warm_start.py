@@ -117,7 +117,7 @@ class WarmStarts:
             kept = transfer(start.source, algorithm)
             if modules and algorithm.signals:
                 algorithm.signals.load_mlagents(modules)
-            losses = _losses(start, own)
+            losses = _losses(start, own, is_unity=self._settings.kind != "gym")
             account = _describe(start, own, kept)
         whose = "" if checkpoint.behavior == name else f" of '{checkpoint.behavior}'"
         logger.info("'%s' starts from the weights%s in %s. %s", name, whose, start.path, account)
@@ -311,7 +311,7 @@ def _describe(start: WarmStart, settings: LearningSettings, kept: Kept) -> str:
     return " ".join(f"{title}: {', '.join(items)}." for title, items in parts.items() if items)
 
 
-def _losses(start: WarmStart, own: LearningSettings) -> list[str]:
+def _losses(start: WarmStart, own: LearningSettings, is_unity: bool) -> list[str]:
     """Reasons for a change of play that the user may not have foreseen."""
     losses, source = [], start.source
     if own.hidden_sizes != source.settings.hidden_sizes:
@@ -321,7 +321,7 @@ def _losses(start: WarmStart, own: LearningSettings) -> list[str]:
         )
     for place, index in source.matches.items():
         old, new = source.spec.sensors[index], start.spec.sensors[place]
-        if may_be_scrambled(old, new):
+        if is_unity and may_be_scrambled(old, new):
             losses.append(
                 f"'{new.name}' went from {old.size} values to {new.size}, which is taken as a "
                 "change at its end. If it is a ray sensor with other rays or tags, the weights "
