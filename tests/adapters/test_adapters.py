@@ -335,7 +335,7 @@ def test_a_finished_agents_reward_is_delivered_once(make):
     assert totals == {"Fake_0": 2, "Fake_1": 5, "Fake_2": 5}
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_stable_baselines3_learns(make):
     env = make(UnityVecEnv, "--agents 20")
     model = PPO("MlpPolicy", env, 3e-3, n_steps=20, batch_size=100, gamma=0.1, seed=0, device="cpu")

@@ -149,6 +149,7 @@ assert channel.get_and_clear_received_messages() == [b"hi"] * 3
     assert read_summary(RUN)["behaviors"]["Fake"]["updates"] > scores["updates"] + 40
 
 
+@pytest.mark.extended
 def test_a_camera_build_that_crashes_headless_gets_graphics(head, build, monkeypatch):
     monkeypatch.setenv("DISPLAY", ":77")
     config = {"max_steps": 40, "max_restarts": 0, "float_image_order": "hwc", "num_envs": 2}
@@ -159,7 +160,7 @@ def test_a_camera_build_that_crashes_headless_gets_graphics(head, build, monkeyp
     assert output.count("'Grid' are SCRAMBLED") == 1
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_self_play_with_memory_and_groups_with_a_signal(head):
     small = {"hidden_sizes": [8], "batch_size": 32}
     memory = {"memory": {"size": 4, "sequence_length": 4}}
@@ -183,6 +184,7 @@ def test_self_play_with_memory_and_groups_with_a_signal(head):
     assert logged_scalars(RUN / "Gate").keys() >= {"Policy/Rnd Reward", "Losses/Baseline Loss"}
 
 
+@pytest.mark.extended
 def test_a_lost_actor_is_replaced_and_a_stop_ends_frozen_players_promptly(head, build):
     config = {"num_envs": 2, "algorithm": SMALL, "ray": {"players_per_actor": 1}}
     trainer = head.start(*command(ADDRESS, build, "--sleep 0.01 --child", **config))

@@ -152,7 +152,7 @@ def test_sac_bootstraps_from_the_state_that_the_present_lstm_reaches():
     torch.testing.assert_close(algorithm.learn(batch)[1], expected)
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 @pytest.mark.parametrize("name", ["ppo", "sac"])
 def test_a_cue_is_recalled_after_it_has_gone(name):
     class Recall(Probe):

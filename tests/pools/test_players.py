@@ -209,6 +209,7 @@ def test_forked_children_neither_hold_up_players_nor_close_them(ending, build):
                 process.kill()
 
 
+@pytest.mark.extended
 def test_two_runs_started_together_never_hear_each_other(build, tmp_path):
     trainers = {
         name: start_command(

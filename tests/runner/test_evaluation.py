@@ -131,6 +131,7 @@ def test_the_model_is_written_for_the_announced_package(train_fake, run, cli):
     assert "rejects models of format 3" in cli("eval", run, "--checkpoint", "é x/New.onnx")[2]
 
 
+@pytest.mark.extended
 def test_a_renamed_sensor_never_swaps_the_inputs(train_fake, run, caplog):
     def score(*arguments, **options):
         return unity_rl.evaluate(*arguments, **options)["behaviors"]["Fake"]["mean_return"]

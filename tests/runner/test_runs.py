@@ -21,6 +21,7 @@ from unity_rl.storage.folder import RunFolder, replacing
 from unity_rl.storage.ranking import highest_scoring, prune_checkpoints, ranked
 
 
+@pytest.mark.extended
 def test_the_general_preset_learns_an_unseen_build_from_the_command_line(cli, build, run):
     status, output, _ = cli(
         *("train", "sac", "--env", build.relative_to(Path.cwd()), "--num-envs", 2, "--seed", 1),

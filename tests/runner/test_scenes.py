@@ -166,7 +166,7 @@ def test_joint_control_of_two_couriers():
     assert scores["Couriers-v0"]["mean_return"] < 5
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 @pytest.mark.parametrize(("name", "settings"), [("dqn", {}), ("sac", {}), ("ppo", QUICK_PPO)])
 def test_the_camera_stand_in_trains_from_pngs_and_gets_no_forbidden_action(name, settings):
     summary = unity_rl.train(name, env="standin:camera", max_steps=1200, overrides=settings)

@@ -67,7 +67,7 @@ def test_a_gain_within_the_noise_does_not_unseat_the_last_policy(scene, chances,
     assert max(each["score"] for each in played[2:]) > max(each["score"] for each in played[:2])
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 @pytest.mark.parametrize(("actions", "wins"), [("deterministic", 1), ("sampled", 0)])
 def test_the_better_way_of_acting_is_what_the_model_does(
     actions, wins, scene, chances, final_evaluation
@@ -89,7 +89,7 @@ def test_the_better_way_of_acting_is_what_the_model_does(
         assert score(episodes=400) == pytest.approx(mean, 0.2)
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_the_final_evaluation_keeps_to_its_time(scene, monkeypatch):
     clock = itertools.count()
     monkeypatch.setattr(
@@ -186,7 +186,7 @@ def test_the_old_game_is_never_the_best(change, scene, chances):
     assert read_summary(RUN)["behaviors"]["A"]["mean_return"] == pytest.approx(0.1)
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_a_resume_goes_on_from_the_latest_and_keeps_the_shipped_one(
     scene, chances, final_evaluation
 ):
@@ -207,7 +207,7 @@ def test_a_resume_goes_on_from_the_latest_and_keeps_the_shipped_one(
         assert summary["behaviors"]["A"]["mean_return"] == 1
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_a_policy_that_won_in_play_stands_until_training_catches_up(
     scene, chances, final_evaluation
 ):
@@ -231,7 +231,7 @@ def test_a_collapsed_policy_does_not_choose_how_a_kept_one_acts(scene, chances, 
     )
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_a_policy_that_never_fails_is_scored_as_it_stands(final_evaluation, chances, monkeypatch):
     def rule(state, action):
         return 0, 1.0, action == 0, False

@@ -328,7 +328,7 @@ def test_their_file_prints_elo_and_inference_leaves_the_pool_alone(cli):
     assert saved == {path: path.read_bytes() for path in RUN.glob("*/*.pt")}
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_each_team_is_scored_against_an_opponent_that_means_something(cli):
     settings = config("--areas 32", max_steps=15_000, self_play={"save_steps": 2000})
     unity_rl.train(settings | {"algorithm": {"name": "ppo", "rollout_size": 512}})

@@ -108,7 +108,7 @@ def test_the_classic_preset():
     assert warmup["ou_sigma"] > 0
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_any_misspelt_key_names_the_right_one():
     generator = random.Random(0)
     for preset in SETTINGS_OF:

@@ -54,7 +54,7 @@ def first_observations(client):
     return client.get_steps(NAME)[0].obs[0]
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_whole_episode(connect, tmp_path):
     parameters, engine = EnvironmentParametersChannel(), EngineConfigurationChannel()
     # A goal this large always holds the hand, which makes every reward known.

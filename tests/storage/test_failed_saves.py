@@ -454,7 +454,7 @@ def test_a_second_save_of_one_step_replaces_the_first(run, monkeypatch):
     assert [path.name for path in ranked(run / "Pendulum-v1")] == ["checkpoint-100_elo1.pt"]
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_a_closed_pipe_does_not_change_the_exit_status(run):
     arguments = "train", "sac", "--env", "gym:Pendulum-v1", "--max-steps", 100, *TINY_FLAGS
     environment = {key: value for key, value in os.environ.items() if key != "PYTHONUNBUFFERED"}

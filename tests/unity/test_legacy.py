@@ -116,7 +116,7 @@ def test_other_versions_are_named(version, train_fake):
         train_fake(f"--protocol {version}")
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 @pytest.mark.skipif(not importlib.util.find_spec("unityagents"), reason="needs unityagents 0.4.0")
 def test_the_real_client_and_our_adapter_see_the_same_episode():
     def seen_by(client):

@@ -55,7 +55,7 @@ def test_evaluation_has_its_own_player_and_leaves_trainings_episodes_whole(train
     assert (run / "run_logs" / "evaluation" / "Player-0.log").is_file()
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 @pytest.mark.parametrize("name", ["sac", "ppo", "ddpg", "cacla", "dqn"])
 def test_the_mean_value_is_in_the_scenes_own_rewards(name, tmp_path):
     def make():

@@ -188,7 +188,8 @@ class SelfPlay:
 
     def unmet(self) -> list[str]:
         """For a run that has ended, a sentence if there never was an opponent."""
-        return [self._describe_one_team()] if len(self.splitter.teams) == 1 else []
+        has_had_time = any(self._games.values()) or self._exchange >= EXCHANGES_TO_FIND_TEAMS
+        return [self._describe_one_team()] if has_had_time and len(self.splitter.teams) == 1 else []
 
     def _note_teams(self, name: str, are_opponents: bool) -> None:
         for team in self.splitter.teams_of(name):
