@@ -77,6 +77,7 @@ class POCA(PPO):
         streams = [rewards[outcome_rows], *bonuses]
         returns = values + self.advantages(streams, values, next_values, terminated, successors)
         self.log_means("Value", values)
+        self.log_explained_variance(values, returns)
         self.log_means(_BASELINE, baselines)
         whole = self.to_batch(steps, returns - baselines, returns)
         return whole._replace(teammates=self.tensor(members), critic_states=before)

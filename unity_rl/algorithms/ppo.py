@@ -167,6 +167,7 @@ class PPO(Algorithm):
         rewards = [steps.rewards, *bonuses]
         advantages = self.advantages(rewards, values, next_values, steps.terminated, successors)
         self.log_means("Value", values)
+        self.log_explained_variance(values, advantages + values)
         return self.to_batch(steps, advantages, advantages + values)._replace(critic_states=before)
 
     def advantages(
@@ -254,6 +255,7 @@ class PPO(Algorithm):
             "Losses/Policy Loss": policy_loss,
             ENTROPY_TAG: logged_entropy,
             "Policy/Approximate KL": divergences.sum() / len(divergences),
+            "Policy/Clip Fraction": ((ratios.detach() - 1).abs() > self.clip).float().mean(),
         }
 
     def critic_loss(
@@ -279,6 +281,12 @@ class PPO(Algorithm):
     def log_means(self, what: str, values: np.ndarray) -> None:
         means = zip(self.streams, values, strict=True)
         self.averages.add({s.tag(what): torch.tensor(each.mean()) for s, each in means if s.weight})
+
+    def log_explained_variance(self, values: np.ndarray, returns: np.ndarray) -> None:
+        """1 − Var(R − V) / Var(R) of the scene's stream. Returns that do not vary have none."""
+        if self.streams[0].weight and (variance := returns[0].var(dtype=np.float64)) > 1e-12:
+            explained = 1 - (returns[0] - values[0]).var(dtype=np.float64) / variance
+            self.averages.add({"Policy/Explained Variance": torch.tensor(explained)})
 
     def state_values(self, observations: list[Tensor], forbidden: Tensor) -> Tensor | None:
         if self.unroll:  # the states of its LSTM are known only once a rollout is whole
