@@ -3,6 +3,7 @@
 What is slow to import is imported where it is used, so that bad input is refused at once.
 """
 
+import functools
 import logging
 import os
 from collections.abc import Mapping, Sequence
@@ -170,14 +171,19 @@ def evaluate(
     ``run`` may also be a behaviour's folder, a checkpoint or an ``.onnx`` file, of ours or of
     mlagents-learn. ``deterministic`` forces the best action or a drawn one, in place of what the
     model does in Unity. ``video`` is an MP4 or GIF, and ``frames`` a folder.
-    Returns ``{"behaviors": {name: {"episodes", "mean_return", ...}}, ...}``.
+    Returns ``{"behaviors": {name: {"episodes", "mean_return", ...}}, ...}``. ``checkpoint="all"``
+    plays every kept checkpoint, and adds ``{"checkpoints": {name: [such scores, best first]}}``.
     """
     from unity_rl.runner.evaluation import find_source, run_evaluation
+    from unity_rl.runner.ranking import rank_checkpoints
     from unity_rl.viz.rendering import RenderOptions
 
     if not isinstance(episodes, int) or episodes < 1:
         raise InputError(f"episodes must be a whole number of 1 or more, not {episodes!r}.")
     rendering = RenderOptions(render, _path(video), _path(frames))
+    ranks = isinstance(checkpoint, str) and checkpoint.lower() == "all"
+    if ranks and (render or video or frames):
+        raise InputError("Only one policy can be watched. Choose it by its file with --checkpoint.")
     rendering.validate()
     named = _given(env=env, env_args=env_args, seed=seed, timeout_wait=timeout_wait)
     changes = dotted((overrides or {}).items()) | named
@@ -186,9 +192,9 @@ def evaluate(
     settings = evaluation_settings(source.trained, changes, episodes, render, bool(video or frames))
     if isinstance(lesson, Mapping):
         lesson = [f"{name}={each}" for name, each in lesson.items()]
-    result = run_evaluation(
-        source,
-        settings,
+    play = functools.partial(
+        run_evaluation,
+        settings=settings,
         episodes=episodes,
         actions=_actions(deterministic),
         epsilon=epsilon,
@@ -197,7 +203,9 @@ def evaluate(
         inherits_limit="max_episode_steps" not in changes,
         rendering=rendering,
         channels=SideChannelRouter(side_channels),
+        keeps_partial=not ranks,
     )
+    result = rank_checkpoints(user_path(run), source, play) if ranks else play(source)
     if remember_launch(source.as_stored, settings, changes):
         logger.info("This is now remembered as the run's game, so later commands need no --env.")
     return result

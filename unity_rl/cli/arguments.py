@@ -267,8 +267,9 @@ def _build_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argume
     for each in (evaluate, export):
         each.add_argument(
             "--checkpoint",
-            metavar="best|latest|FILE",
-            help="the saved policy to use (default: the one that training chose for the model)",
+            metavar="best|latest|all|FILE" if each is evaluate else "best|latest|FILE",
+            help="the saved policy to use (default: the one that training chose for the model)"
+            + "; all plays every one that the run kept, and ranks them" * (each is evaluate),
         )
         add = each.add_mutually_exclusive_group().add_argument
         for flag, value, effect in (

@@ -121,7 +121,9 @@ def evaluate(arguments: Namespace) -> str:
     if arguments.json:
         return json.dumps(result, indent=2)
     lines = []
-    for name, scores in result["behaviors"].items():
+    for name, rows in result.get("checkpoints", {}).items():
+        lines += [f"{name}, best first:", *_ranking_lines(rows)]
+    for name, scores in () if "checkpoints" in result else result["behaviors"].items():
         step = "" if scores["step"] is None else f" (step {scores['step']:,})"
         lines += [
             "{name}: mean return {mean_return:.2f} over {episodes} episodes (standard deviation "
@@ -136,6 +138,9 @@ def evaluate(arguments: Namespace) -> str:
             + _of_teams(own)
             for team, own in scores.get("teams", {}).items()
         )
+        if "win_rate" in scores:
+            total = "  in all: {wins} won, {draws} drawn, {losses} lost, win rate {win_rate:.0%}"
+            lines.append(total.format(**scores))
     for name, value in result["parameters"].items():
         line = f"Parameter '{name}' was {json.dumps(value)}"
         if lesson := result["lessons"].get(name):
@@ -218,6 +223,16 @@ def pull(arguments: Namespace) -> str:
         arguments.results_dir = arguments.results_dir or "."
     arguments.repo_id = arguments.repo_id or arguments.repository
     return _call(unity_rl.pull, arguments)["run"]
+
+
+def _ranking_lines(rows: list[dict[str, Any]]) -> list[str]:
+    forms = {"step": ",", "seconds": ",.0f", "score": ".3f", "error": ".3f", "episodes": ","}
+    forms |= {"win_rate": ".0%"} if "win_rate" in rows[0] else {}
+    lines = ["".join(f"{key.replace('_', ' '):>11}" for key in forms) + "  file"]
+    for row in rows:
+        cells = ("-" if row.get(key) is None else format(row[key], forms[key]) for key in forms)
+        lines.append("".join(f"{cell:>11}" for cell in cells) + f"  {row['policy']}")
+    return lines
 
 
 def _model_lines(model: dict[str, Any]) -> str:

@@ -4,10 +4,11 @@ import contextlib
 import functools
 import logging
 import math
+import statistics
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -16,11 +17,12 @@ from unity_rl.files import user_path
 from unity_rl.pools.base import EnvPool
 from unity_rl.rollout.collector import Controller, TeamSplitter, behavior_of
 from unity_rl.rollout.exploration import RandomPolicy
-from unity_rl.rollout.transitions import Episode
+from unity_rl.rollout.transitions import Episode, group_returns
 from unity_rl.runner.context import open_env
 from unity_rl.runner.curriculum import describe_lessons, find_lessons, lesson_title
 from unity_rl.runner.episodes import EpisodeRunner, count_results, describe, interleave
 from unity_rl.runner.policies import LoadedPolicy, PolicyLoader, reached_lessons
+from unity_rl.runner.scores import Score
 from unity_rl.settings.loading import load_settings
 from unity_rl.settings.parameters import Parameter, samplers_at
 from unity_rl.settings.private import LAUNCH_KEYS, trusted_launch
@@ -87,7 +89,9 @@ def run_evaluation(
     inherits_limit: bool,
     rendering: RenderOptions,
     channels: SideChannelRouter,
+    keeps_partial: bool = True,
 ) -> dict[str, Any]:
+    """After Ctrl+C, ``keeps_partial`` gives the score so far in place of ``StoppedError``."""
     trained, parameters = source.trained, settings.environment_parameters
     numbers = _lessons(source, parameters, lessons)
     is_watched = rendering.render or rendering.video or rendering.frames
@@ -96,7 +100,8 @@ def run_evaluation(
     with contextlib.ExitStack() as stack:
         loader = PolicyLoader(stack, settings.seed or 0, settings.renamed_sensors)
         policies = _load_policies(loader, source, actions, epsilon)
-        other_teams = default if opponent is None else _load_opponent(loader, opponent)
+        of_opponent = replace(loader, seed=loader.seed + 1)  # or both sides would draw alike
+        other_teams = default if opponent is None else _load_opponent(of_opponent, opponent)
         sibling = functools.partial(loader.sibling, source.folder)
         limit = trained.max_episode_steps if trained and inherits_limit else None
         draws = rendering.needs_frames(settings)
@@ -113,7 +118,7 @@ def run_evaluation(
             renderer.check_has_camera()
             is_complete = evaluation.check_counts()
         except (StoppedError, PlayerQuitError) as stop:
-            if isinstance(stop, PlayerQuitError) and not rendering.render:
+            if not keeps_partial or (isinstance(stop, PlayerQuitError) and not rendering.render):
                 raise
             reason = stop if isinstance(stop, StoppedError) else "The game was closed."
             logger.warning("%s The result covers only the episodes that had finished.", reason)
@@ -236,10 +241,11 @@ class _Evaluation:
             if not (episodes := interleave(self._episodes[name], self.episode_count)):
                 continue
             played = {"policy": str(policy.path), "step": policy.step, "actions": policy.actions}
-            results[name] = describe(episodes) | played
+            results[name] = describe(episodes) | _score(episodes) | played
             if len(self._teams()) > 1:
+                results[name] |= _outcomes(episodes)
                 results[name]["teams"] = {
-                    str(team): describe(own) | count_results(own) | {"opponent": self._faced(team)}
+                    str(team): describe(own) | _outcomes(own) | {"opponent": self._faced(team)}
                     for team, own in self._by_team(name, episodes).items()
                 }
         return results
@@ -355,6 +361,20 @@ class _Evaluation:
         for episode in episodes:
             teams[self.pool.teams.get(name, {}).get(episode.stream, 0)].append(episode)
         return dict(sorted(teams.items()))
+
+
+def _score(episodes: list[Episode]) -> dict[str, float]:
+    """With the group's return. An agent that left early saw only part of that, so gets the mean."""
+    shared = statistics.fmean(group_returns(episodes) or [0])
+    score = Score.of(
+        [e.total_reward + (shared if e.left_early else e.total_group_reward) for e in episodes]
+    )
+    return {"score": score.mean, "error": score.error}
+
+
+def _outcomes(episodes: list[Episode]) -> dict[str, float]:
+    counts = count_results(episodes)
+    return {**counts, "win_rate": counts["wins"] / max(sum(counts.values()), 1)}
 
 
 def _title(path: Path) -> str:
