@@ -150,7 +150,7 @@ def run_timed(trainer: Command, scene: str, is_over: Callable[[RunLog, float], b
                 if process.poll():
                     sys.exit(f"{command} failed:\n{log.read_text()[-3000:]}")
             finally:
-                _end(process)
+                end(process)
     return record
 
 
@@ -167,7 +167,7 @@ def _read(lines: list[str], launched: float, record: RunLog) -> None:
             record.scores.append((moment - launched, score))
 
 
-def _end(process: psutil.Popen) -> None:
+def end(process: psutil.Popen) -> None:
     processes = [process]
     with contextlib.suppress(psutil.Error):
         processes += process.children(recursive=True)
