@@ -9,6 +9,7 @@ setup(
         *find_packages(include=["unity_rl", "unity_rl.*"]),
         "unity_rl.configs",
         "unity_rl.envs",
+        "unity_rl.envs.scenes",
     ],
     package_dir={"unity_rl": "unity_rl", "unity_rl.configs": "configs", "unity_rl.envs": "envs"},
     package_data={"unity_rl": ["py.typed"], "unity_rl.configs": ["*.yaml"]},

@@ -15,7 +15,7 @@ from .settings import Parameters, read_side_channels
 
 EXCHANGE_METHOD = "/communicator_objects.UnityToExternalProto/Exchange"
 
-Exchange = Callable[[UnityMessageProto], UnityMessageProto]
+Exchange = Callable[[UnityMessageProto | bytes], UnityMessageProto]
 
 log = logging.getLogger(__name__)
 
@@ -25,8 +25,10 @@ class Closed(Exception):
 
 
 def modern_exchange(channel: grpc.Channel) -> Exchange:
-    coding = UnityMessageProto.SerializeToString, UnityMessageProto.FromString
-    return channel.unary_unary(EXCHANGE_METHOD, *coding)
+    def serialize(message: UnityMessageProto | bytes) -> bytes:
+        return message if isinstance(message, bytes) else message.SerializeToString()
+
+    return channel.unary_unary(EXCHANGE_METHOD, serialize, UnityMessageProto.FromString)
 
 
 class Connection:
@@ -46,7 +48,7 @@ class Connection:
         self.step(messages.status_only(messages.OK))
         return seed
 
-    def step(self, message: UnityMessageProto) -> UnityRLInputProto:
+    def step(self, message: UnityMessageProto | bytes) -> UnityRLInputProto:
         reply = self._call(message)
         if not reply.HasField("rl_input"):
             raise ProtocolError("the trainer's reply has no rl_input")
@@ -55,7 +57,7 @@ class Connection:
             raise Closed("QUIT")
         return reply.rl_input
 
-    def _call(self, message: UnityMessageProto) -> UnityInputProto:
+    def _call(self, message: UnityMessageProto | bytes) -> UnityInputProto:
         reply = self._exchange(message)
         if reply.header.status != messages.OK:
             raise Closed(f"status {reply.header.status}")

@@ -35,6 +35,7 @@ def test_a_wheel_holds_presets_and_stand_ins_but_no_builds_and_trains(tmp_path):
 
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         assert not any("Game" in name for name in wheel.namelist())
+        assert "unity_rl/envs/scenes/pushblock.py" in wheel.namelist()
         wheel.extractall(tmp_path / "site")
     environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
     where = python("-c", "import unity_rl.envs as e; print(e.__file__)", env=environment)

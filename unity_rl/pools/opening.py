@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import hashlib
+import importlib.util
 import json
 import logging
 import os
@@ -25,6 +26,12 @@ logger = logging.getLogger(__name__)
 
 _GAMES = ("recall", "crowd", "switch", "gate", "nim", "maze")
 STANDINS = {"reacher": "reacher", "3dball": "ball", "camera": "camera"} | {n: n for n in _GAMES}
+# Unity's example scenes, by their modules in envs/scenes.
+SCENES = [
+    "hallway",
+    "pushblock",
+]
+STANDINS |= {name: f"scenes.{name}" for name in SCENES}
 _MOST_BYTES_READ = 64 * 2**20
 _SAMPLES_PER_LARGE_FILE = 8
 _HEX_DIGITS = 12
@@ -43,6 +50,10 @@ def player_program(settings: EnvSettings) -> list[str] | None:
         name = settings.env.removeprefix("standin:")
         if name not in STANDINS:
             raise InputError(f"There is no stand-in '{name}'. Choose from: {', '.join(STANDINS)}.")
+        if name in SCENES and importlib.util.find_spec("numba") is None:
+            raise InputError(
+                f"{settings.env} needs numba, which compiles its physics. Run: pip install numba"
+            )
         # -P: a stray numpy.py or grpc.py in the user's folder must not be imported.
         return [sys.executable, "-P", "-m", f"unity_rl.envs.{STANDINS[name]}"]
     return None

@@ -1,0 +1,1 @@
+"""Stand-ins for Unity's example scenes, and the physics, sensors and player that they share."""
