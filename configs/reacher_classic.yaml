@@ -1,7 +1,11 @@
 # SAC in its original form, with a state-value network and a fixed temperature, after a long
 # warm-up. It is a reference point; the reacher preset gets there much sooner.
 env: standin:reacher
-max_steps: 10_000_000
+max_steps: 10_000_000  # 500 episodes of 20 arms, of which the first 100 are warm-up
+# Until 100 episodes in a row, each averaged over the 20 arms, average 30
+target_return: 30
+target_window: 100
+average_over_agents: true
 
 algorithm:
   name: sac

@@ -240,20 +240,26 @@ def plot(
 ) -> dict[str, Any]:
     """Draw runs' returns, lengths and losses, by default to the first one's ``plot.png``.
 
-    ``against`` is ``steps`` or ``time``. Returns ``{"plot": path}``.
+    ``against`` is ``steps``, ``time`` or ``episodes``. Returns ``{"plot": path}``, and against
+    episodes also ``solved_at_episode``, by run and then by behaviour's folder.
     """
     if not runs:
         raise InputError("Give plot at least one run's folder, such as results/reacher.")
-    if against not in ("steps", "time"):
-        raise InputError(f"against must be steps or time, not {against!r}.")
+    if against not in ("steps", "time", "episodes"):
+        raise InputError(f"against must be steps, time or episodes, not {against!r}.")
     if not 0 <= smoothing < 1:
         raise InputError(f"smoothing must be at least 0 and below 1, not {smoothing!r}.")
+    if against == "episodes" and smoothing != 0.6:
+        raise InputError(
+            "smoothing has no effect against episodes, where the thick line is the mean of the "
+            "run's target_window. Leave it out."
+        )
     from unity_rl.viz.plotting import write_plot
 
     folders = [user_path(run) for run in runs]
     path = (_path(out) or folders[0] / "plot.png").absolute()
-    write_plot(folders, path, against, smoothing)
-    return {"plot": str(path)}
+    solved = {str(run.path): run.solved_at for run in write_plot(folders, path, against, smoothing)}
+    return {"plot": str(path)} | ({"solved_at_episode": solved} if against == "episodes" else {})
 
 
 @naming_arguments

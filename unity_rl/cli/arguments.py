@@ -218,8 +218,9 @@ def _build_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argume
     add("--out", metavar="FILE", help=".png, .svg or .pdf (default: plot.png in the first RUN)")
     add(
         "--against",
-        choices=["steps", "time"],
-        help="what the horizontal axis shows (default: steps)",
+        choices=["steps", "time", "episodes"],
+        help="what the horizontal axis shows; an episode is averaged over the agents "
+        "(default: steps)",
     )
     add(
         "--smoothing",

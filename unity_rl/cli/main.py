@@ -105,6 +105,11 @@ def train(arguments: Namespace) -> str:
             + ("" if score is None else f", recent mean return {score:.2f}")
             + _of_teams(result)
         )
+        if episode := result.get("solved_at_episode"):
+            lines.append(
+                f"  The mean of {result['target_window']:,} episodes in a row, each averaged over "
+                f"its agents, first reached its target at episode {episode:,}."
+            )
         if shipped := result.get("shipped"):
             line = "  Its model holds the policy of step {step:,} with {actions} actions"
             if shipped.get("score_source", IN_TRAINING) != IN_TRAINING:  # which lags

@@ -61,6 +61,7 @@ class Experience:
     scored: list[Episode] = field(default_factory=list)  # later, see Tracker.take_scored
     open_episodes: int = 0
     staleness: int | None = None  # under Ray, the updates since the weights that acted
+    agents: Mapping[int, int] = field(default_factory=dict)  # how many each worker has had
 
     @classmethod
     def concatenate(cls, parts: Sequence["Experience"]) -> "Experience":
@@ -71,6 +72,7 @@ class Experience:
             [episode for part in parts for episode in part.scored],
             max(part.open_episodes for part in parts),
             max((part.staleness for part in parts if part.staleness is not None), default=None),
+            {worker: count for part in parts for worker, count in part.agents.items()},
         )
 
 
@@ -168,7 +170,11 @@ class Collector:
             tracker = self.trackers[name]
             outcomes = tracker.record(steps, slots[name], actions[name], faulty[name])
             collected[name] = Experience(
-                len(actions[name]), *outcomes, tracker.take_scored(), tracker.open_episodes
+                len(actions[name]),
+                *outcomes,
+                tracker.take_scored(),
+                tracker.open_episodes,
+                agents=tracker.agents.counts,
             )
         self._begin_lesson()
         waited = self.pool.waited_seconds - waited

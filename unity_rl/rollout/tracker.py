@@ -3,7 +3,8 @@
 import dataclasses
 import heapq
 import math
-from collections.abc import Iterator
+from collections import OrderedDict, defaultdict
+from collections.abc import Container, Iterable, Iterator
 
 import numpy as np
 
@@ -31,6 +32,7 @@ class Tracker:
 
     def __init__(self, spec: Spec, memory_size: int = 0, tracks_groups: bool = False) -> None:
         self.slots = Slots(spec, memory_size)
+        self.agents = AgentNumbers()
         self._tracks_groups = tracks_groups
         self._has_groups = False
         self._slot_of: dict[int, int] = {}
@@ -71,13 +73,17 @@ class Tracker:
         slot_of = self._slot_of
         if self._now % _SWEEP_INTERVAL == 0 and len(slot_of) > _ALWAYS_KEPT:
             self._forget_silent_agents()
-        slots = []
+        slots: list[int] = []
+        deciding: set[int] = set()
         for key, ended in zip(steps.keys.tolist(), steps.ended.tolist(), strict=True):
             if ended:
                 slots.append(slot_of.pop(key, NO_SLOT))
+                self.agents.release([key])
                 continue
             if key not in slot_of:
                 slot_of[key] = self.slots.open(self._now)
+                deciding = deciding or set(steps.keys[~steps.ended].tolist())
+                self.slots.agents[slot_of[key]] = self.agents.take(key, deciding)
             slots.append(slot_of[key])
         return np.array(slots, np.int64)
 
@@ -114,6 +120,7 @@ class Tracker:
     def clear(self) -> None:
         """Forget every open episode, as a reset of the pool requires."""
         self.slots.free += self._slot_of.values()
+        self.agents.release(self._slot_of)
         self._slot_of.clear()
         self._unscored.clear()  # without the long ones that they waited for, they are biased
 
@@ -122,6 +129,7 @@ class Tracker:
         keys = np.fromiter(self._slot_of, np.int64)
         lost = keys[key_workers(keys) == worker].tolist()
         self.slots.free += map(self._slot_of.pop, lost)
+        self.agents.release(lost)
         self.dropped_episodes += len(lost)
         self._unscored = sorted(each for each in self._unscored if each[1].worker != worker)
 
@@ -246,6 +254,7 @@ class Tracker:
                 truncated=steps.truncated.item(row),
                 left_early=state.groups.item(slot) in playing,
                 was_cut=state.was_cut.item(slot),
+                agent=state.agents.item(slot),
             )
             episodes.append(episode)
             heapq.heappush(self._unscored, (episode.number, episode))
@@ -266,6 +275,36 @@ class Tracker:
         silent = self._silent()
         for key in [key for key, slot in self._slot_of.items() if silent[slot]]:
             self.slots.free.append(self._slot_of.pop(key))
+            self.agents.release([key])
+
+
+class AgentNumbers:
+    """Numbers each worker's agents from 0. Unity gives a new id to an agent that is enabled again,
+    as does a relaunch, so a new id takes the number of an agent whose episode has ended."""
+
+    def __init__(self) -> None:
+        self.counts: dict[int, int] = {}  # by worker
+        self._playing: dict[int, tuple[int, int]] = {}  # worker and number, by key
+        self._idle: dict[int, OrderedDict[int, int]] = defaultdict(OrderedDict)  # by worker and key
+
+    def take(self, key: int, deciding: Container[int]) -> int:
+        """The keys in ``deciding`` are about to take their own numbers back."""
+        worker = int(key_workers(np.array(key)))
+        idle = self._idle[worker]
+        earlier = key if key in idle else next((k for k in idle if k not in deciding), None)
+        if earlier is None:
+            number = self.counts.get(worker, 0)
+            self.counts[worker] = number + 1
+        else:
+            number = idle.pop(earlier)
+        self._playing[key] = worker, number
+        return number
+
+    def release(self, keys: Iterable[int]) -> None:
+        for key in keys:
+            if key in self._playing:
+                worker, number = self._playing.pop(key)
+                self._idle[worker][key] = number
 
 
 class Slots:
@@ -285,6 +324,7 @@ class Slots:
         self.memory = np.zeros((0, memory_size), np.float32)
 
         self.episode_numbers = np.zeros(0, np.int64)
+        self.agents = np.zeros(0, np.int64)
         self.returns = np.zeros(0, np.float64)
         self.group_returns = np.zeros(0, np.float64)
         self.lengths = np.zeros(0, np.int64)

@@ -1,7 +1,8 @@
 """Transitions and episodes, which a tracker makes of steps, and their compact storage."""
 
 import dataclasses
-from collections.abc import Sequence
+import statistics
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ import numpy as np
 
 # The most that a designer might give for a goal. A lone reward beyond it is taken for a bug.
 LARGEST_GOAL = 1000.0
+_OUTLIER_RATIO = 100.0  # times the next highest return
 
 
 class Membership(NamedTuple):
@@ -90,11 +92,19 @@ class Episode:
     was_cut: bool = False  # by the trainer, and not ended by the game
     in_warmup: bool = False  # warm-up chose some of its actions
     is_of_earlier_lesson: bool = False  # it began before the environment parameters last changed
+    agent: int = 0  # within its worker, see AgentNumbers
 
 
 def group_returns(episodes: Sequence[Episode]) -> list[float]:
     """Those of the members that stayed to the end."""
     return [each.total_group_reward for each in episodes if each.in_group and not each.left_early]
+
+
+def mean_without_outlier(returns: Iterable[float]) -> float:
+    """One huge return, such as 1e9, must not reach a target or end a lesson."""
+    *rest, highest = ordered = sorted(returns)
+    is_outlier = rest and highest > max(LARGEST_GOAL, _OUTLIER_RATIO * max(map(abs, rest)))
+    return statistics.fmean(rest if is_outlier else ordered)
 
 
 def filled_slots(lists: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

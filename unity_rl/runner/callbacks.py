@@ -1,4 +1,4 @@
-"""The callbacks of a run: TensorBoard, the console, and evaluation during training."""
+"""The callbacks of a run: TensorBoard, episodes.csv, the console and periodic evaluation."""
 
 import contextlib
 import logging
@@ -15,23 +15,31 @@ from tqdm.contrib.logging import logging_redirect_tqdm
 
 from unity_rl.errors import PlayerError
 from unity_rl.files import printable
-from unity_rl.pools.base import EnvPool
+from unity_rl.pools.base import EnvPool, Workers
 from unity_rl.pools.opening import open_pool
 from unity_rl.rollout.collector import Controller
-from unity_rl.rollout.transitions import Episode
+from unity_rl.rollout.transitions import Episode, group_returns
 from unity_rl.runner.context import RunContext
 from unity_rl.runner.curriculum import Curriculum
 from unity_rl.runner.episodes import EpisodeRunner, beside_training, describe
-from unity_rl.runner.metrics import GROUP_RETURN_TAG, Metrics, Stopwatch
+from unity_rl.runner.metrics import Metrics, Stopwatch
 from unity_rl.runner.scores import Score
 from unity_rl.runner.trainer import BehaviorTrainer, Callback
 from unity_rl.settings.loading import to_yaml
 from unity_rl.settings.private import conceal
 from unity_rl.settings.run import evaluation_seed
-from unity_rl.storage.events import EVALUATION_TAG, RETURN_TAG, SECONDS_TAG, EventLog
+from unity_rl.storage.episodes import EpisodeLog, Row
+from unity_rl.storage.events import (
+    EVALUATION_TAG,
+    GROUP_RETURN_TAG,
+    RETURN_TAG,
+    SECONDS_TAG,
+    EventLog,
+)
 from unity_rl.storage.folder import EVALUATION_LOGS, RunFolder
 from unity_rl.types import Spec
 
+_FLUSH_SECONDS, _RETRY_SECONDS = 1.0, 5.0
 _BAR_SECONDS = 0.25
 _LINE_SECONDS = 10.0
 _BAR_FORMAT = "{desc} {percentage:3.0f}%|{bar}| {n:,}/{total:,}{postfix}"
@@ -61,6 +69,51 @@ class TensorBoardCallback(Callback):
 
     def on_behavior_end(self, trainer: BehaviorTrainer) -> None:
         self._logs.pop(trainer.name).close()
+
+
+class EpisodesCallback(Callback):
+    """Writes episodes.csv in each behaviour's folder."""
+
+    def __init__(self, run: RunFolder, pool: Workers, noise_free_worker: int | None) -> None:
+        self._run, self._pool, self._noise_free_worker = run, pool, noise_free_worker
+        self._logs: dict[str, EpisodeLog] = {}
+        self._next_time = 0.0
+
+    def on_behavior_start(self, trainer: BehaviorTrainer) -> None:
+        numbers = trainer.episode_scores.numbers
+        self._logs[trainer.name] = EpisodeLog(self._run, trainer.folder, trainer.steps, numbers)
+
+    def on_episodes(
+        self, trainer: BehaviorTrainer, episodes: list[Episode], numbered: list[tuple[int, bool]]
+    ) -> None:
+        teams, seconds = self._pool.teams.get(trainer.name, {}), trainer.seconds
+        self._logs[trainer.name].add(
+            Row(
+                *(trainer.steps, seconds, each.worker, each.agent, number),
+                *(each.total_reward, each.length),
+                group_return=next(iter(group_returns([each])), None),
+                team=teams.get(each.stream, 0),
+                warmup=each.in_warmup,
+                noise_free=each.worker == self._noise_free_worker,
+                counts=counts,
+                completed=trainer.episode_scores.completed,
+            )
+            for each, (number, counts) in zip(episodes, numbered, strict=True)
+        )
+
+    def on_step(self, trainers: Mapping[str, BehaviorTrainer]) -> None:
+        if time.monotonic() >= self._next_time:
+            written = [log.flush() for log in self._logs.values()]
+            self._next_time = time.monotonic() + (
+                _FLUSH_SECONDS if all(written) else _RETRY_SECONDS
+            )
+
+    def on_save(self, trainer: BehaviorTrainer) -> None:
+        self._logs[trainer.name].save()
+
+    def on_training_end(self) -> None:
+        for log in self._logs.values():
+            log.save()
 
 
 class ProgressCallback(Callback):

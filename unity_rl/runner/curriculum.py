@@ -8,7 +8,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from unity_rl.runner.scores import mean_without_outlier, sample_of
+from unity_rl.rollout.transitions import mean_without_outlier
+from unity_rl.runner.scores import sample_of
 from unity_rl.settings.explaining import nearest
 from unity_rl.settings.parameters import (
     CompletionCriteria,

@@ -24,6 +24,7 @@ from unity_rl.rollout.collector import (
 )
 from unity_rl.runner import hardware
 from unity_rl.runner.callbacks import (
+    EpisodesCallback,
     EvalCallback,
     MLAgentsProgressCallback,
     ProgressCallback,
@@ -72,6 +73,7 @@ class Runner:
         self._evaluation = EvalCallback(context, stopwatch, self._reset)
         self._callbacks: list[Callback] = [
             TensorBoardCallback(context.folder),
+            EpisodesCallback(context.folder, pool, settings.noise_free_index),
             MLAgentsFilesCallback(context, self._factory.to_resume),
             self._evaluation,
         ]

@@ -15,10 +15,9 @@ from unity_rl.algorithms.base import Algorithm
 from unity_rl.rollout.transitions import Episode, Transitions, group_returns
 from unity_rl.settings.algorithms import OffPolicySettings
 from unity_rl.settings.run import RunSettings
-from unity_rl.storage.events import LENGTH_TAG, RETURN_TAG
+from unity_rl.storage.events import GROUP_RETURN_TAG, LENGTH_TAG, RETURN_TAG
 from unity_rl.types import Statistic
 
-GROUP_RETURN_TAG = "Environment/Group Cumulative Reward"
 _STALENESS_TAG = "Ray/Staleness"
 _BATCHES_IN_HISTOGRAMS = 16
 

@@ -5,15 +5,15 @@ import math
 import random
 import statistics
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from unity_rl.rollout.transitions import LARGEST_GOAL, Episode, group_returns
+from unity_rl.rollout.transitions import Episode, group_returns, mean_without_outlier
 
 if TYPE_CHECKING:
     from unity_rl.storage.checkpoints import Checkpoint
 
-TARGET_EPISODES = 100
+RECENT_EPISODES = 100  # at most
 IN_TRAINING = "its last training episodes"  # as the source of a score
 # A short run's last 100 episodes reach back to its first. These say what counts as recent.
 _RECENT_SHARE = 0.1  # of its steps
@@ -21,7 +21,6 @@ _LEAST_RECENT_EPISODES = 10
 # A difference is clear at this many standard errors, and this share of the score.
 _CLEAR_ERRORS = 2.0
 _CLEAR_SHARE = 0.01
-_OUTLIER_RATIO = 100.0  # times the next highest return
 
 
 class Score(NamedTuple):
@@ -45,25 +44,19 @@ def sample_of(returns: list[float], most: int) -> list[float]:
     return random.Random(0).sample(returns, most) if len(returns) > most else returns
 
 
-def mean_without_outlier(returns: Iterable[float]) -> float:
-    """One huge return, such as 1e9, must not reach a target or end a lesson."""
-    *rest, highest = ordered = sorted(returns)
-    is_outlier = rest and highest > max(LARGEST_GOAL, _OUTLIER_RATIO * max(map(abs, rest)))
-    return statistics.fmean(rest if is_outlier else ordered)
-
-
 class Returns:
-    """The last 100, each with the step at which it was scored."""
+    """The last 100, or a longer target's window, each with the step at which it was scored."""
 
-    def __init__(self) -> None:
-        self.values = deque[float](maxlen=TARGET_EPISODES)
-        self.steps = deque[int](maxlen=TARGET_EPISODES)
+    def __init__(self, window: int = RECENT_EPISODES) -> None:
+        self._size = max(window, RECENT_EPISODES)
+        self.values = deque[float](maxlen=self._size)
+        self.steps = deque[int](maxlen=self._size)
 
     def __len__(self) -> int:
         return len(self.values)
 
     def add(self, values: list[float], step: int) -> None:
-        values = sample_of(values, TARGET_EPISODES)
+        values = sample_of(values, self._size)
         self.values.extend(values)
         self.steps.extend([step] * len(values))
 
@@ -73,15 +66,16 @@ class Returns:
             return None
         enough = self.steps[-min(_LEAST_RECENT_EPISODES, len(self))]
         first = bisect.bisect_left(self.steps, min((1 - _RECENT_SHARE) * self.steps[-1], enough))
-        return Score.of(list(self.values)[first:])
+        return Score.of(list(self.values)[first:][-RECENT_EPISODES:])
 
     def after(self, step: int) -> Score | None:
-        values = list(self.values)[bisect.bisect_right(self.steps, step) :]
+        values = list(self.values)[bisect.bisect_right(self.steps, step) :][-RECENT_EPISODES:]
         return Score.of(values) if len(values) >= _LEAST_RECENT_EPISODES else None
 
 
 class Scores:
-    def __init__(self) -> None:
+    def __init__(self, window: int = RECENT_EPISODES) -> None:
+        self.window = window  # of the target, in episodes
         self.ends_episodes = False  # whether the game has been seen to end one by itself
         self.longest_episode = 0  # in decisions
         self._all_evaluations: list[float] = []
@@ -92,7 +86,7 @@ class Scores:
         self.since = step
         self._earlier_evaluations = len(self._all_evaluations)
         self.evaluation_error = 0.0  # of the latest
-        self.own, self.groups, self.noise_free = Returns(), Returns(), Returns()
+        self.own, self.groups, self.noise_free = (Returns(self.window) for _ in range(3))
         self._is_warmup = False
         self._reached: float | None = None  # the highest target, once it has been worked out
 
@@ -106,7 +100,7 @@ class Scores:
         episodes = [each for each in episodes if not each.is_of_earlier_lesson]
         trained = [each for each in episodes if not each.in_warmup]
         if trained and self._is_warmup:
-            self.own, self.groups = Returns(), Returns()
+            self.own, self.groups = Returns(self.window), Returns(self.window)
         if trained or (self.own and not self._is_warmup):
             episodes = trained
         if episodes:
@@ -138,15 +132,15 @@ class Scores:
 
     @property
     def mean_of_all(self) -> float | None:
-        """Over the last 100 episodes, with their groups' returns."""
+        """Over the target's window, with their groups' returns."""
         if not self.own:
             return None
-        of_groups = mean_without_outlier(self.groups.values or [0])
-        return mean_without_outlier(self.own.values) + of_groups
+        of_groups = mean_without_outlier(list(self.groups.values)[-self.window :] or [0])
+        return mean_without_outlier(list(self.own.values)[-self.window :]) + of_groups
 
     def has_reached(self, target: float) -> bool:
-        """Over 100 episodes, and over the recent ones too, in case it has just got worse."""
-        if len(self.own) < TARGET_EPISODES or self._is_warmup:
+        """Over the window, and over the recent ones too, in case it has just got worse."""
+        if len(self.own) < self.window or self._is_warmup:
             return False
         if self._reached is None:
             mean, recent = self.mean_of_all, self.training
@@ -181,9 +175,9 @@ class Scores:
         }
 
     @classmethod
-    def of(cls, checkpoint: "Checkpoint") -> "Scores":
+    def of(cls, checkpoint: "Checkpoint", window: int = RECENT_EPISODES) -> "Scores":
         """The defaults are for format 4, which kept only the values."""
-        scores, stored = cls(), checkpoint.scoring
+        scores, stored = cls(window), checkpoint.scoring
         for name, returns in scores._returns().items():
             values = getattr(checkpoint, name)
             returns.values += values

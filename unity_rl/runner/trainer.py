@@ -18,10 +18,11 @@ from unity_rl.algorithms.critic_warmup import CriticWarmup
 from unity_rl.algorithms.off_policy import OffPolicyAlgorithm
 from unity_rl.errors import DivergedError
 from unity_rl.rollout.collector import Controller, Experience
+from unity_rl.rollout.episode_scores import EpisodeScores, TargetWindow
 from unity_rl.rollout.transitions import Episode, Transitions, group_returns
 from unity_rl.runner.curriculum import Curriculum
 from unity_rl.runner.metrics import Metrics, MetricsRecorder
-from unity_rl.runner.scores import TARGET_EPISODES, Score, Scores
+from unity_rl.runner.scores import Score, Scores
 from unity_rl.runner.self_play import OpponentPool
 from unity_rl.settings.run import RunSettings
 from unity_rl.storage.checkpoints import Checkpoint
@@ -43,6 +44,11 @@ class Callback:
 
     def on_behavior_start(self, trainer: "BehaviorTrainer") -> None:
         """A behaviour has appeared in the scene, and has its trainer."""
+
+    def on_episodes(
+        self, trainer: "BehaviorTrainer", episodes: list[Episode], numbered: list[tuple[int, bool]]
+    ) -> None:
+        """As they finish. ``numbered`` is what ``EpisodeScores.add`` gave for them."""
 
     def on_step(self, trainers: Mapping[str, "BehaviorTrainer"]) -> None:
         """After each round of decisions, and the updates that followed from it."""
@@ -84,7 +90,10 @@ class BehaviorTrainer:
         self.steps = self.episodes = 0
         self.max_steps: int | None = self.settings.max_steps
         self.is_frozen = self.learns and self.settings.is_frozen
-        self.scores = Scores()
+        self.scores = Scores(self.settings.target_window)
+        target = self.settings.target_return if self.settings.average_over_agents else None
+        window = TargetWindow(target, self.settings.target_window)
+        self.episode_scores = EpisodeScores(window, settings.noise_free_index)
         self.metrics = MetricsRecorder(name, algorithm, settings)
         self.is_resumed = resumed is not None
         self.awaits_outcomes = False  # of its last steps, which may end episodes
@@ -175,6 +184,8 @@ class BehaviorTrainer:
             return False
         if evaluation_target is not None and self.scores.evaluations[-1:] >= [evaluation_target]:
             return True
+        if self.settings.average_over_agents:
+            return self.episode_scores.window.reached_at is not None
         return target is not None and self.scores.has_reached(target)
 
     @property
@@ -190,17 +201,27 @@ class BehaviorTrainer:
         """For a run that has ended, a sentence on each."""
         if self.solved or self.is_frozen or not self.learns:
             return []
-        count, measures = len(self.scores.own), {}
+        size, window, measures = self.settings.target_window, self.episode_scores.window, {}
+        count = min(len(self.scores.own), size)
         if (target := self.settings.target_return) is not None:
             measure = "it has no mean return yet"
-            if count:
+            if self.settings.average_over_agents:
+                measure = "its agents have not all finished an episode that counts"
+                if count := min(len(window.scores), size):
+                    measure = (
+                        f"its last {count} episodes, each averaged over its agents, had a mean "
+                        f"of {window.mean:.4g}"
+                    )
+                if count < size:
+                    measure += f", and the target needs {size} episodes, so raise max_steps"
+            elif count:
                 mean = self.scores.mean_of_all
                 measure = f"its mean return over the last {count} episodes was {mean:.4g}, and "
-                is_enough = count == TARGET_EPISODES
+                is_enough = count == size
                 measure += (
                     f"over the most recent ones {self.mean_return:.4g}"
                     if is_enough
-                    else f"the target needs {TARGET_EPISODES} episodes"
+                    else f"the target needs {size} episodes"
                 )
             measures[f"target_return of {target:g}"] = measure
         if (target := self.settings.evaluation.target_return) is not None:
@@ -265,6 +286,7 @@ class BehaviorTrainer:
     def restart_scores(self) -> None:
         """The game or its lesson has changed."""
         self.scores.restart(self.steps + (self.last_saved is not None))
+        self.episode_scores.restart()
         self._evaluated_at = None
 
     def log_and_save(self) -> None:
@@ -326,11 +348,12 @@ class BehaviorTrainer:
             steps=self.steps,
             episodes=self.episodes,
             algorithm=algorithm.state_dict(),
-            seconds=self._seconds,
+            seconds=self.seconds,
             random=algorithm.random_state(),
             experience=algorithm.experience_state() if self.settings.save_replay else None,
             curriculum=self._curriculum.state_dict(),
             self_play=self.opponents.state_dict() if self.opponents else {},
+            episode_scores=self.episode_scores.state_dict(),
             game=self._game,
             settings_files=dict(self._run.settings_files),
             **self.scores.checkpoint_fields(),
@@ -362,6 +385,10 @@ class BehaviorTrainer:
     def summary(self) -> dict[str, Any]:
         counts = self.steps, self.algorithm.updates, self.episodes
         summary = _summarize(*counts, self.scores, self.elo)
+        if self.learns:
+            summary |= _of_target(
+                self.episode_scores.window.reached_at, self.settings.target_window
+            )
         return summary | {"frozen": True} if self.is_frozen else summary
 
     @property
@@ -369,7 +396,7 @@ class BehaviorTrainer:
         return self.is_frozen and not self._last_saved
 
     @property
-    def _seconds(self) -> float:
+    def seconds(self) -> float:
         return time.monotonic() - self._started
 
     def _update(self, transitions: Transitions) -> None:
@@ -388,7 +415,7 @@ class BehaviorTrainer:
         scalars: dict[str, float] = {f"Environment/Lesson Number/{n}": each for n, each in lessons}
         if self.opponents:
             scalars["Self-play/ELO"] = self.opponents.elo
-        scalars |= {**learning, **more, SECONDS_TAG: self._seconds}
+        scalars |= {**learning, **more, SECONDS_TAG: self.seconds}
         self._has_logged = True
         metrics = self.metrics.take(step, scalars, is_periodic)
         for callback in self._callbacks:
@@ -401,8 +428,13 @@ class BehaviorTrainer:
         return interval is not None and self.steps // interval > self._steps_before // interval
 
     def _add_episodes(self, experience: Experience) -> None:
+        self.episode_scores.note_agents(experience.agents)
         if not (experience.episodes or experience.scored):
             return
+        is_last_lesson = not self._curriculum.pending
+        numbered = self.episode_scores.add(experience.episodes, self.steps, is_last_lesson)
+        for callback in self._callbacks:
+            callback.on_episodes(self, experience.episodes, numbered)
         finished = self._split_noise_free(experience.episodes)
         scored = self._split_noise_free(experience.scored)
         self.episodes += len(finished[0])
@@ -424,7 +456,8 @@ class BehaviorTrainer:
 
     def _restore(self, checkpoint: Checkpoint) -> None:
         self.steps, self.episodes = checkpoint.steps, checkpoint.episodes
-        self.scores = Scores.of(checkpoint)
+        self.scores = Scores.of(checkpoint, self.settings.target_window)
+        self.episode_scores.load_state_dict(checkpoint.episode_scores, self.steps)
         # Nothing tells whether the scene in the Editor is still the same.
         is_same_game = checkpoint.game == self._game and self._run_settings.kind != "editor"
         if not is_same_game:
@@ -433,6 +466,7 @@ class BehaviorTrainer:
         values = self._curriculum.state_dict()["values"]
         if not is_same_game or checkpoint.curriculum["values"] != values:
             self.scores.restart(self.steps + 1)
+            self.episode_scores.restart()
             logger.info(
                 "The game or its parameters may have changed, so the scores of '%s' start afresh.",
                 self.name,
@@ -466,7 +500,13 @@ class InferenceRunner(BehaviorTrainer):
 
 def summarize_stored(checkpoint: Checkpoint) -> dict[str, Any]:
     counts = checkpoint.steps, checkpoint.algorithm["updates"], checkpoint.episodes
-    return _summarize(*counts, Scores.of(checkpoint), checkpoint.self_play.get("elo"))
+    summary = _summarize(*counts, Scores.of(checkpoint), checkpoint.self_play.get("elo"))
+    stored = checkpoint.episode_scores
+    return summary | (_of_target(stored["reached_at"], stored["target"][1]) if stored else {})
+
+
+def _of_target(episode: int | None, window: int) -> dict[str, int]:
+    return {} if episode is None else {"solved_at_episode": episode, "target_window": window}
 
 
 def _summarize(

@@ -89,6 +89,8 @@ CHANGES: dict[int, list[Change]] = {
         Added("algorithm.actor_layer_norm", False),
         Added("algorithm.critic_warmup_steps", 0, tuple(SETTINGS_OF)),
         Added("frozen", False),
+        Added("target_window", 100),
+        Added("average_over_agents", False),
         Added("renamed_sensors", {}),
         Added("final_evaluation_seconds", None),  # older runs gain the final evaluation too
         _forget_image_order_of_gym,

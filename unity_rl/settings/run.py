@@ -44,6 +44,7 @@ _Int32 = Annotated[Count, Field(lt=2**31)]
 
 _HAS_PLAYERS = When("`env` is not a Gymnasium environment", lambda s: s.run.kind != "gym")
 _IS_GYM = When("`env` is a Gymnasium environment", lambda s: s.run.kind == "gym")
+_HAS_TARGET = When("`target_return` is set", lambda s: s.section.target_return is not None)
 _IS_LAUNCHED = When("`env` is not `editor`", lambda s: s.run.kind != "editor")
 
 
@@ -332,8 +333,18 @@ class BehaviorSettings(Section):
     )
     target_return: float | None = setting(
         None,
-        "Stop once the last 100 training episodes average this return, their groups' returns "
-        "included.",
+        "Stop once the last `target_window` training episodes average this return, their groups' "
+        "returns included.",
+    )
+    target_window: Annotated[PositiveCount, Field(le=10_000)] = setting(
+        100, "How many episodes in a row must average `target_return`.", _HAS_TARGET
+    )
+    average_over_agents: bool = setting(
+        False,
+        "Count one episode of every agent as one episode of `target_window`, with their mean "
+        "return as its score. The run then names [the episode at which it reached its "
+        "target](episodes.md). With `false`, each agent's episode counts by itself.",
+        _HAS_TARGET,
     )
     initialize_from: Annotated[str, Field(min_length=1)] | None = setting(
         None,

@@ -57,6 +57,7 @@ class Checkpoint:
     self_play: dict[str, Any] = field(default_factory=dict)
     # Format 4 has none of these.
     scoring: dict[str, Any] = field(default_factory=dict)  # see runner.scores
+    episode_scores: dict[str, Any] = field(default_factory=dict)  # see rollout.episode_scores
     game: str | None = None  # its fingerprint
     settings_files: dict[str, str] = field(default_factory=dict)  # a copy of the run's
 

@@ -24,6 +24,7 @@ from tensorboardX.summary import make_histogram, text
 from unity_rl.storage.folder import EVENTS_PREFIX, PARTIAL, RunFolder
 
 RETURN_TAG = "Environment/Cumulative Reward"
+GROUP_RETURN_TAG = "Environment/Group Cumulative Reward"
 LENGTH_TAG = "Environment/Episode Length"
 EVALUATION_TAG = "Evaluation/Mean Return"
 SECONDS_TAG = "Time/Seconds"

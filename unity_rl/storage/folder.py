@@ -32,6 +32,8 @@ CHECKPOINT_NAME = re.compile(
     r"checkpoint-(?P<step>\d+)(_(?P<kind>return|eval|elo)(?P<score>-?\d+(\.\d+)?(e[+-]\d+)?))?\.pt"
 )
 EVENTS_PREFIX = "events.out.tfevents."
+EPISODES = "episodes.csv"
+WAITING_EPISODES = "episodes-waiting.csv"
 REPLAY = "replay"
 REPLAY_PATTERN = f"{REPLAY}/rows-*.npz"
 SHIPPED = "shipped.json"
@@ -46,6 +48,7 @@ _LOCK = ".lock"
 _LOG_FILE = rf"({LOGS}|{EVALUATION_LOGS})/Player-\d+(-failed)?\.(log|out)"
 _RESULT_FILE = (
     rf"[^/]+/({CHECKPOINT_NAME.pattern}({DAMAGED})?|{SHIPPED}|{REPLAY}/rows-\d+-\d+\.npz"
+    rf"|({INFERENCE}/)?({EPISODES}({DAMAGED})?|{WAITING_EPISODES})"
     rf"|{INITIAL}|({INFERENCE}/)?{EVENTS_PREFIX}\d+\.(\d{{9}}|.+\.\d+\.\d+))"  # or mlagents-learn's
 )
 NUMBERED_MODEL = r"(?P<folder>[^/]+)/(?P=folder)-\d+\.onnx"  # mlagents-learn names its own so too

@@ -5,7 +5,7 @@ import json
 import logging
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -16,20 +16,23 @@ from matplotlib.axes import Axes
 from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import EngFormatter
+from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from unity_rl.errors import InputError
 from unity_rl.files import absolute_path, printable, refuse_placeholder, refuse_wrong_file
-from unity_rl.settings.run import RunSettings
+from unity_rl.rollout.episode_scores import EpisodeTotals, TargetWindow
+from unity_rl.settings.run import BehaviorSettings, RunSettings
+from unity_rl.storage.episodes import Row, read_episodes
 from unity_rl.storage.events import (
     EVALUATION_TAG,
+    GROUP_RETURN_TAG,
     LENGTH_TAG,
     RETURN_TAG,
     SECONDS_TAG,
     Point,
     read_scalars,
 )
-from unity_rl.storage.folder import EVENTS_PREFIX, SUMMARY, replacing
+from unity_rl.storage.folder import EPISODES, EVENTS_PREFIX, SUMMARY, is_folder_of, replacing
 from unity_rl.storage.ranking import ranked
 from unity_rl.storage.run_settings import stored_settings
 
@@ -38,6 +41,7 @@ logger = logging.getLogger(__name__)
 Curve = tuple[np.ndarray, np.ndarray]  # x and y
 _SHARED_POINTS = 500
 _TITLES = {RETURN_TAG: "Return", EVALUATION_TAG: "Evaluation return", LENGTH_TAG: "Episode length"}
+_AXES = {"steps": "Steps", "time": "Seconds", "episodes": "Episodes, averaged over the agents"}
 _COLUMNS = 3
 _NAMED_SEEDS = 3
 
@@ -49,9 +53,11 @@ class RunCurves:
     game: str | None  # what tells its game from others with these settings, if that is known
     has_ended: bool  # at its max_steps or its target
     behaviors: dict[str, dict[str, Curve]]  # by behaviour, then by tag
+    settings_of: dict[str, BehaviorSettings] = field(default_factory=dict)  # by behaviour
+    solved_at: dict[str, int] = field(default_factory=dict)  # an episode, by behaviour
 
 
-def write_plot(runs: Sequence[Path], out: Path, against: str, smoothing: float) -> None:
+def write_plot(runs: Sequence[Path], out: Path, against: str, smoothing: float) -> list[RunCurves]:
     kind = out.suffix.lower().lstrip(".")
     if kind not in FigureCanvasBase.get_supported_filetypes() or kind == "pgf":  # that runs LaTeX
         raise InputError(f"--out is {out}. End its name with .png, .svg or .pdf.")
@@ -67,6 +73,7 @@ def write_plot(runs: Sequence[Path], out: Path, against: str, smoothing: float) 
             raise InputError(
                 f"Cannot write {out}: {error.strerror}. Choose another --out."
             ) from error
+    return curves
 
 
 def draw(runs: Sequence[RunCurves], against: str, smoothing: float) -> Figure:
@@ -82,17 +89,23 @@ def draw(runs: Sequence[RunCurves], against: str, smoothing: float) -> Figure:
         )
     columns = min(len(panels), _COLUMNS)
     rows = -(-len(panels) // columns)
-    figure = Figure(figsize=(4.5 * columns, 3.2 * rows + 0.5), layout="constrained")
+    width, height = (6.5, 4.2) if against == "episodes" else (4.5, 3.2)
+    figure = Figure(figsize=(width * columns, height * rows + 0.5), layout="constrained")
     for number, (behavior, tag) in enumerate(panels, 1):
         axes = figure.add_subplot(rows, columns, number)
         axes.set_title(printable(f"{behavior}: {_TITLES.get(tag, tag.removeprefix('Losses/'))}"))
-        axes.set_xlabel("Steps" if against == "steps" else "Seconds")
+        axes.set_xlabel(_AXES[against])
         if against == "steps":
             axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+        elif against == "episodes":
+            axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         axes.grid(alpha=0.3)
         for colour, seeds in enumerate(groups):
             if logged := [run for run in seeds if tag in run.behaviors.get(behavior, {})]:
-                _draw_group(axes, logged, behavior, tag, f"C{colour}", smoothing)
+                _draw_group(axes, logged, behavior, tag, f"C{colour}", against, smoothing)
+                _mark_target(axes, logged, behavior, tag, f"C{colour}", names)
+        if axes.get_legend_handles_labels()[0]:
+            axes.legend(loc="lower right", fontsize="small")
     figure.legend(
         [Line2D([], [], color=f"C{colour}") for colour in range(len(groups))],
         [printable(_label([names[run.path] for run in seeds])) for seeds in groups],
@@ -111,6 +124,7 @@ def read_run(run: Path, against: str) -> RunCurves:
     folders = sorted({path.parent for path in files})
     try:
         logged = {folder.name: read_scalars(folder) for folder in folders}
+        rows = {each.name: read_episodes(each) for each in folders if against == "episodes"}
     except OSError as error:
         raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from error
     if not any(logged.values()):
@@ -121,10 +135,54 @@ def read_run(run: Path, against: str) -> RunCurves:
     behaviors = {name: _curves(scalars, against) for name, scalars in logged.items() if scalars}
     path, summary = absolute_path(str(run)), _summary(run)
     has_ended = summary.get("status") in ("finished", "solved")
-    if (settings := stored_settings(run)) is None:
-        return RunCurves(path, None, None, has_ended, behaviors)
+    settings = stored_settings(run)
+    own = {folder.name: _settings_of(folder, settings) for folder in folders}
+    solved_at = {}
+    if against == "episodes":
+        behaviors = {}
+        for name in rows:
+            window = TargetWindow(own[name].target_return, own[name].target_window)
+            if curves := episode_curves(rows[name], window):
+                behaviors[name] = curves
+            if window.reached_at:
+                solved_at[name] = window.reached_at
+        if not behaviors:
+            raise InputError(
+                f"{run} has no episode that all its agents have finished, or no {EPISODES}, which "
+                "mlagents-learn and unity-rl 0.1.0 did not write. Train on, or plot it against "
+                "steps."
+            )
+    if settings is None:
+        return RunCurves(path, None, None, has_ended, behaviors, own, solved_at)
     shared = settings.model_dump_json(exclude={"seed", "run_id", "results_dir", "base_port"})
-    return RunCurves(path, shared, _game(settings, summary, folders), has_ended, behaviors)
+    game = _game(settings, summary, folders)
+    return RunCurves(path, shared, game, has_ended, behaviors, own, solved_at)
+
+
+def episode_curves(rows: Sequence[Row], window: TargetWindow) -> dict[str, Curve]:
+    """Of the episodes that every agent has finished. Their scores also go to ``window``."""
+    completed = max((row.completed for row in rows), default=0)
+    totals: dict[int, EpisodeTotals] = defaultdict(EpisodeTotals)
+    lengths: Counter[int] = Counter()
+    for row in rows:
+        if row.episode <= completed and not row.noise_free:
+            totals[row.episode].add(row.total_reward, row.group_return, row.warmup, row.counts)
+            lengths[row.episode] += row.length
+    if not (numbers := sorted(totals)):
+        return {}
+    for number in numbers:
+        window.add(number, totals[number])
+    x = np.array(numbers, float)
+    return {
+        RETURN_TAG: (x, np.array([totals[each].score for each in numbers])),
+        LENGTH_TAG: (x, np.array([lengths[each] / totals[each].agents for each in numbers])),
+    }
+
+
+def moving_average(values: np.ndarray, window: int) -> np.ndarray:
+    """The mean of the last ``window`` values, or of all so far while there are fewer."""
+    sums, ends = np.append(0, values.cumsum()), np.arange(1, len(values) + 1)
+    return (sums[ends] - sums[np.maximum(ends - window, 0)]) / np.minimum(ends, window)
 
 
 def group_seeds(runs: Sequence[RunCurves]) -> list[list[RunCurves]]:
@@ -186,6 +244,13 @@ def _curves(scalars: dict[str, list[Point]], against: str) -> dict[str, Curve]:
     return curves
 
 
+def _settings_of(folder: Path, settings: RunSettings | None) -> BehaviorSettings:
+    if settings is None:
+        return BehaviorSettings()
+    listed = (own for name, own in settings.per_behavior.items() if is_folder_of(name, folder))
+    return next(listed, settings)
+
+
 def _summary(run: Path) -> dict[str, Any]:
     """A run that is under way, or was killed, has none."""
     try:
@@ -222,16 +287,51 @@ def _panels(runs: Sequence[RunCurves]) -> list[tuple[str, str]]:
 
 
 def _draw_group(
-    axes: Axes, seeds: list[RunCurves], behavior: str, tag: str, colour: str, smoothing: float
+    axes: Axes,
+    seeds: list[RunCurves],
+    behavior: str,
+    tag: str,
+    colour: str,
+    against: str,
+    smoothing: float,
 ) -> None:
     curves = [run.behaviors[behavior][tag] for run in seeds]
     for x, y in curves:
         axes.plot(x, y, color=colour, alpha=0.3, linewidth=0.8)
-    smooth = [(x, smoothed(y, smoothing)) for x, y in curves]
+    window = seeds[0].settings_of[behavior].target_window
+    smooth = [
+        (x, moving_average(y, window) if against == "episodes" else smoothed(y, smoothing))
+        for x, y in curves
+    ]
     x, lowest, median, highest = across_seeds(smooth, [run.has_ended for run in seeds])
     axes.plot(x, median, color=colour, linewidth=2, marker="o" if len(x) == 1 else "")
     if len(curves) > 1:
         axes.fill_between(x, lowest, highest, color=colour, alpha=0.15, linewidth=0)
+
+
+def _mark_target(
+    axes: Axes, seeds: list[RunCurves], behavior: str, tag: str, colour: str, names: dict[Path, str]
+) -> None:
+    own = seeds[0].settings_of[behavior]
+    targets = {RETURN_TAG: own.target_return, EVALUATION_TAG: own.evaluation.target_return}
+    # TensorBoard's return is without the group's, which the target includes.
+    lacks_groups = tag == RETURN_TAG and GROUP_RETURN_TAG in seeds[0].behaviors[behavior]
+    if (target := targets.get(tag)) is None or lacks_groups:
+        return
+    if (label := f"Target: {target:g}") not in axes.get_legend_handles_labels()[1]:
+        axes.axhline(target, color="0.3", linestyle="--", linewidth=1, label=label)
+    episodes = []
+    for run in seeds:
+        if episode := run.solved_at.get(behavior):
+            episodes.append(episode)
+            line = axes.axvline(episode, color=colour, linestyle=":", linewidth=1)
+            logger.info(
+                "In %s, the last %d episodes of '%s' first averaged %g at episode %s.",
+                *(names[run.path], own.target_window, behavior, target, f"{episode:,}"),
+            )
+    if episodes:
+        listed = ", ".join(map(str, sorted(episodes)))
+        line.set_label(f"Reached by the mean of {own.target_window} at episode {listed}")
 
 
 def _names(paths: list[Path]) -> dict[Path, str]:
