@@ -1,0 +1,181 @@
+"""The race's scenes, its file of results, and the table and the plot that are made of that."""
+
+import json
+import math
+import re
+import statistics
+import sys
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from comparisons.race_scoring import first_to_reach, mean_score, target_of
+
+FORMAT_VERSION = 1
+TRAINERS = PEER, OURS = "mlagents-learn", "unity-rl"
+
+Run = dict[str, Any]
+
+
+class Scene(NamedTuple):
+    title: str
+    config: str | None  # Unity's file
+    score: float | None
+    seeds: int
+    interval: int  # steps between saves
+    group_size: int = 1  # teammates share a result, so so many times the episodes are played
+    parameters: tuple[tuple[str, float], ...] = ()  # of the curriculum's last lesson
+    unity_model: str | None = None  # in a game of two teams, the opponent
+
+
+SCENES = {
+    scene.title.lower(): scene
+    for scene in (
+        Scene("3DBall", "ppo_3DBall.yaml", 90, 5, 6000),
+        Scene("GridWorld", "ppo_GridWorld.yaml", 0.8, 5, 5000),
+        Scene("GridWorldColab", "ppo_GridWorld.yaml", 0.8, 5, 5000),
+        Scene("PushBlock", "ppo_PushBlock.yaml", 4.5, 5, 10_000),
+        Scene("Reacher", None, 30, 3, 60_000),  # Unity has withdrawn its file
+        Scene("Hallway", "ppo_Hallway.yaml", 0.6, 3, 50_000),
+        Scene("Sorter", "ppo_Sorter_curriculum.yaml", 7, 3, 50_000, 1, (("num_tiles", 20),)),
+        Scene("Pyramids", "ppo_Pyramids.yaml", 1.4, 3, 50_000),
+        Scene("FoodCollector", "ppo_FoodCollector.yaml", None, 3, 20_000),
+        Scene("PushBlockCollab", "poca_PushBlockCollab.yaml", None, 3, 50_000, 3),
+        Scene("DungeonEscape", "poca_DungeonEscape.yaml", None, 3, 50_000, 3),
+        Scene("SoccerTwos", "poca_SoccerTwos.yaml", None, 3, 100_000, 2, (), "SoccerTwos.onnx"),
+    )
+}
+
+
+class Results:
+    """Every finished run. Those of one file share a time limit."""
+
+    def __init__(self, path: Path, limit: float) -> None:
+        self.path = path
+        empty = {"format_version": FORMAT_VERSION, "limit_seconds": limit, "runs": []}
+        stored = json.loads(path.read_bytes()) if path.exists() else empty
+        if stored["format_version"] != FORMAT_VERSION:
+            sys.exit(f"{path} has format {stored['format_version']}, and not {FORMAT_VERSION}.")
+        self.limit: float = stored["limit_seconds"]
+        self.runs: list[Run] = stored["runs"]
+
+    def of(self, scene: str, trainer: str) -> dict[int, Run]:
+        """By seed."""
+        return {r["seed"]: r for r in self.runs if (r["scene"], r["trainer"]) == (scene, trainer)}
+
+    def target(self, scene: str) -> float | None:
+        curves = [run["curve"] for run in self.of(scene, PEER).values()]
+        return target_of(SCENES[scene].score, curves)
+
+    def save(self) -> None:
+        """A line for each run, which keeps the file short and its changes easy to merge."""
+        self.runs.sort(key=lambda run: (run["scene"], run["trainer"], run["seed"]))
+        head = f'"format_version": {FORMAT_VERSION}, "limit_seconds": {self.limit}'
+        runs = ",\n".join(map(json.dumps, self.runs))
+        partial = self.path.with_suffix(".partial")
+        partial.write_text(f'{{{head}, "runs": [\n{runs}\n]}}\n', encoding="utf-8")
+        partial.replace(self.path)
+
+
+def table(results: Results) -> str:
+    """In Markdown, with the notes that it needs."""
+    header = (
+        "Scene | Target | Trainer | Reached it | Thousand steps | Seconds | Ratio | Final score"
+    )
+    lines = [f"| {header} |", "|---" * 8 + "|"]
+    machines = {"{cpu} with {cores} cores".format(**run["machine"]) for run in results.runs}
+    notes = [
+        "Each figure is the median of the seeds, with their range. Steps and seconds are from "
+        "launch to the target, and the ratio is their seconds divided by ours. A run had at most "
+        f"{results.limit:,g} seconds, on {' or '.join(sorted(machines))}."
+    ] * bool(machines)
+    for name, scene in SCENES.items():
+        target, medians = results.target(name), {}
+        for trainer in TRAINERS:
+            if not (runs := list(results.of(name, trainer).values())):
+                continue
+            points = [target is not None and first_to_reach(r["curve"], target) for r in runs]
+            steps = [point["step"] / 1000 if point else math.inf for point in points]
+            seconds = [point["seconds"] if point else math.inf for point in points]
+            medians[trainer] = statistics.median(seconds)
+            has_ratio = len(medians) == 2 and all(map(math.isfinite, medians.values()))
+            is_early = any(run["ended"] == "early" for run in runs)
+            cells = [
+                scene.title,
+                "" if target is None else f"{target:.3g}" + "\\*" * (target != scene.score),
+                f"`{trainer}`",
+                f"{sum(map(bool, points))} of {len(runs)}",
+                _spread(steps),
+                _spread(seconds),
+                f"{medians[PEER] / medians[OURS]:.1f}" if has_ratio else "",
+                _spread([run["final"][0] for run in runs], 2) + "†" * is_early,
+            ]
+            lines.append(f"| {' | '.join(cells)} |")
+            notes += _matches(scene, trainer, runs)
+    marks = {
+        "*": "\\* The best that the median seed of `mlagents-learn` reached.",
+        "†": "† Some of these runs were stopped early, once they were past the target.",
+    }
+    notes += [note for mark, note in marks.items() if mark in "".join(lines)]
+    return "\n\n".join(["\n".join(lines), *notes])
+
+
+def plot(results: Results, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    names = [name for name in SCENES if any(run["scene"] == name for run in results.runs)]
+    columns = min(len(names), 3)
+    rows = math.ceil(len(names) / columns)
+    figure = Figure(figsize=(1 + 3 * columns, 1 + 2.2 * rows), layout="constrained")
+    legend = {}
+    for number, name in enumerate(names, 1):
+        axes = figure.add_subplot(rows, columns, number, title=SCENES[name].title)
+        for trainer, colour in ((OURS, "C0"), (PEER, "C1")):
+            for run in results.of(name, trainer).values():
+                seconds = [point["seconds"] for point in run["curve"]]
+                scores = list(map(mean_score, run["curve"]))
+                (legend[trainer],) = axes.plot(seconds, scores, colour, linewidth=1)
+        if (target := results.target(name)) is not None:
+            legend["Target"] = axes.axhline(target, color="grey", linestyle=":")
+        axes.set_xlim(left=0)
+    figure.supxlabel("Seconds from launch")
+    figure.supylabel("Score of the saved model")
+    figure.legend(
+        legend.values(), legend.keys(), loc="outside upper center", ncols=3, frameon=False
+    )
+    figure.savefig(path, dpi=110)
+
+
+def write_page(results: Results, page: Path) -> None:
+    """Between the page's marks, or at its end if it has none yet."""
+    (page.parent / "images").mkdir(exist_ok=True)
+    plot(results, page.parent / "images" / "race.png")
+    picture = "![Each seed's score against seconds of training](images/race.png)"
+    section = f"<!-- race -->\n{table(results)}\n\n{picture}\n<!-- end -->"
+    text = page.read_text(encoding="utf-8") if page.exists() else ""
+    text, count = re.subn(r"<!-- race -->.*?<!-- end -->", lambda _: section, text, flags=re.DOTALL)
+    page.write_text(text if count else f"{text}\n{section}\n", encoding="utf-8")
+
+
+def _matches(scene: Scene, trainer: str, runs: list[Run]) -> list[str]:
+    opponents = {"unity": "Unity's model", "peer": f"the model of `{PEER}` with equal time"}
+    sentences = []
+    for key, opponent in opponents.items():
+        if played := [run["matches"][key] for run in runs if key in run["matches"]]:
+            wins, draws = (
+                _spread([100 * each[result] / sum(each.values()) for each in played])
+                for result in ("wins", "draws")
+            )
+            sentences.append(
+                f"In {scene.title} against {opponent}, `{trainer}` won {wins} and drew {draws} "
+                "of 100 games."
+            )
+    return sentences
+
+
+def _spread(values: list[float], digits: int = 0) -> str:
+    """The median, and the range. A run that did not reach the target counts as the slowest."""
+    middle, low, high = (
+        f"{value:,.{digits}f}" if math.isfinite(value) else "never"
+        for value in (statistics.median(values), min(values), max(values))
+    )
+    return middle if low == high else f"{middle} ({low} to {high})"

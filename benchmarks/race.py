@@ -1,0 +1,338 @@
+"""Race mlagents-learn and unity-rl on Unity's scenes, each with Unity's own YAML file.
+
+    python benchmarks/race.py --budget 120                  two hours of whatever is still missing
+    python benchmarks/race.py hallway --trainers unity-rl   only these runs
+    python benchmarks/race.py --report                      write the table and the plot
+
+Each finished run goes into the results file at once, and is not run again. Keep the machine
+otherwise idle. For Linux and macOS.
+"""
+
+import argparse
+import contextlib
+import functools
+import importlib.metadata
+import os
+import platform
+import re
+import shutil
+import signal
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import timeit
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+import yaml
+from comparisons import harness, race_scoring
+from comparisons.configs import PUBLISHED
+from comparisons.harness import ROOT, Peers
+from comparisons.race_results import OURS, PEER, SCENES, TRAINERS, Results, Run, table, write_page
+
+import unity_rl
+from unity_rl.pools.opening import STANDINS, player_program
+from unity_rl.runner.ranking import saved_policies
+from unity_rl.settings.run import EnvSettings
+from unity_rl.storage.events import read_scalars
+
+RESULTS = ROOT / "benchmarks" / "race.json"
+LIMIT_SECONDS = 1800.0
+EXIT_SECONDS = 600  # for a trainer to save and export, once it is told to stop
+POLL_SECONDS = 10
+EVALUATION_SEED = 10_000  # and the next few, which no training uses
+EXPORTED = "exported"  # in place of a step
+
+
+@dataclass
+class Race:
+    results: Results
+    peers: Peers
+    unity: Path
+    models: Path  # those that were played, which a later target or opponent may need again
+    stops_early: bool
+
+    def run(self, name: str, trainer: str, seed: int) -> None:
+        started = time.monotonic()
+        run: Run = {"scene": name, "trainer": trainer, "seed": seed, "matches": {}}
+        run |= {"machine": describe_machine(), "versions": self._versions(trainer)}
+        shutil.rmtree(self._folder(run), ignore_errors=True)
+        self._folder(run).mkdir(parents=True)
+        with tempfile.TemporaryDirectory(dir=self.models) as scratch:
+            self._train(run, Path(scratch))
+        play, score = functools.partial(self._play, run), SCENES[name].score
+        for point in run["curve"]:
+            play(point)
+        if score is not None:
+            race_scoring.play_near(run["curve"], score, play)
+        if trainer == PEER and (score is None or race_scoring.best_score(run["curve"]) < score):
+            race_scoring.play_finalists(run["curve"], play)
+        run["final"] = _brief(self._evaluate(run, EXPORTED, 100, len(race_scoring.EPISODES)))
+        run["seconds_with_scoring"] = round(time.monotonic() - started)
+        self.results.runs.append(run)
+        self.results.save()
+
+    def complete_scores(self, name: str) -> None:
+        """Play what depends on the peer's runs, which set the target and give the opponents."""
+        target, peers = self.results.target(name), self.results.of(name, PEER)
+        for run in self.results.runs:
+            if run["scene"] != name or not self._has_models(run):
+                continue
+            if target is not None:
+                race_scoring.play_near(run["curve"], target, functools.partial(self._play, run))
+            opponents = {}
+            if unity_model := SCENES[name].unity_model:
+                opponents["unity"] = self.unity / "onnx" / unity_model
+                peer = peers.get(run["seed"])
+                had_equal_time = peer and peer["ended"] == run["ended"] == "limit"
+                if run["trainer"] == OURS and had_equal_time and self._has_models(peer):
+                    opponents["peer"] = self._model(peer, EXPORTED)
+            for key in opponents.keys() - run["matches"].keys():
+                scores = self._evaluate(run, EXPORTED, 100, 0, opponents[key])
+                run["matches"][key] = {each: scores[each] for each in ("wins", "draws", "losses")}
+            self.results.save()
+
+    def expected_seconds(self, name: str, trainer: str) -> float:
+        earlier = [run["seconds_with_scoring"] for run in self.results.of(name, trainer).values()]
+        return max(earlier, default=1.2 * self.results.limit)
+
+    def config(self, name: str) -> dict[str, Any]:
+        scene = SCENES[name]
+        if scene.config:
+            config = yaml.safe_load((self.unity / "configs_official" / scene.config).read_bytes())
+        else:
+            config = PUBLISHED[scene.title][0].for_mlagents(scene.title)
+        for behavior in config["behaviors"].values():
+            behavior |= {"checkpoint_interval": scene.interval, "keep_checkpoints": 100_000}
+        return config
+
+    def _train(self, run: Run, scratch: Path) -> None:
+        name, seed, config = run["scene"], run["seed"], self.config(run["scene"])
+        (behavior,) = config["behaviors"]
+        run["behavior"] = behavior
+        player = player_program(EnvSettings(env=f"standin:{name}"))
+        build = harness.make_build(scratch, player[1:])
+        if run["trainer"] == PEER:
+            trainer = harness.mlagents(self.peers.mlagents, config, seed)
+        else:  # which then chooses the model to export as it does for any user
+            trainer = harness.ours(config, seed, "--set", "final_evaluation_seconds=null")
+        command = list(map(str, [*trainer(build), "--run-id", "race"]))
+        folder, log = scratch / "results" / "race" / behavior, self._folder(run) / "trainer.log"
+        launched = time.time()
+        with log.open("w") as output:
+            process = psutil.Popen(
+                command,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                # A shell's background job ignores Ctrl+C, and would pass that on.
+                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+            )
+            try:
+                run["ended"] = self._wait(process, name, folder, launched + self.results.limit)
+                run["seconds"] = round(time.time() - launched, 1)
+                if process.poll() is None:
+                    process.send_signal(signal.SIGINT)
+                    with contextlib.suppress(psutil.TimeoutExpired):
+                        process.wait(EXIT_SECONDS)
+                has_failed = process.poll() != 0
+            finally:
+                harness.end(process)
+        saved = {step: p for step, p in saved_policies(folder).items() if p.suffix == ".onnx"}
+        exported = folder.with_name(f"{behavior}.onnx")
+        if has_failed or not (saved and exported.exists()):
+            raise unity_rl.RunError(f"It failed, or saved no model. Its output is in {log}.")
+        run["curve"] = []
+        for step in race_scoring.steps_to_play(saved, SCENES[name].interval):
+            seconds = round(saved[step].stat().st_mtime - launched, 1)
+            run["curve"].append({"step": step, "seconds": seconds, "scores": []})
+            shutil.copy(saved[step], self._model(run, step))
+        shutil.copy(exported, self._model(run, EXPORTED))
+
+    def _wait(self, process: psutil.Popen, name: str, folder: Path, deadline: float) -> str:
+        """Returns why the run ends."""
+        scene = SCENES[name]
+        # Under a curriculum, training's returns are those of an easier game.
+        may_stop = self.stops_early and scene.score is not None and not scene.parameters
+        while (left := deadline - time.time()) > 0:
+            with contextlib.suppress(psutil.TimeoutExpired):
+                process.wait(min(left, POLL_SECONDS))
+                return "max_steps"
+            if may_stop:
+                returns = read_scalars(folder).get("Environment/Cumulative Reward", [])
+                if race_scoring.is_safely_past(returns, scene.score, scene.interval):
+                    return "early"
+        return "limit"
+
+    def _play(self, run: Run, point: race_scoring.Point) -> None:
+        number = len(point["scores"])
+        scores = self._evaluate(run, point["step"], race_scoring.EPISODES[number], number)
+        point["scores"].append(_brief(scores))
+
+    def _evaluate(
+        self, run: Run, step: int | str, episodes: int, number: int, opponent: Path | None = None
+    ) -> dict[str, Any]:
+        scene = SCENES[run["scene"]]
+        result = unity_rl.evaluate(
+            self._model(run, step),
+            env=f"standin:{run['scene']}",
+            episodes=episodes * scene.group_size,
+            seed=EVALUATION_SEED + 10 * run["seed"] + number,
+            opponent=opponent,
+            overrides={f"environment_parameters.{key}": value for key, value in scene.parameters},
+        )
+        if not result["complete"]:  # eval takes Ctrl+C as a request for the score so far
+            raise KeyboardInterrupt
+        (scores,) = result["behaviors"].values()
+        return scores
+
+    def _folder(self, run: Run) -> Path:
+        name = "{scene}-{trainer}-{seed}".format(**run)
+        return self.models / f"{name}-{self.results.limit:g}s"
+
+    def _model(self, run: Run, step: int | str) -> Path:
+        return self._folder(run) / f"{run['behavior']}-{step}.onnx"
+
+    def _has_models(self, run: Run) -> bool:
+        steps = [EXPORTED, *(point["step"] for point in run["curve"])]
+        return all(self._model(run, step).exists() for step in steps)
+
+    def _versions(self, trainer: str) -> dict[str, str]:
+        """The commit is that of the scenes and of eval, so it matters to the peer's runs too."""
+        commit = _output("git", "-C", ROOT, "rev-parse", "--short", "HEAD")
+        changes = _output("git", "-C", ROOT, "status", "--porcelain", "unity_rl", "envs")
+        versions = {OURS: unity_rl.__version__, "commit": commit + "+changes" * bool(changes)}
+        versions["onnxruntime"] = importlib.metadata.version("onnxruntime")
+        python = self.peers.mlagents if trainer == PEER else sys.executable
+        program = "import importlib.metadata as m, sys; print(m.version(sys.argv[1]))"
+        for package in ("torch", "numpy", *["mlagents"] * (trainer == PEER)):
+            versions[package] = _output(python, "-c", program, package)
+        return versions | {"python": _output(python, "--version").split()[-1]}
+
+
+def describe_machine() -> dict[str, Any]:
+    """With the seconds that two fixed jobs take, by which runs of different days are compared."""
+    cpu = platform.processor()
+    with contextlib.suppress(OSError, IndexError):
+        cpu = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
+    matrix = np.ones((256, 256), np.float32)
+    jobs = {
+        "python_seconds": lambda: sum(each * each for each in range(2_000_000)),
+        "matrix_seconds": lambda: [(matrix @ matrix).shape for _ in range(300)],
+    }
+    return {"cpu": cpu, "cores": os.cpu_count(), "system": platform.system()} | {
+        name: round(statistics.median(timeit.repeat(job, number=1, repeat=5)), 4)
+        for name, job in jobs.items()
+    }
+
+
+def _brief(scores: dict[str, Any]) -> list[float]:
+    return [round(scores["score"], 4), round(scores["error"], 4), scores["episodes"]]
+
+
+def _output(*command: object) -> str:
+    return subprocess.check_output(list(map(str, command)), text=True).strip()
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    add = parser.add_argument
+    add("scenes", nargs="*", type=str.lower, help=f"of {', '.join(SCENES)} (default: all)")
+    add("--trainers", nargs="+", choices=TRAINERS, help="default: both")
+    add("--seeds", nargs="+", type=int, help="default: 0 to 4, or 0 to 2 for a long scene")
+    add("--budget", type=float, metavar="MINUTES", help="start no run that is likely to end later")
+    add("--stop-early", action="store_true", help="stop a run that is safely past the score")
+    add("--forget", action="store_true", help="first drop the results of the chosen runs")
+    add("--limit", type=float, metavar="SECONDS", help="for a new results file (default: 1800)")
+    add("--results", type=Path, default=RESULTS, help="default: benchmarks/race.json")
+    add(
+        "--report",
+        nargs="?",
+        type=Path,
+        const=ROOT / "docs" / "performance.md",
+        metavar="PAGE",
+        help="run nothing, and write the table and the plot (default: docs/performance.md)",
+    )
+    add("--peers", type=Path, default=ROOT / ".peers", help="default: .peers")
+    add(
+        "--unity",
+        type=Path,
+        default=ROOT.parent / "shared" / "unity",
+        help="the folder with Unity's configs_official and onnx (default: ../shared/unity)",
+    )
+    arguments = parser.parse_args()
+    if unknown := set(arguments.scenes) - (SCENES.keys() & STANDINS.keys()):
+        parser.error(f"there is no scene {', '.join(unknown)}")
+    if arguments.forget and not arguments.trainers:
+        parser.error("--forget needs --trainers, so that the peer's runs are not lost by mistake")
+    if arguments.limit and arguments.results.resolve() == RESULTS:
+        parser.error("a trial with another --limit needs its own --results")
+    if not (arguments.report or (arguments.unity / "configs_official").is_dir()):
+        parser.error(f"{arguments.unity} has no configs_official. Give its folder with --unity.")
+    return arguments
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    results = Results(arguments.results, arguments.limit or LIMIT_SECONDS)
+    if arguments.limit not in (None, results.limit):
+        sys.exit(f"The runs in {results.path} had {results.limit:g} s. Give another --results.")
+    if arguments.report:
+        if not results.runs:
+            sys.exit(f"{results.path} holds no runs yet.")
+        write_page(results, arguments.report)
+        return print(table(results))
+
+    peers = arguments.peers.absolute()
+    models = peers / "race-models" / results.path.stem
+    race = Race(results, Peers(peers), arguments.unity.absolute(), models, arguments.stop_early)
+    names = arguments.scenes or [name for name in SCENES if name in STANDINS]
+    # Seed by seed, so that a part of the race already covers every scene, with both trainers.
+    chosen = [
+        (name, trainer, seed)
+        for seed in arguments.seeds or range(max(scene.seeds for scene in SCENES.values()))
+        for name in names
+        for trainer in arguments.trainers or TRAINERS
+        if arguments.seeds or seed < SCENES[name].seeds
+    ]
+    if arguments.forget:
+        forget(results, chosen)
+    deadline = time.monotonic() + 60 * (np.inf if arguments.budget is None else arguments.budget)
+    failures = 0
+    for name in names:  # in case the last launch was stopped in the middle of this
+        race.complete_scores(name)
+    for name, trainer, seed in chosen:
+        is_too_long = time.monotonic() + race.expected_seconds(name, trainer) > deadline
+        if seed in results.of(name, trainer) or is_too_long:
+            continue
+        print(f"{time.strftime('%H:%M')} {name}, {trainer}, seed {seed}", flush=True)
+        try:
+            race.run(name, trainer, seed)
+            race.complete_scores(name)
+        except unity_rl.UnityRLError as error:
+            failures += 1
+            print(error, flush=True)
+    missing = sum(seed not in results.of(name, trainer) for name, trainer, seed in chosen)
+    print(f"\n{table(results)}\n\n{missing} of the {len(chosen)} chosen runs are still to be done.")
+    sys.exit(bool(failures))
+
+
+def forget(results: Results, chosen: list[tuple[str, str, int]]) -> None:
+    results.runs = [r for r in results.runs if (r["scene"], r["trainer"], r["seed"]) not in chosen]
+    for run in results.runs:
+        if (run["scene"], PEER, run["seed"]) in chosen:
+            run["matches"].pop("peer", None)
+    results.save()
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except KeyboardInterrupt:
+        sys.exit("Stopped. The runs that had finished are kept.")
