@@ -30,6 +30,7 @@ STANDINS = {"reacher": "reacher", "3dball": "ball", "camera": "camera"} | {n: n 
 SCENES = [
     "hallway",
     "pushblock",
+    "pyramids",
 ]
 STANDINS |= {name: f"scenes.{name}" for name in SCENES}
 _MOST_BYTES_READ = 64 * 2**20
