@@ -122,36 +122,47 @@ def fill_grids(
     bodies: np.ndarray,
     channels: np.ndarray,  # by tag; negative for one that is not listed
     ahead: float,
+    half_height: float,  # of a cell
     probes: np.ndarray,
     grids: np.ndarray,  # [areas, agents, channels, side, side] of zeros
 ) -> None:
-    """Mark in each unit cell the overlapping body that is nearest to the grid's centre."""
-    side, cell, centre = grids.shape[3], probes[0], probes[1]
+    """Mark in each unit cell one body that overlaps it.
+
+    As in Unity, each body's axis-aligned bounds have a point that is nearest to the cell's centre,
+    and the body whose point is nearest to the grid's centre wins.
+    """
+    side, cell = grids.shape[3], probes[0]
     middle = (side - 1) / 2
     nearest = np.empty((side, side))
     cell.form, cell.half_x, cell.half_z = BOX, 0.5, 0.5
-    centre.form, centre.half_x, centre.half_z = SPHERE, 0.0, 0.0
     for area in range(grids.shape[0]):
         for agent in range(grids.shape[1]):
             own = bodies[area, agent]
             sin, cos = _heading(own)
-            centre.x, centre.z, cell.yaw = own.x + ahead * sin, own.z + ahead * cos, own.yaw
+            spacing = 2 * own.half_x  # scaling an agent spreads its cells, without enlarging them
+            centre_x, centre_z, cell.yaw = own.x + ahead * sin, own.z + ahead * cos, own.yaw
             nearest.fill(np.inf)
             for index in range(bodies.shape[1]):
                 body = bodies[area, index]
                 if index == agent or not body.on or channels[body.tag] < 0:
                     continue
-                if abs(body.y - own.y) > body.half_y:
+                if abs(body.y - own.y) > body.half_y + half_height:
                     continue
-                distance = max(_separation(body, centre)[0], 0.0)
-                x, z = body.x - centre.x, body.z - centre.z
-                row, rows = middle - x * cos + z * sin, _extent(body, cos, -sin) + 0.5
-                column, columns = middle + x * sin + z * cos, _extent(body, sin, cos) + 0.5
+                x, z = body.x - centre_x, body.z - centre_z
+                half_x, half_z = _extent(body, 1.0, 0.0), _extent(body, 0.0, 1.0)
+                row = middle - (x * cos - z * sin) / spacing
+                column = middle + (x * sin + z * cos) / spacing
+                rows = (_extent(body, cos, -sin) + 0.5) / spacing
+                columns = (_extent(body, sin, cos) + 0.5) / spacing
                 for r in range(max(math.ceil(row - rows), 0), min(math.ceil(row + rows), side)):
                     first = max(math.ceil(column - columns), 0)
                     for c in range(first, min(math.ceil(column + columns), side)):
-                        cell.x = centre.x + (middle - r) * cos + (c - middle) * sin
-                        cell.z = centre.z - (middle - r) * sin + (c - middle) * cos
+                        cell_x = ((middle - r) * cos + (c - middle) * sin) * spacing
+                        cell_z = ((c - middle) * cos - (middle - r) * sin) * spacing
+                        cell.x, cell.z = centre_x + cell_x, centre_z + cell_z
+                        near_x = max(x - half_x, min(cell_x, x + half_x))
+                        near_z = max(z - half_z, min(cell_z, z + half_z))
+                        distance = near_x * near_x + near_z * near_z
                         if distance < nearest[r, c] and _separation(body, cell)[0] < 0:
                             nearest[r, c] = distance
                             for channel in range(grids.shape[2]):

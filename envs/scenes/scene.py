@@ -92,7 +92,9 @@ class ExampleScene(ABC):
     def leave(self, area: int, agent: int) -> None:
         """Disable an agent and its body until the area's next episode, when it has a new id."""
         if self.present[area, agent]:
-            self._queue(slice(area, area + 1), np.arange(len(self.teams)) == agent, True)
+            # An agent that has not yet decided in this episode has none to end.
+            if self.steps[area] > (self._ticks - 1) % self.decision_period:
+                self._queue(slice(area, area + 1), np.arange(len(self.teams)) == agent, True)
             self.present[area, agent] = self.world.bodies["on"][area, agent] = False
             self.continuous[area, agent] = self.discrete[area, agent] = 0
             self._ids[area, agent] = self._ids.max() + 1

@@ -68,7 +68,13 @@ def ray_sensor(
 
 
 def grid_sensor(
-    world: World, name: str, tags: Sequence[str], agents: int, side: int, ahead: float = 0
+    world: World,
+    name: str,
+    tags: Sequence[str],
+    agents: int,
+    side: int,
+    ahead: float = 0,
+    half_height: float = 0.01,
 ) -> Sensor:
     """Unit cells that turn with the agent. Rows run from its right to its left, columns ahead."""
     channels, shape = world.columns(tags), (len(tags), side, side)
@@ -76,7 +82,7 @@ def grid_sensor(
     def read(areas: slice) -> np.ndarray:
         bodies = world.bodies[areas]
         grids = np.zeros((len(bodies), agents, *shape), np.uint8)
-        physics.fill_grids(bodies, channels, float(ahead), world.probes, grids)
+        physics.fill_grids(bodies, channels, float(ahead), float(half_height), world.probes, grids)
         return grids
 
     return Sensor(name, shape, read)

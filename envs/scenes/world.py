@@ -26,7 +26,7 @@ class World:
         self._floor_friction = floor_friction
         self._tick = 1
         self._begun: list[list[int]] = []
-        self.probes = np.zeros(2, BODY)
+        self.probes = np.zeros(1, BODY)
 
     def add(
         self,
@@ -73,11 +73,21 @@ class World:
         self._solved = np.zeros(count, np.int64)
         return count - 1
 
-    def add_walls(self, half_x: float, half_z: float, height: float, tag: str = "wall") -> None:
-        """Four walls, 1 thick, with their inner faces at ±half_x and ±half_z."""
+    def add_walls(
+        self, half_x: float, half_z: float, height: float, tag: str = "wall", thickness: float = 1
+    ) -> None:
+        """Four walls, with their inner faces at ±half_x and ±half_z."""
         for sign in (-1, 1):
-            self.add(tag, (1, height, 2 * half_z + 2), x=sign * (half_x + 0.5))
-            self.add(tag, (2 * half_x + 2, height, 1), z=sign * (half_z + 0.5))
+            self.add(
+                tag,
+                (thickness, height, 2 * (half_z + thickness)),
+                x=sign * (half_x + thickness / 2),
+            )
+            self.add(
+                tag,
+                (2 * (half_x + thickness), height, thickness),
+                z=sign * (half_z + thickness / 2),
+            )
 
     def tag(self, name: str) -> int:
         if name not in self.tags:

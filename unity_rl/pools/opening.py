@@ -28,8 +28,11 @@ _GAMES = ("recall", "crowd", "switch", "gate", "nim", "maze")
 STANDINS = {"reacher": "reacher", "3dball": "ball", "camera": "camera"} | {n: n for n in _GAMES}
 # Unity's example scenes, by their modules in envs/scenes.
 SCENES = [
+    "dungeonescape",
+    "foodcollector",
     "hallway",
     "pushblock",
+    "pushblockcollab",
     "pyramids",
 ]
 STANDINS |= {name: f"scenes.{name}" for name in SCENES}
