@@ -30,6 +30,8 @@ STANDINS = {"reacher": "reacher", "3dball": "ball", "camera": "camera"} | {n: n 
 SCENES = [
     "dungeonescape",
     "foodcollector",
+    "gridworld",
+    "gridworldcolab",
     "hallway",
     "pushblock",
     "pushblockcollab",
