@@ -28,7 +28,7 @@ class Encoder:
             for area in range(scene.areas)
             for team in scene.teams
         ]
-        self._sensors = [_SensorEncoder(sensor) for sensor in scene.sensors]
+        self._sensors = [_SensorEncoder(sensor, scene) for sensor in scene.sensors]
 
     def message(self, batches: list[Entries]) -> bytes:
         """A UnityMessageProto. As in any protobuf, a field that is zero is left out."""
@@ -42,7 +42,10 @@ class Encoder:
             for agent, agent_id, reward, group_reward, mask, *observations in zip(
                 *(column.tolist() for column in numbers),
                 masks,
-                *map(_SensorEncoder.encode, self._sensors, batch.observations),
+                *(
+                    sensor.encode(values, batch.agents.tolist())
+                    for sensor, values in zip(self._sensors, batch.observations, strict=True)
+                ),
                 strict=True,
             ):
                 pieces = (
@@ -63,26 +66,36 @@ class Encoder:
 
 
 class _SensorEncoder:
-    def __init__(self, sensor: Sensor) -> None:
-        shape = sensor.sent_shape
-        self._is_picture = len(shape) == 3
-        self._before = field(1, b"".join(map(varint, shape)))
-        self._after = field(6, bytes(_DIMENSION_PROPERTIES[len(shape)]))
-        self._after += field(7, 1) * sensor.is_goal + field(8, sensor.sent_name)
-        if self._is_picture:
-            self._before += field(2, 1)
-        else:
-            size = 4 * int(np.prod(shape))
-            blank = field(13, self._before + field(4, field(1, bytes(size))) + self._after)
-            self._before = blank[: -size - len(self._after)]
+    def __init__(self, sensor: Sensor, scene: ExampleScene) -> None:
+        self._is_picture = len(sensor.shape) == 3
+        by_team = [self._around(sensor, name) for name in scene.team_names]
+        self._by_agent = [by_team[team % len(by_team)] for team in scene.teams] * scene.areas
 
-    def encode(self, values: np.ndarray) -> list[bytes]:
-        before, after = self._before, self._after
+    def _around(self, sensor: Sensor, team: str) -> tuple[bytes, bytes]:
+        """What comes before the values, and what comes after them."""
+        shape = sensor.sent_shape
+        before = field(1, b"".join(map(varint, shape)))
+        after = field(6, bytes(_DIMENSION_PROPERTIES[len(shape)]))
+        after += field(7, 1) * sensor.is_goal + field(8, sensor.sent_name.format(team=team))
         if self._is_picture:
-            return [_sized(13, before + _sized(3, files) + after) for files in _pngs(values)]
+            return before + field(2, 1), after
+        size = 4 * int(np.prod(shape))
+        blank = field(13, before + field(4, field(1, bytes(size))) + after)
+        return blank[: -size - len(after)], after
+
+    def encode(self, values: np.ndarray, agents: list[int]) -> list[bytes]:
+        around = [self._by_agent[agent] for agent in agents]
+        if self._is_picture:
+            return [
+                _sized(13, before + _sized(3, files) + after)
+                for (before, after), files in zip(around, _pngs(values), strict=True)
+            ]
         data = values.astype("<f4", copy=False).tobytes()
         size = len(data) // len(values)
-        return [before + data[start : start + size] + after for start in range(0, len(data), size)]
+        return [
+            before + data[start : start + size] + after
+            for (before, after), start in zip(around, range(0, len(data), size), strict=True)
+        ]
 
 
 def _pngs(pictures: np.ndarray) -> list[bytes]:

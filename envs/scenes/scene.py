@@ -38,6 +38,7 @@ class ExampleScene(ABC):
     branches: tuple[int, ...] = ()
     continuous_actions = 0
     teams: tuple[int, ...] = (0,)  # of each agent in an area
+    team_names: tuple[str, ...] = ("",)  # each takes the place of {team} in its sensors' names
     has_groups = False  # if so, each team of each area is a group
     parameter_names: tuple[str, ...] = ()
 

@@ -36,6 +36,8 @@ SCENES = [
     "pushblock",
     "pushblockcollab",
     "pyramids",
+    "soccertwos",
+    "sorter",
 ]
 STANDINS |= {name: f"scenes.{name}" for name in SCENES}
 _MOST_BYTES_READ = 64 * 2**20

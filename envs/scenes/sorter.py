@@ -1,0 +1,105 @@
+"""Unity's Sorter example."""
+
+import sys
+from collections.abc import Sequence
+
+import numpy as np
+
+from ..messages import ProtocolError
+from .actions import three_branches
+from .player import main
+from .scene import ExampleScene
+from .sensors import Sensor, rigid_body_sensor, vector_sensor
+from .world import World
+
+AGENT = 0
+MOST_TILES = 20
+TILES = slice(1, MOST_TILES + 1)  # a tile's body has the number that it shows
+_MOVES = three_branches(push=2, sideways=2, turn=4)
+_WALL_RADIUS, _WALL_PIECES, _TILE_RADIUS = 19.99, 60, 20.5
+_SCALE = 20  # divides the positions that are observed
+
+
+class Sorter(ExampleScene):
+    """Touch the numbered tiles on a round wall in ascending order."""
+
+    name = "Sorter"
+    default_areas = 8
+    decision_period = 5
+    max_step = 5000
+    branches = (3, 3, 3)
+    parameter_names = ("num_tiles",)
+
+    def build(self) -> Sequence[Sensor]:
+        world = self.world = World(self.areas, gravity_scale=2.5)
+        world.add("agent", (1, 1, 1), yaw=180, mass=10, drag=4)
+        for _ in range(MOST_TILES):
+            world.add("tile", (3.5, 4.2, 1.52))
+        width = 2 * (_WALL_RADIUS + 1) * np.tan(np.pi / _WALL_PIECES)
+        for yaw in np.arange(_WALL_PIECES) * 360 / _WALL_PIECES:
+            world.add("wall", (width, 3, 1), *_on_circle(_WALL_RADIUS + 0.5, yaw), yaw=yaw)
+        # For each area, the numbers that are left to touch, and the BufferSensor's rows.
+        self._left: list[list[int]] = [[] for _ in range(self.areas)]
+        self._rows = np.zeros((self.areas, MOST_TILES, MOST_TILES + 3), np.float32)
+        self._counts = np.zeros(self.areas, int)
+        return [
+            Sensor("BufferSensor", self._rows.shape[1:], self._tiles),
+            rigid_body_sensor(world, "RBSensor", agents=1, velocity_first=False),
+            vector_sensor(4, self._pose, stack=2),
+        ]
+
+    def reset(self, area: int) -> None:
+        most = self.parameter("num_tiles", MOST_TILES)
+        if not 1 <= most < MOST_TILES + 1:
+            raise ProtocolError(f"num_tiles must be from 1 to {MOST_TILES}, but it is {most:g}")
+        count = self._counts[area] = self.random.integers(1, int(most) + 1)
+        numbers = 1 + np.sort(self.random.permutation(MOST_TILES)[:count])
+        yaws = self.random.permutation(MOST_TILES)[:count] * 360 / MOST_TILES
+        x, z = _on_circle(_TILE_RADIUS, yaws)
+        self._left[area] = numbers.tolist()
+
+        bodies, rows = self.world.bodies[area], self._rows[area]
+        bodies["on"][TILES], bodies["tag"][TILES] = False, self.world.tag("tile")
+        for field, values in {"on": True, "x": x, "z": z, "yaw": yaws}.items():
+            bodies[field][numbers] = values
+        self.world.place(area, AGENT, 0, 0, y=1.2)
+        # As in Unity, column 0 is never set, and x overwrites the mark of tile 20.
+        rows[:] = 0
+        rows[range(count), numbers] = 1
+        rows[:count, -3], rows[:count, -2] = x / _SCALE, z / _SCALE
+
+    def act(self) -> None:
+        self.world.drive(_MOVES[*self.discrete.transpose(2, 0, 1)])
+        self.rewards -= 1 / self.max_step
+
+    def react(self) -> None:
+        for area, _, number in self.world.entered("agent", "tile"):
+            left = self._left[area]
+            is_next = number == left[0]
+            self.rewards[area] += 1 if is_next else -1
+            if is_next:
+                self._rows[area, self._counts[area] - len(left), -1] = 1
+                self.world.bodies["tag"][area, left.pop(0)] = self.world.tag("visitedTile")
+            if not (is_next and left):
+                self.end_episode(area)
+
+    def _tiles(self, areas: slice) -> np.ndarray:
+        agents, rows = self.world.bodies[areas, :1], self._rows[areas].copy()
+        shown = np.arange(MOST_TILES) < self._counts[areas, None]
+        rows[..., -3] -= shown * agents["x"] / _SCALE
+        rows[..., -2] -= shown * agents["z"] / _SCALE
+        return rows
+
+    def _pose(self, areas: slice) -> np.ndarray:
+        agents = self.world.bodies[areas, AGENT]
+        forward = _on_circle(1, agents["yaw"])
+        return np.stack([agents["x"] / _SCALE, agents["z"] / _SCALE, *forward], axis=1)
+
+
+def _on_circle(radius: float, yaw: np.ndarray) -> np.ndarray:
+    """x and z."""
+    return radius * np.array([np.sin(np.radians(yaw)), np.cos(np.radians(yaw))])
+
+
+if __name__ == "__main__":
+    sys.exit(main(Sorter))
