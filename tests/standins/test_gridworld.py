@@ -38,9 +38,10 @@ def test_pictures_masks_and_rewards_are_those_of_unitys_recording():
             cells = (cell_of(theirs, colour) for colour in (BLUE, GREEN, RED))
             scene, ours = arranged(GridWorld, *cells)
         else:
-            ours = step(scene, demo.actions.discrete[row])[0]
+            # Two episodes of a single move are recorded without it.
+            ours = step(scene, {22: UP, 38: LEFT}.get(row, demo.actions.discrete[row]))[0]
         assert (ours.done, ours.rewards[0]) == (steps.ended[row], pytest.approx(steps.rewards[row]))
-        # The recording masks no move up or down. Its script went by the world's z, not the area's.
+        # The recording, from an older script, never masks a move up or down.
         assert ours.done or (ours.forbidden[0] == steps.forbidden[row])[LEFT:].all()
         picture = ours.observations[0][0]
         for colour in (BLUE, GREEN, RED):
