@@ -28,6 +28,7 @@ BODY = np.dtype(
         *[(name, "f8") for name in ("friction", "floor_friction", "restitution")],
         # The solver's own. What the floor may take from the speed in this tick, and has taken:
         *[(name, "f8") for name in ("grip", "grip_x", "grip_z", "grip_spin")],
+        ("landing", "f8"),  # the speed of a fall that has just ended, which adds to the friction
         ("under", "i4"),  # the body that it rests on or falls towards
         ("order", "i4"),  # its place among the bodies being solved, from 1
     ],
@@ -179,11 +180,11 @@ def _apply_drag(bodies: np.ndarray, gravity: float) -> float:
         if body.on and body.dynamic:
             kept = max(1 - body.drag * TICK, 0.0)
             # Unity's recordings show twice the textbook friction, and before the drag.
-            body.grip = 2 * body.floor_friction * gravity * TICK * kept
-            body.grip_x = body.grip_z = body.grip_spin = 0.0
+            body.grip = 2 * body.floor_friction * (gravity * TICK + body.landing) * kept
+            body.grip_x = body.grip_z = body.grip_spin = body.landing = 0.0
             if body.awake or body.vx != 0 or body.vz != 0:
                 body.awake = True
-                body.vx, body.vz, body.vy = body.vx * kept, body.vz * kept, body.vy * kept
+                body.vx, body.vz = body.vx * kept, body.vz * kept
                 spin = body.spin * max(1 - body.angular_drag * TICK, 0.0)
                 body.spin = max(-_MOST_SPIN, min(spin, _MOST_SPIN))
                 fastest = max(fastest, body.vx * body.vx + body.vz * body.vz)
@@ -224,7 +225,7 @@ def _find_contacts(
                     a.under, support = second, b.y + b.half_y
                 continue
             closing = max((a.vx - b.vx) * nx + (a.vz - b.vz) * nz, 0.0)
-            margin = 2 * _CONTACT_OFFSET + closing * seconds
+            margin = 2 * _CONTACT_OFFSET + closing * seconds if level else _MOST_TRAVEL
             if gap > (0.0 if a.trigger or b.trigger else margin):
                 continue
             if b.dynamic and b.order == 0:
@@ -345,9 +346,10 @@ def _move(bodies: np.ndarray, body: Body, seconds: float, gravity: float, last: 
         if body.under != NO_BODY:
             under = bodies[body.under]
             ground, speed = under.y + under.half_y, under.vy
-        body.vy -= gravity * TICK
+        body.vy = (body.vy - gravity * TICK) * max(1 - body.drag * TICK, 0.0)
         body.y += body.vy * TICK
         if body.y <= ground + body.half_y:
+            body.landing = max(speed - body.vy - gravity * TICK, 0.0)
             body.y, body.vy = ground + body.half_y, speed
     if abs(body.vx) + abs(body.vz) + abs(body.vy) + abs(body.spin) > _STILL or body.order < 0:
         body.awake = True
