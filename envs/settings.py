@@ -9,6 +9,8 @@ import numpy as np
 
 ENGINE_CHANNEL = uuid.UUID("e951342c-4f7e-11ea-b238-784f4387d1f7")
 PARAMETER_CHANNEL = uuid.UUID("534c891e-810f-11ea-a9d0-822485860400")
+# Not Unity's. An example scene that is watched sends its pictures on it.
+PICTURE_CHANNEL = uuid.UUID("6f0c1d52-93b4-4a7e-b1c8-27d95e40a6f3")
 
 # Kind of engine message: name, payload format.
 _ENGINE_SETTINGS = {

@@ -8,6 +8,7 @@ from collections import defaultdict
 import numpy as np
 
 from ..messages import OK
+from ..settings import PICTURE_CHANNEL
 from ..wire import field, varint
 from .scene import Entries, ExampleScene
 from .sensors import Sensor
@@ -30,7 +31,7 @@ class Encoder:
         ]
         self._sensors = [_SensorEncoder(sensor, scene) for sensor in scene.sensors]
 
-    def message(self, batches: list[Entries]) -> bytes:
+    def message(self, batches: list[Entries], side_channel: bytes = b"") -> bytes:
         """A UnityMessageProto. As in any protobuf, a field that is zero is left out."""
         lists = defaultdict(list)
         for batch in batches:
@@ -62,7 +63,15 @@ class Encoder:
             _sized(2, _sized(1, name.encode()) + _sized(2, b"".join(entries)))
             for name, entries in lists.items()
         )
+        if side_channel:
+            output += _sized(3, side_channel)
         return _HEADER + _sized(2, _sized(1, output))
+
+
+def picture_message(pictures: list[np.ndarray], frame_rate: float) -> bytes:
+    """For the side channel: the rate, the height and the width, and then each picture's bytes."""
+    payload = struct.pack("<fii", frame_rate, *pictures[0].shape[:2]) + np.stack(pictures).tobytes()
+    return PICTURE_CHANNEL.bytes_le + struct.pack("<i", len(payload)) + payload
 
 
 class _SensorEncoder:

@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -75,6 +75,19 @@ class GridWorld(ExampleScene):
     def forbidden(self) -> np.ndarray | None:
         targets = np.array(self.cells)[:, None] + _MOVES
         return ((targets < 0) | (targets >= np.array(self.sizes)[:, None, None])).any(axis=2)
+
+    def top_view(self) -> tuple[Callable[[], np.ndarray], float]:
+        from PIL import Image
+
+        from .drawing import with_legend
+
+        def draw() -> np.ndarray:
+            seen = self._camera(slice(0, 1))[0].transpose(1, 2, 0).repeat(6, 0).repeat(6, 1)
+            wanted = self.wanted[0]
+            text = f"Wanted: the {'green plus' if wanted == PLUS else 'red cross'}"
+            return with_legend(Image.fromarray(seen), [(text, tuple(_COLOURS[wanted].tolist()))])
+
+        return draw, 1 / 0.15  # Unity's pace when a model plays
 
     def _leaves_grid(self, area: int, action: int) -> bool:
         (x, z), (right, up), size = self.cells[area], _MOVES[action], self.sizes[area]

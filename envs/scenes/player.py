@@ -1,6 +1,7 @@
 """The player's side of the protocol for an example scene."""
 
 import logging
+from collections.abc import Callable
 
 import grpc
 import numpy as np
@@ -13,13 +14,15 @@ from ..connection import Connection, Exchange, modern_exchange
 from ..launch import argument_parser, at_least_one, serve
 from ..messages import ProtocolError
 from ..settings import Parameters, seeded_generator
-from .encoding import Encoder
+from .encoding import Encoder, picture_message
 from .scene import Entries, ExampleScene
 
 log = logging.getLogger(__name__)
 
 
-def play(scene_type: type[ExampleScene], areas: int, exchange: Exchange) -> None:
+def play(
+    scene_type: type[ExampleScene], areas: int, exchange: Exchange, draws: bool = False
+) -> None:
     """Play until the trainer closes the session, which raises ``Closed``."""
     parameters = Parameters(scene_type.parameter_names)
     connection = Connection(exchange, parameters)
@@ -27,9 +30,10 @@ def play(scene_type: type[ExampleScene], areas: int, exchange: Exchange) -> None
     encoder = Encoder(scene)
     behaviors = np.array(encoder.behaviors)
     names = sorted(set(encoder.behaviors))
+    take_pictures = _watch(scene) if draws else bytes
 
     batches = scene.advance()
-    first = UnityMessageProto.FromString(encoder.message(batches))
+    first = UnityMessageProto.FromString(encoder.message(batches, take_pictures()))
     for name in names:
         messages.add_brain_parameters(first, name, scene.continuous_actions, scene.branches)
     reply = connection.step(first)
@@ -45,7 +49,21 @@ def play(scene_type: type[ExampleScene], areas: int, exchange: Exchange) -> None
                 rows = behaviors[batches[-1].agents] == name
                 _decide(scene, batches[-1], rows, reply, name)
         batches = scene.advance()
-        reply = connection.step(encoder.message(batches))
+        reply = connection.step(encoder.message(batches, take_pictures()))
+
+
+def _watch(scene: ExampleScene) -> Callable[[], bytes]:
+    """Returns what gives the pictures since its last call, as a message for the side channel."""
+    draw, frame_rate = scene.top_view()
+    pictures: list[np.ndarray] = []
+    scene.watcher = lambda: pictures.append(draw())
+
+    def take() -> bytes:
+        message = picture_message(pictures, frame_rate) if pictures else b""
+        pictures.clear()
+        return message
+
+    return take
 
 
 def _decide(
@@ -80,10 +98,11 @@ def main(scene_type: type[ExampleScene]) -> int:
     parser.add_argument(
         "--areas", type=at_least_one, default=scene_type.default_areas, help="default: %(default)s"
     )
+    parser.add_argument("--pictures", action="store_true", help="send them for eval to show")
     arguments = parser.parse_args()
 
     def run(channel: grpc.Channel) -> None:
         log.info("areas: %d", arguments.areas)
-        play(scene_type, arguments.areas, modern_exchange(channel))
+        play(scene_type, arguments.areas, modern_exchange(channel), arguments.pictures)
 
     return serve(parser, arguments, scene_type.name, run)

@@ -1,12 +1,13 @@
 """What every example scene has: areas of agents, run in the order of Unity's Academy."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from ..settings import Parameters
+from .physics import TICK
 from .sensors import Sensor
 from .world import World
 
@@ -61,6 +62,8 @@ class ExampleScene(ABC):
         self._ids = np.arange(self.present.size).reshape(shape)
         self._queued: list[Entries] = []
         self._in_tick = False
+        # Called just before the first area's agents observe, at an ending too.
+        self.watcher: Callable[[], None] | None = None
         self.restart()
 
     @abstractmethod
@@ -81,6 +84,12 @@ class ExampleScene(ABC):
     def forbidden(self) -> np.ndarray | None:
         """[areas, agents, sum of branches] (WriteDiscreteActionMask)."""
         return None
+
+    def top_view(self) -> tuple[Callable[[], np.ndarray], float]:
+        """What draws the first area for someone who watches, and its pictures in a second."""
+        from .drawing import TopView  # so that training does not load Pillow
+
+        return TopView(self.world, len(self.teams)).draw, 1 / (TICK * self.decision_period)
 
     def parameter(self, name: str, default: float) -> float:
         return float(self._parameters.draw(name, default, 1)[0])
@@ -148,6 +157,8 @@ class ExampleScene(ABC):
         (rows,) = chosen.ravel().nonzero()
         if not rows.size:
             return
+        if self.watcher and areas.start == 0:
+            self.watcher()
         agents = rows + areas.start * len(self.teams)
         observations = []
         for index, sensor in enumerate(self.sensors):

@@ -45,6 +45,10 @@ _SAMPLES_PER_LARGE_FILE = 8
 _HEX_DIGITS = 12
 
 
+def is_example_scene(settings: EnvSettings) -> bool:
+    return settings.kind == "standin" and str(settings.env).removeprefix("standin:") in SCENES
+
+
 def player_program(settings: EnvSettings) -> list[str] | None:
     """The command that starts a player, or None for an environment that is not launched."""
     if settings.env is None:
@@ -78,7 +82,7 @@ def open_pool(
     channels: SideChannelRouter | None = None,
     first_worker: int = 0,
 ) -> EnvPool:
-    """``needs_pictures`` is for a build's cameras, and ``draws`` for Gymnasium's ``render``."""
+    """``needs_pictures`` is for a build's cameras, and ``draws`` for a game that is watched."""
     # Each kind imports only its own libraries, which shortens start-up.
     program = player_program(settings)
     if settings.kind == "gym":
@@ -104,6 +108,8 @@ def open_pool(
     from unity_rl.pools.unity import UnityPool
     from unity_rl.unity.protocol import PlayerConfig
 
+    if program and draws and is_example_scene(settings):
+        program.append("--pictures")
     shared = SharedState() if channels is None else shared_state(channels)
     graphics = Graphics(settings, shared, needs_pictures)
     config = PlayerConfig(settings, channels or SideChannelRouter())

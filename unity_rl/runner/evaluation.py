@@ -32,7 +32,7 @@ from unity_rl.storage.ranking import ActionChoice
 from unity_rl.storage.run_settings import find_run, read_run_config
 from unity_rl.types import Spec
 from unity_rl.unity.side_channels import SideChannelRouter
-from unity_rl.viz.rendering import Renderer, RenderOptions
+from unity_rl.viz.rendering import Renderer, RenderOptions, listen_for_pictures
 
 logger = logging.getLogger(__name__)
 
@@ -105,8 +105,9 @@ def run_evaluation(
         sibling = functools.partial(loader.sibling, source.folder)
         limit = trained.max_episode_steps if trained and inherits_limit else None
         draws = rendering.needs_frames(settings)
+        pictures = listen_for_pictures(settings, channels) if draws else None
         pool, check_stop = stack.enter_context(open_env(settings, draws=draws, channels=channels))
-        renderer = Renderer(rendering, settings, pool, episodes)
+        renderer = Renderer(rendering, settings, pool, episodes, pictures)
         stack.callback(renderer.close)
         pool.set_parameters(samplers_at(parameters, numbers))
         evaluation = _Evaluation(

@@ -68,6 +68,10 @@ class SideChannelRouter:
     def __bool__(self) -> bool:
         return bool(self._channels)
 
+    def listen(self, channel: SideChannel) -> None:
+        """Add a channel of unity-rl's own that only receives. Call it before a pool is opened."""
+        self._channels[channel.channel_id.bytes_le] = channel
+
     def connect(self) -> Outbox:
         for key in [key for key, has_warned in self._has_dropped.items() if not has_warned]:
             self._has_dropped[key] = True

@@ -8,12 +8,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from mlagents_envs.side_channel import IncomingMessage, SideChannel
 
+from unity_rl.envs.settings import PICTURE_CHANNEL
 from unity_rl.errors import InputError
 from unity_rl.pools.base import EnvPool
 from unity_rl.pools.graphics import has_display
+from unity_rl.pools.opening import is_example_scene
 from unity_rl.settings.run import EnvSettings
 from unity_rl.types import Steps
+from unity_rl.unity.side_channels import SideChannelRouter
 from unity_rl.viz.outputs import VIDEO_FORMATS, Frame, FrameFiles, Output, Video, Window
 
 # The protocol does not tell a scene's decision period. This is Unity's default, five ticks.
@@ -58,15 +62,51 @@ class RenderOptions:
             raise InputError(f"{self.frames} already holds frames. Choose another folder.")
 
 
+class ScenePictures(SideChannel):
+    """What an example scene has drawn of its first area, where the followed agent is.
+
+    One message can hold two pictures: the end of an episode, and the start of the next.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(PICTURE_CHANNEL)
+
+    def on_message_received(self, msg: IncomingMessage) -> None:
+        self._frame_rate = msg.read_float32()
+        shape = -1, msg.read_int32(), msg.read_int32(), 3
+        self._pictures = np.frombuffer(msg.buffer, np.uint8, offset=msg.offset).reshape(shape)
+
+    def view(self, behavior: str) -> View:
+        def draw(steps: Steps, row: int) -> np.ndarray:
+            return self._pictures[0 if steps.ended[row] else -1]
+
+        return View(behavior, self._frame_rate, draw, shows_endings=True)
+
+
+def listen_for_pictures(settings: EnvSettings, channels: SideChannelRouter) -> ScenePictures | None:
+    if not is_example_scene(settings):
+        return None
+    if settings.worker_count > 1:
+        raise InputError(f"Only one player of {settings.env} can be watched. Leave out num_envs.")
+    channels.listen(pictures := ScenePictures())
+    return pictures
+
+
 class Renderer:
     """Follows one agent, so that episodes and steps are that agent's."""
 
     def __init__(
-        self, options: RenderOptions, settings: EnvSettings, pool: EnvPool, episodes: int
+        self,
+        options: RenderOptions,
+        settings: EnvSettings,
+        pool: EnvPool,
+        episodes: int,
+        pictures: ScenePictures | None,
     ) -> None:
         self._settings = settings
         self._pool = pool
         self._episodes = episodes
+        self._pictures = pictures
         self._view: View | None = None
         self._key: int | None = None
         self._episode = self._step = self._rounds_unseen = 0
@@ -87,7 +127,7 @@ class Renderer:
         if not self._outputs:
             return
         self._rounds_unseen += 1
-        self._view = self._view or choose_view(self._settings, self._pool)
+        self._view = self._view or choose_view(self._settings, self._pool, self._pictures)
         if self._view is None and self._rounds_unseen > _MOST_ROUNDS_UNSEEN:
             self.check_has_camera()
         if self._view is None or self._view.behavior not in batches:
@@ -137,9 +177,13 @@ class Renderer:
             self._first_frame = None
 
 
-def choose_view(settings: EnvSettings, pool: EnvPool) -> View | None:
+def choose_view(
+    settings: EnvSettings, pool: EnvPool, pictures: ScenePictures | None
+) -> View | None:
     """None, until a behaviour with a picture has appeared."""
     for name, spec in pool.specs.items():
+        if pictures:
+            return pictures.view(name)
         if settings.kind == "gym":
             return _gym_view(name, pool)
         if settings.kind == "standin" and (view := _standin_view(name)):
