@@ -26,6 +26,7 @@ BODY = np.dtype(
         *[(name, "f8") for name in ("y", "half_y", "vy", "yaw")],  # degrees, to the right
         *[(name, "f8") for name in ("inverse_mass", "inverse_inertia", "drag", "angular_drag")],
         *[(name, "f8") for name in ("friction", "floor_friction", "restitution")],
+        ("slides", "?"),
         # The solver's own. What the floor may take from the speed in this tick, and has taken:
         *[(name, "f8") for name in ("grip", "grip_x", "grip_z", "grip_spin")],
         ("landing", "f8"),  # the speed of a fall that has just ended, which adds to the friction
@@ -49,7 +50,9 @@ _MOST_SPIN = 7.0
 _MOST_DEPENETRATION_SPEED = 10.0
 
 _MOST_TRAVEL = 0.3  # in one substep
-_LEAST_SUPPORT = 0.25  # a body slips off one that it overlaps by less
+# The share of its base that a body needs beneath it. A square whose centre is over the very corner
+# of another has a quarter, and a little less allows for rounding.
+_LEAST_SUPPORT = 0.249
 _ITERATIONS = 8
 _STILL = 1e-3
 
@@ -206,7 +209,7 @@ def _find_contacts(
         first = solved[done]
         a = bodies[first]
         done += 1
-        a.under, support = NO_BODY, 0.0
+        a.under, support, covered = NO_BODY, 0.0, 0.0
         disturbs = a.vx != 0 or a.vz != 0 or a.vy != 0 or a.spin != 0
         reach = a.half_x + a.half_z + 2 * _MOST_TRAVEL
         for second in range(len(bodies)):
@@ -216,14 +219,17 @@ def _find_contacts(
                 continue
             level = _level(a, b)
             is_new = b.order == 0 or b.order > done
-            is_below = not level and b.y < a.y and not b.trigger and b.y + b.half_y > support
-            if not (is_below or (is_new and (level or (disturbs and b.y > a.y)))):
+            if not level and b.y < a.y:
+                top = b.y + b.half_y
+                if top > support - _CONTACT_OFFSET and not b.trigger:
+                    overlap = _overlap(a, b)
+                    if overlap > 0 and top > support + _CONTACT_OFFSET:
+                        a.under, support, covered = second, top, 0.0
+                    covered += overlap
+                continue
+            if not (is_new and (level or disturbs)):
                 continue
             gap, nx, nz, on_a = _separation(a, b)
-            if is_below:
-                if gap < -_LEAST_SUPPORT:
-                    a.under, support = second, b.y + b.half_y
-                continue
             closing = max((a.vx - b.vx) * nx + (a.vz - b.vz) * nz, 0.0)
             margin = 2 * _CONTACT_OFFSET + closing * seconds if level else _MOST_TRAVEL
             if gap > (0.0 if a.trigger or b.trigger else margin):
@@ -234,6 +240,8 @@ def _find_contacts(
                 b.order = moving
             if level and found + 2 <= len(contacts):
                 found = _add_contacts(bodies, first, second, gap, nx, nz, on_a, contacts, found)
+        if covered < _LEAST_SUPPORT * 4 * a.half_x * a.half_z:
+            a.under = NO_BODY
     return moving, found
 
 
@@ -331,15 +339,20 @@ def _bounce_and_separate(a: Body, b: Body, contact: Any, seconds: float) -> None
     inverse_mass = a.inverse_mass + b.inverse_mass
     if contact.gap < 0 and inverse_mass > 0 and not (a.trigger or b.trigger):
         shift = min(-contact.gap, _MOST_DEPENETRATION_SPEED * seconds) / 2 / inverse_mass
-        a.x, a.z = a.x - shift * a.inverse_mass * nx, a.z - shift * a.inverse_mass * nz
-        b.x, b.z = b.x + shift * b.inverse_mass * nx, b.z + shift * b.inverse_mass * nz
+        back, on = shift * a.inverse_mass * a.slides, shift * b.inverse_mass * b.slides
+        a.x, a.z, b.x, b.z = a.x - back * nx, a.z - back * nz, b.x + on * nx, b.z + on * nz
         if contact.gap < -_CONTACT_OFFSET:
             a.order, b.order = -a.dynamic, -b.dynamic  # keeps them awake
 
 
 @_inner
 def _move(bodies: np.ndarray, body: Body, seconds: float, gravity: float, last: bool) -> None:
-    body.x, body.z = body.x + body.vx * seconds, body.z + body.vz * seconds
+    if body.slides:
+        body.x, body.z = body.x + body.vx * seconds, body.z + body.vz * seconds
+    elif last:
+        # PhysX solves a frozen body as a free one, and then discards its velocity. So in Unity's
+        # recordings a heavy agent goes through a light one.
+        body.vx = body.vz = 0.0
     body.yaw += math.degrees(body.spin * seconds)
     if body.falls and last:
         ground = speed = 0.0
@@ -417,6 +430,19 @@ def _side_gap(box: Body, other: Body) -> tuple[float, float, float]:
     if gap_x > gap_z:
         return (gap_x, cos, -sin) if right > 0 else (gap_x, -cos, sin)
     return (gap_z, sin, cos) if ahead > 0 else (gap_z, -sin, -cos)
+
+
+@_inner
+def _overlap(a: Body, b: Body) -> float:
+    """The area that they share, seen from above. It is exact for boxes with parallel sides."""
+    large, small = (a, b) if a.half_x + a.half_z > b.half_x + b.half_z else (b, a)
+    sin, cos = _heading(large)
+    x, z = small.x - large.x, small.z - large.z
+    area = 4 * small.half_x * small.half_z
+    for half, dx, dz in (large.half_x, cos, -sin), (large.half_z, sin, cos):
+        centre, extent = x * dx + z * dz, _extent(small, dx, dz)
+        area *= max(min(centre + extent, half) - max(centre - extent, -half), 0.0) / (2 * extent)
+    return area
 
 
 @_inner

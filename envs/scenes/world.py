@@ -44,7 +44,7 @@ class World:
         angular_drag: float = 0.05,
         friction: float = FRICTION,
         restitution: float = 0,  # the higher of two bodies' counts
-        slides: bool = True,
+        slides: bool = True,  # otherwise it stays put, but resists only with its own mass
         spins: bool = False,
         falls: bool = True,  # otherwise its height is locked, and the floor does not slow it
         sleeps: bool = False,  # at rest it then costs nothing, and its touches are forgotten
@@ -55,12 +55,13 @@ class World:
         gyration = (width**2 + depth**2) / (12 if form == BOX else 20 if form == SPHERE else 16)
         fields = {
             **{"on": True, "awake": True, "dynamic": mass > 0, "trigger": trigger},
-            **{"sleeps": sleeps, "falls": falls, "form": form, "tag": self.tag(tag)},
+            **{"sleeps": sleeps, "falls": falls, "slides": slides},
+            **{"form": form, "tag": self.tag(tag)},
             **{"x": x, "y": height / 2 if y is None else y, "z": z, "yaw": yaw, "under": NO_BODY},
             **{"half_x": width / 2, "half_y": height / 2, "half_z": depth / 2},
             **{"drag": drag, "angular_drag": angular_drag, "restitution": restitution},
             **{"friction": friction, "floor_friction": (friction + self._floor_friction) / 2},
-            "inverse_mass": mass and slides / mass,
+            "inverse_mass": mass and 1 / mass,
             "inverse_inertia": mass and spins / (mass * gyration),
         }
         for name, value in fields.items():
