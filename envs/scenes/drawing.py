@@ -1,7 +1,7 @@
 """Pictures of an area from above, for someone who watches. No agent sees them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
@@ -25,7 +25,7 @@ _COLOURS = {
     **dict.fromkeys(["goal", "food", "switchOn", "visitedTile", "lock"], _GREEN),
     **dict.fromkeys(["badFood", "switchOff", "dragon", "blockVeryLarge"], _RED),
     **dict.fromkeys(["block", "blockLarge", "symbol_O", "symbol_O_Goal"], _ORANGE),
-    **dict.fromkeys(["blockSmall", "key"], _YELLOW),
+    **dict.fromkeys(["blockSmall", "key", "agentWithKey"], _YELLOW),
 }
 # What is written on a body. {} is its number.
 _LABELS = {
@@ -54,13 +54,15 @@ class TopView:
         self._size = _LONGEST_SIDE, 2 * (round(self._scale * (top - bottom) / 2) + _MARGIN)
         self._font = ImageFont.load_default(17 * _OVERSAMPLING)
 
-    def draw(self) -> np.ndarray:
+    def draw(self, shown_tags: Mapping[int, str]) -> np.ndarray:
         """[height, width, 3] bytes."""
         image = Image.new("RGB", [_OVERSAMPLING * side for side in self._size], _FLOOR)
         pen, bodies = ImageDraw.Draw(image), self._world.bodies[0]
         heights = np.where(bodies["trigger"], 0, bodies["y"] + bodies["half_y"])
         tags = {number: self._world.tags[bodies[number]["tag"]] for number in np.argsort(heights)}
-        tags = {number: tag for number, tag in tags.items() if bodies[number]["on"]}
+        tags = {
+            number: tag for number, tag in {**tags, **shown_tags}.items() if bodies[number]["on"]
+        }
         # Walls would hide what is set into them, and nothing may hide an agent.
         for number in sorted(tags, key=lambda each: (each < self._agents, tags[each] != "wall")):
             self._draw_body(pen, bodies[number], number, tags[number])

@@ -104,6 +104,9 @@ class DungeonEscape(ExampleScene):
         for area in sorted(ended.union((~self.present.any(axis=1)).nonzero()[0].tolist())):
             self.end_episode(area)
 
+    def shown_tags(self) -> dict[int, str]:
+        return dict.fromkeys(self.has_key[0].nonzero()[0].tolist(), "agentWithKey")
+
     def _slay(self, area: int, agent: int) -> None:
         slayer, dragon = self.world.bodies[area, agent], self.world.bodies[area, DRAGON]
         dragon["on"] = False

@@ -89,7 +89,12 @@ class ExampleScene(ABC):
         """What draws the first area for someone who watches, and its pictures in a second."""
         from .drawing import TopView  # so that training does not load Pillow
 
-        return TopView(self.world, len(self.teams)).draw, 1 / (TICK * self.decision_period)
+        view = TopView(self.world, len(self.teams))
+        return lambda: view.draw(self.shown_tags()), 1 / (TICK * self.decision_period)
+
+    def shown_tags(self) -> dict[int, str]:
+        """For bodies of the first area, a tag to draw in place of the one that sensors see."""
+        return {}
 
     def parameter(self, name: str, default: float) -> float:
         return float(self._parameters.draw(name, default, 1)[0])
