@@ -17,6 +17,7 @@ from support import UNITY_RL, logged_scalars, read_summary, wait_until
 
 import unity_rl
 from unity_rl.runner.selection import load_latest
+from unity_rl.storage.episodes import read_episodes
 
 pytestmark = [
     pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="needs Ray"),
@@ -147,6 +148,12 @@ assert channel.get_and_clear_received_messages() == [b"hi"] * 3
 """
     head.run(sys.executable, "-c", code)
     assert read_summary(RUN)["behaviors"]["Fake"]["updates"] > scores["updates"] + 40
+    rows = read_episodes(RUN / "Fake")
+    exploring = [row for row in rows if not row.noise_free]
+    assert len(exploring) == read_summary(RUN)["behaviors"]["Fake"]["episodes"]
+    agents = [{row.agent for row in rows if row.worker == worker} for worker in range(3)]
+    assert agents[0] == agents[1] == agents[2]  # though player 2 was relaunched
+    assert rows[-1].completed > 0
 
 
 @pytest.mark.extended
