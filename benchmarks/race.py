@@ -115,6 +115,7 @@ class Race:
         name, seed, config = run["scene"], run["seed"], self.config(run["scene"])
         (behavior,) = config["behaviors"]
         run["behavior"] = behavior
+        unity_rl.inspect(f"standin:{name}")  # a scene's first launch compiles it, on nobody's time
         player = player_program(EnvSettings(env=f"standin:{name}"))
         build = harness.make_build(scratch, player[1:])
         if run["trainer"] == PEER:

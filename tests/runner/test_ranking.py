@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from peer import STORED
 from scripted_pool import Behavior, config, curriculum
+from shared_files import shared_file
 
 import unity_rl
 from unity_rl import InputError
@@ -113,3 +114,19 @@ def test_two_models_play_for_group_rewards(scene, cli):
     unity_rl.train(config(max_steps=20))
     _, output, _ = cli("eval", RUN / "B.onnx", "--opponent", RUN / "A.onnx")
     assert "in all: 10 won, 5 drawn, 5 lost, win rate 50%" in output
+
+
+@pytest.mark.extended
+def test_a_model_of_unitys_old_format_plays_one_of_ours_from_either_side():
+    unitys = shared_file("unity/onnx/SoccerTwos.onnx")
+    unity_rl.train(config(env="standin:soccertwos", max_steps=32))
+    models = unitys, RUN / "SoccerTwos.onnx"
+    theirs, ours = (
+        unity_rl.evaluate(model, opponent=opponent, env="standin:soccertwos", episodes=64)[
+            "behaviors"
+        ]["SoccerTwos"]
+        for model, opponent in (models, models[::-1])
+    )
+    assert [each["episodes"] for each in theirs["teams"].values()] == [32, 32]
+    assert min(each["win_rate"] for each in theirs["teams"].values()) > 0.7
+    assert (ours["win_rate"] < 0.3, ours["mean_return"], ours["score"] < 0) == (True, 0, True)
