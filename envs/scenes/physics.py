@@ -54,6 +54,7 @@ _MOST_TRAVEL = 0.3  # in one substep
 # of another has a quarter, and a little less allows for rounding.
 _LEAST_SUPPORT = 0.249
 _ITERATIONS = 8
+CHUNK = 8  # consecutive bodies share a bounding rectangle, so that a search can skip them at once
 _STILL = 1e-3
 
 compiled = njit(cache=True, error_model="numpy")
@@ -82,16 +83,20 @@ def simulate(
     begun: np.ndarray,  # takes rows of area, body, body
     contacts: np.ndarray,
     solved: np.ndarray,
+    bounds: np.ndarray,  # [chunks, 4]: the least and most x, then z
+    near: np.ndarray,
 ) -> int:
     """Advance by one tick, and return the number of pairs that began to touch."""
     count = 0
     for area in range(len(bodies)):
         own = bodies[area]
-        travel = _apply_drag(own, gravity) * TICK
+        moving, travel = _begin_tick(own, gravity, solved, bounds)
         substeps = min(int(travel / _MOST_TRAVEL) + 1, 8)
         seconds = TICK / substeps
         for substep in range(substeps):
-            moving, found = _find_contacts(own, seconds, contacts, solved)
+            moving, found = _find_contacts(
+                own, seconds, contacts, solved, moving, bounds, near, 2 * travel
+            )
             for _ in range(_ITERATIONS if found else 1):
                 for index in range(found):
                     _solve_contact(own, contacts[index], seconds)
@@ -175,48 +180,67 @@ def fill_grids(
 
 
 @_inner
-def _apply_drag(bodies: np.ndarray, gravity: float) -> float:
-    """Returns the highest speed."""
-    fastest = 0.0
-    for index in range(len(bodies)):
-        body = bodies[index]
-        if body.on and body.dynamic:
-            kept = max(1 - body.drag * TICK, 0.0)
-            # Unity's recordings show twice the textbook friction, and before the drag.
-            body.grip = 2 * body.floor_friction * (gravity * TICK + body.landing) * kept
-            body.grip_x = body.grip_z = body.grip_spin = body.landing = 0.0
-            if body.awake or body.vx != 0 or body.vz != 0:
-                body.awake = True
+def _begin_tick(
+    bodies: np.ndarray, gravity: float, solved: np.ndarray, bounds: np.ndarray
+) -> tuple[int, float]:
+    """Apply drag and list the bodies that are awake. Returns their count and the longest travel."""
+    moving, fastest = 0, 0.0
+    for chunk in range(len(bounds)):
+        left, right, back, front = np.inf, -np.inf, np.inf, -np.inf
+        for index in range(chunk * CHUNK, min((chunk + 1) * CHUNK, len(bodies))):
+            body = bodies[index]
+            if not body.on:
+                continue
+            reach = body.half_x + body.half_z
+            left, right = min(left, body.x - reach), max(right, body.x + reach)
+            back, front = min(back, body.z - reach), max(front, body.z + reach)
+            if body.dynamic and (body.awake or body.vx != 0 or body.vz != 0):
+                kept = _renew_grip(body, gravity)
                 body.vx, body.vz = body.vx * kept, body.vz * kept
                 spin = body.spin * max(1 - body.angular_drag * TICK, 0.0)
                 body.spin = max(-_MOST_SPIN, min(spin, _MOST_SPIN))
                 fastest = max(fastest, body.vx * body.vx + body.vz * body.vz)
-    return math.sqrt(fastest)
+                solved[moving] = index
+                moving += 1
+        bounds[chunk, 0], bounds[chunk, 1] = left, right
+        bounds[chunk, 2], bounds[chunk, 3] = back, front
+    return moving, math.sqrt(fastest) * TICK
+
+
+@_inner
+def _renew_grip(body: Body, gravity: float) -> float:
+    """Returns the share of its speed that drag leaves."""
+    kept = max(1 - body.drag * TICK, 0.0)
+    # Unity's recordings show twice the textbook friction, and before the drag.
+    body.grip = 2 * body.floor_friction * (gravity * TICK + body.landing) * kept
+    body.grip_x = body.grip_z = body.grip_spin = body.landing = 0.0
+    return kept
 
 
 @_inner
 def _find_contacts(
-    bodies: np.ndarray, seconds: float, contacts: np.ndarray, solved: np.ndarray
+    bodies: np.ndarray,
+    seconds: float,
+    contacts: np.ndarray,
+    solved: np.ndarray,
+    moving: int,
+    bounds: np.ndarray,
+    near: np.ndarray,
+    slack: float,  # how far a body may have left its bounds
 ) -> tuple[int, int]:
-    """List the bodies to solve and the contacts that they may make. Returns both counts."""
-    moving = found = done = 0
-    for index in range(len(bodies)):
-        if bodies[index].awake and bodies[index].on and bodies[index].dynamic:
-            solved[moving] = index
-            moving += 1
-            bodies[index].order = moving
+    """List the contacts that moving bodies may make, and those woken. Returns both counts."""
+    found = done = 0
+    for index in range(moving):
+        bodies[solved[index]].order = index + 1
     while done < moving:
         first = solved[done]
         a = bodies[first]
         done += 1
         a.under, support, covered = NO_BODY, 0.0, 0.0
         disturbs = a.vx != 0 or a.vz != 0 or a.vy != 0 or a.spin != 0
-        reach = a.half_x + a.half_z + 2 * _MOST_TRAVEL
-        for second in range(len(bodies)):
+        for index in range(_find_near(bodies, first, bounds, slack, near)):
+            second = near[index]
             b = bodies[second]
-            near = reach + b.half_x + b.half_z
-            if abs(b.x - a.x) > near or abs(b.z - a.z) > near or not b.on or second == first:
-                continue
             level = _level(a, b)
             is_new = b.order == 0 or b.order > done
             if not level and b.y < a.y:
@@ -243,6 +267,39 @@ def _find_contacts(
         if covered < _LEAST_SUPPORT * 4 * a.half_x * a.half_z:
             a.under = NO_BODY
     return moving, found
+
+
+@_inner
+def _find_near(
+    bodies: np.ndarray, first: int, bounds: np.ndarray, slack: float, near: np.ndarray
+) -> int:
+    """List the bodies that this one could reach in a substep, and return their count."""
+    count, x, z = 0, bodies[first].x, bodies[first].z
+    reach = radius(bodies[first]) + 2 * _MOST_TRAVEL
+    far = reach + slack
+    for chunk in range(len(bounds)):
+        if (
+            max(
+                bounds[chunk, 0] - x,
+                x - bounds[chunk, 1],
+                bounds[chunk, 2] - z,
+                z - bounds[chunk, 3],
+            )
+            > far
+        ):
+            continue
+        for second in range(chunk * CHUNK, min((chunk + 1) * CHUNK, len(bodies))):
+            b = bodies[second]
+            dx, dz, most = b.x - x, b.z - z, reach + radius(b)
+            near[count] = second
+            count += (dx * dx + dz * dz < most * most) & b.on & (second != first)
+    return count
+
+
+@_inner
+def radius(body: Body) -> float:
+    """At least the distance to its corners, without a square root."""
+    return max(body.half_x, body.half_z) + 0.42 * min(body.half_x, body.half_z)
 
 
 @_inner
@@ -369,7 +426,8 @@ def _move(bodies: np.ndarray, body: Body, seconds: float, gravity: float, last: 
     elif not last:
         body.awake = True  # it has yet to learn whether it falls
     elif body.sleeps:
-        body.awake, body.vx, body.vz, body.spin = False, 0.0, 0.0, 0.0
+        body.awake, body.vx, body.vz, body.spin, body.landing = False, 0.0, 0.0, 0.0, 0.0
+        _renew_grip(body, gravity)
     body.order = 0
 
 

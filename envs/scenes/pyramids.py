@@ -18,7 +18,7 @@ STONES = slice(GOAL + 1, GOAL + 1 + 6 * 25)
 _MOVES = seven_actions(push=2, turn=4)
 _TAGS = "block", "wall", "goal", "switchOff", "switchOn", "stone"
 _ZONES = np.array(list(product((-30, 0, 30), repeat=2)))
-_DROP = 2  # the height at which everything appears
+_DROP = 2  # the height from which things fall into place
 
 
 def _ring(y: float, xs: Sequence[float], zs: Sequence[float]) -> list[tuple[float, float, float]]:
@@ -28,22 +28,23 @@ def _ring(y: float, xs: Sequence[float], zs: Sequence[float]) -> list[tuple[floa
 
 
 # [cubes, 3] from a pyramid's spawn point. The lowest come first, since they must land first.
-_BASE = _ring(0.151, (-1.34, -0.213, 1.087, 2.2), (-1.06, 0.101, 1.451, 2.62))
+_BASE = (-1.34, -0.213, 1.087, 2.2), (-1.06, 0.101, 1.451, 2.62)
 _BRICK_PYRAMID = np.array(
     [
-        *_BASE,
+        *_ring(0.151, *_BASE),
         *_ring(1.601, (-0.803, 0.387, 1.687), (-0.473, 0.771, 2.121)),
         *_ring(3.111, (-0.143, 1.047), (0.131, 1.375)),
         (0.52, 4.29, 0.8),
         (0.45, 6.0, 0.8),
     ]
 )
+# These start at rest. Dropping them would take a third of an episode's computing.
 _STONE_PYRAMID = np.array(
     [
-        *_BASE,
-        *_ring(1.25, (-0.82, 0.37, 1.67), (-0.473, 0.771, 2.121)),
-        *_ring(2.38, (-0.27, 0.92), (0.131, 1.375)),
-        (0.34, 3.52, 0.8),
+        *_ring(0.5, *_BASE),
+        *_ring(1.5, (-0.82, 0.37, 1.67), (-0.473, 0.771, 2.121)),
+        *_ring(2.5, (-0.27, 0.92), (0.131, 1.375)),
+        (0.34, 3.5, 0.8),
     ]
 )
 
@@ -89,9 +90,9 @@ class Pyramids(ExampleScene):
         world.place(area, SWITCH, *spots[1], y=_DROP + 2, yaw=0)  # its origin is at its foot
         world.bodies["tag"][area, SWITCH] = world.tag("switchOff")
         world.bodies["on"][area, BRICKS] = False
-        points = np.insert(spots, 1, _DROP, axis=1)
-        self._brick_spots[area] = points[2]
-        self._drop(area, STONES, points[3:, None] + _STONE_PYRAMID)
+        points = np.insert(spots, 1, 0, axis=1)
+        self._brick_spots[area] = points[2] + (0, _DROP, 0)
+        self._place_cubes(area, STONES, points[3:, None] + _STONE_PYRAMID)
 
     def act(self) -> None:
         self.world.drive(_MOVES[self.discrete[..., 0]])
@@ -102,12 +103,12 @@ class Pyramids(ExampleScene):
         for area, _, other in world.entered("agent", "switchOff", "goal"):
             if other == SWITCH:
                 world.bodies["tag"][area, SWITCH] = world.tag("switchOn")
-                self._drop(area, BRICKS, self._brick_spots[area] + _BRICK_PYRAMID)
+                self._place_cubes(area, BRICKS, self._brick_spots[area] + _BRICK_PYRAMID)
             else:
                 self.rewards[area] = 2
                 self.end_episode(area)
 
-    def _drop(self, area: int, cubes: slice, points: np.ndarray) -> None:
+    def _place_cubes(self, area: int, cubes: slice, points: np.ndarray) -> None:
         x, y, z = points.reshape(-1, 3).T
         self.world.place(area, cubes, x, z, y, yaw=0)
 

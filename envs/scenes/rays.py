@@ -20,19 +20,42 @@ def fill_rays(
     start: float,
     end: float,
     radius: float,
+    near: np.ndarray,  # [bodies], to work in
     readings: np.ndarray,  # [areas, agents, rays, listed tags + 2] of zeros
 ) -> None:
+    behind = 0.0
+    for angle in angles:
+        behind = max(behind, -length * math.cos(math.radians(angle)))
     for area in range(readings.shape[0]):
+        own = bodies[area]
         for agent in range(readings.shape[1]):
+            # One pass leaves out what no ray can reach.
+            count, yaw = 0, math.radians(own[agent].yaw)
+            sin, cos = math.sin(yaw), math.cos(yaw)
+            for index in range(len(own)):
+                body = own[index]
+                x, z = body.x - own[agent].x, body.z - own[agent].z
+                reach = body.half_x + body.half_z + radius * (1 + abs(end - start) / length)
+                in_range = x * x + z * z < (length + reach) * (length + reach)
+                near[count] = index
+                count += in_range & (x * sin + z * cos > -behind - reach)
             for ray in range(len(angles)):
                 hit, fraction = cast(
-                    bodies[area], agent, columns[agent], angles[ray], length, start, end, radius
+                    own,
+                    near[:count],
+                    agent,
+                    columns[agent],
+                    angles[ray],
+                    length,
+                    start,
+                    end,
+                    radius,
                 )
                 readings[area, agent, ray, -1] = fraction
                 if hit == NO_BODY:
                     readings[area, agent, ray, -2] = 1
                     continue
-                column = columns[agent, bodies[area, hit]["tag"]]
+                column = columns[agent, own[hit]["tag"]]
                 if column >= 0:
                     readings[area, agent, ray, column] = 1
 
@@ -40,6 +63,7 @@ def fill_rays(
 @compiled
 def cast(
     bodies: np.ndarray,
+    candidates: np.ndarray,
     source: int,
     columns: np.ndarray,
     angle: float,
@@ -54,7 +78,7 @@ def cast(
     slope = (end - start) / length
     radius *= math.sqrt(1 + slope * slope)  # as in Unity, it grows with the ray's true length
     hit, nearest = NO_BODY, length
-    for index in range(len(bodies)):
+    for index in candidates:
         body = bodies[index]
         x, z, reach = own.x - body.x, own.z - body.z, body.half_x + body.half_z + radius
         if abs(x * cos - z * sin) > reach or not -reach < -x * sin - z * cos < nearest + reach:

@@ -61,7 +61,7 @@ def ray_sensor(
     def read(areas: slice) -> np.ndarray:
         bodies = world.bodies[areas]
         readings = np.zeros((len(bodies), *shape), np.float32)
-        rays.fill_rays(bodies, columns, angles, *sweep, readings)
+        rays.fill_rays(bodies, columns, angles, *sweep, world.near, readings)
         return readings
 
     return Sensor(name, (shape[1] * shape[2],), read, stack)

@@ -71,7 +71,8 @@ class World:
         self._touched = np.zeros((areas, count, count), np.int64)
         self._pairs = np.zeros((4 * areas * count, 3), np.int64)
         self._contacts = np.zeros(16 * count, CONTACT)
-        self._solved = np.zeros(count, np.int64)
+        self._solved, self.near = np.zeros((2, count), np.int64)
+        self._bounds = np.zeros((-(-count // physics.CHUNK), 4))
         return count - 1
 
     def add_walls(
@@ -139,7 +140,7 @@ class World:
 
     def simulate(self) -> None:
         self._tick += 1
-        work = self._touched, self._pairs, self._contacts, self._solved
+        work = self._touched, self._pairs, self._contacts, self._solved, self._bounds, self.near
         count = physics.simulate(self.bodies, self._gravity, self._tick, *work)
         self._begun = self._pairs[:count].tolist()
 
@@ -165,7 +166,8 @@ class World:
     def cast(self, area: int, body: int, length: float, radius: float) -> int:
         """The first body that a sphere swept straight ahead of this one meets, or NO_BODY."""
         sweep = 0.0, float(length), 0.0, 0.0, float(radius)
-        return rays.cast(self.bodies[area], body, self.columns(()), *sweep)[0]
+        own = self.bodies[area]
+        return rays.cast(own, np.arange(len(own)), body, self.columns(()), *sweep)[0]
 
     def local_velocities(self, areas: slice, agents: int = 1) -> np.ndarray:
         """[areas, agents, 3]: right, up and forward."""
