@@ -43,6 +43,7 @@ def test_bodies_are_drawn_where_they_are_and_an_arrow_points_ahead():
     assert arrow[:, 70].sum() < arrow[:, 50].sum() < arrow[:, 30].sum()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SCENES)
 def test_every_scene_is_drawn_as_it_moves(name):
     module = importlib.import_module(f"unity_rl.envs.scenes.{name}")
