@@ -171,6 +171,8 @@ def fill_grids(
                         cell.x, cell.z = centre_x + cell_x, centre_z + cell_z
                         near_x = max(x - half_x, min(cell_x, x + half_x))
                         near_z = max(z - half_z, min(cell_z, z + half_z))
+                        if max(abs(near_x - cell_x), abs(near_z - cell_z)) > 0.71:
+                            continue  # beyond the cell's corners, as most are for a slanting wall
                         distance = near_x * near_x + near_z * near_z
                         if distance < nearest[r, c] and _separation(body, cell)[0] < 0:
                             nearest[r, c] = distance
