@@ -4,7 +4,9 @@ import json
 
 import numpy as np
 import pytest
+import yaml
 from example_scenes import make_scene, mean_return, step
+from peer import make_build, mlagents_learn, write_config
 from shared_files import shared_file
 
 from unity_rl.envs.scenes import pushblock
@@ -108,3 +110,13 @@ def test_eval_of_unitys_model_reaches_the_score(cli, scene, score):
     model, env = shared_file(f"unity/onnx/{scene.name}.onnx"), f"standin:{scene.name.lower()}"
     _, output, _ = cli("eval", model, "--env", env, "--episodes", 100, "--json")
     assert json.loads(output)["behaviors"][scene.name]["mean_return"] >= score
+
+
+@pytest.mark.mlagents
+@pytest.mark.parametrize("name", ["PushBlock", "Hallway"])
+def test_mlagents_learn_trains_with_unitys_file(tmp_path, name):
+    config = yaml.safe_load(shared_file(f"unity/configs_official/ppo_{name}.yaml").read_text())
+    config["behaviors"][name]["max_steps"] = 1000
+    output = mlagents_learn(write_config(config), "--env", make_build(f"scenes.{name.lower()}"))
+    assert f"Connected new brain: {name}?team=0" in output
+    assert (tmp_path / "results" / "ppo" / f"{name}.onnx").exists()
