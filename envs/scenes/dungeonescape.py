@@ -34,7 +34,7 @@ class DungeonEscape(ExampleScene):
 
     def build(self) -> Sequence[Sensor]:
         world = self.world = World(self.areas, gravity_scale=1.5)
-        for x in (-3, 0, 3):
+        for x in (-3.0, 0.0, 3.0):
             world.add("agent", (1, 1, 1), x, 1.1, mass=10, drag=4)
         world.add("dragon", (1.5, 1.5, 1.5), z=8, mass=10, drag=1)
         world.add("key", (1.211, 0.456, 0.179), z=7, trigger=True)
@@ -101,7 +101,7 @@ class DungeonEscape(ExampleScene):
                 ended.add(area)
             else:
                 self.leave(area, agent)
-        for area in sorted(ended.union((~self.present.any(axis=1)).nonzero()[0].tolist())):
+        for area in sorted(ended.union(np.flatnonzero(~self.present.any(axis=1)).tolist())):
             self.end_episode(area)
 
     def shown_tags(self) -> dict[int, str]:

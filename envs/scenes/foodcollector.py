@@ -89,12 +89,12 @@ class FoodCollector(ExampleScene):
                 # It keeps the speed that the touch gave it, less what it takes to start rolling.
                 food = self.world.bodies[area, index]
                 vx, vz = (1 - _ROLLING_SHARE) * food["vx"], (1 - _ROLLING_SHARE) * food["vz"]
-                self.world.place(area, index, *self._spots(1)[:, 0], y=2.5)
+                self.world.place(area, slice(index, index + 1), *self._spots(1), y=2.5)
                 food["vx"], food["vz"] = vx, vz
 
-    def _spots(self, count: int) -> np.ndarray:
-        """[2, count]: x and z."""
-        return self.random.uniform(-_RANGE, _RANGE, (2, count))
+    def _spots(self, count: int) -> tuple[np.ndarray, np.ndarray]:
+        x, z = self.random.uniform(-_RANGE, _RANGE, (2, count))
+        return x, z
 
 
 if __name__ == "__main__":
