@@ -33,7 +33,7 @@ class Encoder:
 
     def message(self, batches: list[Entries], side_channel: bytes = b"") -> bytes:
         """A UnityMessageProto. As in any protobuf, a field that is zero is left out."""
-        lists = defaultdict(list)
+        lists: dict[str, list[bytes]] = defaultdict(list)
         for batch in batches:
             ending = b"\x40\x01" * batch.done + b"\x48\x01" * batch.interrupted
             masks = [b""] * len(batch.agents)
@@ -58,7 +58,8 @@ class Encoder:
                     self._groups[agent],
                     _GROUP_REWARD + _pack_float(group_reward) if group_reward else b"",
                 )
-                lists[self.behaviors[agent]].append(_sized(1, b"".join(pieces)))
+                entry = b"".join(pieces)
+                lists[self.behaviors[agent]] += _prefix(1, len(entry)), entry
         output = b"".join(
             _sized(2, _sized(1, name.encode()) + _sized(2, b"".join(entries)))
             for name, entries in lists.items()

@@ -46,7 +46,7 @@ def play(
                     f"got actions for {sorted(unknown)}, but there are only {names}"
                 )
             for name in names:
-                rows = behaviors[batches[-1].agents] == name
+                rows = behaviors[batches[-1].agents] == name if len(names) > 1 else slice(None)
                 _decide(scene, batches[-1], rows, reply, name)
         batches = scene.advance()
         reply = connection.step(encoder.message(batches, take_pictures()))
@@ -67,7 +67,11 @@ def _watch(scene: ExampleScene) -> Callable[[], bytes]:
 
 
 def _decide(
-    scene: ExampleScene, asking: Entries, rows: np.ndarray, reply: UnityRLInputProto, name: str
+    scene: ExampleScene,
+    asking: Entries,
+    rows: np.ndarray | slice,
+    reply: UnityRLInputProto,
+    name: str,
 ) -> None:
     agents, continuous = asking.agents[rows], scene.continuous_actions
     size = continuous + len(scene.branches)
@@ -82,7 +86,10 @@ def _decide(
         raise ProtocolError(f"expected {len(agents)} actions of {size} values for {name}")
     actions = np.array(values)
     choices = actions[:, continuous:]
-    if np.isnan(actions).any() or ((choices < 0) | (choices >= scene.branches)).any():
+    # On so few values, Python's own min and max are quicker than NumPy's.
+    branches = zip(choices.T.tolist(), scene.branches, strict=True)
+    in_range = all(min(chosen) >= 0 and max(chosen) < count for chosen, count in branches)
+    if not in_range or (continuous and np.isnan(actions).any()):
         raise ProtocolError(f"got an action for {name} that is not a number, or is out of range")
     if asking.forbidden is not None:
         # Unity would carry on. A stand-in exists to show a trainer's mistakes.

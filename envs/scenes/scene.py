@@ -136,9 +136,10 @@ class ExampleScene(ABC):
 
     def decide(self, agents: np.ndarray, actions: np.ndarray) -> None:
         """Take [agents, continuous then discrete] actions, which repeat until the next."""
-        places = np.divmod(agents, len(self.teams))
-        self.continuous[places] = actions[:, : self.continuous_actions]
-        self.discrete[places] = actions[:, self.continuous_actions :]
+        count, continuous = self.present.size, self.continuous_actions
+        if continuous:
+            self.continuous.reshape(count, -1)[agents] = actions[:, :continuous]
+        self.discrete.reshape(count, len(self.branches))[agents] = actions[:, continuous:]
 
     def _finish_tick(self) -> None:
         self.act()
@@ -167,7 +168,8 @@ class ExampleScene(ABC):
         agents = rows + areas.start * len(self.teams)
         observations = []
         for index, sensor in enumerate(self.sensors):
-            frames = sensor.read(areas).reshape(-1, *sensor.shape)[rows]
+            frames = sensor.read(areas).reshape(-1, *sensor.shape)
+            frames = frames.copy() if len(frames) == len(rows) else frames[rows]
             if (stack := self._stacks.get(index)) is not None:
                 frames = np.concatenate([stack[agents, sensor.shape[0] :], frames], axis=1)
                 stack[agents] = frames
