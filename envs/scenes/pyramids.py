@@ -86,8 +86,9 @@ class Pyramids(ExampleScene):
     def reset(self, area: int) -> None:
         world, random = self.world, self.random
         spots = random.permutation(_ZONES) + random.uniform(-25 / 2.1, 25 / 2.1, _ZONES.shape)
-        world.place(area, AGENT, *spots[0], y=_DROP, yaw=random.integers(360))
-        world.place(area, SWITCH, *spots[1], y=_DROP + 2, yaw=0)  # its origin is at its foot
+        x, z = spots.T
+        world.place(area, AGENT, x[0], z[0], y=_DROP, yaw=int(random.integers(360)))
+        world.place(area, SWITCH, x[1], z[1], y=_DROP + 2, yaw=0)  # its origin is at its foot
         world.bodies["tag"][area, SWITCH] = world.tag("switchOff")
         world.bodies["on"][area, BRICKS] = False
         points = np.insert(spots, 1, 0, axis=1)
