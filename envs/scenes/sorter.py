@@ -40,7 +40,8 @@ class Sorter(ExampleScene):
             world.add("tile", (3.5, 4.2, 1.52))
         width = 2 * (_WALL_RADIUS + 1) * np.tan(np.pi / _WALL_PIECES)
         for yaw in np.arange(_WALL_PIECES) * 360 / _WALL_PIECES:
-            world.add("wall", (width, 3, 1), *_on_circle(_WALL_RADIUS + 0.5, yaw), yaw=yaw)
+            x, z = _on_circle(_WALL_RADIUS + 0.5, yaw)
+            world.add("wall", (width, 3, 1), x, z, yaw=yaw)
         self._left: list[list[int]] = [[] for _ in range(self.areas)]  # the numbers yet to touch
         bodies, visited = world.bodies, world.tag("visitedTile")
         return [
