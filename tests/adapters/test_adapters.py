@@ -424,11 +424,15 @@ def test_no_message_of_a_pool_advises_what_an_adapter_lacks(adapter, phrases):
     accepted = set(inspect.signature(adapter).parameters)
     if "options" in accepted:
         accepted |= {"overrides", "timeout_wait"}
-    named = set()  # the player's own --port and --mlagents-port are not advice
+    named = set()  # the player's own arguments are not advice
     for path in [*ROOT.glob("unity_rl/pools/*.py"), *ROOT.glob("unity_rl/unity/*.py")]:
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             text = getattr(node, "value", None)
-            if isinstance(text, str) and "--" in text and not re.search(r"-port\b", text):
+            if (
+                isinstance(text, str)
+                and "--" in text
+                and not re.search(r"-(port|pictures)\b", text)
+            ):
                 reworded = with_arguments(text.strip(), (), phrases)
                 assert "--" not in reworded
                 named |= set(re.findall(r"`(\w+)", reworded))

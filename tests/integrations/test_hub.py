@@ -84,7 +84,7 @@ def test_a_run_goes_up_without_what_is_private_and_comes_back_usable(hub, scene,
     pushed = hub.repositories[REPO]
     (checkpoint,), (events,) = (
         holding("A/checkpoint-", dict.fromkeys(pushed, b"")),
-        RUN.glob("A/e*"),
+        RUN.glob("A/events*"),
     )
     assert pushed.keys() == {
         *(".gitattributes", "README.md", "config.json", "configuration.yaml", "summary.json"),
