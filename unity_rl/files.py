@@ -1,13 +1,20 @@
 """Paths, text and files as users give them."""
 
 import contextlib
+import logging
 import os
 import re
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import TypeVar
 
 from bs4 import UnicodeDammit
 
-from unity_rl.errors import InputError
+from unity_rl.errors import DamagedError, InputError
+
+logger = logging.getLogger(__name__)
+
+_T = TypeVar("_T")
 
 # Without a byte order mark, the first that fits. Older Windows programs save the second, and older
 # Mac programs the last. Any bytes fit that one, so nothing is ever guessed.
@@ -84,3 +91,21 @@ def refuse_placeholder(path: Path) -> None:
             f"{path} is a web page that was saved under the file's name. Download the file "
             "itself, with the site's Raw or Download button."
         )
+
+
+def read_first_intact(paths: Iterable[Path], read: Callable[[Path], _T]) -> tuple[Path, _T]:
+    """Of a behaviour's checkpoints, latest first. A warning names the damaged ones before it."""
+    problems = []
+    for path in paths:
+        try:
+            checkpoint = read(path)
+        except DamagedError as error:
+            problems.append(str(error))
+            continue
+        if problems:
+            logger.warning("%s Falling back to %s.", " ".join(problems), path.name)
+        return path, checkpoint
+    raise DamagedError(
+        f"{' '.join(problems)} There is no other to fall back to. Restore one from a backup, or "
+        "train afresh with another --run-id."
+    )

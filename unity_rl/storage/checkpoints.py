@@ -16,7 +16,7 @@ from pydantic import TypeAdapter, ValidationError
 from torch import Tensor
 
 from unity_rl.errors import DamagedError, DivergedError, InputError, RunError, is_out_of_memory
-from unity_rl.files import refuse_wrong_file
+from unity_rl.files import read_first_intact, refuse_wrong_file
 from unity_rl.settings.algorithms import AlgorithmSettings, LearningSettings
 from unity_rl.settings.migration import migrate_algorithm
 from unity_rl.settings.private import conceal
@@ -118,7 +118,7 @@ def load_checkpoints(folders: Iterable[Path]) -> dict[Path, Checkpoint]:
     """The latest in each that is a behaviour's folder."""
     loaded = {}
     for folder in filter(ranked, folders):
-        path, checkpoint = _load_latest_intact(folder)
+        path, checkpoint = read_first_intact(reversed(ranked(folder)), load_checkpoint)
         if is_folder_of(checkpoint.behavior, folder):
             loaded[path] = checkpoint
         else:
@@ -138,23 +138,6 @@ def copied_folders(run: Path) -> set[Path]:
                     copies.add(folder)
                 break
     return copies
-
-
-def _load_latest_intact(folder: Path) -> tuple[Path, Checkpoint]:
-    problems = []
-    for path in reversed(ranked(folder)):
-        try:
-            checkpoint = load_checkpoint(path)
-        except DamagedError as error:
-            problems.append(str(error))
-            continue
-        if problems:
-            logger.warning("%s Falling back to %s.", " ".join(problems), path.name)
-        return path, checkpoint
-    raise DamagedError(
-        f"{' '.join(problems)} There is no other to fall back to. Restore one from a backup, or "
-        "train afresh with another --run-id."
-    )
 
 
 class _PartWriter:

@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from unity_rl.errors import DamagedError, InputError, RunError, is_out_of_memory
-from unity_rl.files import decode, refuse_wrong_file
+from unity_rl.files import decode, read_first_intact, refuse_wrong_file
 from unity_rl.settings.yaml_text import MAX_FILE_BYTES
 
 LATEST = "checkpoint.pt"
@@ -124,20 +124,7 @@ def read_checkpoint(path: Path) -> MLAgentsCheckpoint:
 
 def read_latest(folder: Path) -> MLAgentsCheckpoint:
     """Of a folder that has some, the latest that is intact."""
-    problems = []
-    for path in checkpoint_paths(folder):
-        try:
-            checkpoint = read_checkpoint(path)
-        except DamagedError as error:
-            problems.append(str(error))
-            continue
-        if problems:
-            logger.warning("%s Falling back to %s.", " ".join(problems), path.name)
-        return checkpoint
-    raise DamagedError(
-        f"{' '.join(problems)} There is no other to fall back to. Restore one from a backup, or "
-        "train afresh with another --run-id."
-    )
+    return read_first_intact(checkpoint_paths(folder), read_checkpoint)[1]
 
 
 def is_beyond(folder: Path, step: int) -> bool:
