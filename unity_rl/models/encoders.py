@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from unity_rl.errors import InputError
 from unity_rl.models.layers import EntityEncoder, HyperLayer, are_long, trim_slots
@@ -88,19 +89,27 @@ class ImageEncoder(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         """[batch, channels, height, width], as bytes or floats, to [batch, size]"""
-        *stack, dense, last = self.layers
-        parts = []
-        for values in images.split(_IMAGES_AT_ONCE) if images.is_cpu else [images]:
-            # Convolutions are faster with channels last, and a stack is the quickest way there.
-            values = torch.stack(values.unbind(1), dim=3).permute(0, 3, 1, 2)
-            if values.is_floating_point():
-                values = values.clamp(-_LARGEST_PIXEL, _LARGEST_PIXEL)
-            else:
-                values = values.float().mul_(1 / 255)
-            for layer in stack:
-                values = layer(values)
-            parts.append(values)
-        return last(dense(parts[0] if len(parts) == 1 else torch.cat(parts)))
+        *_, dense, last = self.layers
+        parts = images.split(_IMAGES_AT_ONCE) if images.is_cpu else [images]
+        if len(parts) == 1:
+            return last(dense(self._convolve(images).flatten(1)))
+        # For so many, it is quicker to put the weights in the order of the values than the reverse.
+        maps = [self._convolve(part).permute(0, 2, 3, 1) for part in parts]
+        height, width, channels = maps[0].shape[1:]
+        weight = dense.weight.view(-1, channels, height, width).permute(0, 2, 3, 1).flatten(1)
+        return last(functional.linear(torch.cat(maps).flatten(1), weight, dense.bias))
+
+    def _convolve(self, images: Tensor) -> Tensor:
+        *stack, _flatten, _dense, _last = self.layers
+        # Convolutions are faster with channels last, and a stack is the quickest way there.
+        values = torch.stack(images.unbind(1), dim=3).permute(0, 3, 1, 2)
+        if values.is_floating_point():
+            values = values.clamp(-_LARGEST_PIXEL, _LARGEST_PIXEL)
+        else:
+            values = values.float().mul_(1 / 255)
+        for layer in stack:
+            values = layer(values)
+        return values
 
 
 class Encoder(nn.Module):
