@@ -326,6 +326,7 @@ class PPO(Algorithm):
 
     def follow_reward_units(self, ratio: float) -> None:
         self.multiply_values(1 / self._followed)  # the loaded values fit the corrected scale
+        self._followed = 1.0
         super().follow_reward_units(ratio)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
