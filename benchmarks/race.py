@@ -340,6 +340,7 @@ def forget(results: Results, chosen: list[tuple[str, str, int]]) -> None:
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the trainer is ended too
     try:
         main()
     except KeyboardInterrupt:

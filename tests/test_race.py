@@ -1,6 +1,7 @@
 """The arithmetic and the records of benchmarks/race.py. No trainer is run."""
 
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -96,6 +97,18 @@ def test_ours_stops_early_only_with_the_peers_steps_and_past_its_best(scene, pee
     runs = [(PEER, 0), (OURS, 0), (OURS, 2)]
     goals = [results.early_goal({"scene": scene, "trainer": t, "seed": s}) for t, s in runs]
     assert goals == [peers, ours, None]
+
+
+def test_each_point_gets_the_evaluations_that_it_lacks_in_their_order(monkeypatch):
+    def evaluate(self, run, step, episodes, number):
+        return {"score": step + number, "error": 1, "episodes": episodes}
+
+    monkeypatch.setattr(race, "ProcessPoolExecutor", lambda **_: ThreadPoolExecutor())
+    monkeypatch.setattr(race.Race, "_evaluate", evaluate)
+    points = curve((7,), (), (7, 8, 9))
+    for _ in range(2):  # the second time, nothing is missing
+        race.Race(None, None, Path(), Path(), False)._play({}, points, 3)
+        assert points == curve((7, 1001, 1002), (2000, 2001, 2002), (7, 8, 9))
 
 
 def test_no_run_starts_on_a_busy_machine(monkeypatch):
