@@ -90,6 +90,7 @@ class ImageEncoder(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         """[batch, channels, height, width], as bytes or floats, to [batch, size]"""
         *_, dense, last = self.layers
+        assert isinstance(dense, nn.Linear)
         parts = images.split(_IMAGES_AT_ONCE) if images.is_cpu else [images]
         if len(parts) == 1:
             return last(dense(self._convolve(images).flatten(1)))
