@@ -6,7 +6,8 @@ cacla:
     critic_optimizer: [value/layers.0.weight, value/layers.0.bias, value/layers.1.weight, value/layers.1.bias,
       policy/encoder.image_encoders.0.layers.1.weight, policy/encoder.image_encoders.0.layers.1.bias]
   places in snapshots: &id001 {actor.head.bias: 6927, actor.head.weight: 6917, actor.layers.0.bias: 6912,
-    actor.layers.0.weight: 6272, encoder.image_encoders.0.layers.1.bias: 6144, encoder.image_encoders.0.layers.1.weight: 0,
+    actor.layers.0.weight: 6272, encoder.image_encoders.0.background.counts: 0, encoder.image_encoders.0.background.image: 6931,
+    encoder.image_encoders.0.background.is_used: 6979, encoder.image_encoders.0.layers.1.bias: 6144, encoder.image_encoders.0.layers.1.weight: 0,
     encoder.normalizer.clip: 6930}
   random: [noise, replay, torch, warmup]
   state:
@@ -24,6 +25,9 @@ cacla:
       actor.head.weight: 2x5
       actor.layers.0.bias: '5'
       actor.layers.0.weight: 5x128
+      encoder.image_encoders.0.background.counts: 3x4x4
+      encoder.image_encoders.0.background.image: 3x4x4
+      encoder.image_encoders.0.background.is_used: scalar
       encoder.image_encoders.0.layers.1.bias: '128'
       encoder.image_encoders.0.layers.1.weight: 128x48
       encoder.normalizer._extra_state:
@@ -34,8 +38,7 @@ cacla:
       encoder.normalizer.mean: '0'
       encoder.normalizer.scale: '0'
     reward_history: &id003
-      period: {agents: int, endings: int, exchanges: int, logs: float, rewards: int, squares: float,
-        steps: int}
+      period: {agents: int, endings: int, exchanges: int, logs: float, rewards: int, squares: float, steps: int}
       periods: []
     reward_scaler: &id004
       clip: NoneType
@@ -87,9 +90,9 @@ dqn:
   order in optimizers:
     optimizer: [policy/encoder.image_encoders.0.layers.1.weight, policy/encoder.image_encoders.0.layers.1.bias,
       policy/actor.layers.0.weight, policy/actor.layers.0.bias, policy/actor.head.weight, policy/actor.head.bias]
-  places in snapshots: {actor.head.bias: 6932, actor.head.weight: 6917, actor.layers.0.bias: 6912,
-    actor.layers.0.weight: 6272, encoder.image_encoders.0.layers.1.bias: 6144, encoder.image_encoders.0.layers.1.weight: 0,
-    encoder.normalizer.clip: 6936}
+  places in snapshots: {actor.head.bias: 6932, actor.head.weight: 6917, actor.layers.0.bias: 6912, actor.layers.0.weight: 6272,
+    encoder.image_encoders.0.background.counts: 0, encoder.image_encoders.0.background.image: 6937, encoder.image_encoders.0.background.is_used: 6985,
+    encoder.image_encoders.0.layers.1.bias: 6144, encoder.image_encoders.0.layers.1.weight: 0, encoder.normalizer.clip: 6936}
   random: [noise, replay, torch, warmup]
   state:
     episodes: int
@@ -102,6 +105,9 @@ dqn:
       actor.head.weight: 3x5
       actor.layers.0.bias: '5'
       actor.layers.0.weight: 5x128
+      encoder.image_encoders.0.background.counts: 3x4x4
+      encoder.image_encoders.0.background.image: 3x4x4
+      encoder.image_encoders.0.background.is_used: scalar
       encoder.image_encoders.0.layers.1.bias: '128'
       encoder.image_encoders.0.layers.1.weight: 128x48
       encoder.normalizer._extra_state:
@@ -116,6 +122,9 @@ dqn:
     schedule: {owed: float, transitions: int}
     target_encoder:
       network: &id005
+        image_encoders.0.background.counts: 3x4x4
+        image_encoders.0.background.image: 3x4x4
+        image_encoders.0.background.is_used: scalar
         image_encoders.0.layers.1.bias: '128'
         image_encoders.0.layers.1.weight: 128x48
         normalizer._extra_state:
@@ -179,19 +188,20 @@ experience of sac:
 poca:
   order in optimizers:
     actor_optimizer: [policy/encoder.image_encoders.0.layers.1.weight, policy/encoder.image_encoders.0.layers.1.bias,
-      policy/memory.embedding.weight, policy/memory.embedding.bias, policy/memory.from_input.weight,
-      policy/memory.from_input.bias, policy/memory.from_output.weight, policy/actor.layers.0.weight,
-      policy/actor.layers.0.bias, policy/actor.head.weight, policy/actor.head.bias]
+      policy/memory.embedding.weight, policy/memory.embedding.bias, policy/memory.from_input.weight, policy/memory.from_input.bias,
+      policy/memory.from_output.weight, policy/actor.layers.0.weight, policy/actor.layers.0.bias, policy/actor.head.weight,
+      policy/actor.head.bias]
     critic_optimizer: [critic_encoder/image_encoders.0.layers.1.weight, critic_encoder/image_encoders.0.layers.1.bias,
-      critic/observer.layers.0.weight, critic/observer.layers.0.bias, critic/observer.head.weight,
-      critic/observer.head.bias, critic/actor.layers.0.weight, critic/actor.layers.0.bias, critic/actor.head.weight,
-      critic/actor.head.bias, critic/attention.queries_keys_values.weight, critic/attention.queries_keys_values.bias,
-      critic/attention.output.weight, critic/attention.output.bias, critic/value_head.head.weight,
-      critic/value_head.head.bias, critic/baseline_head.head.weight, critic/baseline_head.head.bias]
-  places in snapshots: {actor.head.bias: 7418, actor.head.weight: 7403, actor.layers.0.bias: 7398,
-    actor.layers.0.weight: 6743, encoder.image_encoders.0.layers.1.bias: 6144, encoder.image_encoders.0.layers.1.weight: 0,
-    encoder.normalizer.clip: 7422, memory.embedding.bias: 6656, memory.embedding.weight: 6272, memory.from_input.bias: 6695,
-    memory.from_input.weight: 6659, memory.from_output.weight: 6707}
+      critic/observer.layers.0.weight, critic/observer.layers.0.bias, critic/observer.head.weight, critic/observer.head.bias,
+      critic/actor.layers.0.weight, critic/actor.layers.0.bias, critic/actor.head.weight, critic/actor.head.bias,
+      critic/attention.queries_keys_values.weight, critic/attention.queries_keys_values.bias, critic/attention.output.weight,
+      critic/attention.output.bias, critic/value_head.head.weight, critic/value_head.head.bias, critic/baseline_head.head.weight,
+      critic/baseline_head.head.bias]
+  places in snapshots: {actor.head.bias: 7418, actor.head.weight: 7403, actor.layers.0.bias: 7398, actor.layers.0.weight: 6743,
+    encoder.image_encoders.0.background.counts: 0, encoder.image_encoders.0.background.image: 7423, encoder.image_encoders.0.background.is_used: 7471,
+    encoder.image_encoders.0.layers.1.bias: 6144, encoder.image_encoders.0.layers.1.weight: 0, encoder.normalizer.clip: 7422,
+    memory.embedding.bias: 6656, memory.embedding.weight: 6272, memory.from_input.bias: 6695, memory.from_input.weight: 6659,
+    memory.from_output.weight: 6707}
   random: [torch]
   state:
     actor_optimizer:
@@ -205,8 +215,8 @@ poca:
       value_head.head.bias: '1', value_head.head.weight: 1x9}
     critic_encoder: *id005
     critic_optimizer:
-      means: [128x48, '128', 5x131, '5', 8x5, '8', 5x134, '5', 8x5, '8', 24x8, '24', 8x8, '8', 1x9,
-        '1', 1x9, '1']
+      means: [128x48, '128', 5x131, '5', 8x5, '8', 5x134, '5', 8x5, '8', 24x8, '24', 8x8, '8', 1x9, '1',
+        1x9, '1']
       squares: [128x48, '128', 5x131, '5', 8x5, '8', 5x134, '5', 8x5, '8', 24x8, '24', 8x8, '8', 1x9,
         '1', 1x9, '1']
       steps: [scalar, scalar, scalar, scalar, scalar, scalar, scalar, scalar, scalar, scalar, scalar,
@@ -217,6 +227,9 @@ poca:
       actor.head.weight: 3x5
       actor.layers.0.bias: '5'
       actor.layers.0.weight: 5x131
+      encoder.image_encoders.0.background.counts: 3x4x4
+      encoder.image_encoders.0.background.image: 3x4x4
+      encoder.image_encoders.0.background.is_used: scalar
       encoder.image_encoders.0.layers.1.bias: '128'
       encoder.image_encoders.0.layers.1.weight: 128x48
       encoder.normalizer._extra_state:
@@ -246,9 +259,9 @@ ppo:
       policy/encoder.entities.attention.output.weight, policy/encoder.entities.attention.output.bias,
       policy/encoder.hyper.embedding.weight, policy/encoder.hyper.embedding.bias, policy/encoder.hyper.code.weight,
       policy/encoder.hyper.code.bias, policy/encoder.hyper.bases.weight, policy/encoder.hyper.bases.bias,
-      policy/memory.embedding.weight, policy/memory.embedding.bias, policy/memory.from_input.weight,
-      policy/memory.from_input.bias, policy/memory.from_output.weight, policy/actor.layers.0.weight,
-      policy/actor.layers.0.bias, policy/actor.head.weight, policy/actor.head.bias]
+      policy/memory.embedding.weight, policy/memory.embedding.bias, policy/memory.from_input.weight, policy/memory.from_input.bias,
+      policy/memory.from_output.weight, policy/actor.layers.0.weight, policy/actor.layers.0.bias, policy/actor.head.weight,
+      policy/actor.head.bias]
     critic_optimizer: [critic/0.image_encoders.0.layers.0.weight, critic/0.image_encoders.0.layers.0.bias,
       critic/0.image_encoders.0.layers.2.weight, critic/0.image_encoders.0.layers.2.bias, critic/0.image_encoders.0.layers.5.weight,
       critic/0.image_encoders.0.layers.5.bias, critic/0.entities.embeddings.0.weight, critic/0.entities.embeddings.0.bias,
@@ -257,24 +270,25 @@ ppo:
       critic/0.hyper.embedding.bias, critic/0.hyper.code.weight, critic/0.hyper.code.bias, critic/0.hyper.bases.weight,
       critic/0.hyper.bases.bias, critic/1.layers.0.weight, critic/1.layers.0.bias, critic/1.head.weight,
       critic/1.head.bias]
-  places in snapshots: {actor.head.bias: 45894, actor.head.weight: 45869, actor.layers.0.bias: 45864,
-    actor.layers.0.weight: 44994, encoder.entities.attention.output.bias: 22962, encoder.entities.attention.output.weight: 22898,
+  places in snapshots: {actor.head.bias: 46150, actor.head.weight: 46125, actor.layers.0.bias: 46120,
+    actor.layers.0.weight: 45250, encoder.entities.attention.output.bias: 22962, encoder.entities.attention.output.weight: 22898,
     encoder.entities.attention.queries_keys_values.bias: 22874, encoder.entities.attention.queries_keys_values.weight: 22682,
     encoder.entities.context.weight: 21634, encoder.entities.embeddings.0.bias: 21626, encoder.entities.embeddings.0.weight: 21602,
-    encoder.entities.normalizers.0.clip: 45913, encoder.entities.normalizers.0.mean: 45907, encoder.entities.normalizers.0.scale: 45910,
-    encoder.hyper.bases.bias: 43882, encoder.hyper.bases.weight: 27498, encoder.hyper.code.bias: 27482,
-    encoder.hyper.code.weight: 27450, encoder.hyper.embedding.bias: 27418, encoder.hyper.embedding.weight: 22970,
-    encoder.image_encoders.0.layers.0.bias: 434, encoder.image_encoders.0.layers.0.weight: 2, encoder.image_encoders.0.layers.2.bias: 5058,
-    encoder.image_encoders.0.layers.2.weight: 450, encoder.image_encoders.0.layers.5.bias: 21474,
-    encoder.image_encoders.0.layers.5.weight: 5090, encoder.normalizer.clip: 45906, encoder.normalizer.mean: 45900,
-    encoder.normalizer.scale: 45903, log_deviations: 0, memory.embedding.bias: 44907, memory.embedding.weight: 44394,
-    memory.from_input.bias: 44946, memory.from_input.weight: 44910, memory.from_output.weight: 44958}
+    encoder.entities.normalizers.0.clip: 46218, encoder.entities.normalizers.0.mean: 46212, encoder.entities.normalizers.0.scale: 46215,
+    encoder.gains.0.weight: 44394, encoder.hyper.bases.bias: 43882, encoder.hyper.bases.weight: 27498,
+    encoder.hyper.code.bias: 27482, encoder.hyper.code.weight: 27450, encoder.hyper.embedding.bias: 27418,
+    encoder.hyper.embedding.weight: 22970, encoder.image_encoders.0.background.counts: 0, encoder.image_encoders.0.background.image: 46163,
+    encoder.image_encoders.0.background.is_used: 46211, encoder.image_encoders.0.layers.0.bias: 434, encoder.image_encoders.0.layers.0.weight: 2,
+    encoder.image_encoders.0.layers.2.bias: 5058, encoder.image_encoders.0.layers.2.weight: 450, encoder.image_encoders.0.layers.5.bias: 21474,
+    encoder.image_encoders.0.layers.5.weight: 5090, encoder.normalizer.clip: 46162, encoder.normalizer.mean: 46156,
+    encoder.normalizer.scale: 46159, log_deviations: 0, memory.embedding.bias: 45163, memory.embedding.weight: 44650,
+    memory.from_input.bias: 45202, memory.from_input.weight: 45166, memory.from_output.weight: 45214}
   random: [torch]
   state:
     actor_optimizer:
-      means: &id006 ['2', 16x3x3x3, '16', 32x16x3x3, '32', 128x128, '128', 8x3, '8', 8x131, 24x8,
-        '24', 8x8, '8', 32x139, '32', 16x2, '16', 512x32, '512', 3x171, '3', 12x3, '12', 12x3, 5x174,
-        '5', 5x5, '5']
+      means: &id006 ['2', 16x3x3x3, '16', 32x16x3x3, '32', 128x128, '128', 8x3, '8', 8x131, 24x8, '24',
+        8x8, '8', 32x139, '32', 16x2, '16', 512x32, '512', 3x171, '3', 12x3, '12', 12x3, 5x174, '5', 5x5,
+        '5']
       squares: *id006
       steps: [scalar, scalar, scalar, scalar, scalar, scalar, scalar, scalar, scalar, scalar, scalar,
         scalar, scalar, scalar, scalar, scalar, scalar, scalar, scalar, scalar, scalar, scalar, scalar,
@@ -294,12 +308,16 @@ ppo:
       0.entities.normalizers.0.clip: scalar
       0.entities.normalizers.0.mean: '3'
       0.entities.normalizers.0.scale: '3'
+      0.gains.0.weight: 128x2
       0.hyper.bases.bias: '512'
       0.hyper.bases.weight: 512x32
       0.hyper.code.bias: '16'
       0.hyper.code.weight: 16x2
       0.hyper.embedding.bias: '32'
       0.hyper.embedding.weight: 32x139
+      0.image_encoders.0.background.counts: 3x4x4
+      0.image_encoders.0.background.image: 3x4x4
+      0.image_encoders.0.background.is_used: scalar
       0.image_encoders.0.layers.0.bias: '16'
       0.image_encoders.0.layers.0.weight: 16x3x3x3
       0.image_encoders.0.layers.2.bias: '32'
@@ -318,8 +336,8 @@ ppo:
       1.layers.0.bias: '5'
       1.layers.0.weight: 5x174
     critic_optimizer:
-      means: &id007 [16x3x3x3, '16', 32x16x3x3, '32', 128x128, '128', 8x3, '8', 8x131, 24x8, '24',
-        8x8, '8', 32x139, '32', 16x2, '16', 512x32, '512', 5x174, '5', 1x5, '1']
+      means: &id007 [16x3x3x3, '16', 32x16x3x3, '32', 128x128, '128', 8x3, '8', 8x131, 24x8, '24', 8x8,
+        '8', 32x139, '32', 16x2, '16', 512x32, '512', 5x174, '5', 1x5, '1']
       squares: *id007
       steps: [scalar, scalar, scalar, scalar, scalar, scalar, scalar, scalar, scalar, scalar, scalar,
         scalar, scalar, scalar, scalar, scalar, scalar, scalar, scalar, scalar, scalar, scalar, scalar]
@@ -343,12 +361,16 @@ ppo:
       encoder.entities.normalizers.0.clip: scalar
       encoder.entities.normalizers.0.mean: '3'
       encoder.entities.normalizers.0.scale: '3'
+      encoder.gains.0.weight: 128x2
       encoder.hyper.bases.bias: '512'
       encoder.hyper.bases.weight: 512x32
       encoder.hyper.code.bias: '16'
       encoder.hyper.code.weight: 16x2
       encoder.hyper.embedding.bias: '32'
       encoder.hyper.embedding.weight: 32x139
+      encoder.image_encoders.0.background.counts: 3x4x4
+      encoder.image_encoders.0.background.image: 3x4x4
+      encoder.image_encoders.0.background.is_used: scalar
       encoder.image_encoders.0.layers.0.bias: '16'
       encoder.image_encoders.0.layers.0.weight: 16x3x3x3
       encoder.image_encoders.0.layers.2.bias: '32'
@@ -412,8 +434,7 @@ ppo with signals and cloning:
   order in optimizers:
     actor_optimizer: [policy/actor.layers.0.weight, policy/actor.layers.0.bias, policy/actor.head.weight,
       policy/actor.head.bias]
-    cloning: [policy/actor.layers.0.weight, policy/actor.layers.0.bias, policy/actor.head.weight,
-      policy/actor.head.bias]
+    cloning: [policy/actor.layers.0.weight, policy/actor.layers.0.bias, policy/actor.head.weight, policy/actor.head.bias]
     critic_optimizer: [critic/1.layers.0.weight, critic/1.layers.0.bias, critic/1.head.weight, critic/1.head.bias]
     curiosity: [signals/curiosity/networks/features.head.weight, signals/curiosity/networks/features.head.bias,
       signals/curiosity/networks/inverse_model.layers.0.weight, signals/curiosity/networks/inverse_model.layers.0.bias,
@@ -593,14 +614,15 @@ sac with a value network:
       policy/actor.head.bias]
     critic_optimizer: [critics/layers.0.weight, critics/layers.0.bias, critics/layers.1.weight, critics/layers.1.bias,
       policy/encoder.image_encoders.0.layers.1.weight, policy/encoder.image_encoders.0.layers.1.bias,
-      policy/memory.embedding.weight, policy/memory.embedding.bias, policy/memory.from_input.weight,
-      policy/memory.from_input.bias, policy/memory.from_output.weight]
+      policy/memory.embedding.weight, policy/memory.embedding.bias, policy/memory.from_input.weight, policy/memory.from_input.bias,
+      policy/memory.from_output.weight]
     temperature_optimizer: [log_temperatures/Continuous]
     value_optimizer: [value/layers.0.weight, value/layers.0.bias, value/layers.1.weight, value/layers.1.bias]
-  places in snapshots: {actor.head.bias: 7423, actor.head.weight: 7403, actor.layers.0.bias: 7398,
-    actor.layers.0.weight: 6743, encoder.image_encoders.0.layers.1.bias: 6144, encoder.image_encoders.0.layers.1.weight: 0,
-    encoder.normalizer.clip: 7428, memory.embedding.bias: 6656, memory.embedding.weight: 6272, memory.from_input.bias: 6695,
-    memory.from_input.weight: 6659, memory.from_output.weight: 6707}
+  places in snapshots: {actor.head.bias: 7423, actor.head.weight: 7403, actor.layers.0.bias: 7398, actor.layers.0.weight: 6743,
+    encoder.image_encoders.0.background.counts: 0, encoder.image_encoders.0.background.image: 7429, encoder.image_encoders.0.background.is_used: 7477,
+    encoder.image_encoders.0.layers.1.bias: 6144, encoder.image_encoders.0.layers.1.weight: 0, encoder.normalizer.clip: 7428,
+    memory.embedding.bias: 6656, memory.embedding.weight: 6272, memory.from_input.bias: 6695, memory.from_input.weight: 6659,
+    memory.from_output.weight: 6707}
   random: [replay, torch, warmup]
   state:
     actor_optimizer:
@@ -619,6 +641,9 @@ sac with a value network:
       actor.head.weight: 4x5
       actor.layers.0.bias: '5'
       actor.layers.0.weight: 5x131
+      encoder.image_encoders.0.background.counts: 3x4x4
+      encoder.image_encoders.0.background.image: 3x4x4
+      encoder.image_encoders.0.background.is_used: scalar
       encoder.image_encoders.0.layers.1.bias: '128'
       encoder.image_encoders.0.layers.1.weight: 128x48
       encoder.normalizer._extra_state:

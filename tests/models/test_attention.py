@@ -78,6 +78,19 @@ def test_only_the_goals_features_make_the_hypernetworks_weights(goal):
     assert [torch.equal(each, codes[0]) for each in codes[1:]] == [True, False, True, True]
 
 
+@torch.no_grad()
+def test_a_goal_scales_the_features_of_images_and_no_others():
+    encoder = make_encoder(OWN, Sensor("grid", (1, 4, 4)), GOAL, normalize_observations=False)
+    own, grid, goals = torch.randn(1, 3).expand(3, -1), torch.rand(1, 1, 4, 4), torch.eye(3, 2)
+    features = encoder([own, grid.expand(3, -1, -1, -1), goals])
+    assert torch.equal(features[:, :5], torch.cat([own, goals], dim=1))
+    first, second, of_no_goal = features[:, 5:133] / encoder.image_encoders[0](grid)
+    torch.testing.assert_close(of_no_goal, torch.ones(128))
+    # Both keep the size of the features, and have little to do with each other.
+    assert [first.square().mean(), second.square().mean()] == pytest.approx([1, 1], abs=1e-4)
+    assert abs((first * second).mean()) < 0.3
+
+
 def test_both_can_be_turned_off():
     encoder = make_encoder(ROWS, GOAL, entity_encoder="flat", goal_conditioning="none")
     assert (encoder.size, list(encoder.parameters())) == (14, [])

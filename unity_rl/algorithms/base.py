@@ -19,7 +19,7 @@ from unity_rl.algorithms.cloning import Cloning
 from unity_rl.buffers.capacity import MemoryBudget, Need
 from unity_rl.buffers.replay import SavedRows
 from unity_rl.models.memory_use import network_needs, with_filled_slots
-from unity_rl.models.normalizers import NORMALIZER_BATCHES
+from unity_rl.models.normalizers import BACKGROUND_BATCHES, NORMALIZER_BATCHES
 from unity_rl.models.optimizers import Optimizer
 from unity_rl.models.policy import Policy
 from unity_rl.rewards.episodes import EpisodeRewards
@@ -219,9 +219,13 @@ class Algorithm(ABC):
         for recorded in {id(each): each for each in self._recordings.values()}.values():
             # Shuffled, since a goal may last one episode.
             rows = np.random.default_rng(0).permutation(len(recorded))
+            encoder = self.policy.encoder
+            if encoder.images:  # a few are enough, and the loop below leaves them undecoded
+                for row in np.resize(rows, (BACKGROUND_BATCHES, 1)):
+                    encoder.update_backgrounds(recorded.observations(row))
             parts = max(NORMALIZER_BATCHES, len(rows) // RECORDED_STEPS_AT_ONCE)
             for part in np.array_split(rows, parts):
-                self.update_normalizers(recorded.observations(part, self.policy.encoder.images))
+                self.update_normalizers(recorded.observations(part, encoder.images))
         if self.cloning:
             self.run_cloning(self.cloning.settings.initial_updates)
 

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from unity_rl.errors import InputError
-from unity_rl.models.layers import EntityEncoder, HyperLayer, are_long, trim_slots
-from unity_rl.models.normalizers import ObservationNormalizer, Outlier
+from unity_rl.models.layers import EntityEncoder, GoalGains, HyperLayer, are_long, trim_slots
+from unity_rl.models.normalizers import Background, ObservationNormalizer, Outlier
 from unity_rl.settings.algorithms import LearningSettings
 from unity_rl.tape import FastStep, Inputs, Result, map_tensors
 from unity_rl.types import Sensor, Spec
@@ -61,6 +61,12 @@ def convolutions(
 
 
 class ImageEncoder(nn.Module):
+    """Its dense layer reads what the convolutions make of an image, less what they make of the
+    ``background``. The floor and the walls would otherwise drown out the few pixels that matter,
+    and training would soon give all images nearly the same features."""
+
+    background: Background | None
+
     def __init__(self, sensor: Sensor, kind: str, size: int | None = None) -> None:
         super().__init__()
         sides = sensor.shape[1:]
@@ -81,6 +87,7 @@ class ImageEncoder(nn.Module):
         dense = nn.Linear(flat, self.size)
         norm = nn.LayerNorm(self.size, elementwise_affine=False)
         self.layers = nn.Sequential(*layers, nn.Flatten(), dense, norm)
+        self.background = Background(sensor.shape)
         for layer in self.layers:
             if isinstance(layer, nn.Conv2d | nn.Linear) and layer.bias is not None:
                 # Torch's default shrinks a sparse picture until only the biases are left.
@@ -92,13 +99,31 @@ class ImageEncoder(nn.Module):
         *_, dense, last = self.layers
         assert isinstance(dense, nn.Linear)
         parts = images.split(_IMAGES_AT_ONCE) if images.is_cpu else [images]
-        if len(parts) == 1:
-            return last(dense(self._convolve(images).flatten(1)))
+        maps = [self._convolve(part) for part in parts]
+        if self.background is not None:
+            usual = self._convolve_background()
+            maps = [each - usual for each in maps]
+        if len(maps) == 1:
+            return last(dense(maps[0].flatten(1)))
         # For so many, it is quicker to put the weights in the order of the values than the reverse.
-        maps = [self._convolve(part).permute(0, 2, 3, 1) for part in parts]
+        maps = [each.permute(0, 2, 3, 1) for each in maps]
         height, width, channels = maps[0].shape[1:]
         weight = dense.weight.view(-1, channels, height, width).permute(0, 2, 3, 1).flatten(1)
         return last(functional.linear(torch.cat(maps).flatten(1), weight, dense.bias))
+
+    @torch.no_grad()
+    def folded_layers(self) -> nn.Sequential:
+        """Layers that give the same features alone, with the background in the dense one's bias."""
+        layers = copy.deepcopy(self.layers)
+        if self.background is not None:
+            dense = layers[-2]
+            assert isinstance(dense, nn.Linear)
+            dense.bias.sub_(dense.weight @ self._convolve_background().flatten())
+        return layers
+
+    def _convolve_background(self) -> Tensor:
+        assert self.background is not None
+        return self.background.is_used * self._convolve(self.background.image[None])
 
     def _convolve(self, images: Tensor) -> Tensor:
         *stack, _flatten, _dense, _last = self.layers
@@ -115,7 +140,7 @@ class ImageEncoder(nn.Module):
 
 class Encoder(nn.Module):
     """Vectors are joined and normalised, each image goes through a CNN of its own, and entities
-    through attention. What a goal makes of all these comes last."""
+    through attention. A goal scales the images' features, and what it makes of all comes last."""
 
     def __init__(self, spec: Spec, settings: LearningSettings) -> None:
         super().__init__()
@@ -147,7 +172,9 @@ class Encoder(nn.Module):
             if sensors[index].role == "goal"
         ]
         if self.goal_columns and settings.goal_conditioning == "hyper":
-            self.hyper = HyperLayer(self.size, sum(c.stop - c.start for c in self.goal_columns))
+            goal_size = sum(each.stop - each.start for each in self.goal_columns)
+            self.hyper = HyperLayer(self.size, goal_size)
+            self.gains = nn.ModuleList(GoalGains(goal_size, each.size) for each in encoders)
             self.size += self.hyper.size
 
     def forward(self, observations: Sequence[Tensor]) -> Tensor:
@@ -162,10 +189,14 @@ class Encoder(nn.Module):
         if self.hyper is None:
             return features
         goals = joined([features[:, columns] for columns in self.goal_columns])
+        for index, gains in enumerate(self.gains, start=bool(self.vectors)):
+            parts[index] = parts[index] * gains(goals)
+        features = joined(parts) if self.gains else features
         return torch.cat([features, self.hyper(features, goals)], dim=1)
 
     def update_normalizers(self, observations: Sequence[np.ndarray]) -> dict[int, Outlier]:
         """Count one batch. Returns outliers by sensor, each with its column within that sensor."""
+        self.update_backgrounds(observations)
         outliers = {}
         vectors = [observations[index] for index in self.vectors]
         if vectors and (found := self.normalizer.update(vectors)):
@@ -176,6 +207,11 @@ class Encoder(nn.Module):
             of_lists = self.entities.update_normalizers([observations[i] for i in self.lists])
             outliers |= {i: each for i, each in zip(self.lists, of_lists, strict=True) if each}
         return outliers
+
+    def update_backgrounds(self, observations: Sequence[np.ndarray]) -> None:
+        for index, encoder in zip(self.images, self.image_encoders, strict=True):
+            if isinstance(encoder.background, Background):
+                encoder.background.update(observations[index])
 
     def run_step(
         self, fast_step: FastStep, function: Callable[[Inputs], Result], batch: Inputs
@@ -201,8 +237,9 @@ class Encoder(nn.Module):
         return min(batch_size, _ROWS_AT_ONCE) if self.images or self.lists else _ROWS_AT_ONCE
 
     def duplicate(self) -> "Encoder":
-        """A copy with weights of its own, which shares this one's normalisers."""
-        shared = (each for each in self.modules() if isinstance(each, ObservationNormalizer))
+        """A copy with weights of its own, which shares this one's normalisers and backgrounds."""
+        kinds = ObservationNormalizer, Background
+        shared = (each for each in self.modules() if isinstance(each, kinds))
         return copy.deepcopy(self, {id(each): each for each in shared})
 
 

@@ -23,6 +23,7 @@ HYPER_CODES = 16
 ATTENTION_HEADS = 4
 ABSENT_SCORE = -1e6  # finite, so that an empty set gives no NaN
 EMPTY_BELOW = 1e-30  # a row's sum of squares
+_GAIN_DEVIATION = 3.0  # two one-hot goals then share a tenth of their gains' variance
 _SLOT_STEP = 4  # lists are cut to a multiple of this, so that a few tapes serve them all
 _MOST_SLOTS_TOGETHER = 32
 
@@ -181,6 +182,23 @@ class HyperLayer(nn.Module):
         outputs = self.bases(hidden).view(-1, HYPER_CODES, HYPER_WIDTH)
         mixed = (self.code(goals)[:, :, None] * outputs).sum(dim=1)
         return functional.layer_norm(mixed, (HYPER_WIDTH,))
+
+
+class GoalGains(nn.Linear):
+    """A factor for each of an image's features: 1 + W g, divided by its root mean square.
+
+    Different goals start with nearly unrelated factors, so what is learned for one does not undo
+    what is learned for another (as FiLM, arXiv:1709.07871). W is too large for Adam's steps to
+    matter, so it stays as it is drawn. A W of 0 changes nothing.
+    """
+
+    def __init__(self, goal_size: int, size: int) -> None:
+        super().__init__(goal_size, size, bias=False)
+        nn.init.normal_(self.weight, std=_GAIN_DEVIATION).requires_grad_(False)
+
+    def forward(self, goals: Tensor) -> Tensor:
+        gains = 1 + super().forward(goals)
+        return gains / gains.square().mean(dim=1, keepdim=True).sqrt()
 
 
 class SetAttention(nn.Module):

@@ -89,6 +89,7 @@ class ImageLayers(ImageEncoder):
         layers, flat = convolutions(sensor, kind, nn.SiLU if self._is_resnet else nn.LeakyReLU)
         last = nn.ReLU() if self._is_resnet else nn.LeakyReLU()
         self.layers = nn.Sequential(*layers, nn.Flatten(), make_linear(flat, self.size, 1.41), last)
+        self.background = None
 
     def load_mlagents(self, state: State, prefix: str) -> None:
         *stack, _, dense, _ = self.layers

@@ -247,11 +247,18 @@ class Layout:
         if encoder.hyper is not None:
             self.inputs[encoder.hyper.embedding] = lambda n: n.sensed
             self.inputs[encoder.hyper.code] = lambda n: n.goals
+            for key, gains in zip(self._new.images, encoder.gains, strict=True):
+                self.old_places[gains] = _place(key, self._old.images)
+                self.inputs[gains] = lambda n: n.goals
+                if key in self._old.images:
+                    self.silent.add(gains)
 
     def _add_image(self, key: Hashable, image: nn.Module) -> None:
         self.old_places[image] = _place(key, self._old.images)
         first = next(each for each in image.modules() if isinstance(each, nn.Conv2d | nn.Linear))
         self.inputs[first] = lambda n: n.values(key, 1 if isinstance(first, nn.Conv2d) else None)
+        if isinstance(image.background, nn.Module):
+            self.outputs[image.background] = lambda n: n.values(key, 1)
 
     def _add_entity_part(self, key: Hashable, part: nn.Module, reads_rows: bool) -> None:
         self.old_places[part] = _place(key, self._old.lists)

@@ -1,5 +1,6 @@
 """Running statistics that bring observations to unit scale, and that find outliers."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +12,8 @@ from torch import Tensor, nn
 REPEATS = 3
 FIRST_BATCHES = 2 * REPEATS - 1  # the fewest in which the lowest cannot lie above the highest
 NORMALIZER_BATCHES = 16  # normalisers take a rollout or a recording in so many parts
+BACKGROUND_BATCHES = 200
+_BACKGROUND_ROWS = 16  # of each batch
 _OUTLIER_RATIO = 100.0
 # An outlier beyond this is taken for a fault however often it comes back, until such values add up
 # to so many whole batches.
@@ -270,6 +273,32 @@ class MLAgentsNormalizer(ObservationNormalizer):
 
     def _follow_range(self) -> None:
         """Neither its clip nor its scale depends on the range."""
+
+
+class Background(nn.Module):
+    """The mean of a sensor's first images, which then stays as it is."""
+
+    image: Tensor
+    counts: Tensor  # by pixel, so that only what a changed sensor has gained is counted afresh
+    is_used: Tensor  # 0 for weights that were trained without one
+
+    def __init__(self, shape: Sequence[int]) -> None:
+        super().__init__()
+        self.register_buffer("image", torch.zeros(shape))
+        self.register_buffer("counts", torch.zeros(shape, dtype=torch.uint8))
+        self.register_buffer("is_used", torch.ones(()))
+
+    def update(self, images: np.ndarray) -> None:
+        """Count one batch, of bytes or floats."""
+        if not len(images) or self.counts.min() == BACKGROUND_BATCHES:
+            return
+        some = images[:: math.ceil(len(images) / _BACKGROUND_ROWS)]
+        some = (
+            some / 255 if some.dtype == np.uint8 else some.clip(-1, 1)
+        )  # a stray value would stay
+        is_open = self.counts < BACKGROUND_BATCHES
+        self.counts += is_open
+        self.image.lerp_(torch.from_numpy(some.mean(axis=0)).to(self.image), is_open / self.counts)
 
 
 def _differ_by_rounding(low: np.ndarray, high: np.ndarray) -> np.ndarray:

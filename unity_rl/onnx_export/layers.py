@@ -16,6 +16,7 @@ from unity_rl.models.layers import (
     HYPER_WIDTH,
     MLP,
     EntityEncoder,
+    GoalGains,
     HyperLayer,
     Memory,
     Recurrence,
@@ -126,7 +127,7 @@ def encode(graph: Graph, encoder: Encoder, spec: Spec, inputs: Mapping[int, str]
     parts = [normalized(graph, encoder.normalizer, graph.join(vectors))] if vectors else []
     for index, image_encoder in zip(encoder.images, encoder.image_encoders, strict=True):
         assert isinstance(image_encoder, ImageEncoder)
-        parts.append(_image_features(graph, image_encoder.layers, inputs[index]))
+        parts.append(_image_features(graph, image_encoder.folded_layers(), inputs[index]))
     if isinstance(encoder, mlagents.SensorEncoder) and vectors and encoder.images:
         by_sensor, start = dict(zip(encoder.images, parts[1:], strict=True)), 0
         for index in filter(lambda index: sensors[index].size, encoder.vectors):
@@ -143,6 +144,10 @@ def encode(graph: Graph, encoder: Encoder, spec: Spec, inputs: Mapping[int, str]
     if encoder.hyper is None:
         return features
     goal = graph.join([graph.columns(features, each) for each in encoder.goal_columns])
+    for index, gains in enumerate(encoder.gains, start=bool(vectors)):
+        assert isinstance(gains, GoalGains)
+        parts[index] = graph.apply("Mul", parts[index], _goal_gains(graph, gains, goal))
+    features = graph.join(parts) if encoder.gains else features
     return graph.join([features, _goal_conditioning(graph, encoder.hyper, features, goal)])
 
 
@@ -255,6 +260,12 @@ def _attention(graph: Graph, block: SetAttention, entities: str, absent: str, co
     shares = graph.reshape(graph.apply("Div", present, total), count, 1)
     weighted = graph.apply("Mul", graph.reshape(entities, count, size), shares)
     return graph.apply("ReduceSum", weighted, axes=[1], keepdims=0)
+
+
+def _goal_gains(graph: Graph, layer: GoalGains, goal: str) -> str:
+    gains = graph.apply("Add", graph.product(layer.weight.cpu().numpy(), goal), 1.0)
+    squares = graph.apply("ReduceMean", graph.apply("Mul", gains, gains), axes=[1], keepdims=1)
+    return graph.apply("Div", gains, graph.apply("Sqrt", squares))
 
 
 def _goal_conditioning(graph: Graph, layer: HyperLayer, features: str, goal: str) -> str:

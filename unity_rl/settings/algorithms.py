@@ -434,7 +434,8 @@ class LearningSettings(Section):
     goal_conditioning: Literal["hyper", "none"] = setting(
         "hyper",
         "With `hyper`, goal sensors make the weights of one more layer, so that a goal can change "
-        "how everything else is read. `none` leaves that layer out.",
+        "how everything else is read. They also scale what is seen in images. `none` leaves both "
+        "out.",
         _has_sensor("a goal sensor", lambda sensor: sensor.role == "goal"),
     )
     normalize_observations: bool = setting(

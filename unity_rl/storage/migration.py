@@ -3,6 +3,7 @@
 Each step spells out the numbers of its own time, so that later defaults cannot change it.
 """
 
+import re
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ def migrate_checkpoint(contents: dict[str, Any], version: int) -> dict[str, Any]
     if version < 5:
         contents["settings_version"] = 1
         _migrate_observations(contents)
+        _migrate_images(contents)
         _migrate_rewards(contents)
         if "numbers" in (rollout := contents["experience"] or {}):
             rollout["exchange_ends"] = [len(rollout["numbers"])]
@@ -60,6 +62,49 @@ def _migrate_normalizers(state: dict[Any, Any], clip: Tensor) -> None:
 def _normalizers_in(state: dict[Any, Any]) -> list[str]:
     names = (key for key in state if isinstance(key, str) and "normalizer" in key)
     return [name.removesuffix(_EXTRA) for name in names if name.endswith(_EXTRA)]
+
+
+def _migrate_images(contents: dict[str, Any]) -> None:
+    """Format 4 had no backgrounds, and a goal did not scale an image's features. Its weights get
+    backgrounds that are not used, and gains that are always 1."""
+    shapes = [each["shape"] for each in contents["spec"]["sensors"] if len(each["shape"]) == 3]
+    policy = contents["algorithm"]["policy"]
+    added = _image_parts(policy, shapes)
+    # In a snapshot, gains follow the encoder's other weights, and backgrounds its first normaliser.
+    earlier = (key for key in policy if key.startswith(("log_deviations", "encoder.")))
+    first = sum(policy[key].numel() for key in earlier if "normalizer" not in key)
+    last = sum(2 * len(policy[f"{name}mean"]) + 1 for name in _normalizers_in(policy)[1:])
+    gains = [each.flatten() for key, each in added.items() if ".gains." in key]
+    images = [each.flatten() for key, each in added.items() if key.endswith(("image", "is_used"))]
+    for snapshot in contents["self_play"].get("snapshots", ()):
+        start, middle, end = snapshot["weights"].tensor_split(
+            [first, len(snapshot["weights"]) - last]
+        )
+        snapshot["weights"] = torch.cat([start, *gains, middle, *images, end])
+    _add_image_parts(contents["algorithm"], shapes)
+
+
+def _add_image_parts(state: dict[Any, Any], shapes: list[list[int]]) -> None:
+    for part in state.values():
+        if isinstance(part, dict):
+            _add_image_parts(part, shapes)
+    state.update(_image_parts(state, shapes))
+
+
+def _image_parts(state: dict[Any, Any], shapes: list[list[int]]) -> dict[str, Tensor]:
+    parts = {}
+    for key, weight in state.items():
+        found = re.fullmatch(r"(.*)image_encoders\.(\d+)\.layers\.\d+\.weight", str(key))
+        if not found or weight.dim() != 2:  # each image has one dense layer
+            continue
+        encoder, index = found[1], int(found[2])
+        background = f"{encoder}image_encoders.{index}.background."
+        parts[f"{background}image"] = torch.zeros(shapes[index])
+        parts[f"{background}counts"] = torch.full(shapes[index], 200, dtype=torch.uint8)
+        parts[f"{background}is_used"] = torch.zeros(())
+        if (code := state.get(f"{encoder}hyper.code.weight")) is not None:
+            parts[f"{encoder}gains.{index}.weight"] = torch.zeros(len(weight), code.shape[1])
+    return parts
 
 
 def _migrate_rewards(contents: dict[str, Any]) -> None:
