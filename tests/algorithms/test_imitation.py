@@ -212,6 +212,23 @@ def test_recordings_leave_loaded_weights_as_they_are(name, part, load):
         assert algorithm.replay.transition_count == 9
 
 
+def test_the_background_comes_from_the_recording_so_that_play_leaves_a_clone_as_it_is():
+    agent = Agent(Side("A?team=0", (Sensor("grid", (1, 4, 4)),), 3))
+    entry = Entry(agent, [np.full(16, 0.25, np.float32)])
+
+    def episode():
+        yield [entry]
+        return [entry._replace(done=True)]
+
+    Path("a.demo").write_bytes(record(episode, lambda entry: 0, episodes=3))
+    algorithm = make_algorithm(
+        "ppo", read_demonstration(Path("a.demo")).spec, cloning={"path": "a.demo"}
+    )
+    algorithm.learn_from_recordings()
+    algorithm.update_normalizers([np.ones((2, 1, 4, 4), np.float32)])
+    assert (algorithm.policy.encoder.image_encoders[0].background.image == 0.25).all()
+
+
 @pytest.mark.slow
 def test_a_clone_with_memory_counts_past_the_length_of_its_windows():
     torch.manual_seed(0)
