@@ -33,7 +33,7 @@ SCENES = {
     scene.title.lower(): scene
     for scene in (
         Scene("3DBall", "ppo_3DBall.yaml", 90, 5, 6000, takes_agents=True),
-        Scene("GridWorld", "ppo_GridWorld.yaml", 0.8, 5, 5000),
+        Scene("GridWorld", "ppo_GridWorld.yaml", 0.8, 3, 5000),
         Scene("GridWorldColab", "ppo_GridWorld.yaml", 0.8, 5, 5000),
         Scene("PushBlock", "ppo_PushBlock.yaml", 4.5, 5, 10_000),
         Scene("Reacher", None, 30, 3, 60_000, takes_agents=True),  # Unity has withdrawn its file
