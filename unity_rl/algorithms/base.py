@@ -216,10 +216,10 @@ class Algorithm(ABC):
                     "the loaded policy has learned."
                 )
             return
+        encoder = self.policy.encoder
         for recorded in {id(each): each for each in self._recordings.values()}.values():
             # Shuffled, since a goal may last one episode.
             rows = np.random.default_rng(0).permutation(len(recorded))
-            encoder = self.policy.encoder
             if encoder.images:  # a few are enough, and the loop below leaves them undecoded
                 for row in np.resize(rows, (BACKGROUND_BATCHES, 1)):
                     encoder.update_backgrounds(recorded.observations(row))

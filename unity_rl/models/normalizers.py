@@ -293,9 +293,8 @@ class Background(nn.Module):
         if not len(images) or self.counts.min() == BACKGROUND_BATCHES:
             return
         some = images[:: math.ceil(len(images) / _BACKGROUND_ROWS)]
-        some = (
-            some / 255 if some.dtype == np.uint8 else some.clip(-1, 1)
-        )  # a stray value would stay
+        # Floats are clipped, since a stray value would stay in the mean for good.
+        some = some / 255 if some.dtype == np.uint8 else some.clip(-1, 1)
         is_open = self.counts < BACKGROUND_BATCHES
         self.counts += is_open
         self.image.lerp_(torch.from_numpy(some.mean(axis=0)).to(self.image), is_open / self.counts)
