@@ -132,6 +132,22 @@ def test_the_table_gives_medians_and_ranges():
     assert "at most 1,800 seconds, on Z80 with 2 cores" in table(results)
 
 
+@pytest.mark.parametrize(
+    ("best", "more"),
+    [(89, []), (94, [["90", "0 of 1", "never", ""], ["90", "1 of 1", "30", ""]])],
+)
+def test_a_score_that_the_peer_missed_has_rows_too_if_ours_reached_it(best, more):
+    results = results_of(
+        "3dball", peer=[curve((2, 2, 2))], ours=[curve((1,), (3, 3, 3), (best,) * 3)]
+    )
+    rows = [line.split(" | ") for line in table(results).splitlines() if "| 3DBall" in line]
+    assert [[row[1], row[3], row[5], row[6]] for row in rows] == [
+        ["2\\*", "1 of 1", "10", ""],
+        ["2\\*", "1 of 1", "20", "0.5"],
+        *more,
+    ]
+
+
 @pytest.mark.slow
 def test_the_page_is_rewritten_only_between_its_marks():
     results = results_of("soccertwos", peer=[curve((0.5, 0.5, 0.4))] * 3, ours=[curve((0.1,))] * 3)

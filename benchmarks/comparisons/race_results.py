@@ -34,7 +34,7 @@ SCENES = {
     for scene in (
         Scene("3DBall", "ppo_3DBall.yaml", 90, 5, 6000, takes_agents=True),
         Scene("GridWorld", "ppo_GridWorld.yaml", 0.8, 3, 5000),
-        Scene("GridWorldColab", "ppo_GridWorld.yaml", 0.8, 5, 5000),
+        Scene("GridWorldColab", "ppo_GridWorld.yaml", 0.8, 3, 5000),
         Scene("PushBlock", "ppo_PushBlock.yaml", 4.5, 5, 10_000),
         Scene("Reacher", None, 30, 3, 60_000, takes_agents=True),  # Unity has withdrawn its file
         Scene("Hallway", "ppo_Hallway.yaml", 0.6, 3, 50_000),
@@ -119,30 +119,19 @@ def table(results: Results) -> str:
         f"{results.limit:,g} seconds, on {' or '.join(sorted(machines))}."
     ] * bool(machines)
     for name, scene in SCENES.items():
-        target, medians = results.target(name), {}
-        for trainer in TRAINERS:
-            if not (runs := list(results.of(name, trainer).values())):
-                continue
-            points = [target is not None and first_to_reach(r["curve"], target) for r in runs]
-            steps = [point["step"] / 1000 if point else math.inf for point in points]
-            seconds = [point["seconds"] if point else math.inf for point in points]
-            medians[trainer] = statistics.median(seconds)
-            has_ratio = len(medians) == 2 and all(map(math.isfinite, medians.values()))
-            is_early = any(run["ended"] == "early" for run in runs)
-            cells = [
-                scene.title,
-                "" if target is None else f"{target:.3g}" + "\\*" * (target != scene.score),
-                f"`{trainer}`",
-                f"{sum(map(bool, points))} of {len(runs)}",
-                _spread(steps),
-                _spread(seconds),
-                f"{medians[PEER] / medians[OURS]:.1f}" if has_ratio else "",
-                _spread([run["final"][0] for run in runs], 2) + "†" * is_early,
-            ]
-            lines.append(f"| {' | '.join(cells)} |")
-            notes += _matches(scene, trainer, runs)
+        runs = {trainer: list(results.of(name, trainer).values()) for trainer in TRAINERS}
+        runs = {trainer: each for trainer, each in runs.items() if each}
+        lines += _rows(scene, target := results.target(name), runs)
+        # The peer's best may be mere luck, and then only the scene's score tells them apart.
+        curves = [run["curve"] for each in runs.values() for run in each]
+        is_lowered = scene.score not in (None, target)
+        if is_lowered and any(first_to_reach(curve, scene.score) for curve in curves):
+            lines += _rows(scene, scene.score, runs)
+        for trainer, each in runs.items():
+            notes += _matches(scene, trainer, each)
     marks = {
-        "*": "\\* The best that the median seed of `mlagents-learn` reached.",
+        "*": "\\* The best that the median seed of `mlagents-learn` reached. If the scene has a "
+        "higher score of its own, and any run reached that, it gets two more rows.",
         "†": "† Some of these runs were stopped once they had stayed past the target, and ours "
         "only after as many steps as theirs.",
     }
@@ -192,6 +181,29 @@ def write_page(results: Results, page: Path) -> None:
     text = page.read_text(encoding="utf-8") if page.exists() else ""
     text, count = re.subn(r"<!-- race -->.*?<!-- end -->", lambda _: section, text, flags=re.DOTALL)
     page.write_text(text if count else f"{text}\n{section}\n", encoding="utf-8")
+
+
+def _rows(scene: Scene, target: float | None, trainers: dict[str, list[Run]]) -> list[str]:
+    rows, medians = [], {}
+    for trainer, runs in trainers.items():
+        points = [target is not None and first_to_reach(run["curve"], target) for run in runs]
+        steps = [point["step"] / 1000 if point else math.inf for point in points]
+        seconds = [point["seconds"] if point else math.inf for point in points]
+        medians[trainer] = statistics.median(seconds)
+        has_ratio = len(medians) == 2 and all(map(math.isfinite, medians.values()))
+        is_early = any(run["ended"] == "early" for run in runs)
+        cells = [
+            scene.title,
+            "" if target is None else f"{target:.3g}" + "\\*" * (target != scene.score),
+            f"`{trainer}`",
+            f"{sum(map(bool, points))} of {len(runs)}",
+            _spread(steps),
+            _spread(seconds),
+            f"{medians[PEER] / medians[OURS]:.1f}" if has_ratio else "",
+            _spread([run["final"][0] for run in runs], 2) + "†" * is_early,
+        ]
+        rows.append(f"| {' | '.join(cells)} |")
+    return rows
 
 
 def _matches(scene: Scene, trainer: str, runs: list[Run]) -> list[str]:
