@@ -6,7 +6,7 @@ import torch
 from probes import make_algorithm
 
 from unity_rl.algorithms.transfer import Source, transfer
-from unity_rl.models.encoders import Encoder, ImageEncoder
+from unity_rl.models.encoders import BoundedLeakyReLU, Encoder, ImageEncoder
 from unity_rl.models.normalizers import BACKGROUND_BATCHES, Background
 from unity_rl.settings.algorithms import PPOSettings
 from unity_rl.storage.migration import _migrate_images
@@ -23,6 +23,10 @@ def pictures(count):
     for image, (row, column) in zip(images, random.integers(36, size=(count, 2)), strict=True):
         image[:, row : row + 4, column : column + 4] = 255
     return images
+
+
+def share_that_differs(features):
+    return features.var(dim=0).mean() / features.square().mean()
 
 
 def test_it_is_the_mean_of_the_first_batches_and_then_stays():
@@ -44,13 +48,27 @@ def test_neither_a_stray_value_nor_an_empty_batch_spoils_it():
 def test_features_tell_small_things_apart_and_fold_into_plain_layers(kind):
     torch.manual_seed(0)
     encoder, images = ImageEncoder(CAMERA, kind), torch.from_numpy(pictures(200))
-    # Features have a size of 1, so this is the share of it that differs between the images.
-    assert encoder(images).var(dim=0).mean() < 0.2
+    assert share_that_differs(encoder(images)) < 0.2
     encoder.background.update(images.numpy())
     features = encoder(images)
-    assert features.var(dim=0).mean() > 0.7
+    assert share_that_differs(features) > 0.5
     torch.testing.assert_close(encoder(images[:5]), features[:5], atol=1e-3, rtol=0)
     torch.testing.assert_close(encoder.folded_layers()(images / 255), features, atol=1e-3, rtol=0)
+
+
+@torch.no_grad()
+def test_the_less_an_image_shows_the_smaller_are_its_features():
+    torch.manual_seed(0)
+    encoder, images = ImageEncoder(GRID, "small"), torch.zeros(3, *GRID.shape)
+    images[1, 0, 2, 2], images[2] = 1, 1
+    empty, sparse, full = encoder(images).norm(dim=1)
+    assert empty == 0 < sparse < full / 3
+
+
+def test_the_last_layer_leaves_ordinary_features_and_bounds_huge_ones():
+    values = torch.tensor([[0.1, -0.1], [3, 3], [1e12, 1e12]])
+    expected = torch.tensor([[0.1, -0.001], [2.4, 2.4], [4, 4]])
+    torch.testing.assert_close(BoundedLeakyReLU()(values), expected, atol=0, rtol=1e-3)
 
 
 def test_a_duplicate_follows_its_original():
@@ -72,7 +90,7 @@ def test_only_what_a_changed_sensor_has_gained_is_counted_afresh(shape, expected
 
 @pytest.mark.parametrize("sensors", [(GRID,), (GRID, GOAL, ROWS, CAMERA)])
 @torch.no_grad()
-def test_released_weights_and_their_snapshots_get_no_background_and_no_gains(sensors):
+def test_released_weights_and_snapshots_keep_their_norm_and_get_no_background_or_gains(sensors):
     def is_new(key):
         return "background" in key or "gains" in key
 
@@ -100,4 +118,6 @@ def test_released_weights_and_their_snapshots_get_no_background_and_no_gains(sen
     assert torch.equal(resumed.policy.flat_weights(), expected)
     encoder, images = resumed.critic[0].image_encoders[0], torch.rand(3, *GRID.shape)
     encoder.background.update(images.numpy())
-    torch.testing.assert_close(encoder(images), encoder.layers(images), atol=1e-4, rtol=0)
+    released = torch.nn.functional.layer_norm(encoder.layers[:-1](images), [encoder.size])
+    for layers in encoder, encoder.folded_layers():
+        torch.testing.assert_close(layers(images), released, atol=1e-4, rtol=0)

@@ -29,7 +29,8 @@ _SMALLEST_SIDES = {"nature": 36, "resnet": 15, "match3": 5}
 _SMALLEST_SIDE_FOR_STRIDES = 32
 _ROWS_AT_ONCE = 1024
 _IMAGES_AT_ONCE = 128  # so that what one layer writes is still in the cache for the next
-_LARGEST_PIXEL = 1e9  # the last layer's norm bounds what a stray value does, unless it overflows
+_LARGEST_PIXEL = 1e9  # the last layer bounds what a stray value does, unless it overflows
+_LARGEST_FEATURE_SIZE = 4.0  # a root mean square. Trained features of ordinary images are under 1.
 
 
 class Residual(nn.Sequential):
@@ -39,6 +40,19 @@ class Residual(nn.Sequential):
 
     def forward(self, values: Tensor) -> Tensor:
         return values + super().forward(values)
+
+
+class BoundedLeakyReLU(nn.LeakyReLU):
+    """y / √(1 + mean(y²) / bound²), which only tames images whose values are far beyond 0 to 1.
+
+    A layer norm would give an empty image features as large as a full one's, and learn more slowly.
+    """
+
+    bound = _LARGEST_FEATURE_SIZE
+
+    def forward(self, values: Tensor) -> Tensor:
+        values = super().forward(values)
+        return values * (1 + values.square().mean(dim=1, keepdim=True) / self.bound**2).rsqrt()
 
 
 def convolutions(
@@ -83,10 +97,8 @@ class ImageEncoder(nn.Module):
         if kind == "small" and min(sensor.shape[1:]) < _SMALLEST_SIDE_FOR_STRIDES:
             kind = "small_for_grids"
         layers, flat = convolutions(sensor, kind, nn.ReLU)
-        # The norm gives the features the unit scale of the normalised vectors beside them.
         dense = nn.Linear(flat, self.size)
-        norm = nn.LayerNorm(self.size, elementwise_affine=False)
-        self.layers = nn.Sequential(*layers, nn.Flatten(), dense, norm)
+        self.layers = nn.Sequential(*layers, nn.Flatten(), dense, BoundedLeakyReLU())
         self.background = Background(sensor.shape)
         for layer in self.layers:
             if isinstance(layer, nn.Conv2d | nn.Linear) and layer.bias is not None:
@@ -96,7 +108,7 @@ class ImageEncoder(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         """[batch, channels, height, width], as bytes or floats, to [batch, size]"""
-        *_, dense, last = self.layers
+        dense = self.layers[-2]
         assert isinstance(dense, nn.Linear)
         parts = images.split(_IMAGES_AT_ONCE) if images.is_cpu else [images]
         maps = [self._convolve(part) for part in parts]
@@ -104,12 +116,12 @@ class ImageEncoder(nn.Module):
             usual = self._convolve_background()
             maps = [each - usual for each in maps]
         if len(maps) == 1:
-            return last(dense(maps[0].flatten(1)))
+            return self._activate(dense(maps[0].flatten(1)))
         # For so many, it is quicker to put the weights in the order of the values than the reverse.
         maps = [each.permute(0, 2, 3, 1) for each in maps]
         height, width, channels = maps[0].shape[1:]
         weight = dense.weight.view(-1, channels, height, width).permute(0, 2, 3, 1).flatten(1)
-        return last(functional.linear(torch.cat(maps).flatten(1), weight, dense.bias))
+        return self._activate(functional.linear(torch.cat(maps).flatten(1), weight, dense.bias))
 
     @torch.no_grad()
     def folded_layers(self) -> nn.Sequential:
@@ -119,7 +131,18 @@ class ImageEncoder(nn.Module):
             dense = layers[-2]
             assert isinstance(dense, nn.Linear)
             dense.bias.sub_(dense.weight @ self._convolve_background().flatten())
+            if not self.background.is_used:
+                layers[-1] = nn.LayerNorm(self.size, elementwise_affine=False)
         return layers
+
+    def _activate(self, values: Tensor) -> Tensor:
+        """Weights of checkpoint format 4, which have no background, end in a layer norm."""
+        features = self.layers[-1](values)
+        if self.background is None:
+            return features
+        # Not a branch: a tape would keep it after other weights were loaded.
+        normalized = functional.layer_norm(values, values.shape[1:])
+        return torch.lerp(normalized, features, self.background.is_used)
 
     def _convolve_background(self) -> Tensor:
         assert self.background is not None

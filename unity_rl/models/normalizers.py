@@ -280,7 +280,7 @@ class Background(nn.Module):
 
     image: Tensor
     counts: Tensor  # by pixel, so that only what a changed sensor has gained is counted afresh
-    is_used: Tensor  # 0 for weights that were trained without one
+    is_used: Tensor  # 0 for weights of checkpoint format 4, which were trained without one
 
     def __init__(self, shape: Sequence[int]) -> None:
         super().__init__()

@@ -7,7 +7,7 @@ import numpy as np
 from torch import nn
 
 from unity_rl.models import mlagents
-from unity_rl.models.encoders import Encoder, ImageEncoder, Residual
+from unity_rl.models.encoders import BoundedLeakyReLU, Encoder, ImageEncoder, Residual
 from unity_rl.models.layers import (
     ABSENT_SCORE,
     ATTENTION_HEADS,
@@ -174,6 +174,8 @@ def _image_features(graph: Graph, layers: nn.Sequential, value: str) -> str:
                 value = graph.apply("Relu", value)
             case nn.LeakyReLU():
                 value = graph.apply("LeakyRelu", value, alpha=layer.negative_slope)
+                if isinstance(layer, BoundedLeakyReLU):
+                    value = _bounded(graph, value, layer.bound)
             case nn.SiLU():
                 value = silu(graph, value)
             case nn.Linear():
@@ -185,6 +187,13 @@ def _image_features(graph: Graph, layers: nn.Sequential, value: str) -> str:
             case _:
                 raise NotImplementedError(f"{layer} has no ONNX form")
     return value
+
+
+def _bounded(graph: Graph, value: str, bound: float) -> str:
+    """x / √(1 + mean(x²) / bound²)"""
+    square = graph.apply("ReduceMean", graph.apply("Mul", value, value), axes=[1], keepdims=1)
+    divisor = graph.apply("Sqrt", graph.apply("Add", graph.apply("Mul", square, bound**-2), 1.0))
+    return graph.apply("Div", value, divisor)
 
 
 def _entity_features(
