@@ -1,8 +1,10 @@
 """Cameras and grids, from the wire to replay."""
 
+import contextlib
 import io
 import shutil
 import sys
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -29,6 +31,7 @@ from unity_rl.pools.unity import check_image_order
 from unity_rl.settings.algorithms import SACSettings
 from unity_rl.types import Sensor, Spec
 from unity_rl.unity.codec import Codec, Envelope
+from unity_rl.unity.images import BadImageError, decode_pngs
 
 
 def png(pixels):
@@ -179,6 +182,34 @@ def test_an_adapter_follows_the_announced_version(build):
 def test_a_bad_png_names_its_sensor(data, problem):
     with pytest.raises(RunError, match=f"sensor 'Eye'.*{problem}"):
         decoded(name="Eye", shape=[3, 6, 7], compressed_data=data)
+
+
+@pytest.mark.parametrize("mode", ["RGB", "RGBA", "L", "P"])
+def test_a_png_of_any_colour_type_decodes_as_pillow_does(mode):
+    pixels = np.random.default_rng(0).integers(256, size=(17, 21, 4), dtype=np.uint8)
+    image, file = Image.fromarray(pixels).convert(mode), io.BytesIO()
+    image.save(file, "PNG")
+    expected = np.asarray(image.convert("RGB")).transpose(2, 0, 1)
+    np.testing.assert_array_equal(decode_pngs(file.getvalue(), [], expected.shape), expected)
+
+
+def test_a_damaged_png_leaves_no_trace_in_the_next():
+    random = np.random.default_rng(0)
+    for _ in range(500):
+        pixels = random.integers(256, size=(3, 6, 7))
+        damaged = bytearray(file := png(pixels.transpose(1, 2, 0)))
+        damaged[random.integers(len(file))] ^= 1 << random.integers(8)
+        with contextlib.suppress(BadImageError):
+            decode_pngs(bytes(damaged), [], pixels.shape)
+        np.testing.assert_array_equal(decode_pngs(file, [], pixels.shape), pixels)
+
+
+def test_a_png_that_lacks_rows_is_refused():
+    file = bytearray(png(np.zeros((4, 7, 3))))
+    file[20:24] = (6).to_bytes(4)  # the height
+    file[29:33] = zlib.crc32(file[12:29]).to_bytes(4)
+    with pytest.raises(BadImageError, match="not a readable PNG"):
+        decode_pngs(bytes(file), [], (3, 6, 7))
 
 
 def test_gymnasium_images_are_stacked_oldest_first_as_bytes():

@@ -2,6 +2,7 @@
 
 import io
 import re
+import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -18,6 +19,36 @@ _MOST_PIXEL_VALUES = 2**26
 
 class BadImageError(Exception):
     pass
+
+
+class _PngDecoder(threading.local):
+    """FFmpeg's, one for each thread. On small images Pillow takes about four times as long."""
+
+    codec: Any = None
+
+    def pixels(self, file: bytes, height: int, width: int) -> np.ndarray:
+        """[height, width, 3]"""
+        import av  # which a scene without images need not wait for
+
+        if self.codec is None:
+            self.codec = av.CodecContext.create("png", "r")
+            self.codec.thread_count = 1  # more would hold frames back
+            self.codec.options = {
+                "max_pixels": str(_MOST_PIXEL_VALUES),
+                "discard_damaged_percentage": "0",  # or missing rows would be an earlier image's
+            }
+        packet = av.Packet(file)
+        packet.is_keyframe = True  # or it is read as a change to the image before it
+        try:
+            (frame,) = self.codec.decode(packet)
+        except (av.FFmpegError, ValueError) as error:
+            raise BadImageError("its data is not a readable PNG") from error
+        if (frame.height, frame.width) != (height, width):
+            raise BadImageError(f"its PNG is {frame.width} wide and {frame.height} high")
+        return frame.to_ndarray(format="rgb24")
+
+
+_PNG_DECODER = _PngDecoder()
 
 
 def image_shape(observation: Any, package_version: str) -> tuple[int, int, int]:
@@ -71,10 +102,7 @@ def decode_pngs(data: bytes, mapping: Sequence[int], shape: Sequence[int]) -> np
         mapping = [0, 0, 0] if channels == 1 else range(channels)
     planes: list[np.ndarray] = []
     for file in _split_pngs(data):
-        image = _open(file, "PNG")
-        if image.size != (width, height):
-            raise BadImageError(f"its PNG is {image.width} wide and {image.height} high")
-        planes.extend(_pixels(image).transpose(2, 0, 1))
+        planes.extend(_PNG_DECODER.pixels(file, height, width).transpose(2, 0, 1))
         if len(planes) >= len(mapping):
             break
 
@@ -93,15 +121,11 @@ def decode_picture(file: bytes, shape: Sequence[int]) -> np.ndarray:
     image = _open(file, "JPEG", "PNG")
     if image.size != (shape[2], shape[1]):
         raise BadImageError(f"its picture is {image.width} wide and {image.height} high")
-    planes = _pixels(image).transpose(2, 0, 1)
-    return planes if shape[0] == 3 else planes.mean(axis=0, keepdims=True).round().astype(np.uint8)
-
-
-def _pixels(image: Image.Image) -> np.ndarray:
     try:
-        return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
+        planes = np.asarray(image.convert("RGB")).transpose(2, 0, 1)
     except (OSError, SyntaxError, ValueError) as error:
         raise BadImageError(f"its {image.format} is damaged ({error})") from error
+    return planes if shape[0] == 3 else planes.mean(axis=0, keepdims=True).round().astype(np.uint8)
 
 
 def _split_pngs(data: bytes) -> Iterator[bytes]:
