@@ -30,7 +30,6 @@ _SMALLEST_SIDE_FOR_STRIDES = 32
 _ROWS_AT_ONCE = 1024
 _IMAGES_AT_ONCE = 128  # so that what one layer writes is still in the cache for the next
 _LARGEST_PIXEL = 1e9  # the last layer bounds what a stray value does, unless it overflows
-_LARGEST_FEATURE_SIZE = 4.0  # a root mean square. Trained features of ordinary images are under 1.
 
 
 class Residual(nn.Sequential):
@@ -48,7 +47,7 @@ class BoundedLeakyReLU(nn.LeakyReLU):
     A layer norm would give an empty image features as large as a full one's, and learn more slowly.
     """
 
-    bound = _LARGEST_FEATURE_SIZE
+    bound = 4.0  # a root mean square. That of trained features is usually under 1.
 
     def forward(self, values: Tensor) -> Tensor:
         values = super().forward(values)

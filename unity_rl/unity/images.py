@@ -122,9 +122,10 @@ def decode_picture(file: bytes, shape: Sequence[int]) -> np.ndarray:
     if image.size != (shape[2], shape[1]):
         raise BadImageError(f"its picture is {image.width} wide and {image.height} high")
     try:
-        planes = np.asarray(image.convert("RGB")).transpose(2, 0, 1)
+        pixels = np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
     except (OSError, SyntaxError, ValueError) as error:
         raise BadImageError(f"its {image.format} is damaged ({error})") from error
+    planes = pixels.transpose(2, 0, 1)
     return planes if shape[0] == 3 else planes.mean(axis=0, keepdims=True).round().astype(np.uint8)
 
 
