@@ -5,9 +5,9 @@ cacla:
       policy/actor.head.bias]
     critic_optimizer: [value/layers.0.weight, value/layers.0.bias, value/layers.1.weight, value/layers.1.bias,
       policy/encoder.image_encoders.0.layers.1.weight, policy/encoder.image_encoders.0.layers.1.bias]
-  places in snapshots: &id001 {actor.head.bias: 6927, actor.head.weight: 6917, actor.layers.0.bias: 6912,
-    actor.layers.0.weight: 6272, encoder.image_encoders.0.background.counts: 0, encoder.image_encoders.0.background.image: 6931,
-    encoder.image_encoders.0.background.is_used: 6979, encoder.image_encoders.0.layers.1.bias: 6144, encoder.image_encoders.0.layers.1.weight: 0,
+  places in snapshots: {actor.head.bias: 6927, actor.head.weight: 6917, actor.layers.0.bias: 6912, actor.layers.0.weight: 6272,
+    encoder.image_encoders.0.background.counts: 0, encoder.image_encoders.0.background.image: 6932, encoder.image_encoders.0.background.is_used: 6980,
+    encoder.image_encoders.0.is_normalized: 6931, encoder.image_encoders.0.layers.1.bias: 6144, encoder.image_encoders.0.layers.1.weight: 0,
     encoder.normalizer.clip: 6930}
   random: [noise, replay, torch, warmup]
   state:
@@ -20,7 +20,7 @@ cacla:
       squares: [1x128x5, 1x1x5, 1x5x1, 1x1x1, 128x48, '128']
       steps: [scalar, scalar, scalar, scalar, scalar, scalar]
     episodes: int
-    policy: &id002
+    policy:
       actor.head.bias: '2'
       actor.head.weight: 2x5
       actor.layers.0.bias: '5'
@@ -28,6 +28,7 @@ cacla:
       encoder.image_encoders.0.background.counts: 3x4x4
       encoder.image_encoders.0.background.image: 3x4x4
       encoder.image_encoders.0.background.is_used: scalar
+      encoder.image_encoders.0.is_normalized: scalar
       encoder.image_encoders.0.layers.1.bias: '128'
       encoder.image_encoders.0.layers.1.weight: 128x48
       encoder.normalizer._extra_state:
@@ -37,10 +38,10 @@ cacla:
       encoder.normalizer.clip: scalar
       encoder.normalizer.mean: '0'
       encoder.normalizer.scale: '0'
-    reward_history: &id003
+    reward_history:
       period: {agents: int, endings: int, exchanges: int, logs: float, rewards: int, squares: float, steps: int}
       periods: []
-    reward_scaler: &id004
+    reward_scaler:
       clip: NoneType
       count: int
       enabled: bool
@@ -61,7 +62,10 @@ ddpg:
       policy/actor.head.bias]
     critic_optimizer: [critics/layers.0.weight, critics/layers.0.bias, critics/layers.1.weight, critics/layers.1.bias,
       policy/encoder.image_encoders.0.layers.1.weight, policy/encoder.image_encoders.0.layers.1.bias]
-  places in snapshots: *id001
+  places in snapshots: {actor.head.bias: 6927, actor.head.weight: 6917, actor.layers.0.bias: 6912, actor.layers.0.weight: 6272,
+    encoder.image_encoders.0.background.counts: 0, encoder.image_encoders.0.background.image: 6932, encoder.image_encoders.0.background.is_used: 6980,
+    encoder.image_encoders.0.is_normalized: 6931, encoder.image_encoders.0.layers.1.bias: 6144, encoder.image_encoders.0.layers.1.weight: 0,
+    encoder.normalizer.clip: 6930}
   random: [noise, replay, torch, warmup]
   state:
     actor_optimizer:
@@ -74,9 +78,35 @@ ddpg:
       steps: [scalar, scalar, scalar, scalar, scalar, scalar]
     critics: {layers.0.bias: 1x1x5, layers.0.weight: 1x130x5, layers.1.bias: 1x1x1, layers.1.weight: 1x5x1}
     episodes: int
-    policy: *id002
-    reward_history: *id003
-    reward_scaler: *id004
+    policy:
+      actor.head.bias: '2'
+      actor.head.weight: 2x5
+      actor.layers.0.bias: '5'
+      actor.layers.0.weight: 5x128
+      encoder.image_encoders.0.background.counts: 3x4x4
+      encoder.image_encoders.0.background.image: 3x4x4
+      encoder.image_encoders.0.background.is_used: scalar
+      encoder.image_encoders.0.is_normalized: scalar
+      encoder.image_encoders.0.layers.1.bias: '128'
+      encoder.image_encoders.0.layers.1.weight: 128x48
+      encoder.normalizer._extra_state:
+        first_batches: []
+        moments: 3x0
+        range: {batches: int, highs: '0x0', huge_batches: '0', lows: '0x0'}
+      encoder.normalizer.clip: scalar
+      encoder.normalizer.mean: '0'
+      encoder.normalizer.scale: '0'
+    reward_history:
+      period: {agents: int, endings: int, exchanges: int, logs: float, rewards: int, squares: float, steps: int}
+      periods: []
+    reward_scaler:
+      clip: NoneType
+      count: int
+      enabled: bool
+      factor: float
+      goal: [float, int]
+      range: {batches: int, highs: '0x1', huge_batches: '1', lows: '0x1'}
+      sum_of_squares: float
     schedule: {owed: float, transitions: int}
     target_actor:
       network: {head.bias: '2', head.weight: 2x5, layers.0.bias: '5', layers.0.weight: 5x128}
@@ -91,8 +121,9 @@ dqn:
     optimizer: [policy/encoder.image_encoders.0.layers.1.weight, policy/encoder.image_encoders.0.layers.1.bias,
       policy/actor.layers.0.weight, policy/actor.layers.0.bias, policy/actor.head.weight, policy/actor.head.bias]
   places in snapshots: {actor.head.bias: 6932, actor.head.weight: 6917, actor.layers.0.bias: 6912, actor.layers.0.weight: 6272,
-    encoder.image_encoders.0.background.counts: 0, encoder.image_encoders.0.background.image: 6937, encoder.image_encoders.0.background.is_used: 6985,
-    encoder.image_encoders.0.layers.1.bias: 6144, encoder.image_encoders.0.layers.1.weight: 0, encoder.normalizer.clip: 6936}
+    encoder.image_encoders.0.background.counts: 0, encoder.image_encoders.0.background.image: 6938, encoder.image_encoders.0.background.is_used: 6986,
+    encoder.image_encoders.0.is_normalized: 6937, encoder.image_encoders.0.layers.1.bias: 6144, encoder.image_encoders.0.layers.1.weight: 0,
+    encoder.normalizer.clip: 6936}
   random: [noise, replay, torch, warmup]
   state:
     episodes: int
@@ -108,6 +139,7 @@ dqn:
       encoder.image_encoders.0.background.counts: 3x4x4
       encoder.image_encoders.0.background.image: 3x4x4
       encoder.image_encoders.0.background.is_used: scalar
+      encoder.image_encoders.0.is_normalized: scalar
       encoder.image_encoders.0.layers.1.bias: '128'
       encoder.image_encoders.0.layers.1.weight: 128x48
       encoder.normalizer._extra_state:
@@ -117,14 +149,24 @@ dqn:
       encoder.normalizer.clip: scalar
       encoder.normalizer.mean: '0'
       encoder.normalizer.scale: '0'
-    reward_history: *id003
-    reward_scaler: *id004
+    reward_history:
+      period: {agents: int, endings: int, exchanges: int, logs: float, rewards: int, squares: float, steps: int}
+      periods: []
+    reward_scaler:
+      clip: NoneType
+      count: int
+      enabled: bool
+      factor: float
+      goal: [float, int]
+      range: {batches: int, highs: '0x1', huge_batches: '1', lows: '0x1'}
+      sum_of_squares: float
     schedule: {owed: float, transitions: int}
     target_encoder:
-      network: &id005
+      network:
         image_encoders.0.background.counts: 3x4x4
         image_encoders.0.background.image: 3x4x4
         image_encoders.0.background.is_used: scalar
+        image_encoders.0.is_normalized: scalar
         image_encoders.0.layers.1.bias: '128'
         image_encoders.0.layers.1.weight: 128x48
         normalizer._extra_state:
@@ -198,10 +240,10 @@ poca:
       critic/attention.output.bias, critic/value_head.head.weight, critic/value_head.head.bias, critic/baseline_head.head.weight,
       critic/baseline_head.head.bias]
   places in snapshots: {actor.head.bias: 7418, actor.head.weight: 7403, actor.layers.0.bias: 7398, actor.layers.0.weight: 6743,
-    encoder.image_encoders.0.background.counts: 0, encoder.image_encoders.0.background.image: 7423, encoder.image_encoders.0.background.is_used: 7471,
-    encoder.image_encoders.0.layers.1.bias: 6144, encoder.image_encoders.0.layers.1.weight: 0, encoder.normalizer.clip: 7422,
-    memory.embedding.bias: 6656, memory.embedding.weight: 6272, memory.from_input.bias: 6695, memory.from_input.weight: 6659,
-    memory.from_output.weight: 6707}
+    encoder.image_encoders.0.background.counts: 0, encoder.image_encoders.0.background.image: 7424, encoder.image_encoders.0.background.is_used: 7472,
+    encoder.image_encoders.0.is_normalized: 7423, encoder.image_encoders.0.layers.1.bias: 6144, encoder.image_encoders.0.layers.1.weight: 0,
+    encoder.normalizer.clip: 7422, memory.embedding.bias: 6656, memory.embedding.weight: 6272, memory.from_input.bias: 6695,
+    memory.from_input.weight: 6659, memory.from_output.weight: 6707}
   random: [torch]
   state:
     actor_optimizer:
@@ -213,7 +255,20 @@ poca:
       attention.queries_keys_values.weight: 24x8, baseline_head.head.bias: '1', baseline_head.head.weight: 1x9,
       observer.head.bias: '8', observer.head.weight: 8x5, observer.layers.0.bias: '5', observer.layers.0.weight: 5x131,
       value_head.head.bias: '1', value_head.head.weight: 1x9}
-    critic_encoder: *id005
+    critic_encoder:
+      image_encoders.0.background.counts: 3x4x4
+      image_encoders.0.background.image: 3x4x4
+      image_encoders.0.background.is_used: scalar
+      image_encoders.0.is_normalized: scalar
+      image_encoders.0.layers.1.bias: '128'
+      image_encoders.0.layers.1.weight: 128x48
+      normalizer._extra_state:
+        first_batches: []
+        moments: 3x0
+        range: {batches: int, highs: '0x0', huge_batches: '0', lows: '0x0'}
+      normalizer.clip: scalar
+      normalizer.mean: '0'
+      normalizer.scale: '0'
     critic_optimizer:
       means: [128x48, '128', 5x131, '5', 8x5, '8', 5x134, '5', 8x5, '8', 24x8, '24', 8x8, '8', 1x9, '1',
         1x9, '1']
@@ -230,6 +285,7 @@ poca:
       encoder.image_encoders.0.background.counts: 3x4x4
       encoder.image_encoders.0.background.image: 3x4x4
       encoder.image_encoders.0.background.is_used: scalar
+      encoder.image_encoders.0.is_normalized: scalar
       encoder.image_encoders.0.layers.1.bias: '128'
       encoder.image_encoders.0.layers.1.weight: 128x48
       encoder.normalizer._extra_state:
@@ -245,8 +301,17 @@ poca:
       memory.from_input.bias: '12'
       memory.from_input.weight: 12x3
       memory.from_output.weight: 12x3
-    reward_history: *id003
-    reward_scaler: *id004
+    reward_history:
+      period: {agents: int, endings: int, exchanges: int, logs: float, rewards: int, squares: float, steps: int}
+      periods: []
+    reward_scaler:
+      clip: NoneType
+      count: int
+      enabled: bool
+      factor: float
+      goal: [float, int]
+      range: {batches: int, highs: '0x1', huge_batches: '1', lows: '0x1'}
+      sum_of_squares: float
     transitions: int
     updates: int
 ppo:
@@ -274,22 +339,23 @@ ppo:
     actor.layers.0.weight: 45250, encoder.entities.attention.output.bias: 22962, encoder.entities.attention.output.weight: 22898,
     encoder.entities.attention.queries_keys_values.bias: 22874, encoder.entities.attention.queries_keys_values.weight: 22682,
     encoder.entities.context.weight: 21634, encoder.entities.embeddings.0.bias: 21626, encoder.entities.embeddings.0.weight: 21602,
-    encoder.entities.normalizers.0.clip: 46218, encoder.entities.normalizers.0.mean: 46212, encoder.entities.normalizers.0.scale: 46215,
+    encoder.entities.normalizers.0.clip: 46219, encoder.entities.normalizers.0.mean: 46213, encoder.entities.normalizers.0.scale: 46216,
     encoder.gains.0.weight: 44394, encoder.hyper.bases.bias: 43882, encoder.hyper.bases.weight: 27498,
     encoder.hyper.code.bias: 27482, encoder.hyper.code.weight: 27450, encoder.hyper.embedding.bias: 27418,
-    encoder.hyper.embedding.weight: 22970, encoder.image_encoders.0.background.counts: 0, encoder.image_encoders.0.background.image: 46163,
-    encoder.image_encoders.0.background.is_used: 46211, encoder.image_encoders.0.layers.0.bias: 434, encoder.image_encoders.0.layers.0.weight: 2,
-    encoder.image_encoders.0.layers.2.bias: 5058, encoder.image_encoders.0.layers.2.weight: 450, encoder.image_encoders.0.layers.5.bias: 21474,
-    encoder.image_encoders.0.layers.5.weight: 5090, encoder.normalizer.clip: 46162, encoder.normalizer.mean: 46156,
-    encoder.normalizer.scale: 46159, log_deviations: 0, memory.embedding.bias: 45163, memory.embedding.weight: 44650,
-    memory.from_input.bias: 45202, memory.from_input.weight: 45166, memory.from_output.weight: 45214}
+    encoder.hyper.embedding.weight: 22970, encoder.image_encoders.0.background.counts: 0, encoder.image_encoders.0.background.image: 46164,
+    encoder.image_encoders.0.background.is_used: 46212, encoder.image_encoders.0.is_normalized: 46163,
+    encoder.image_encoders.0.layers.0.bias: 434, encoder.image_encoders.0.layers.0.weight: 2, encoder.image_encoders.0.layers.2.bias: 5058,
+    encoder.image_encoders.0.layers.2.weight: 450, encoder.image_encoders.0.layers.5.bias: 21474, encoder.image_encoders.0.layers.5.weight: 5090,
+    encoder.normalizer.clip: 46162, encoder.normalizer.mean: 46156, encoder.normalizer.scale: 46159, log_deviations: 0,
+    memory.embedding.bias: 45163, memory.embedding.weight: 44650, memory.from_input.bias: 45202, memory.from_input.weight: 45166,
+    memory.from_output.weight: 45214}
   random: [torch]
   state:
     actor_optimizer:
-      means: &id006 ['2', 16x3x3x3, '16', 32x16x3x3, '32', 128x128, '128', 8x3, '8', 8x131, 24x8, '24',
-        8x8, '8', 32x139, '32', 16x2, '16', 512x32, '512', 3x171, '3', 12x3, '12', 12x3, 5x174, '5', 5x5,
-        '5']
-      squares: *id006
+      means: ['2', 16x3x3x3, '16', 32x16x3x3, '32', 128x128, '128', 8x3, '8', 8x131, 24x8, '24', 8x8,
+        '8', 32x139, '32', 16x2, '16', 512x32, '512', 3x171, '3', 12x3, '12', 12x3, 5x174, '5', 5x5, '5']
+      squares: ['2', 16x3x3x3, '16', 32x16x3x3, '32', 128x128, '128', 8x3, '8', 8x131, 24x8, '24', 8x8,
+        '8', 32x139, '32', 16x2, '16', 512x32, '512', 3x171, '3', 12x3, '12', 12x3, 5x174, '5', 5x5, '5']
       steps: [scalar, scalar, scalar, scalar, scalar, scalar, scalar, scalar, scalar, scalar, scalar,
         scalar, scalar, scalar, scalar, scalar, scalar, scalar, scalar, scalar, scalar, scalar, scalar,
         scalar, scalar, scalar, scalar, scalar, scalar]
@@ -318,6 +384,7 @@ ppo:
       0.image_encoders.0.background.counts: 3x4x4
       0.image_encoders.0.background.image: 3x4x4
       0.image_encoders.0.background.is_used: scalar
+      0.image_encoders.0.is_normalized: scalar
       0.image_encoders.0.layers.0.bias: '16'
       0.image_encoders.0.layers.0.weight: 16x3x3x3
       0.image_encoders.0.layers.2.bias: '32'
@@ -336,9 +403,10 @@ ppo:
       1.layers.0.bias: '5'
       1.layers.0.weight: 5x174
     critic_optimizer:
-      means: &id007 [16x3x3x3, '16', 32x16x3x3, '32', 128x128, '128', 8x3, '8', 8x131, 24x8, '24', 8x8,
-        '8', 32x139, '32', 16x2, '16', 512x32, '512', 5x174, '5', 1x5, '1']
-      squares: *id007
+      means: [16x3x3x3, '16', 32x16x3x3, '32', 128x128, '128', 8x3, '8', 8x131, 24x8, '24', 8x8, '8',
+        32x139, '32', 16x2, '16', 512x32, '512', 5x174, '5', 1x5, '1']
+      squares: [16x3x3x3, '16', 32x16x3x3, '32', 128x128, '128', 8x3, '8', 8x131, 24x8, '24', 8x8, '8',
+        32x139, '32', 16x2, '16', 512x32, '512', 5x174, '5', 1x5, '1']
       steps: [scalar, scalar, scalar, scalar, scalar, scalar, scalar, scalar, scalar, scalar, scalar,
         scalar, scalar, scalar, scalar, scalar, scalar, scalar, scalar, scalar, scalar, scalar, scalar]
     episodes: int
@@ -371,6 +439,7 @@ ppo:
       encoder.image_encoders.0.background.counts: 3x4x4
       encoder.image_encoders.0.background.image: 3x4x4
       encoder.image_encoders.0.background.is_used: scalar
+      encoder.image_encoders.0.is_normalized: scalar
       encoder.image_encoders.0.layers.0.bias: '16'
       encoder.image_encoders.0.layers.0.weight: 16x3x3x3
       encoder.image_encoders.0.layers.2.bias: '32'
@@ -390,8 +459,17 @@ ppo:
       memory.from_input.bias: '12'
       memory.from_input.weight: 12x3
       memory.from_output.weight: 12x3
-    reward_history: *id003
-    reward_scaler: *id004
+    reward_history:
+      period: {agents: int, endings: int, exchanges: int, logs: float, rewards: int, squares: float, steps: int}
+      periods: []
+    reward_scaler:
+      clip: NoneType
+      count: int
+      enabled: bool
+      factor: float
+      goal: [float, int]
+      range: {batches: int, highs: '0x1', huge_batches: '1', lows: '0x1'}
+      sum_of_squares: float
     transitions: int
     updates: int
 ppo with a shared body:
@@ -426,8 +504,17 @@ ppo with a shared body:
       encoder.normalizer.mean: '1'
       encoder.normalizer.scale: '1'
       log_deviations: '2'
-    reward_history: *id003
-    reward_scaler: *id004
+    reward_history:
+      period: {agents: int, endings: int, exchanges: int, logs: float, rewards: int, squares: float, steps: int}
+      periods: []
+    reward_scaler:
+      clip: NoneType
+      count: int
+      enabled: bool
+      factor: float
+      goal: [float, int]
+      range: {batches: int, highs: '0x1', huge_batches: '1', lows: '0x1'}
+      sum_of_squares: float
     transitions: int
     updates: int
 ppo with signals and cloning:
@@ -488,8 +575,17 @@ ppo with signals and cloning:
       encoder.normalizer.mean: '1'
       encoder.normalizer.scale: '1'
       log_deviations: '0'
-    reward_history: *id003
-    reward_scaler: *id004
+    reward_history:
+      period: {agents: int, endings: int, exchanges: int, logs: float, rewards: int, squares: float, steps: int}
+      periods: []
+    reward_scaler:
+      clip: NoneType
+      count: int
+      enabled: bool
+      factor: float
+      goal: [float, int]
+      range: {batches: int, highs: '0x1', huge_batches: '1', lows: '0x1'}
+      sum_of_squares: float
     signals:
       curiosity:
         moments: [float, float, float]
@@ -596,8 +692,17 @@ sac:
       encoder.normalizer.clip: scalar
       encoder.normalizer.mean: '1'
       encoder.normalizer.scale: '1'
-    reward_history: *id003
-    reward_scaler: *id004
+    reward_history:
+      period: {agents: int, endings: int, exchanges: int, logs: float, rewards: int, squares: float, steps: int}
+      periods: []
+    reward_scaler:
+      clip: NoneType
+      count: int
+      enabled: bool
+      factor: float
+      goal: [float, int]
+      range: {batches: int, highs: '0x1', huge_batches: '1', lows: '0x1'}
+      sum_of_squares: float
     schedule: {owed: float, transitions: int}
     target:
       network: {layers.0.bias: 2x1x5, layers.0.weight: 2x3x5, layers.1.bias: 2x1x3, layers.1.weight: 2x5x3}
@@ -619,10 +724,10 @@ sac with a value network:
     temperature_optimizer: [log_temperatures/Continuous]
     value_optimizer: [value/layers.0.weight, value/layers.0.bias, value/layers.1.weight, value/layers.1.bias]
   places in snapshots: {actor.head.bias: 7423, actor.head.weight: 7403, actor.layers.0.bias: 7398, actor.layers.0.weight: 6743,
-    encoder.image_encoders.0.background.counts: 0, encoder.image_encoders.0.background.image: 7429, encoder.image_encoders.0.background.is_used: 7477,
-    encoder.image_encoders.0.layers.1.bias: 6144, encoder.image_encoders.0.layers.1.weight: 0, encoder.normalizer.clip: 7428,
-    memory.embedding.bias: 6656, memory.embedding.weight: 6272, memory.from_input.bias: 6695, memory.from_input.weight: 6659,
-    memory.from_output.weight: 6707}
+    encoder.image_encoders.0.background.counts: 0, encoder.image_encoders.0.background.image: 7430, encoder.image_encoders.0.background.is_used: 7478,
+    encoder.image_encoders.0.is_normalized: 7429, encoder.image_encoders.0.layers.1.bias: 6144, encoder.image_encoders.0.layers.1.weight: 0,
+    encoder.normalizer.clip: 7428, memory.embedding.bias: 6656, memory.embedding.weight: 6272, memory.from_input.bias: 6695,
+    memory.from_input.weight: 6659, memory.from_output.weight: 6707}
   random: [replay, torch, warmup]
   state:
     actor_optimizer:
@@ -644,6 +749,7 @@ sac with a value network:
       encoder.image_encoders.0.background.counts: 3x4x4
       encoder.image_encoders.0.background.image: 3x4x4
       encoder.image_encoders.0.background.is_used: scalar
+      encoder.image_encoders.0.is_normalized: scalar
       encoder.image_encoders.0.layers.1.bias: '128'
       encoder.image_encoders.0.layers.1.weight: 128x48
       encoder.normalizer._extra_state:
@@ -658,8 +764,17 @@ sac with a value network:
       memory.from_input.bias: '12'
       memory.from_input.weight: 12x3
       memory.from_output.weight: 12x3
-    reward_history: *id003
-    reward_scaler: *id004
+    reward_history:
+      period: {agents: int, endings: int, exchanges: int, logs: float, rewards: int, squares: float, steps: int}
+      periods: []
+    reward_scaler:
+      clip: NoneType
+      count: int
+      enabled: bool
+      factor: float
+      goal: [float, int]
+      range: {batches: int, highs: '0x1', huge_batches: '1', lows: '0x1'}
+      sum_of_squares: float
     schedule: {owed: float, transitions: int}
     target:
       network: {layers.0.bias: 1x1x5, layers.0.weight: 1x131x5, layers.1.bias: 1x1x1, layers.1.weight: 1x5x1}
@@ -706,8 +821,17 @@ td3:
       encoder.normalizer.clip: scalar
       encoder.normalizer.mean: '1'
       encoder.normalizer.scale: '1'
-    reward_history: *id003
-    reward_scaler: *id004
+    reward_history:
+      period: {agents: int, endings: int, exchanges: int, logs: float, rewards: int, squares: float, steps: int}
+      periods: []
+    reward_scaler:
+      clip: NoneType
+      count: int
+      enabled: bool
+      factor: float
+      goal: [float, int]
+      range: {batches: int, highs: '0x1', huge_batches: '1', lows: '0x1'}
+      sum_of_squares: float
     schedule: {owed: float, transitions: int}
     target_actor:
       network: {head.bias: '2', head.weight: 2x5, layers.0.bias: '5', layers.0.weight: 5x1}

@@ -71,6 +71,25 @@ def test_the_last_layer_leaves_ordinary_features_and_bounds_huge_ones():
     torch.testing.assert_close(BoundedLeakyReLU()(values), expected, atol=0, rtol=1e-3)
 
 
+@pytest.mark.parametrize("old", ["ppo", "sac"])
+@pytest.mark.parametrize("new", ["ppo", "sac", "dqn"])
+@torch.no_grad()
+def test_new_off_policy_networks_end_in_a_norm_and_carried_ones_as_they_did(old, new):
+    spec, images = Spec((GRID,), 0, (3,)), [torch.rand(3, *GRID.shape)]
+    trained, algorithm = make_algorithm(old, spec), make_algorithm(new, spec)
+    encoder = algorithm.policy.encoder
+    assert (encoder(images).mean(dim=1).abs() < 1e-5).all() == (new != "ppo")
+
+    duplicate = encoder.duplicate()  # as a critic or a target has
+    transfer(Source(spec, trained.settings, trained.state_dict(), {0: 0}), algorithm)
+    for own, source in zip(duplicate.parameters(), encoder.parameters(), strict=True):
+        own.copy_(source)
+    expected = trained.policy.encoder(images)
+    for features in encoder(images), duplicate(images):
+        torch.testing.assert_close(features, expected)
+    torch.testing.assert_close(encoder.image_encoders[0].folded_layers()(*images), expected)
+
+
 def test_a_duplicate_follows_its_original():
     encoder = Encoder(Spec((GRID,), 1), PPOSettings())
     duplicate = encoder.duplicate()
@@ -92,7 +111,7 @@ def test_only_what_a_changed_sensor_has_gained_is_counted_afresh(shape, expected
 @torch.no_grad()
 def test_released_weights_and_snapshots_keep_their_norm_and_get_no_background_or_gains(sensors):
     def is_new(key):
-        return "background" in key or "gains" in key
+        return "background" in key or "gains" in key or "is_normalized" in key
 
     spec = Spec(sensors, 2)
     algorithm = make_algorithm("ppo", spec, memory={"size": 4})
@@ -100,12 +119,12 @@ def test_released_weights_and_snapshots_keep_their_norm_and_get_no_background_or
     policy.load_flat_weights(torch.arange(1.0, len(policy.flat_weights()) + 1))
     for key, tensor in policy.state_dict().items():
         if is_new(key):
-            tensor.zero_()
+            tensor.fill_(-1 if "is_normalized" in key else 0)
     expected = policy.flat_weights()
     state = algorithm.state_dict()
     for name in "policy", "critic":
         state[name] = {key: each for key, each in state[name].items() if not is_new(key)}
-    snapshot = {"weights": expected[expected != 0]}
+    snapshot, expected = {"weights": expected[expected > 0]}, expected.abs()
     _migrate_images(
         {"spec": spec.to_dict(), "algorithm": state, "self_play": {"snapshots": [snapshot]}}
     )

@@ -13,7 +13,7 @@ from torch.nn import functional
 from unity_rl.errors import InputError
 from unity_rl.models.layers import EntityEncoder, GoalGains, HyperLayer, are_long, trim_slots
 from unity_rl.models.normalizers import Background, ObservationNormalizer, Outlier
-from unity_rl.settings.algorithms import LearningSettings
+from unity_rl.settings.algorithms import LearningSettings, OffPolicySettings
 from unity_rl.tape import FastStep, Inputs, Result, map_tensors
 from unity_rl.types import Sensor, Spec
 
@@ -44,7 +44,7 @@ class Residual(nn.Sequential):
 class BoundedLeakyReLU(nn.LeakyReLU):
     """y / √(1 + mean(y²) / bound²), which only tames images whose values are far beyond 0 to 1.
 
-    A layer norm would give an empty image features as large as a full one's, and learn more slowly.
+    A layer norm would give an empty image features as large as a full one's, which slows PPO.
     """
 
     bound = 4.0  # a root mean square. That of trained features is usually under 1.
@@ -79,6 +79,7 @@ class ImageEncoder(nn.Module):
     and training would soon give all images nearly the same features."""
 
     background: Background | None
+    is_normalized: Tensor  # 1 if it ends in a layer norm. This goes wherever the weights go.
 
     def __init__(self, sensor: Sensor, kind: str, size: int | None = None) -> None:
         super().__init__()
@@ -99,6 +100,7 @@ class ImageEncoder(nn.Module):
         dense = nn.Linear(flat, self.size)
         self.layers = nn.Sequential(*layers, nn.Flatten(), dense, BoundedLeakyReLU())
         self.background = Background(sensor.shape)
+        self.register_buffer("is_normalized", torch.zeros(()))
         for layer in self.layers:
             if isinstance(layer, nn.Conv2d | nn.Linear) and layer.bias is not None:
                 # Torch's default shrinks a sparse picture until only the biases are left.
@@ -130,18 +132,17 @@ class ImageEncoder(nn.Module):
             dense = layers[-2]
             assert isinstance(dense, nn.Linear)
             dense.bias.sub_(dense.weight @ self._convolve_background().flatten())
-            if not self.background.is_used:
+            if self.is_normalized:
                 layers[-1] = nn.LayerNorm(self.size, elementwise_affine=False)
         return layers
 
     def _activate(self, values: Tensor) -> Tensor:
-        """Weights of checkpoint format 4, which have no background, end in a layer norm."""
         features = self.layers[-1](values)
         if self.background is None:
             return features
         # Not a branch: a tape would keep it after other weights were loaded.
         normalized = functional.layer_norm(values, values.shape[1:])
-        return torch.lerp(normalized, features, self.background.is_used)
+        return torch.lerp(features, normalized, self.is_normalized)
 
     def _convolve_background(self) -> Tensor:
         assert self.background is not None
@@ -178,6 +179,8 @@ class Encoder(nn.Module):
         sizes = [sensors[index].size for index in self.vectors]
         self.normalizer = ObservationNormalizer(sum(sizes), normalize)
         encoders = [ImageEncoder(sensors[index], settings.visual_encoder) for index in self.images]
+        for encoder in encoders:  # SAC and DQN learn from a camera sooner with the norm
+            encoder.is_normalized.fill_(isinstance(settings, OffPolicySettings))
         self.image_encoders = nn.ModuleList(encoders)
         sizes += [encoder.size for encoder in encoders]
         self.size = sum(sizes)
@@ -259,9 +262,10 @@ class Encoder(nn.Module):
         return min(batch_size, _ROWS_AT_ONCE) if self.images or self.lists else _ROWS_AT_ONCE
 
     def duplicate(self) -> "Encoder":
-        """A copy with weights of its own, which shares this one's normalisers and backgrounds."""
+        """A copy with weights of its own, which shares whatever gradients do not change."""
         kinds = ObservationNormalizer, Background
-        shared = (each for each in self.modules() if isinstance(each, kinds))
+        shared: list[object] = [each for each in self.modules() if isinstance(each, kinds)]
+        shared += self.image_encoders.buffers()
         return copy.deepcopy(self, {id(each): each for each in shared})
 
 

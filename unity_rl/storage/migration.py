@@ -66,7 +66,7 @@ def _normalizers_in(state: dict[Any, Any]) -> list[str]:
 
 def _migrate_images(contents: dict[str, Any]) -> None:
     """Format 4 had no backgrounds, and a goal did not scale an image's features. Its weights get
-    backgrounds that are not used, and gains that are always 1."""
+    backgrounds that are not used and gains that are always 1, and keep their layer norm."""
     shapes = [each["shape"] for each in contents["spec"]["sensors"] if len(each["shape"]) == 3]
     policy = contents["algorithm"]["policy"]
     added = _image_parts(policy, shapes)
@@ -75,7 +75,8 @@ def _migrate_images(contents: dict[str, Any]) -> None:
     first = sum(policy[key].numel() for key in earlier if "normalizer" not in key)
     last = sum(2 * len(policy[f"{name}mean"]) + 1 for name in _normalizers_in(policy)[1:])
     gains = [each.flatten() for key, each in added.items() if ".gains." in key]
-    images = [each.flatten() for key, each in added.items() if key.endswith(("image", "is_used"))]
+    ends = "is_normalized", "image", "is_used"
+    images = [each.flatten() for key, each in added.items() if key.endswith(ends)]
     for snapshot in contents["self_play"].get("snapshots", ()):
         start, middle, end = snapshot["weights"].tensor_split(
             [first, len(snapshot["weights"]) - last]
@@ -98,6 +99,7 @@ def _image_parts(state: dict[Any, Any], shapes: list[list[int]]) -> dict[str, Te
         if not found or weight.dim() != 2:  # each image has one dense layer
             continue
         encoder, index = found[1], int(found[2])
+        parts[f"{encoder}image_encoders.{index}.is_normalized"] = torch.ones(())
         background = f"{encoder}image_encoders.{index}.background."
         parts[f"{background}image"] = torch.zeros(shapes[index])
         parts[f"{background}counts"] = torch.full(shapes[index], 200, dtype=torch.uint8)
