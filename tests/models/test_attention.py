@@ -82,9 +82,10 @@ def test_only_the_goals_features_make_the_hypernetworks_weights(goal):
 def test_a_goal_scales_the_features_of_images_and_no_others():
     encoder = make_encoder(OWN, Sensor("grid", (1, 4, 4)), GOAL, normalize_observations=False)
     own, grid, goals = torch.randn(1, 3).expand(3, -1), torch.rand(1, 1, 4, 4), torch.eye(3, 2)
-    features = encoder([own, grid.expand(3, -1, -1, -1), goals])
+    grids = grid.expand(3, -1, -1, -1)  # a batch of another size would round differently
+    features = encoder([own, grids, goals])
     assert torch.equal(features[:, :5], torch.cat([own, goals], dim=1))
-    first, second, of_no_goal = features[:, 5:133] / encoder.image_encoders[0](grid)
+    first, second, of_no_goal = features[:, 5:133] / encoder.image_encoders[0](grids)
     torch.testing.assert_close(of_no_goal, torch.ones(128))
     # Both keep the size of the features, and have little to do with each other.
     assert [first.square().mean(), second.square().mean()] == pytest.approx([1, 1], abs=1e-4)
