@@ -1,19 +1,23 @@
-"""Time one gradient step on the CPU and on a GPU.
+"""Time one gradient step, and then short runs, on the CPU and on a GPU.
 
     python benchmarks/gpu.py
 
-Drawing or selecting the batch is included. The CPU has one thread, or eight for the large rows.
+A step includes drawing or selecting its batch. For it, the CPU has one thread, or eight for the
+large rows. A run chooses its own threads, and is timed from its launch to its exit.
 """
 
+import tempfile
 import time
 
 import numpy as np
 import torch
-from measuring import describe_machine
+from measuring import UNITY_RL, describe_machine, measure
 
+import unity_rl
 from unity_rl.algorithms.base import Context
 from unity_rl.algorithms.registry import ALGORITHMS
 from unity_rl.rollout.tracker import Tracker
+from unity_rl.runner.hardware import torch_configured
 from unity_rl.settings.loading import load_settings
 from unity_rl.types import Sensor, Spec, Steps
 
@@ -29,6 +33,13 @@ ROWS = [
     ("`sac_gpu`", "sac_gpu", VECTOR, {"algorithm.warmup.steps": 0}, 8),
     ("`sac` on 84×84×3", "sac", CAMERA, {"algorithm.replay_size": 10_000}, 8),
 ]
+RUNS = [
+    "3dball --max-steps 20000",
+    "ppo --env standin:pushblock --max-steps 50000",
+    "ppo --env standin:camera --max-steps 20000",
+    "sac --env standin:camera --max-steps 10000",
+]
+DEVICES = "cpu", "cuda"
 
 
 def milliseconds(preset: str, spec: Spec, changes: dict, device: str) -> float:
@@ -57,15 +68,27 @@ def milliseconds(preset: str, spec: Spec, changes: dict, device: str) -> float:
     return 1000 * seconds / (algorithm.updates - first)
 
 
+def run_seconds(words: str, device: str) -> float:
+    with tempfile.TemporaryDirectory() as results:
+        options = ["--seed", 0, "--results-dir", results, "--set", f"device={device}"]
+        options += ["--set", "final_evaluation_seconds=0"]
+        return measure([*UNITY_RL, "train", *words.split(), *options]).seconds
+
+
+def print_row(label: str, cpu: float, cuda: float) -> None:
+    print(f"| {label} | {cpu:.1f} | {cuda:.1f} | {cpu / cuda:.1f} |", flush=True)
+
+
 def main() -> None:
-    torch.set_flush_denormal(True)
     print(f"{describe_machine()}, {torch.cuda.get_device_name()}, torch {torch.__version__}")
-    print("| Work | CPU | CUDA | Ratio to the CPU |\n|---|---|---|---|")
+    print("| Milliseconds for one update | CPU | GPU | Ratio |\n|---|---|---|---|")
     for label, preset, spec, changes, threads in ROWS:
-        torch.set_num_threads(threads)
-        times = [milliseconds(preset, spec, changes, device) for device in ("cpu", "cuda")]
-        cells = " | ".join(f"{each:.2f}" for each in times)
-        print(f"| {label} | {cells} | {times[0] / times[1]:.1f} |", flush=True)
+        with torch_configured(threads, 0, torch.device("cuda", 0)):
+            print_row(label, *(milliseconds(preset, spec, changes, each) for each in DEVICES))
+    print("\n| Seconds for `unity-rl train` | CPU | GPU | Ratio |\n|---|---|---|---|")
+    unity_rl.inspect("standin:pushblock")  # its first launch compiles it
+    for words in RUNS:
+        print_row(f"`{words}`", *(run_seconds(words, each) for each in DEVICES))
 
 
 if __name__ == "__main__":

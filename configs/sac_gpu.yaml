@@ -1,5 +1,5 @@
 # Soft Actor-Critic with large batches, for a GPU and a scene with hundreds of agents: add --env.
-# It has not been run on a GPU. Settings left out are those of sac.yaml.
+# It has had no long run on a GPU. Settings left out are those of sac.yaml.
 max_steps: 20_000_000
 checkpoint_interval: 1_000_000
 log_interval: 50_000

@@ -54,7 +54,8 @@ class Greedy:
 
     def learn(self, transitions):
         self.optimizer.zero_grad()
-        (-self.policy.judge(transitions)[0] * torch.tensor(transitions.rewards)).mean().backward()
+        rewards = torch.tensor(transitions.rewards, device=self.policy.device)
+        (-self.policy.judge(transitions)[0] * rewards).mean().backward()
         self.optimizer.step()
         return {}
 
@@ -137,7 +138,7 @@ def assert_holds(now, stored, path="state"):
         for number, pair in enumerate(zip(now, stored, strict=True)):
             assert_holds(*pair, f"{path}.{number}")
     elif isinstance(stored, torch.Tensor | np.ndarray):
-        np.testing.assert_array_equal(now, stored, path)
+        np.testing.assert_array_equal(now.cpu() if torch.is_tensor(now) else now, stored, path)
     else:
         assert now == stored, path
 

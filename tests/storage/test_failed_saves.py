@@ -158,7 +158,8 @@ def test_starting_from_the_run_that_is_replaced_keeps_an_absent_behaviours_weigh
 @pytest.mark.slow
 @pytest.mark.parametrize("other", ["ppo", "other.yaml", None])
 def test_resuming_with_another_config_prunes_nothing(other, scene, cli):
-    mine = config(max_steps=200, checkpoint_interval=20, keep_checkpoints=10)
+    # The best checkpoint is kept too, and a GPU's random numbers make another one the best.
+    mine = config(max_steps=200, checkpoint_interval=20, keep_checkpoints=10, device="cpu")
     Path("mine.yaml").write_text(yaml.safe_dump(mine))
     Path("other.yaml").write_text(yaml.safe_dump(config()))
     unity_rl.train("mine.yaml")

@@ -78,7 +78,7 @@ def assert_same(first, second):
     elif isinstance(first, str):
         assert first == second
     else:
-        torch.testing.assert_close(first, second, rtol=0, atol=0)
+        torch.testing.assert_close(first, second, rtol=0, atol=0, check_device=False)
 
 
 @pytest.mark.slow

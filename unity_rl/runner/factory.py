@@ -221,7 +221,8 @@ class TrainerFactory:
             torch.set_num_threads(max(beside_players, torch.get_num_threads()))
             if algorithm.on_policy:  # the players have nothing to do until its update ends
                 threads = min(hardware.choose_threads(cores, 0, work), self._most_threads)
-        return hardware.UpdateKernels(threads, hardware.choose_onednn(work, bool(policy.memory)))
+        onednn = self._device.type == "cpu" and hardware.choose_onednn(work, bool(policy.memory))
+        return hardware.UpdateKernels(threads, onednn)
 
 
 def _for_playing(settings: LearningSettings) -> LearningSettings:

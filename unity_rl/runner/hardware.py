@@ -128,11 +128,22 @@ def usable_cores() -> int:
     return cores
 
 
+def _exact_convolutions() -> contextlib.AbstractContextManager[None]:
+    """Unless it is told not to, cuDNN rounds to 10 bits (TF32), which the exported model does not,
+    and adds gradients in an order that differs from run to run."""
+    cudnn = torch.backends.cudnn
+    return cudnn.flags(enabled=cudnn.enabled, deterministic=True, allow_tf32=False)
+
+
 @contextlib.contextmanager
 def torch_configured(threads: int, seed: int, device: torch.device) -> Iterator[None]:
     """Set torch's process-wide state for a run, and give a calling program its own back."""
     previous_threads = torch.get_num_threads()
-    with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+    is_cuda = device.type == "cuda"
+    with (
+        torch.random.fork_rng(devices=[device] if is_cuda else []),
+        _exact_convolutions() if is_cuda else contextlib.nullcontext(),
+    ):
         torch.manual_seed(seed)
         torch.set_num_threads(threads)
         # Adam's averages for dead units decay into denormals, which CPUs handle very slowly.

@@ -457,7 +457,7 @@ class RunSettings(BehaviorSettings, EnvSettings):
     device: str = setting(
         "auto",
         "Where the networks run: `cpu`, `cuda` or `cuda:N`. `auto` takes CUDA if torch has it. "
-        "Nothing has been run on CUDA yet, and small networks may well be faster on the CPU.",
+        "Small networks are faster on the CPU.",
     )
     tape: bool | None = setting(
         None,
