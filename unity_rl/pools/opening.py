@@ -25,7 +25,8 @@ from unity_rl.unity.side_channels import SideChannelRouter
 logger = logging.getLogger(__name__)
 
 _GAMES = ("recall", "crowd", "switch", "gate", "nim", "maze")
-STANDINS = {"reacher": "reacher", "3dball": "ball", "camera": "camera"} | {n: n for n in _GAMES}
+_CAMERAS = ("camera", "overhead", "firstperson", "pellets")
+STANDINS = {"reacher": "reacher", "3dball": "ball"} | {name: name for name in _CAMERAS + _GAMES}
 # Unity's example scenes, by their modules in envs/scenes.
 SCENES = [
     "dungeonescape",
