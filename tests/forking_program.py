@@ -15,11 +15,15 @@ env = UnityVectorEnv(build, overrides={"base_port": int(port), "max_restarts": 0
 env.reset()
 
 if not os.fork():
-    for attempt in (lambda: env.step(np.zeros((4, 2))), lambda: UnityVectorEnv(build)):
-        try:
-            attempt()
-        except InputError as error:
-            print("refused" if "spawn" in str(error) else error, flush=True)
+    try:
+        env.step(np.zeros((4, 2)))
+    except InputError as error:
+        print("refused" if "forked" in str(error) else error, flush=True)
+    own = UnityVectorEnv(build)
+    own.reset()
+    own.step(np.zeros((4, 2)))
+    own.close()
+    print("opened", flush=True)
     sys.exit()  # which runs the exit handlers that it has inherited
 print("child", os.wait()[1], flush=True)
 env.step(np.zeros((4, 2)))

@@ -7,6 +7,7 @@ import sys
 import time
 import uuid
 
+import grpc
 import numpy as np
 import psutil
 
@@ -124,8 +125,6 @@ def loopback_servers(port, launch):
 
     Its servers call ``launch`` once they listen.
     """
-    import grpc  # the trainer sets its variables before the first import
-
     make_server = grpc.server
 
     def make(*arguments, **options):

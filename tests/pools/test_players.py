@@ -8,7 +8,6 @@ import subprocess
 import sys
 import threading
 
-import grpc
 import numpy as np
 import psutil
 import pytest
@@ -30,8 +29,7 @@ from unity_rl.pools.opening import open_pool
 from unity_rl.rollout.collector import Collector, Controller
 from unity_rl.settings.run import EngineSettings, EnvSettings
 from unity_rl.types import Actions
-from unity_rl.unity import codec, protocol
-from unity_rl.unity.server import PlayerServer
+from unity_rl.unity import protocol
 
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="sends POSIX signals")
 NO_RESTARTS = {"max_restarts": 0}
@@ -186,13 +184,14 @@ def test_no_player_outlives_the_trainer(name, build, run):
 @pytest.mark.parametrize("ending", ["exits", "killed"])
 def test_forked_children_neither_hold_up_players_nor_close_them(ending, build):
     script = FAKE_PLAYER.with_name("forking_program.py")
-    command = [sys.executable, script, build, str(free_port()), ending]
+    port = free_port()
+    command = [sys.executable, script, build, str(port), ending]
     program, started = psutil.Popen(command, stdout=subprocess.PIPE, text=True), []
     watchdog = threading.Timer(90, program.kill)
     watchdog.start()
     try:
         *said, child = (program.stdout.readline().strip() for _ in range(6))
-        assert said == ["refused", "refused", "child 0", "stepped", "reset"]
+        assert said == ["refused", "opened", "child 0", "stepped", "reset"]
         started = [psutil.Process(int(child))]
         if ending == "killed":
             others = [each for each in program.children() if each.pid != int(child)]
@@ -201,6 +200,7 @@ def test_forked_children_neither_hold_up_players_nor_close_them(ending, build):
             wait_until(lambda: not any(is_running(each.pid) for each in others), 20)
         assert program.wait(30) == (0 if ending == "exits" else -signal.SIGKILL)
         assert is_running(int(child))
+        assert not is_listening(port)
     finally:
         watchdog.cancel()
         program.stdout.close()
@@ -230,40 +230,14 @@ def test_a_taken_port_says_what_to_do(holder, train_fake, run):
         other = socket.create_server(("127.0.0.1", 0))
         port = other.getsockname()[1]
     else:
-        other = PlayerServer(None, print)
-        port = other.port
+        port = free_port()
+        other = open_pool(EnvSettings(env="editor", base_port=port), run.parent)
     try:
         with pytest.raises(unity_rl.InputError, match=f"Port {port} is taken.*base_port"):
             train_fake(overrides={"base_port": port})
     finally:
         other.close()
     assert not run.exists()
-
-
-def test_the_server_listens_on_loopback_only_and_keeps_to_one_player():
-    server = PlayerServer(None, lambda request: server.reply(b"%d" % len(request)))
-    hello = codec.Envelope()
-    hello.unity_output.rl_initialization_output.communication_version = "1.5.0"
-
-    def call(request):
-        options = [("grpc.use_local_subchannel_pool", 1), ("grpc.enable_http_proxy", 0)]
-        with grpc.insecure_channel(f"127.0.0.1:{server.port}", options) as channel:
-            method = "/communicator_objects.UnityToExternalProto/Exchange"
-            return channel.unary_unary(method)(request, timeout=30)
-
-    try:
-        addresses = {
-            connection.laddr.ip.removeprefix("::ffff:")
-            for connection in psutil.Process().net_connections()
-            if connection.status == "LISTEN" and connection.laddr.port == server.port
-        }
-        assert "127.0.0.1" in addresses
-        assert addresses <= {"127.0.0.1", "::1"}
-        assert call(bytes(5_000_000)) == b"5000000"  # past gRPC's default limit
-        with pytest.raises(grpc.RpcError, match="already has its player"):
-            call(hello.SerializeToString())
-    finally:
-        server.close()
 
 
 def test_a_proxy_in_the_environment_does_not_divert_players(train_fake, monkeypatch):

@@ -8,22 +8,22 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from queue import Empty, SimpleQueue
 
 from unity_rl.errors import PausedError, PlayerError, StoppedError
 from unity_rl.pools.base import count_restart
 from unity_rl.pools.graphics import Graphics
 from unity_rl.types import Statistic, Steps
+from unity_rl.unity.event_loop import EventLoop
 from unity_rl.unity.player import Player
 from unity_rl.unity.process import PlayerProcess, make_log_folder
 from unity_rl.unity.protocol import PlayerConfig
-from unity_rl.unity.server import refuse_forked_child
 from unity_rl.unity.watchdog import Watchdog
 
 EDITOR_PORT = 5004
 _POLL_SECONDS = 0.1
 _LONGEST_COUNTED_WAIT = 1.0  # a laptop's sleep must not look like a frozen player
 _QUIT_GRACE_SECONDS = 3.0
+_EXIT_POLL_SECONDS = 0.005
 _SEEDS_PER_LAUNCH = 10_007  # more than there can be workers
 _MOST_UNREAD_STATISTICS = 100_000
 
@@ -52,7 +52,8 @@ class PlayerSupervisor:
         self._workers = range(self.first_worker, self.first_worker + self._settings.worker_count)
         self._owner = os.getpid()
         self._watchdog: Watchdog | None = None
-        self._inbox: SimpleQueue[tuple[Player, bytes]] = SimpleQueue()
+        self._loop = EventLoop()
+        self._inbox: deque[tuple[Player, bytes]] = deque()
         self._failures: dict[int, list[float]] = {index: [] for index in self._workers}  # times
         self._headless_crashes: set[float] = set()  # among those
         self._uncounted: set[float] = set()  # those that do not count toward max_restarts
@@ -78,7 +79,7 @@ class PlayerSupervisor:
         One that is starting again holds up no other, even then. If ``check_stop`` ends the wait,
         the next takes it up again.
         """
-        refuse_forked_child()
+        self._loop.refuse_forked_child()
         is_optional = self._is_rejoining if for_all else self._is_optional
         calls = self._calls
         while awaited := [player for player in self.players if not player.holds_call]:
@@ -121,6 +122,7 @@ class PlayerSupervisor:
         if os.getpid() != self._owner:  # a forked child is exiting, and its parent plays on
             return
         with contextlib.ExitStack() as cleanup:  # runs last to first, whatever fails
+            cleanup.callback(self._loop.close)
             if self._watchdog:
                 cleanup.callback(self._watchdog.close)
             cleanup.callback(self.graphics.close)
@@ -140,10 +142,8 @@ class PlayerSupervisor:
 
     def _next_call(self, awaited: list[Player], timeout: float) -> tuple[Player, bytes] | None:
         started = time.monotonic()
-        try:
-            call = self._inbox.get(timeout=timeout)
-        except Empty:
-            call = None
+        self._loop.run_until(lambda: self._inbox, timeout)
+        call = self._inbox.popleft() if self._inbox else None
         now = time.monotonic()
         self.waited_seconds += now - started
         # Updates do not count toward a timeout, unless the player is one that nothing waits for.
@@ -161,7 +161,7 @@ class PlayerSupervisor:
             return False
         if not self.graphics.can_turn_on():
             return False
-        process.close(grace=0)
+        process.close()
         self.graphics.turn_on_after_bad_start(_first_line(error) + _set_log_aside(process))
         player.process = None
         self._relaunch_all()
@@ -197,7 +197,7 @@ class PlayerSupervisor:
         self.lost_workers.append(player.index)
         player.server.tell_to_quit()
         if process:
-            process.close(grace=0)
+            process.close()
         player.server.close()
         replacement = self._new_player(player.index, player.launch + 1)
         self.players[self.players.index(player)] = replacement
@@ -230,7 +230,8 @@ class PlayerSupervisor:
             base_port + index if base_port else None,
             seed % 2**31,
             self.config,
-            deliver=lambda player, request: self._inbox.put((player, request)),
+            self._loop,
+            deliver=lambda player, request: self._inbox.append((player, request)),
             report=self.statistics.extend,
         )
 
@@ -256,8 +257,14 @@ class PlayerSupervisor:
             deadline = time.monotonic() + _QUIT_GRACE_SECONDS
             for player in players:
                 if player.process:
-                    grace = max(0.0, deadline - time.monotonic()) if player.responsive else 0.0
-                    player.process.close(grace)
+                    if player.responsive:
+                        self._wait_for_exit(player.process, deadline)
+                    player.process.close()
+
+    def _wait_for_exit(self, process: PlayerProcess, deadline: float) -> None:
+        """A player that is still simulating hears that it must quit only at its next call."""
+        while not process.exit_description() and time.monotonic() < deadline:
+            self._loop.run_until(process.exit_description, _EXIT_POLL_SECONDS)
 
 
 def _first_line(error: Exception) -> str:

@@ -75,8 +75,6 @@ class UnityPool:
                     reply[wire_name] = actions[name][used[name] : used[name] + count]
                     used[name] += count
             player.send(reply)
-        for player in self._unanswered:
-            player.server.wait_until_sent()
 
     def set_parameters(self, samplers: Mapping[str, Sampler]) -> bool:
         config = self._supervisor.config

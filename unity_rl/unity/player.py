@@ -9,6 +9,7 @@ from google.protobuf.message import DecodeError
 from unity_rl.errors import PlayerError, PlayerQuitError, StoppedError
 from unity_rl.types import Actions, Statistic, Steps
 from unity_rl.unity.codec import STATUS_CONTINUE
+from unity_rl.unity.event_loop import EventLoop
 from unity_rl.unity.legacy import LegacyProtocol, legacy_version
 from unity_rl.unity.process import PlayerProcess
 from unity_rl.unity.protocol import ModernProtocol, PlayerConfig
@@ -27,6 +28,7 @@ class Player:
     port: int | None  # None picks a free one
     seed: int
     config: PlayerConfig
+    loop: EventLoop
     deliver: Callable[["Player", bytes], None]
     report: Callable[[list[Statistic]], None]
 
@@ -40,7 +42,9 @@ class Player:
         self._calls = 0
         self._silent_seconds = 0.0
         self._seconds_without_decision = 0.0
-        self.server = PlayerServer(self.port, lambda request: self.deliver(self, request))
+        self.server = PlayerServer(
+            self.loop, self.port, lambda request: self.deliver(self, request)
+        )
 
     @property
     def has_connected(self) -> bool:

@@ -121,8 +121,8 @@ class PlayerProcess:
             return None
         return kept
 
-    def close(self, grace: float) -> None:
-        self.exit_description(wait=grace)
+    def close(self) -> None:
+        """Kills it, if it still runs."""
         kill_tree(self._process)
         self.exit_description(wait=5.0)
         self._watchdog.release(self._process.pid)

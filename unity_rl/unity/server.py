@@ -1,37 +1,95 @@
-"""The gRPC server that one player connects to."""
+"""The gRPC server that one player connects to: its port, its connections and its calls."""
 
+import atexit
 import contextlib
-import os
+import functools
+import selectors
 import socket
-import threading
+import struct
+import sys
 import weakref
+from collections import deque
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from queue import SimpleQueue
+
+from google.protobuf.message import DecodeError
 
 from unity_rl.errors import InputError, RunError
 from unity_rl.unity.codec import STATUS_CLOSE, Envelope
+from unity_rl.unity.event_loop import EventLoop
+from unity_rl.unity.http2 import Connection, ProtocolError, Status
 
-# gRPC reads these when it loads. Its fork handlers and its own log lines only add noise when a
-# player is launched or a port is taken.
-os.environ.setdefault("GRPC_VERBOSITY", "NONE")
-os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
-
-import grpc
-
-MAX_MESSAGE_BYTES = 1024**3
-_SERVICES = ("UnityToExternalProto", "UnityToExternal")  # the second until API-10
-_OPTIONS = (
-    ("grpc.so_reuseport", 0),  # with it, two trainers could share a port and each other's players
-    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
-    ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
-)
+MAX_CONNECTIONS = 8
 _FREE_PORT_ATTEMPTS = 20
-_LONGEST_SENDING_SECONDS = 0.002
+_HANG_UP_SECONDS = 0.5
 _CLOSE_REPLY = Envelope(header={"status": STATUS_CLOSE}).SerializeToString()
 
 _open_servers: weakref.WeakSet["PlayerServer"] = weakref.WeakSet()
-_serving_processes: list[int] = []  # the one that started gRPC's threads, once it has
+
+
+class _Client:
+    """An accepted connection. It never blocks, and a fault closes it."""
+
+    def __init__(
+        self,
+        sock: socket.socket,
+        loop: EventLoop,
+        on_request: Callable[["_Client", int, bytes], None],
+    ) -> None:
+        self.http2 = Connection()
+        self.is_open = True
+        self._socket = sock
+        self._loop = loop
+        self._on_request = on_request
+        self._is_blocked = False  # the socket took only a part of the output
+        loop.add(sock, self._on_ready)
+
+    def reply(self, stream: int, message: bytes) -> None:
+        if self.is_open:
+            self.http2.reply(stream, message)
+            self.flush()
+
+    def flush(self) -> None:
+        """While output is left nothing is read, so one that never reads cannot make it grow."""
+        output = self.http2.output
+        try:
+            if output:
+                del output[: self._socket.send(output)]
+        except BlockingIOError:
+            pass
+        except OSError:
+            self.close()
+        except BaseException:  # after Ctrl+C here, it is unknown how much was sent
+            self.close()
+            raise
+        if self._is_blocked != bool(output):
+            self._is_blocked = bool(output)
+            events = selectors.EVENT_WRITE if output else selectors.EVENT_READ
+            self._loop.watch(self._socket, events)
+
+    def close(self) -> None:
+        self.is_open = False
+        self.http2 = Connection()  # which frees the buffers
+        self._loop.discard(self._socket)
+
+    def _on_ready(self) -> None:
+        if not self._is_blocked and (request := self._read()):
+            self._on_request(self, *request)
+        self.flush()
+
+    def _read(self) -> tuple[int, bytes] | None:
+        buffer = self._loop.read_buffer
+        try:
+            if count := self._socket.recv_into(buffer):
+                return self.http2.receive(buffer[:count])
+        except BlockingIOError:
+            return None
+        except (OSError, ProtocolError):
+            self.flush()  # the reason, if there is room for it
+        except BaseException:  # after Ctrl+C here, it is unknown how much was read
+            self.close()
+            raise
+        self.close()
+        return None
 
 
 class PlayerServer:
@@ -41,118 +99,148 @@ class PlayerServer:
     otherwise reach whatever else holds the same port on the other one.
     """
 
-    def __init__(self, port: int | None, deliver: Callable[[bytes], None]) -> None:
-        refuse_forked_child()
-        _serving_processes[:] = [os.getpid()]
+    def __init__(self, loop: EventLoop, port: int | None, deliver: Callable[[bytes], None]) -> None:
+        self._loop = loop
         self._deliver = deliver
-        self._replies: SimpleQueue[bytes] = SimpleQueue()
-        self._lock = threading.Lock()
-        self._sent = threading.Event()
-        self._peer: str | None = None
+        self._clients: list[_Client] = []  # the oldest first
+        self._player: _Client | None = None
+        # Each with its stream. The second is from a player that gave up on the first, and waits.
+        self._calls: deque[tuple[_Client, int]] = deque()
+        self._next_request = b""
         self._closing = False
-        self._executor = ThreadPoolExecutor(2, "unity-rl-player")  # one refuses other callers
-        self._server, self.port = self._listen_on(port) if port else self._listen_on_free_port()
+        self._listeners = _listen_on(port) if port else _listen_on_free_port()
+        self.port: int = self._listeners[0].getsockname()[1]
+        with loop.lock:
+            for listener in self._listeners:
+                loop.add(listener, functools.partial(self._accept, listener))
         _open_servers.add(self)
 
     def reply(self, message: bytes) -> None:
-        refuse_forked_child()
-        self._sent.clear()
-        self._replies.put(message)
-
-    def wait_until_sent(self) -> None:
-        """gRPC's thread needs the GIL to send it, which a busy caller would keep."""
-        self._sent.wait(_LONGEST_SENDING_SECONDS)
+        self._loop.refuse_forked_child()
+        with self._loop.lock:
+            if self._calls:
+                client, stream = self._calls.popleft()
+                client.reply(stream, message)
+            if self._calls:
+                request, self._next_request = self._next_request, b""
+                self._deliver(request)
 
     def tell_to_quit(self) -> None:
         """Answer the call that is held, and any later one, by telling the player to quit."""
-        self._closing = True
-        self._replies.put(_CLOSE_REPLY)
+        with self._loop.lock:
+            self._closing = True
+            while self._calls:
+                client, stream = self._calls.popleft()
+                client.reply(stream, _CLOSE_REPLY)
 
     def close(self) -> None:
-        self.tell_to_quit()
-        self._server.stop(grace=0.5).wait()
-        self._executor.shutdown()
+        """The player gets a moment to hang up first, or it might lose its last reply."""
+        with self._loop.lock:
+            try:
+                self.tell_to_quit()
+                for listener in self._listeners:
+                    with contextlib.suppress(OSError):  # a child that is starting may hold a copy
+                        listener.shutdown(socket.SHUT_RDWR)
+                    self._loop.discard(listener)
+                if (player := self._player) and player.is_open:
+                    self._loop.run_until(lambda: False, 0)  # for a call that has just come
+                    player.http2.go_away()
+                    player.flush()
+                    self._loop.run_until(lambda: not player.is_open, _HANG_UP_SECONDS)
+            finally:
+                while self._clients:
+                    self._clients.pop().close()
 
-    def _exchange(self, request: bytes, context: grpc.ServicerContext) -> bytes:
-        if self._closing:
-            return _CLOSE_REPLY
-        if not self._is_our_player(request, context.peer()):
-            context.abort(grpc.StatusCode.ALREADY_EXISTS, "This port already has its player.")
-        self._deliver(request)
-        context.add_callback(self._sent.set)
-        reply = self._replies.get()
-        if self._closing:
-            self._replies.put(reply)  # releases any other call that is held
-        return reply
-
-    def _is_our_player(self, request: bytes, peer: str) -> bool:
-        """The first caller is ours. It may reconnect, but it never shakes hands twice."""
-        with self._lock:
-            if peer != self._peer and self._peer is not None:
-                output = Envelope.FromString(request).unity_output
-                if output.rl_initialization_output.communication_version:
-                    return False
-            self._peer = peer
-            return True
-
-    def _listen_on(self, port: int) -> tuple[grpc.Server, int]:
-        bound = None if _has_listener(port) else self._bind(port)
-        if bound is None:
-            raise InputError(
-                f"Port {port} is taken or not permitted. Close the program that holds it (often "
-                "another trainer), or choose another with --set base_port=N. For builds, leave "
-                "base_port unset and free ports are picked."
-            )
-        return bound
-
-    def _listen_on_free_port(self) -> tuple[grpc.Server, int]:
-        for _ in range(_FREE_PORT_ATTEMPTS):
-            if bound := self._bind(0):
-                return bound
-        raise RunError(
-            "Cannot open a port on this machine (127.0.0.1) for a player to connect to. Check that "
-            "the firewall allows that, or lower num_envs."
-        )
-
-    def _bind(self, port: int) -> tuple[grpc.Server, int] | None:
-        exchange = grpc.unary_unary_rpc_method_handler(self._exchange)
-        handlers = [
-            grpc.method_handlers_generic_handler(
-                f"communicator_objects.{service}", {"Exchange": exchange}
-            )
-            for service in _SERVICES
-        ]
-        server = grpc.server(self._executor, handlers, options=_OPTIONS)
+    def _accept(self, listener: socket.socket) -> None:
         try:
-            port = server.add_insecure_port(f"127.0.0.1:{port}")
-            if _has_ipv6_loopback():
-                server.add_insecure_port(f"[::1]:{port}")
-        except RuntimeError:
-            server.start()  # gRPC releases a port only from a server that has run
-            server.stop(grace=None).wait()
-            return None
-        server.start()
-        return server, port
+            sock, _ = listener.accept()
+        except OSError:  # the caller has left already, or this process has no files left
+            return
+        with contextlib.suppress(OSError):  # on macOS, if it has left since
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            if sys.platform == "win32":
+                # Closing leaves no TIME_WAIT, which would keep an exclusive port from a relaunch.
+                sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("HH", 1, 0))
+        self._clients = [each for each in self._clients if each.is_open]
+        if len(self._clients) >= MAX_CONNECTIONS:
+            others = (each for each in self._clients if each is not self._player)
+            min(others, key=lambda each: each.http2.calls_exchange).close()
+        self._clients.append(_Client(sock, self._loop, self._on_request))
+
+    def _on_request(self, client: _Client, stream: int, request: bytes) -> None:
+        if self._closing:
+            client.reply(stream, _CLOSE_REPLY)
+        elif client is not self._player and not self._may_be_our_player(request):
+            client.http2.refuse(Status.ALREADY_EXISTS, "This port already has its player.")
+        elif self._calls:
+            self._player, self._next_request = client, request
+            self._calls = deque([self._calls[0], (client, stream)])
+        else:
+            self._player = client
+            self._calls.append((client, stream))
+            self._deliver(request)
+
+    def _may_be_our_player(self, request: bytes) -> bool:
+        """The first caller is ours. It may reconnect, but it never shakes hands twice, and never
+        calls while it waits for a reply."""
+        if self._player is None:
+            return True
+        if any(client.http2.awaits_reply(stream) for client, stream in self._calls):
+            return False
+        try:
+            output = Envelope.FromString(request).unity_output
+        except DecodeError:
+            return False
+        return not output.rl_initialization_output.communication_version
 
 
-def refuse_forked_child() -> None:
-    """A fork copies gRPC's state but not its threads, so the child would wait for ever."""
-    if _serving_processes not in ([], [os.getpid()]):
-        raise InputError(
-            "This process was forked from one that had already opened a Unity environment, so it "
-            "cannot talk to a player. Use UnityVectorEnv with num_envs. Or start your processes "
-            "with the 'spawn' method, such as with context='spawn' in AsyncVectorEnv, and make "
-            "each environment in the process that uses it."
-        )
-
-
+@atexit.register
 def _tell_all_to_quit() -> None:
     for server in list(_open_servers):
         server.tell_to_quit()
 
 
-# Python joins its threads before it runs atexit, so a call still held would keep it from exiting.
-threading._register_atexit(_tell_all_to_quit)  # type: ignore[attr-defined]
+def _listen_on(port: int) -> list[socket.socket]:
+    listeners = [] if _has_listener(port) else _bind(port)
+    if not listeners:
+        raise InputError(
+            f"Port {port} is taken or not permitted. Close the program that holds it (often "
+            "another trainer), or choose another with --set base_port=N. For builds, leave "
+            "base_port unset and free ports are picked."
+        )
+    return listeners
+
+
+def _listen_on_free_port() -> list[socket.socket]:
+    for _ in range(_FREE_PORT_ATTEMPTS):
+        if listeners := _bind(0):
+            return listeners
+    raise RunError(
+        "Cannot open a port on this machine (127.0.0.1) for a player to connect to. Check that "
+        "the firewall allows that, or lower num_envs."
+    )
+
+
+def _bind(port: int) -> list[socket.socket]:
+    """A listener on each loopback address, or none."""
+    addresses = [(socket.AF_INET, "127.0.0.1")]
+    if _has_ipv6_loopback():
+        addresses.append((socket.AF_INET6, "::1"))
+    listeners = []
+    try:
+        for family, host in addresses:
+            listeners.append(listener := socket.socket(family))
+            if sys.platform == "win32":  # where SO_REUSEADDR would let two trainers share a port
+                listener.setsockopt(socket.SOL_SOCKET, socket.SO_EXCLUSIVEADDRUSE, 1)
+            else:  # so that the last run's connections do not keep the port
+                listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            listener.bind((host, port))
+            listener.listen()
+            port = listener.getsockname()[1]
+    except OSError:
+        while listeners:
+            listeners.pop().close()
+    return listeners
 
 
 def _has_listener(port: int) -> bool:
