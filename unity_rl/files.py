@@ -8,8 +8,6 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TypeVar
 
-from bs4 import UnicodeDammit
-
 from unity_rl.errors import DamagedError, InputError
 
 logger = logging.getLogger(__name__)
@@ -63,6 +61,10 @@ def printable(text: str) -> str:
 
 def decode(content: bytes) -> str:
     """A text file, in whichever encoding an editor or a spreadsheet saved it."""
+    with contextlib.suppress(UnicodeDecodeError):
+        return content.decode("utf-8-sig").rstrip("\x1a")
+    from bs4 import UnicodeDammit  # which every start would otherwise wait for
+
     return str(UnicodeDammit(content, user_encodings=_ENCODINGS).unicode_markup).rstrip("\x1a")
 
 
