@@ -141,6 +141,8 @@ class PlayerSupervisor:
         return player.has_decided or bool(self._failures[player.index])
 
     def _next_call(self, awaited: list[Player], timeout: float) -> tuple[Player, bytes] | None:
+        if self._inbox:  # one wait often brings several
+            return self._inbox.popleft()
         started = time.monotonic()
         self._loop.run_until(lambda: self._inbox, timeout)
         call = self._inbox.popleft() if self._inbox else None

@@ -214,7 +214,7 @@ class Collector:
         if has_faults:
             observations = tuple(np.where(np.isfinite(array), array, 0) for array in observations)
 
-        if forbidden.any():
+        if np.count_nonzero(forbidden):
             self._refuse_empty_choices(name, forbidden)
 
         warmup, state = controller.warmup, self.trackers[name].slots
@@ -320,7 +320,7 @@ class FaultMonitor:
         self._now += 1
         sent = (steps.rewards, steps.group_rewards, steps.branch_rewards, *steps.observations)
         arrays = [array for array in sent if array is not None and array.dtype != np.uint8]
-        if all(np.isfinite(array).all() for array in arrays):
+        if all(np.count_nonzero(np.isfinite(array)) == array.size for array in arrays):
             return None
         faulty = np.zeros(len(steps), bool)
         for array in arrays:

@@ -1,5 +1,6 @@
 """The only code that matches agents' ids: it joins each decision to that agent's next entry."""
 
+import contextlib
 import dataclasses
 import heapq
 import math
@@ -73,9 +74,13 @@ class Tracker:
         slot_of = self._slot_of
         if self._now % _SWEEP_INTERVAL == 0 and len(slot_of) > _ALWAYS_KEPT:
             self._forget_silent_agents()
+        keys = steps.keys.tolist()
+        if not np.count_nonzero(steps.ended):
+            with contextlib.suppress(KeyError):  # unless an episode begins
+                return np.fromiter(map(slot_of.__getitem__, keys), np.int64, len(keys))
         slots: list[int] = []
         deciding: set[int] = set()
-        for key, ended in zip(steps.keys.tolist(), steps.ended.tolist(), strict=True):
+        for key, ended in zip(keys, steps.ended.tolist(), strict=True):
             if ended:
                 slots.append(slot_of.pop(key, NO_SLOT))
                 self.agents.release([key])
@@ -96,17 +101,18 @@ class Tracker:
         self, steps: Steps, slots: np.ndarray, actions: Actions, faulty: np.ndarray | None = None
     ) -> tuple[Transitions, list[Episode]]:
         """``faulty`` marks entries that must not be learned from; their episodes are dropped."""
-        action_rows = (~steps.ended).cumsum() - 1
-        parts, episodes = [], []
+        parts, episodes, answered = [], [], 0
         for rows in _runs_without_repeats(slots):
+            run_slots, ended = slots[rows], steps.ended[rows]
             if faulty is not None:
-                self._drop(slots[rows[faulty[rows]]])
-            parts.append(self._complete_transitions(steps, rows, slots[rows]))
-            ended = steps.ended[rows]
+                self._drop(run_slots[faulty[rows]])
+            parts.append(self._complete_transitions(steps, rows, run_slots))
             if np.count_nonzero(ended):
-                episodes += self._end_episodes(steps, rows[ended], slots[rows[ended]])
-                rows = rows[~ended]
-            self._store_decisions(steps, rows, slots[rows], actions[action_rows[rows]])
+                episodes += self._end_episodes(steps, rows[ended], run_slots[ended])
+                rows, run_slots = rows[~ended], run_slots[~ended]
+            # Every decision has a slot, so the runs hold them all, in the order of their actions.
+            self._store_decisions(steps, rows, run_slots, actions[answered : answered + len(rows)])
+            answered += len(rows)
         return Transitions.concatenate(parts), episodes
 
     def is_dropped(self, slots: np.ndarray) -> np.ndarray:
@@ -164,16 +170,18 @@ class Tracker:
     ) -> Transitions:
         state = self.slots
         decided = state.last_seen[slots]
-        silence = self._now - int(decided.min(initial=self._now))
+        silence = self._now - min(decided.tolist(), default=self._now)
         self._longest_silence = max(self._longest_silence, silence)
         state.last_seen[slots] = self._now
 
         # An episode's first entry closes nothing, and its reward was not earned by the policy.
         pending = state.pending[slots]
-        rows, slots = rows[pending], slots[pending]
+        if np.count_nonzero(pending) < len(pending):
+            rows, slots, decided = rows[pending], slots[pending], decided[pending]
         rewards, group_rewards = steps.rewards[rows], steps.group_rewards[rows]
         state.returns[slots] += rewards
-        state.group_returns[slots] += group_rewards
+        if np.count_nonzero(group_rewards):
+            state.group_returns[slots] += group_rewards
         state.lengths[slots] += 1
 
         numbers = np.arange(self._transition_count, self._transition_count + len(rows))
@@ -184,29 +192,29 @@ class Tracker:
         membership: tuple[np.ndarray, ...] = ()
         if self._tracks_groups:
             now = np.full(len(rows), self._now)
-            membership = Membership(state.groups[slots], decided[pending], now, rewards)
+            membership = Membership(state.groups[slots], decided, now, rewards)
         rewards = rewards + group_rewards
         if steps.branch_rewards is None:
             branch_rewards = rewards[:, None].repeat(state.discrete_actions.shape[1], axis=1)
         else:
             branch_rewards = steps.branch_rewards[rows]
-        forbidden, next_forbidden = state.forbidden[slots], steps.forbidden[rows]
-        if forbidden.size:
+        forbidden, next_forbidden = state.forbidden.take(slots, 0), steps.forbidden.take(rows, 0)
+        if forbidden.size and np.count_nonzero(ended):
             # A target must not count on a masked action. With no final mask, the last one holds.
             unknown = ended if steps.has_final_mask is None else ended & ~steps.has_final_mask[rows]
             next_forbidden[unknown] = forbidden[unknown]
-        return Transitions(
+        return Transitions(  # take picks a matrix's rows several times faster than an index does
             numbers=numbers,
             previous=previous,
             workers=key_workers(steps.keys[rows]),
-            observations=tuple(sensor[slots] for sensor in state.observations),
+            observations=tuple(sensor.take(slots, 0) for sensor in state.observations),
             forbidden=forbidden,
-            continuous_actions=state.continuous_actions[slots],
-            discrete_actions=state.discrete_actions[slots],
+            continuous_actions=state.continuous_actions.take(slots, 0),
+            discrete_actions=state.discrete_actions.take(slots, 0),
             log_probabilities=state.log_probabilities[slots],
             rewards=rewards,
             branch_rewards=branch_rewards,
-            next_observations=tuple(sensor[rows] for sensor in steps.observations),
+            next_observations=tuple(sensor.take(rows, 0) for sensor in steps.observations),
             next_forbidden=next_forbidden,
             terminated=ended & ~truncated,
             truncated=truncated,
@@ -218,18 +226,21 @@ class Tracker:
     ) -> None:
         state = self.slots
         for stored, sensor in zip(state.observations, steps.observations, strict=True):
-            stored[slots] = sensor[rows]
-        state.forbidden[slots] = steps.forbidden[rows]
-        state.continuous_actions[slots] = actions.continuous
-        state.discrete_actions[slots] = actions.discrete
+            stored[slots] = sensor if len(rows) == len(sensor) else sensor.take(rows, 0)
+        if actions.continuous.size:
+            state.continuous_actions[slots] = actions.continuous
+        if actions.discrete.size:
+            state.discrete_actions[slots] = actions.discrete
+            state.forbidden[slots] = steps.forbidden.take(rows, 0)
         if actions.log_probabilities is not None:
             state.log_probabilities[slots] = actions.log_probabilities
         self._has_groups = self._has_groups or bool(np.count_nonzero(steps.group_ids))
         if self._has_groups:
             state.groups[slots] = group_keys(steps.keys[rows], steps.group_ids[rows])
-        skipped = state.skipped_entries[slots] > 0
-        state.pending[slots] = ~skipped
-        state.skipped_entries[slots[skipped]] -= 1
+        state.pending[slots] = True
+        if np.count_nonzero(to_skip := state.skipped_entries[slots]):
+            state.pending[slots[to_skip > 0]] = False
+            state.skipped_entries[slots[to_skip > 0]] -= 1
 
     def _end_episodes(self, steps: Steps, rows: np.ndarray, slots: np.ndarray) -> list[Episode]:
         state = self.slots
@@ -375,7 +386,7 @@ def _runs_without_repeats(slots: np.ndarray) -> Iterator[np.ndarray]:
 
     There is a single part unless an agent decided and then sent more in the same message.
     """
-    rows = np.flatnonzero(slots != NO_SLOT)
+    rows = (slots != NO_SLOT).nonzero()[0]
     matched = slots[rows].tolist()
     start = 0
     if len(set(matched)) < len(matched):
