@@ -4,6 +4,7 @@ import contextlib
 import io
 import shutil
 import sys
+import tracemalloc
 import zlib
 from pathlib import Path
 
@@ -30,6 +31,7 @@ from unity_rl.pools.gym_spaces import ObservationReader
 from unity_rl.pools.unity import check_image_order
 from unity_rl.settings.algorithms import SACSettings
 from unity_rl.types import Sensor, Spec
+from unity_rl.unity import images
 from unity_rl.unity.codec import Codec, Envelope
 from unity_rl.unity.images import BadImageError, decode_pngs
 
@@ -191,6 +193,46 @@ def test_a_png_of_any_colour_type_decodes_as_pillow_does(mode):
     image.save(file, "PNG")
     expected = np.asarray(image.convert("RGB")).transpose(2, 0, 1)
     np.testing.assert_array_equal(decode_pngs(file.getvalue(), [], expected.shape), expected)
+
+
+def test_any_mapping_gives_the_rounded_mean_of_its_planes():
+    random = np.random.default_rng(0)
+    for _ in range(200):
+        planes = random.integers(256, size=(3 * random.integers(1, 4), 9, 11))
+        channels = random.integers(1, len(planes) + 1)
+        spare = random.integers(-1, channels, len(planes) - channels)
+        mapping = random.choice([np.sort, random.permutation])([*range(channels), *spare.tolist()])
+        data = b"".join(png(each.transpose(1, 2, 0)) for each in planes.reshape(-1, 3, 9, 11))
+        expected = [planes[mapping == each].mean(axis=0).round() for each in range(channels)]
+        image = decode_pngs(data, mapping.tolist(), (channels, 9, 11))
+        np.testing.assert_array_equal(image, np.uint8(expected), strict=True)
+
+
+def test_a_stacked_frame_is_decoded_once_and_its_size_is_still_checked(monkeypatch):
+    decoder, files = images._PngDecoder(), [png(np.full((6, 7, 3), value)) for value in range(5)]
+    decode, decoded_files = decoder._decode, []
+    decoder._decode = lambda file, *size: decoded_files.append(file) or decode(file, *size)
+    monkeypatch.setattr(images, "_PNG_DECODER", decoder)
+    for step in range(3):
+        stack = decode_pngs(b"".join(files[step : step + 3]), [], (9, 6, 7))
+        assert stack[::3, 0, 0].tolist() == [step, step + 1, step + 2]
+        stack[:] = 99
+    assert decoded_files == files
+    with pytest.raises(BadImageError, match="7 wide and 6 high"):
+        decode_pngs(files[0], [], (3, 7, 6))
+
+
+def test_remembered_images_take_little_memory():
+    random = np.random.default_rng(0)
+    decode_pngs(png(np.zeros((84, 84, 3))), [], (3, 84, 84))
+    tracemalloc.start()
+    try:
+        for _ in range(600):  # 25 MB, with their files
+            decode_pngs(png(random.integers(256, size=(84, 84, 3))), [], (3, 84, 84))
+        kept = tracemalloc.get_traced_memory()[0]
+    finally:
+        tracemalloc.stop()
+    assert kept < 10_000_000
 
 
 def test_a_damaged_png_leaves_no_trace_in_the_next():

@@ -224,21 +224,21 @@ def decode_entries(entries: Sequence[bytes], spec: Spec) -> Steps:
     agents = [AgentInfoProto.FromString(entry) for entry in entries]
     observations = tuple(np.empty((len(agents), *s.shape), s.dtype) for s in spec.sensors)
     forbidden = np.zeros((len(agents), sum(spec.discrete_branches)), bool)
+    checked_shapes = None
     for row, agent in enumerate(agents):
-        shapes = [list(observation.shape) for observation in agent.observations]
-        if list(map(sorted, shapes)) != [sorted(sensor.shape) for sensor in spec.sensors]:
-            sent = ", ".join(str(Sensor(o.name, tuple(o.shape))) for o in agent.observations)
+        sent = agent.observations[:]
+        shapes = [observation.shape[:] for observation in sent]
+        if shapes != checked_shapes:
+            _check_shapes(agent, spec)
+            checked_shapes = shapes
+        for values, observation, sensor in zip(observations, sent, spec.sensors, strict=True):
+            values[row] = _read_observation(observation, sensor)
+        mask = agent.action_mask[:]
+        if mask and len(mask) == forbidden.shape[1]:
+            forbidden[row] = mask
+        elif mask and spec.discrete_branches and not agent.done:
             raise MalformedEntryError(
-                f"agent {agent.id} sent {sent or 'no observations'}, but the behaviour has {spec}"
-            )
-        for index, observation in enumerate(agent.observations):
-            observations[index][row] = _read_observation(observation, spec.sensors[index])
-        if len(agent.action_mask) == forbidden.shape[1]:
-            forbidden[row] = agent.action_mask
-        elif agent.action_mask and spec.discrete_branches and not agent.done:
-            raise MalformedEntryError(
-                f"agent {agent.id} sent a mask of {len(agent.action_mask)} actions, "
-                f"but the behaviour has {spec}"
+                f"agent {agent.id} sent a mask of {len(mask)} actions, but the behaviour has {spec}"
             )
     return Steps(
         keys=np.array([agent.id for agent in agents], np.int64),
@@ -250,6 +250,16 @@ def decode_entries(entries: Sequence[bytes], spec: Spec) -> Steps:
         group_ids=np.array([agent.group_id for agent in agents], np.int32),
         group_rewards=np.array([agent.group_reward for agent in agents], np.float32),
     )
+
+
+def _check_shapes(agent: Any, spec: Spec) -> None:
+    """An image's axes may come in either order."""
+    shapes = [sorted(observation.shape) for observation in agent.observations]
+    if shapes != [sorted(sensor.shape) for sensor in spec.sensors]:
+        sent = ", ".join(str(Sensor(o.name, tuple(o.shape))) for o in agent.observations)
+        raise MalformedEntryError(
+            f"agent {agent.id} sent {sent or 'no observations'}, but the behaviour has {spec}"
+        )
 
 
 def _role(observation: Any) -> str:
@@ -316,10 +326,11 @@ class EntryGatherer:
         count = len(entries)
         cursors = _Cursors(entries, self._padding)
         rewards = cursors.read_floats(_REWARD)
-        ended, truncated = np.zeros((2, count), bool)
         if cursors.any_at(_DONE, _MAX_STEP):
             ended = cursors.read_flags(_DONE)
             truncated = ended & cursors.read_flags(_MAX_STEP)
+        else:
+            ended, truncated = np.zeros(count, bool), np.zeros(count, bool)
         ids = cursors.read_integers(_ID)
         forbidden = self._read_masks(cursors, count)
 
@@ -353,6 +364,8 @@ class EntryGatherer:
         forbidden = np.zeros((count, self._mask_size), bool)
         if self._mask_size:
             present = cursors.at(_MASK)
+            if not np.count_nonzero(present):
+                return forbidden
             header_size = len(self._mask_header)
             fields = cursors.read_bytes(header_size + self._mask_size, present)
             headers, values = fields[:, :header_size], fields[:, header_size:]
@@ -395,9 +408,15 @@ class _Cursors:
 
     def read_floats(self, tag: int) -> np.ndarray:
         present = self.at(tag)
-        values = np.where(present, self._at_every_offset("<f4")[self._positions + 1], np.float32(0))
+        count = np.count_nonzero(present)
+        if not count:
+            return np.zeros(len(present), np.float32)
+        values = self._at_every_offset("<f4", 1)[self._positions]
+        if count == len(present):
+            self._positions += 5
+            return values
         self._positions += 5 * present
-        return values
+        return np.where(present, values, np.float32(0))
 
     def read_flags(self, tag: int) -> np.ndarray:
         present = self._at_every_offset("<u2")[self._positions] == (tag | 1 << 8)
@@ -424,8 +443,8 @@ class _Cursors:
         self._positions[rows] += size
         return values
 
-    def _at_every_offset(self, dtype: str) -> np.ndarray:
-        return np.ndarray((len(self._data) - 4,), dtype, self._data, 0, (1,))
+    def _at_every_offset(self, dtype: str, skipped: int = 0) -> np.ndarray:
+        return np.ndarray((len(self._data) - 4,), dtype, self._data, skipped, (1,))
 
 
 class ActionEncoder:

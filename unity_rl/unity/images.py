@@ -1,8 +1,12 @@
 """Cameras and grids, from the forms that Unity sends them in to [channels, height, width]."""
 
+import functools
 import io
+import itertools
 import re
+import struct
 import threading
+from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -13,8 +17,11 @@ from unity_rl.types import Sensor
 
 CHANNELS_FIRST, _CHANNELS_LAST = [1, 2, 2], [2, 2, 1]  # dimension properties
 _PNG_SIGNATURE_BYTES = 8
+_CHUNK_HEADER = struct.Struct(">I4s")  # length and type
 _CHUNK_FRAME_BYTES = 12  # length, type and checksum
 _MOST_PIXEL_VALUES = 2**26
+_REMEMBERED_BYTES = 8 * 1024**2
+_BYTES_PER_RECORD = 300  # that Python needs to remember one image, whatever its size
 
 
 class BadImageError(Exception):
@@ -22,12 +29,37 @@ class BadImageError(Exception):
 
 
 class _PngDecoder(threading.local):
-    """FFmpeg's, one for each thread. On small images Pillow takes about four times as long."""
+    """FFmpeg's, one for each thread. On small images Pillow takes about four times as long.
 
-    codec: Any = None
+    It remembers the latest files, since a stacked camera sends each frame several times, and many
+    layers of a grid sensor are empty.
+    """
 
-    def pixels(self, file: bytes, height: int, width: int) -> np.ndarray:
-        """[height, width, 3]"""
+    def __init__(self) -> None:
+        self.codec: Any = None
+        self._latest: OrderedDict[bytes, np.ndarray] = OrderedDict()
+        self._latest_bytes = 0
+
+    def planes(self, file: bytes, height: int, width: int) -> np.ndarray:
+        """[3, height, width], which must not be changed."""
+        planes = self._latest.get(file)
+        if planes is None:
+            planes = self._decode(file, height, width)
+            self._remember(file, planes)
+        else:
+            self._latest.move_to_end(file)
+            _check_size(planes.shape[1:], height, width)
+        return planes
+
+    def _remember(self, file: bytes, planes: np.ndarray) -> None:
+        planes.flags.writeable = False
+        self._latest[file] = planes
+        self._latest_bytes += len(file) + planes.nbytes + _BYTES_PER_RECORD
+        while self._latest_bytes > _REMEMBERED_BYTES:
+            file, planes = self._latest.popitem(last=False)
+            self._latest_bytes -= len(file) + planes.nbytes + _BYTES_PER_RECORD
+
+    def _decode(self, file: bytes, height: int, width: int) -> np.ndarray:
         import av  # which a scene without images need not wait for
 
         if self.codec is None:
@@ -43,9 +75,17 @@ class _PngDecoder(threading.local):
             (frame,) = self.codec.decode(packet)
         except (av.FFmpegError, ValueError) as error:
             raise BadImageError("its data is not a readable PNG") from error
-        if (frame.height, frame.width) != (height, width):
-            raise BadImageError(f"its PNG is {frame.width} wide and {frame.height} high")
-        return frame.to_ndarray(format="rgb24")
+        _check_size((frame.height, frame.width), height, width)
+        if frame.format.name != "rgb24":
+            frame = frame.reformat(format="rgb24")
+        pixels = frame.planes[0]  # on a small image, to_ndarray would take as long as the decoding
+        strides = 1, pixels.line_size, 3
+        return np.ndarray((3, height, width), np.uint8, pixels, 0, strides).copy()
+
+
+def _check_size(found: tuple[int, ...], height: int, width: int) -> None:
+    if found != (height, width):
+        raise BadImageError(f"its PNG is {found[1]} wide and {found[0]} high")
 
 
 _PNG_DECODER = _PngDecoder()
@@ -96,24 +136,40 @@ def arrange_floats(values: np.ndarray, shape: Sequence[int], order: str) -> np.n
 
 
 def decode_pngs(data: bytes, mapping: Sequence[int], shape: Sequence[int]) -> np.ndarray:
-    """Joined RGB PNG files as bytes in [channels, height, width]."""
+    """Joined RGB PNG files as bytes in [channels, height, width]. The result may be read-only."""
     channels, height, width = shape
-    if not mapping:
-        mapping = [0, 0, 0] if channels == 1 else range(channels)
-    planes: list[np.ndarray] = []
-    for file in _split_pngs(data):
-        planes.extend(_PNG_DECODER.pixels(file, height, width).transpose(2, 0, 1))
-        if len(planes) >= len(mapping):
-            break
+    needed = len(mapping) or (3 if channels == 1 else channels)
+    files = itertools.islice(_split_pngs(data), (needed + 2) // 3)
+    decoded = [_PNG_DECODER.planes(file, height, width) for file in files]
+    sources = _sources(tuple(mapping), channels, 3 * len(decoded))
+    planes = decoded[0] if len(decoded) == 1 else np.concatenate(decoded)
+    if sources is None:
+        return planes[:channels]
+    image = np.empty(shape, np.uint8)
+    for channel, places in enumerate(sources):
+        image[channel] = _mean([planes[place] for place in places])
+    return image
 
-    sources: list[list[np.ndarray]] = [[] for _ in range(channels)]
-    for plane, target in zip(planes, mapping, strict=False):
+
+@functools.lru_cache(maxsize=64)
+def _sources(mapping: tuple[int, ...], channels: int, planes: int) -> list[list[int]] | None:
+    """The decoded planes that each channel is the mean of, or None if it is simply its own."""
+    targets = (mapping or ((0, 0, 0) if channels == 1 else range(channels)))[:planes]
+    sources: list[list[int]] = [[] for _ in range(channels)]
+    for place, target in enumerate(targets):
         if 0 <= target < channels:
-            sources[target].append(plane)
+            sources[target].append(place)
     if not all(sources):
-        raise BadImageError(f"its {len(planes)} PNG channels do not fill its {channels}")
-    means = [each[0] if len(each) == 1 else np.mean(each, axis=0).round() for each in sources]
-    return np.array(means, np.uint8)
+        raise BadImageError(f"its {planes} PNG channels do not fill its {channels}")
+    return None if sources == [[channel] for channel in range(channels)] else sources
+
+
+def _mean(planes: list[np.ndarray]) -> np.ndarray:
+    if len(planes) == 1:
+        return planes[0]
+    if len(planes) == 3:  # a grey camera. Adding 1 rounds a third to the nearest number.
+        return (planes[0].astype(np.uint16) + planes[1] + planes[2] + 1) // 3
+    return np.mean(planes, axis=0).round()
 
 
 def decode_picture(file: bytes, shape: Sequence[int]) -> np.ndarray:
@@ -132,9 +188,9 @@ def decode_picture(file: bytes, shape: Sequence[int]) -> np.ndarray:
 def _split_pngs(data: bytes) -> Iterator[bytes]:
     """Walks the chunks, since pixel data can happen to hold the bytes of a marker."""
     start, position = 0, _PNG_SIGNATURE_BYTES
-    while position < len(data):
-        kind = data[position + 4 : position + 8]
-        position += int.from_bytes(data[position : position + 4]) + _CHUNK_FRAME_BYTES
+    while position + _CHUNK_HEADER.size <= len(data):
+        length, kind = _CHUNK_HEADER.unpack_from(data, position)
+        position += length + _CHUNK_FRAME_BYTES
         if kind == b"IEND":
             yield data[start:position]
             start, position = position, position + _PNG_SIGNATURE_BYTES
