@@ -16,6 +16,7 @@ PATH = Path(__file__).with_name("reference.md")
 _BOUNDS = {
     "gt": "above {}",
     "ge": "at least {}",
+    "lt": "below {}",
     "le": "at most {}",
     "multiple_of": "a multiple of {}",
 }
@@ -91,9 +92,17 @@ def sections() -> dict[str, list[str]]:
             + ".",
             table(a.CustomSettings, a.LearningSettings),
         ],
+        "Auto": [
+            "With `name: auto`, [the algorithm is chosen](auto.md) for each behaviour. Any key of "
+            "[all algorithms](#all-algorithms) that you change holds for what is chosen, and so "
+            "do these.",
+            table(a.AutoSettings, a.BuiltInSettings),
+            "These go under a behaviour's name in `auto_choices`.",
+            table(r.AutoChoice),
+        ],
         "Off-policy algorithms": [
-            "SAC, DDPG, TD3, CACLA and DQN keep past steps in a store called *replay*, and learn "
-            "from each many times. They have these under `algorithm`.",
+            "SAC, SoftQ, DDPG, TD3, CACLA and DQN keep past steps in a store called *replay*, and "
+            "learn from each many times. They have these under `algorithm`.",
             table(a.OffPolicySettings, a.BuiltInSettings, inline=("prioritized_replay",)),
         ],
         "Warm-up": [
@@ -102,6 +111,7 @@ def sections() -> dict[str, list[str]]:
             table(a.WarmupSettings),
         ],
         "SAC": algorithm("sac", a.OffPolicySettings),
+        "SoftQ": algorithm("softq", a.OffPolicySettings),
         "DDPG and TD3": [
             *algorithm("ddpg", a.OffPolicySettings, "noise"),
             f"TD3 has the same keys. {other_defaults(a.TD3Settings, a.DDPGSettings)}",
@@ -118,8 +128,9 @@ def sections() -> dict[str, list[str]]:
             "its attention, and the rest after it."
         ],
         "Memory": [
-            "These go under `algorithm.memory`, for PPO, POCA and SAC. They give the policy an "
-            "LSTM, a layer that remembers what the agent saw earlier. See [memory](memory.md).",
+            "These go under `algorithm.memory`, for PPO, POCA, SAC and SoftQ. They give the "
+            "policy an LSTM, a layer that remembers what the agent saw earlier. See "
+            "[memory](memory.md).",
             table(a.MemorySettings),
         ],
         "Recordings": [

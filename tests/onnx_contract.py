@@ -11,7 +11,7 @@ OPERATORS = {
     *("Identity", "LeakyRelu", "Less", "Log", "LSTM", "MatMul", "Mul", "Multinomial", "Pow"),
     *("RandomNormalLike", "ReduceMean", "ReduceSum", "Reshape", "Sigmoid", "Slice", "Softmax"),
     *("Sqrt", "Squeeze", "Sub", "Transpose", "Relu", "Tanh", "MaxPool", "Max", "Min"),
-    "ReduceMax",
+    *("ReduceMax", "InstanceNormalization"),
 }
 EARLY_OPERATORS = OPERATORS - {"ArgMax"}  # for the Barracuda of packages before 1.7
 

@@ -26,6 +26,7 @@ QUICK = {
     "rollout_size": 64,
     "tau": 0.2,
     "gamma": 0.8,
+    "gamma_warmup_steps": 0,
     "n_step": 1,
     "temperature": 1e-6,  # leaves the soft value equal to the plain one
     "learn_temperature": False,
@@ -67,7 +68,7 @@ def train_on_probe(name, rule, starts=(0,), rounds=400, seed=0, probe=None, kind
     """``name`` is an algorithm's, with ``-discrete`` added for a choice of three actions."""
     torch.manual_seed(seed)
     name, _, discrete = name.partition("-")
-    options = {"action_space": spaces.Discrete(3)} if discrete or name == "dqn" else {}
+    options = {"action_space": spaces.Discrete(3)} if discrete or name in ("dqn", "softq") else {}
     pool = GymPool("Probe", lambda: kind(rule, starts, **options | (probe or {})), 4, seed)
     if name == "ppo":  # its standardised advantages keep it moving, even at the optimum
         settings = {"learning_rate_schedule": "linear", "max_steps": 4 * rounds} | settings
@@ -97,6 +98,8 @@ def value(algorithm, state):
     features = algorithm.policy.encoder(observations)
     actions = best_actions(algorithm, state)
     name = algorithm.settings.name
+    if name == "softq":  # which is that of its own draws
+        return algorithm.estimate_values([np.float32([[state]])], np.zeros((1, 3), bool)).item()
     if name == "ppo":
         estimates = algorithm.state_values(observations, None)
     elif name == "cacla":

@@ -33,7 +33,7 @@ COURIERS = "unity_rl.envs.couriers:Couriers-v0"
 SCHEDULES = {"clip_schedule": "linear", "entropy_schedule": "linear", "critic_epochs": 2}
 CASES = [
     *((name, "Pendulum-v1", {}) for name in ("sac", "ppo", "ddpg", "td3", "cacla")),
-    *((name, COURIERS, {}) for name in ("sac", "ppo", "dqn")),
+    *((name, COURIERS, {}) for name in ("sac", "ppo", "dqn", "softq")),
     ("sac", "Pendulum-v1", {"value_network": True, "activation": "relu", "loss": "huber"}),
     ("ddpg", "Pendulum-v1", {"critic_weight_decay": 0.1, "max_gradient_norm": 0.1}),
     ("td3", "Pendulum-v1", {"prioritized_replay": {"enabled": True}, "target_update_interval": 3}),
@@ -52,6 +52,7 @@ PARTS = [
     ("ppo", "Pendulum-v1", {"curiosity": {}, "rnd": {}, "shared_body": True} | MEMORY),
     ("ppo", "CartPole-v1", SIGNALS | {"cloning": RECORDING}),
     ("sac", "CartPole-v1", MEMORY | {"cloning": RECORDING, "gail": RECORDING | {"use_vail": True}}),
+    ("softq", "CartPole-v1", SIGNALS | MEMORY),
     ("dqn", "CartPole-v1", SIGNALS | {"n_step": 3, "replay_recording": RECORDING}),
 ]
 
@@ -67,6 +68,7 @@ EVERY_SCHEDULE = [
     ("ddpg", "Pendulum-v1", OFF_POLICY),
     ("cacla", "Pendulum-v1", OFF_POLICY),
     ("dqn", "CartPole-v1", OFF_POLICY | {"exploration": {"kind": "softmax", "steps": 200}}),
+    ("softq", "CartPole-v1", OFF_POLICY | {"gamma_warmup_steps": 500, "epsilon_steps": 200}),
     ("ppo", "CartPole-v1", ON_POLICY | IMITATION),
     ("poca", "Pendulum-v1", ON_POLICY | {"attention_size": 8}),
 ]

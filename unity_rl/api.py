@@ -17,6 +17,7 @@ from unity_rl.pools.opening import player_program
 from unity_rl.runner.context import RunOptions, load_demonstrations
 from unity_rl.settings.algorithms import CustomSettings
 from unity_rl.settings.loading import (
+    PRESET,
     Config,
     dotted,
     load_settings,
@@ -57,6 +58,7 @@ logger = logging.getLogger(__name__)
 def train(
     config: Config,
     *,
+    preset: str | None = None,
     env: PathLike | None = None,
     env_args: Sequence[str] | None = None,
     num_envs: int | None = None,
@@ -80,9 +82,9 @@ def train(
     """Train, and return the run's summary; its ``run`` is the run's folder.
 
     ``config`` is a preset's name, a YAML file or a mapping, in our format or in that of
-    mlagents-learn. ``overrides`` changes any setting by its dotted key, as ``--set`` does. The
-    named arguments beat both. Ctrl+C saves and returns with the status ``stopped``, and ``resume``
-    carries on from there.
+    mlagents-learn. ``preset`` replaces its learning settings. ``overrides`` changes any setting by
+    its dotted key, as ``--set`` does. The named arguments beat both. Ctrl+C saves and returns with
+    the status ``stopped``, and ``resume`` carries on from there.
     """
     from unity_rl.runner.launch import run_training
 
@@ -91,6 +93,7 @@ def train(
     if lesson is not None and (not isinstance(lesson, int) or lesson < 0):
         raise InputError(f"--lesson is {lesson!r}, but must be a lesson's number, counted from 0.")
     named = _given(
+        preset=preset,
         env=env,
         env_args=env_args,
         num_envs=num_envs,
@@ -266,6 +269,7 @@ def plot(
 def check(
     config: Config,
     *,
+    preset: str | None = None,
     curriculum: PathLike | None = None,
     sampler: PathLike | None = None,
     overrides: Mapping[str, Any] | None = None,
@@ -277,14 +281,14 @@ def check(
     """
     given = read_config(config)
     warn_of_edited_description(given)
-    changes = {**(overrides or {}), **parameter_files(curriculum, sampler)}
+    changes = {**(overrides or {}), **_given(preset=preset), **parameter_files(curriculum, sampler)}
     settings = load_settings(given, changes)
     for name, is_on in (given.switches or Switches())._asdict().items():
         if is_on:
             logger.info("The file also asks for --%s.", name)
     with worded_by(wording_of_run(settings, record_of(given, changes), given, changes)):
         _check_inputs(settings)
-    is_theirs = given.mlagents_file and not translated
+    is_theirs = given.mlagents_file and not (translated or PRESET in changes)
     return as_mlagents_file(settings) if is_theirs else settings.to_dict()
 
 

@@ -841,3 +841,97 @@ td3:
       steps: int
     transitions: int
     updates: int
+softq:
+  state:
+    transitions: int
+    episodes: int
+    updates: int
+    policy:
+      temperature: scalar
+      encoder.normalizer.mean: '0'
+      encoder.normalizer.scale: '0'
+      encoder.normalizer.clip: scalar
+      encoder.normalizer._extra_state:
+        range: {batches: int, lows: '0x0', highs: '0x0', huge_batches: '0'}
+        moments: 3x0
+        first_batches: []
+      encoder.image_encoders.0.background.image: 3x4x4
+      encoder.image_encoders.0.background.counts: 3x4x4
+      encoder.image_encoders.0.background.is_used: scalar
+      encoder.image_encoders.0.patches.weight: 16x3x1x1
+      encoder.image_encoders.0.patches.bias: '16'
+      encoder.image_encoders.0.mixing.weight: 16x16x3x3
+      encoder.image_encoders.0.mixing.bias: '16'
+      encoder.image_encoders.0.map_layers.2.weight: 64x256
+      encoder.image_encoders.0.map_layers.2.bias: '64'
+      memory.embedding.weight: 3x96
+      memory.embedding.bias: '3'
+      memory.from_input.weight: 12x3
+      memory.from_input.bias: '12'
+      memory.from_output.weight: 12x3
+      actor.layers.0.weight: 5x99
+      actor.layers.0.bias: '5'
+      actor.head.weight: 3x5
+      actor.head.bias: '3'
+    target:
+      network:
+        temperature: scalar
+        encoder.normalizer.mean: '0'
+        encoder.normalizer.scale: '0'
+        encoder.normalizer.clip: scalar
+        encoder.normalizer._extra_state:
+          range: {batches: int, lows: '0x0', highs: '0x0', huge_batches: '0'}
+          moments: 3x0
+          first_batches: []
+        encoder.image_encoders.0.background.image: 3x4x4
+        encoder.image_encoders.0.background.counts: 3x4x4
+        encoder.image_encoders.0.background.is_used: scalar
+        encoder.image_encoders.0.patches.weight: 16x3x1x1
+        encoder.image_encoders.0.patches.bias: '16'
+        encoder.image_encoders.0.mixing.weight: 16x16x3x3
+        encoder.image_encoders.0.mixing.bias: '16'
+        encoder.image_encoders.0.map_layers.2.weight: 64x256
+        encoder.image_encoders.0.map_layers.2.bias: '64'
+        memory.embedding.weight: 3x96
+        memory.embedding.bias: '3'
+        memory.from_input.weight: 12x3
+        memory.from_input.bias: '12'
+        memory.from_output.weight: 12x3
+        actor.layers.0.weight: 5x99
+        actor.layers.0.bias: '5'
+        actor.head.weight: 3x5
+        actor.head.bias: '3'
+      steps: int
+    reward_scaler:
+      count: int
+      sum_of_squares: float
+      range: {batches: int, lows: '0x1', highs: '0x1', huge_batches: '1'}
+      goal: [float, int]
+      enabled: bool
+      factor: float
+      clip: NoneType
+    reward_history:
+      periods: []
+      period: {exchanges: int, steps: int, endings: int, agents: int, rewards: int, logs: float, squares: float}
+    optimizer:
+      means: [16x3x1x1, '16', 16x16x3x3, '16', 64x256, '64', 3x96, '3', 12x3, '12', 12x3, 5x99, '5', 3x5,
+        '3']
+      squares: [16x3x1x1, '16', 16x16x3x3, '16', 64x256, '64', 3x96, '3', 12x3, '12', 12x3, 5x99, '5',
+        3x5, '3']
+      steps: [scalar, scalar, scalar, scalar, scalar, scalar, scalar, scalar, scalar, scalar, scalar,
+        scalar, scalar, scalar, scalar]
+    schedule: {transitions: int, owed: float}
+  random: [noise, replay, torch, warmup]
+  order in optimizers:
+    optimizer: [policy/encoder.image_encoders.0.patches.weight, policy/encoder.image_encoders.0.patches.bias,
+      policy/encoder.image_encoders.0.mixing.weight, policy/encoder.image_encoders.0.mixing.bias, policy/encoder.image_encoders.0.map_layers.2.weight,
+      policy/encoder.image_encoders.0.map_layers.2.bias, policy/memory.embedding.weight, policy/memory.embedding.bias,
+      policy/memory.from_input.weight, policy/memory.from_input.bias, policy/memory.from_output.weight,
+      policy/actor.layers.0.weight, policy/actor.layers.0.bias, policy/actor.head.weight, policy/actor.head.bias]
+  places in snapshots: {temperature: 19725, encoder.normalizer.clip: 19726, encoder.image_encoders.0.background.image: 19759,
+    encoder.image_encoders.0.background.counts: 0, encoder.image_encoders.0.background.is_used: 19807,
+    encoder.image_encoders.0.patches.weight: 0, encoder.image_encoders.0.patches.bias: 48, encoder.image_encoders.0.mixing.weight: 64,
+    encoder.image_encoders.0.mixing.bias: 2368, encoder.image_encoders.0.map_layers.2.weight: 2384, encoder.image_encoders.0.map_layers.2.bias: 18768,
+    memory.embedding.weight: 18832, memory.embedding.bias: 19120, memory.from_input.weight: 19123, memory.from_input.bias: 19159,
+    memory.from_output.weight: 19171, actor.layers.0.weight: 19207, actor.layers.0.bias: 19702, actor.head.weight: 19707,
+    actor.head.bias: 19722}

@@ -12,7 +12,7 @@ from unity_rl.storage.checkpoints import Checkpoint, load_checkpoint, serialize
 from unity_rl.tape import map_tensors, tensors_in
 
 CONTINUOUS = ["sac", "ppo", "ddpg", "td3", "cacla"]
-DISCRETE = ["sac-discrete", "ppo-discrete", "dqn"]
+DISCRETE = ["sac-discrete", "ppo-discrete", "dqn", "softq"]
 VARIANTS = [
     ("sac", {"value_network": True}),
     (

@@ -41,6 +41,7 @@ CASES = {
     "td3": ("td3", Spec((COUNT,), 2), {}),
     "cacla": ("cacla", Spec((CAMERA,), 2), DENSE),
     "dqn": ("dqn", Spec((CAMERA,), 0, (3,)), DENSE),
+    "softq": ("softq", Spec((CAMERA,), 0, (3,)), MEMORY | {"visual_encoder": "keypoints_and_map"}),
 }
 
 

@@ -221,6 +221,8 @@ def test_a_layer_of_another_width_starts_afresh():
         ("ppo", "td3", {}),
         ("ppo", "dqn", {"layer_norm": False}),
         ("dqn", "ppo", {"actor_layer_norm": True}),
+        ("dqn", "softq", {"activation": "silu"}),
+        ("softq", "dqn", {"activation": "relu"}),
     ],
 )
 def test_another_algorithm_acts_alike(source, name, settings):
@@ -235,6 +237,28 @@ def test_another_algorithm_acts_alike(source, name, settings):
     assert (before.discrete == after.discrete).all()
     actions = before.continuous.clip(-1, 1), after.continuous.clip(-1, 1)
     np.testing.assert_allclose(*actions, atol=0.14)
+
+
+@pytest.mark.parametrize(
+    ("source", "name", "settings"),
+    [
+        ("softq", "ppo", {"actor_layer_norm": True, "activation": "relu"}),
+        ("ppo", "softq", {"layer_norm": False, "activation": "silu"}),
+        ("softq", "softq", {}),
+    ],
+)
+def test_softq_and_other_policies_draw_alike(source, name, settings):
+    def logs(algorithm):
+        policy = algorithm.policy
+        scores = policy(policy.encoder(list(map(torch.from_numpy, observe(spec))))).scores
+        return policy.branches.log_probabilities(scores / policy.temperature, scores.isnan())
+
+    spec = Spec((Sensor("A", (3,)),), 0, (3, 2))
+    old = trained(source, spec)
+    old.policy.temperature.fill_(0.3 if source == "softq" else 1)
+    new, _ = moved(old, name, spec, **settings)
+    torch.testing.assert_close(logs(new), logs(old), atol=1e-4, rtol=0)
+    assert name == "softq" or new.policy.temperature == 1
 
 
 def named(*sensors):

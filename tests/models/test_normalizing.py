@@ -262,7 +262,7 @@ def test_a_huge_reward_reaches_a_target_only_if_it_recurs(every, status, scene, 
 
 @pytest.mark.parametrize("name", sorted(ALGORITHMS.keys() - {"poca"}))
 def test_a_critic_follows_a_changed_reward_scale(name):
-    spec = vector_spec(1, 0, (2,)) if name == "dqn" else vector_spec()
+    spec = vector_spec(1, 0, (2,)) if name in ("dqn", "softq") else vector_spec()
     source = make_algorithm(name, spec, reward_scale=2, temperature=1e-9) if name == "sac" else None
     source = source or make_algorithm(name, spec, reward_scale=2)
     source.reward_scaler.update(np.float32([1]))

@@ -32,7 +32,7 @@ ACTIONS = {"continuous": (3, ()), "discrete": (0, (4, 2, 3)), "hybrid": (2, (3, 
 PAIRS = [
     *((name, kind) for name in ("sac", "ppo") for kind in ACTIONS),
     *((name, "continuous") for name in ("ddpg", "td3", "cacla")),
-    ("dqn", "discrete"),
+    *((name, "discrete") for name in ("dqn", "softq")),
 ]
 NETWORKS = [
     (VECTORS, {}),
@@ -40,6 +40,8 @@ NETWORKS = [
     ((CAMERA,), {"visual_encoder": "nature", "activation": "relu"}),
     ((GRID, VECTORS[0], CAMERA), {"activation": "tanh"}),
     *(((CAMERA,), {"visual_encoder": kind}) for kind in ("resnet", "match3", "fully_connected")),
+    ((CAMERA,), {"visual_encoder": "keypoints"}),
+    ((GRID, VECTORS[0], CAMERA), {"visual_encoder": "keypoints_and_map"}),
 ]
 
 
@@ -173,7 +175,7 @@ def test_the_sampled_outputs_follow_the_policys_distribution(name, kind):
     seen = (observations(spec, 1, random)[0].repeat(20_000, axis=0),)
     forbidden = np.tile(np.arange(sum(spec.discrete_branches)) == 1, (20_000, 1))
     values = run_model(open_session(build_model(policy, spec)), unity_feed(spec, seen, forbidden))
-    actions = policy.act(seen, forbidden, explore=name in ("sac", "ppo"))
+    actions = policy.act(seen, forbidden, explore=name in ("sac", "ppo", "softq"))
     drawn = {
         "continuous_actions": actions.continuous.clip(-1, 1),
         "discrete_actions": actions.discrete,

@@ -50,7 +50,7 @@ def test_general_presets_learn_an_unseen_build(name, build):
     ("name", "options", "able"),
     [
         ("dqn", "", "sac, ppo, poca, ddpg, td3, cacla"),
-        ("td3", "--actions 0 --branches 2", "sac, ppo, poca, dqn"),
+        ("td3", "--actions 0 --branches 2", "sac, softq, ppo, poca, dqn"),
         ("cacla", "--branches 2", "sac, ppo, poca"),
     ],
 )

@@ -70,7 +70,7 @@ def test_every_choice_takes_any_letter_case(name):
     defaults = unity_rl.check(name)
     words = {key: each for key, each in dotted(defaults.items()).items() if isinstance(each, str)}
     del words["results_dir"]
-    assert len(words) > 8
+    assert len(words) >= 8
     upper = {key: word.upper() for key, word in words.items()}
     assert unity_rl.check(name.upper(), overrides=upper) == defaults
 
@@ -135,7 +135,7 @@ def test_any_misspelt_key_names_the_right_one():
         ("algorithm: {gamma: 1.5}", "less than or equal to 1"),
         ("algorithm: {hidden_sizes: 64}", r"a list, written as \[a, b\]"),
         ("algorithm: {name: ppx}", "'ppx'. Did you mean 'ppo'"),
-        ("algorithm: {name: ppo, tau: 1}", "not a setting of ppo, only of sac, ddpg"),
+        ("algorithm: {name: ppo, tau: 1}", "not a setting of ppo, only of sac, softq, ddpg"),
         ("per_behavior:\n  A:\n    max_step: 1", "line 3.*mean 'per_behavior.A.max_steps'"),
         ("per_behavior: {A: {algorithm: {gama: 1}}}", "mean 'per_behavior.A.algorithm.gamma'"),
         ("per_behavior: {'A?team=0': {}}", "without its"),

@@ -42,7 +42,7 @@ from unity_rl.storage.saving import ReplayFiles
 
 VARIANTS = [
     *((name, "Pendulum-v1", {}) for name in ("sac", "ppo", "ddpg", "td3", "cacla")),
-    *((name, "CartPole-v1", {}) for name in ("sac", "ppo", "dqn")),
+    *((name, "CartPole-v1", {}) for name in ("sac", "ppo", "dqn", "softq")),
     ("sac", "Pendulum-v1", {"algorithm.value_network": True, "algorithm.optimizer": "radam"}),
     ("dqn", "CartPole-v1", {"algorithm.prioritized_replay.enabled": True}),
 ]

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from unity_rl.algorithms.base import Algorithm
-from unity_rl.algorithms.dqn import DQN
 from unity_rl.algorithms.sac import SAC
+from unity_rl.algorithms.softq import SoftQ
 
 _EASING = 4  # times as long as the warm-up
 _FIRST_SHARE = 0.003
@@ -18,16 +18,16 @@ class CriticWarmup:
 
     A critic that has seen only one policy's actions is wrong about others. An actor that climbs its
     values is therefore eased in: it keeps a share of each update, which rises geometrically to 1.
-    DQN's policy is its critic, so what that learns is kept aside, and plays once warm-up is over.
+    Where the policy is the critic, what it learns is kept aside, and plays once warm-up is over.
     """
 
     def __init__(self, algorithm: Algorithm) -> None:
         self._algorithm = algorithm
         self._steps = getattr(algorithm.settings, "critic_warmup_steps", 0)
-        self._is_eased = not (algorithm.on_policy or isinstance(algorithm, DQN))
+        self._is_eased = not (algorithm.on_policy or algorithm.settings.policy_is_critic)
         self._end = self._steps * (1 + _EASING * self._is_eased)
         self.is_due = algorithm.transitions < self._end
-        self._parameters = list(algorithm.policy.parameters()) if self.is_due else []
+        self._parameters: list[Tensor] = list(algorithm.policy.parameters()) if self.is_due else []
         # SAC's temperatures wait too, or they would chase an entropy that cannot move. That of
         # discrete actions may fall: the new critic rates the choices of a policy that seldom fails
         # almost alike, and beside so small a lead, the starting temperature randomises its play.
@@ -36,8 +36,10 @@ class CriticWarmup:
             temperatures = dict(algorithm.log_temperatures.items())
             self._falling = temperatures.pop("Discrete", None)
             self._parameters += temperatures.values()
+        if self.is_due and isinstance(algorithm, SoftQ):
+            self._parameters.append(algorithm.policy.temperature)
         self._playing = self._copies()
-        self._learning = self._copies() if isinstance(algorithm, DQN) else None
+        self._learning = self._copies() if algorithm.settings.policy_is_critic else None
 
     def update(self) -> None:
         algorithm, updates = self._algorithm, self._algorithm.updates

@@ -16,8 +16,7 @@ from unity_rl.algorithms.base import Context
 from unity_rl.algorithms.off_policy import OffPolicyAlgorithm
 from unity_rl.buffers.replay import ReplayBatch
 from unity_rl.errors import InputError
-from unity_rl.models.critics import SignalHeads
-from unity_rl.models.layers import MLP
+from unity_rl.models.critics import SignalHeads, action_values
 from unity_rl.models.optimizers import Target, minimize, regression_loss
 from unity_rl.models.policy import Policy
 from unity_rl.rollout.collector import Controller
@@ -87,7 +86,7 @@ class DQN(OffPolicyAlgorithm):
     def learn(self, batch: ReplayBatch) -> tuple[dict[str, Tensor], Tensor]:
         """One gradient step. Returns metrics and TD errors."""
         features = self.policy.encoder(batch.observations)
-        _, values = _action_values(features, self.policy.actor, self.signal_heads)
+        _, values = action_values(features, self.policy.actor, self.signal_heads)
         estimates = self.policy.branches.pick(values, batch.discrete_actions)
         errors = (estimates - self.targets(batch)).mT  # [streams, heads, batch]
         if self.settings.frozen_heads:
@@ -102,7 +101,7 @@ class DQN(OffPolicyAlgorithm):
         sum of Q̄, or of Q if Double."""
         policy, features = self.policy, self.target_encoder.network(batch.next_observations)
         heads = self.target_heads.network, self.target_signal_heads.network
-        choosing, values = _action_values(features, *heads)
+        choosing, values = action_values(features, *heads)
         if self.settings.double:
             choosing = policy.actor(policy.encoder(batch.next_observations))
         best = policy.branches.best(choosing, batch.next_forbidden)
@@ -110,7 +109,7 @@ class DQN(OffPolicyAlgorithm):
 
     def state_values(self, observations: list[Tensor], forbidden: Tensor) -> Tensor:
         features, branches = self.policy.encoder(observations), self.policy.branches
-        sums, values = _action_values(features, self.policy.actor, self.signal_heads)
+        sums, values = action_values(features, self.policy.actor, self.signal_heads)
         return branches.pick(values[0], branches.best(sums, forbidden)).mean(dim=1)
 
     def value_layers(self) -> list[nn.Module]:
@@ -133,10 +132,3 @@ class DQN(OffPolicyAlgorithm):
 
     def metrics(self) -> dict[str, float]:
         return super().metrics() | {"Policy/Exploration": self.exploration_level}
-
-
-def _action_values(features: Tensor, actor: MLP, heads: SignalHeads) -> tuple[Tensor, Tensor]:
-    """Their sums [batch, actions], and their parts [streams, batch, actions]."""
-    hidden = actor.hidden(features)
-    sums, signals = actor.head(hidden), [head(hidden) for head in heads.values()]
-    return sums, torch.stack([sums - sum(signals), *signals]) if signals else sums[None]

@@ -31,6 +31,8 @@ from unity_rl.settings.algorithms import (
 from unity_rl.tape import map_tensors
 from unity_rl.types import Spec
 
+_SHORTEST_HORIZON = 5  # steps
+
 logger = logging.getLogger(__name__)
 
 
@@ -92,7 +94,7 @@ class OffPolicyAlgorithm(Algorithm):
         self.schedule = UpdateSchedule(settings.steps_per_update, settings.warmup)
         self.warmup = Warmup(context.spec, settings.warmup, context.warmup_seed, context.recordings)
         self.generators |= {"replay": self.replay.random, "warmup": self.warmup.random}
-        streams = self.streams
+        streams, self.gamma = self.streams, settings.gamma  # the scene's, as it is now
         self.gamma_powers = self.tensor(np.stack([_powers(s.gamma, settings) for s in streams]))
         self._heeds_endings = self.tensor(np.array([[not s.ignores_endings] for s in streams]))
         self._stream_weights = self.tensor(np.array([s.weight for s in streams], np.float32))
@@ -139,7 +141,7 @@ class OffPolicyAlgorithm(Algorithm):
         """A batch whose rewards are scaled. Where signals have heads of their own, the rewards
         have a first axis of streams."""
         settings, scaler = self.settings, self.reward_scaler
-        returns = settings.n_step, settings.gamma, scaler.limit
+        returns = settings.n_step, self.gamma, scaler.limit
         if memory := settings.memory_settings:
             length, aligned = memory.sequence_length, settings.architecture == "mlagents"
             batch = self.replay.sample_sequences(settings.batch_size, length, *returns, aligned)
@@ -200,6 +202,12 @@ class OffPolicyAlgorithm(Algorithm):
             rows, step = np.arange(len(recorded)), RECORDED_STEPS_AT_ONCE
             for part in np.split(rows, rows[step::step]):
                 self._add(recorded[part].with_blank_memory(self.policy.memory_size))
+
+    def follow_schedules(self) -> None:
+        super().follow_schedules()
+        if (gamma := warmed_up_gamma(self.settings, self.transitions)) != self.gamma:
+            self.gamma = gamma
+            self.gamma_powers[0] = self.tensor(_powers(gamma, self.settings))
 
     def rewards_of(self, transitions: Transitions) -> np.ndarray:
         return transitions.branch_rewards if self._per_branch else transitions.rewards
@@ -283,8 +291,8 @@ class OffPolicyAlgorithm(Algorithm):
             first_steps = map_tensors(lambda each: each[: settings.batch_size], steps)
             self.averages.add(self.signals.learn(first_steps))
         ahead = np.arange(settings.n_step, dtype=np.float32)
-        pairs = zip(self.streams, rewards, strict=True)
-        sums = np.stack([stream.gamma**ahead @ each for stream, each in pairs])
+        pairs = zip([self.gamma, *(s.gamma for s in self.streams[1:])], rewards, strict=True)
+        sums = np.stack([gamma**ahead @ each for gamma, each in pairs])
         return self.tensor(sums[:, :, None] if self._per_branch else sums)
 
 
@@ -313,6 +321,15 @@ class DeterministicAlgorithm(OffPolicyAlgorithm):
 
     def metrics(self) -> dict[str, float]:
         return super().metrics() | {"Policy/Noise": self.noise.sigma}
+
+
+def warmed_up_gamma(settings: OffPolicySettings, steps: int) -> float:
+    """The horizon, 1 / (1 − γ), grows with the square root of the steps (as in BBF, it starts
+    short: arXiv:2305.19452)."""
+    if steps >= settings.gamma_warmup_steps:
+        return settings.gamma
+    horizon = math.sqrt(steps / settings.gamma_warmup_steps) / (1 - min(settings.gamma, 0.999))
+    return min(1 - 1 / max(horizon, _SHORTEST_HORIZON), settings.gamma)
 
 
 def _powers(gamma: float, settings: OffPolicySettings) -> np.ndarray:

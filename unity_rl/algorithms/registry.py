@@ -14,6 +14,7 @@ from unity_rl.algorithms.dqn import DQN
 from unity_rl.algorithms.poca import POCA
 from unity_rl.algorithms.ppo import PPO
 from unity_rl.algorithms.sac import SAC
+from unity_rl.algorithms.softq import SoftQ
 from unity_rl.errors import InputError
 from unity_rl.models.policy import Policy, make_clipped_policy
 from unity_rl.rollout.transitions import Transitions
@@ -107,6 +108,7 @@ def _plain(value: Any) -> Any:
 
 ALGORITHMS: dict[str, type[Algorithm]] = {
     "sac": SAC,
+    "softq": SoftQ,
     "ppo": PPO,
     "poca": POCA,
     "ddpg": DDPG,

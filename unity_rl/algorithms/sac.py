@@ -122,13 +122,9 @@ class SAC(OffPolicyAlgorithm):
         features, states = self.policy.encode(batch.observations, batch.windows)
         seen = Observed(features, batch.observations, batch.windows)
         if states is not None:
-            # The states in replay are what an earlier LSTM made of the past. So s' gets the one
-            # that follows the last of its k steps in this batch.
             if isinstance(self.target.network, MLAgentsCritics):
                 states = self.target.network.memory_after(seen)
-            last_rows = torch.arange(-1, len(states) - 1, device=states.device) + batch.steps
-            memory = states.detach().index_select(0, last_rows)
-            batch = batch._replace(next_observations=[*batch.next_observations[:-1], memory])
+            batch = batch.with_next_memory(states)
 
         # J(Q) = E[(Q(s, a) − r − γ^k V̄(s'))²]
         errors = self.critic_errors(seen, batch)

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from unity_rl.algorithms.base import Algorithm
 from unity_rl.algorithms.registry import algorithm_type
+from unity_rl.algorithms.softq import SoftQ
 from unity_rl.models.naming import Axis, Layout, Name, Names, count_frames, count_rays
 from unity_rl.models.normalizers import ObservationNormalizer
 from unity_rl.models.optimizers import Target
@@ -113,8 +114,9 @@ class _Copier:
             self._copy_layer(module, state, prefix)
         else:
             own = *module.named_parameters(recurse=False), *module.named_buffers(recurse=False)
+            saved = module.state_dict().keys()  # only SoftQ's policy saves its temperature
             for key, tensor in own:
-                if (old := state.get(prefix + key)) is not None:
+                if key in saved and (old := state.get(prefix + key)) is not None:
                     self._copy_tensor(tensor, old, {0: self._layout.outputs.get(module)})
         for name, child in module.named_children():
             self._copy(child, state, f"{prefix}{self._layout.old_places.get(child, name)}.")
@@ -215,14 +217,23 @@ def _convert_head(source: Source, trained: Policy, algorithm: Algorithm) -> None
         constant = policy.log_deviations
         (head.bias[count : 2 * count] if constant is None else constant).copy_(logs)
 
-    is_dqn, sizes = algorithm.settings.name == "dqn", list(spec.discrete_branches)
-    if sizes and is_dqn != (source.settings.name == "dqn"):
+    are_values, sizes = algorithm.settings.policy_is_critic, list(spec.discrete_branches)
+    if isinstance(algorithm, SoftQ) and trained.form != "deterministic":  # so π stays as it is
+        for tensor in head.weight, head.bias:
+            tensor.mul_(policy.temperature)
+    elif source.settings.name == "softq" and not are_values:
+        for tensor in head.weight, head.bias:
+            for rows in tensor[len(tensor) - sum(sizes) :].split(sizes):
+                rows.sub_(rows.mean(dim=0)).div_(trained.temperature.item())
+    elif sizes and are_values != source.settings.policy_is_critic:
         branches = usual.scores.split(trained.branches.sizes, dim=1) if usual.scores.numel() else ()
         leads = [-each.topk(2).values.diff().median() for each in branches if each.shape[1] > 1]
         lead = max(float(np.mean(leads or [1.0])), 1e-6)
         for tensor in head.weight, head.bias:
             for rows in tensor[-sum(sizes) :].split(sizes):
-                rows.sub_(rows.mean(dim=0)).mul_((_VALUE_LEAD if is_dqn else _LOGIT_LEAD) / lead)
+                rows.sub_(rows.mean(dim=0)).mul_(
+                    (_VALUE_LEAD if are_values else _LOGIT_LEAD) / lead
+                )
 
 
 def _likely_observations(policy: Policy, spec: Spec) -> list[Tensor]:

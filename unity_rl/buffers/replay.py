@@ -40,6 +40,13 @@ class ReplayBatch(NamedTuple):
     weights: Tensor | None = None  # [batch], under prioritised replay
     windows: Windows | None = None  # of sequences
 
+    def with_next_memory(self, states: Tensor) -> "ReplayBatch":
+        """The memory in replay is what an earlier LSTM made of the past. So s' gets the one of
+        these ``states`` that follows the last of its k steps in this batch."""
+        last_rows = torch.arange(-1, len(states) - 1, device=states.device) + self.steps
+        memory = states.detach().index_select(0, last_rows)
+        return self._replace(next_observations=[*self.next_observations[:-1], memory])
+
 
 class ReplayBuffer:
     """A ring with one row per observation, so that each is stored once.

@@ -45,23 +45,25 @@ _ENV_HELP = (
     "task, or standin:NAME for a built-in test game"
 )
 _CONFIG_HELP = (
-    "a YAML file, in our format or mlagents-learn's; an algorithm for any scene (sac, ppo, "
-    "ddpg, td3, dqn, cacla, sac_gpu); or a ready task (reacher, reacher_classic, 3dball, pendulum)"
+    "auto, which chooses for any scene; a YAML file, in our format or mlagents-learn's; an "
+    "algorithm (sac, softq, ppo, poca, ddpg, td3, dqn, cacla, sac_gpu); or a ready task (reacher, "
+    "reacher_classic, 3dball, pendulum)"
 )
 
 _OVERVIEW = """\
 start here:
   unity-rl train reacher                                 no Unity needed
-  unity-rl train sac --env path/to/Build --num-envs 4    your own game
-  unity-rl eval results/sac --render                     watch the result
+  unity-rl train auto --env path/to/Build --num-envs 4   your own game
+  unity-rl eval results/auto --render                    watch the result
 
 exit status: 0 finished or stopped on purpose, 1 failed while running, 2 bad input"""
 
 _TRAIN_EXAMPLES = """\
 examples:
-  unity-rl train sac --env Builds/Walker --num-envs 4 --run-id walker
-  unity-rl train sac --env editor            then press Play in Unity
+  unity-rl train auto --env Builds/Walker --num-envs 4 --run-id walker
+  unity-rl train auto --env editor           then press Play in Unity
   unity-rl train config/ppo/3DBall.yaml --env Builds/3DBall --run-id ball
+  unity-rl train config/ppo/3DBall.yaml --preset auto --env Builds/3DBall --run-id sooner
   unity-rl train sac --env gym:Pendulum-v1 --max-steps 5e4
   unity-rl train reacher --set "algorithm.hidden_sizes=[256, 256]"
 
@@ -239,6 +241,11 @@ def _build_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argume
         help="print a file of mlagents-learn's in our own names",
     )
     for each in (train, check):
+        each.add_argument(
+            "--preset",
+            metavar="NAME",
+            help="replace CONFIG's learning settings with those of a preset, such as auto",
+        )
         add = each.add_argument_group("flags of ML-Agents 0.16 and earlier").add_argument
         add(
             "--curriculum",

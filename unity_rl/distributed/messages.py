@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 _LOG_NAME = re.compile(r"Player-\d+(-failed)?\.(log|out)")
 _MOST_BYTES_AT_ONCE = 1024**2  # of one file, in one report
 _COMPARED_BYTES = 4096
-_NOISE_LEVELS = ("episodes", "epsilon")  # of ContinuousNoise and of EpsilonNoise
+_NOISE_LEVELS = ("episodes", "epsilon")  # of ContinuousNoise, and of the other kinds
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from torch.nn import functional
 from unity_rl.buffers.sequences import Windows
 from unity_rl.models import mlagents
 from unity_rl.models.encoders import Encoder
-from unity_rl.models.layers import ACTIVATIONS
+from unity_rl.models.layers import ACTIVATIONS, MLP
 from unity_rl.settings.algorithms import OffPolicySettings
 from unity_rl.types import Spec
 
@@ -42,6 +42,14 @@ class SignalHeads(nn.ModuleDict):
         for key, own in self.state_dict(prefix=prefix).items():
             state[key] = saved.get(key, torch.zeros_like(own))
         super()._load_from_state_dict(state, prefix, *rest)
+
+
+def action_values(features: Tensor, actor: MLP, heads: SignalHeads) -> tuple[Tensor, Tensor]:
+    """Of a policy that is its own critic: the sums over the streams [batch, actions], and their
+    parts [streams, batch, actions]."""
+    hidden = actor.hidden(features)
+    sums, signals = actor.head(hidden), [head(hidden) for head in heads.values()]
+    return sums, torch.stack([sums - sum(signals), *signals]) if signals else sums[None]
 
 
 class Critics(nn.Module):

@@ -11,7 +11,16 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from unity_rl.errors import InputError
-from unity_rl.models.layers import EntityEncoder, GoalGains, HyperLayer, are_long, trim_slots
+from unity_rl.models.keypoints import KeypointEncoder
+from unity_rl.models.layers import (
+    LARGEST_PIXEL,
+    BoundedLeakyReLU,
+    EntityEncoder,
+    GoalGains,
+    HyperLayer,
+    are_long,
+    trim_slots,
+)
 from unity_rl.models.normalizers import Background, ObservationNormalizer, Outlier
 from unity_rl.settings.algorithms import LearningSettings, OffPolicySettings
 from unity_rl.tape import FastStep, Inputs, Result, map_tensors
@@ -29,7 +38,6 @@ _SMALLEST_SIDES = {"nature": 36, "resnet": 15, "match3": 5}
 _SMALLEST_SIDE_FOR_STRIDES = 32
 _ROWS_AT_ONCE = 1024
 _IMAGES_AT_ONCE = 128  # so that what one layer writes is still in the cache for the next
-_LARGEST_PIXEL = 1e9  # the last layer bounds what a stray value does, unless it overflows
 
 
 class Residual(nn.Sequential):
@@ -39,19 +47,6 @@ class Residual(nn.Sequential):
 
     def forward(self, values: Tensor) -> Tensor:
         return values + super().forward(values)
-
-
-class BoundedLeakyReLU(nn.LeakyReLU):
-    """y / √(1 + mean(y²) / bound²), which only tames images whose values are far beyond 0 to 1.
-
-    A layer norm would give an empty image features as large as a full one's, which slows PPO.
-    """
-
-    bound = 4.0  # a root mean square. That of trained features is usually under 1.
-
-    def forward(self, values: Tensor) -> Tensor:
-        values = super().forward(values)
-        return values * (1 + values.square().mean(dim=1, keepdim=True) / self.bound**2).rsqrt()
 
 
 def convolutions(
@@ -153,12 +148,15 @@ class ImageEncoder(nn.Module):
         # Convolutions are faster with channels last, and a stack is the quickest way there.
         values = torch.stack(images.unbind(1), dim=3).permute(0, 3, 1, 2)
         if values.is_floating_point():
-            values = values.clamp(-_LARGEST_PIXEL, _LARGEST_PIXEL)
+            values = values.clamp(-LARGEST_PIXEL, LARGEST_PIXEL)
         else:
             values = values.float().mul_(1 / 255)
         for layer in stack:
             values = layer(values)
         return values
+
+
+AnyImageEncoder = ImageEncoder | KeypointEncoder
 
 
 class Encoder(nn.Module):
@@ -178,9 +176,7 @@ class Encoder(nn.Module):
         sensors, normalize = spec.sensors, settings.normalize_observations
         sizes = [sensors[index].size for index in self.vectors]
         self.normalizer = ObservationNormalizer(sum(sizes), normalize)
-        encoders = [ImageEncoder(sensors[index], settings.visual_encoder) for index in self.images]
-        for encoder in encoders:  # SAC and DQN learn from a camera sooner with the norm
-            encoder.is_normalized.fill_(isinstance(settings, OffPolicySettings))
+        encoders = [_make_image_encoder(sensors[index], settings) for index in self.images]
         self.image_encoders = nn.ModuleList(encoders)
         sizes += [encoder.size for encoder in encoders]
         self.size = sum(sizes)
@@ -267,6 +263,15 @@ class Encoder(nn.Module):
         shared: list[object] = [each for each in self.modules() if isinstance(each, kinds)]
         shared += self.image_encoders.buffers()
         return copy.deepcopy(self, {id(each): each for each in shared})
+
+
+def _make_image_encoder(sensor: Sensor, settings: LearningSettings) -> AnyImageEncoder:
+    if settings.has_keypoints:
+        return KeypointEncoder(sensor, reads_map=settings.visual_encoder == "keypoints_and_map")
+    encoder = ImageEncoder(sensor, settings.visual_encoder)
+    # SAC and DQN learn from a camera sooner with the norm.
+    encoder.is_normalized.fill_(isinstance(settings, OffPolicySettings))
+    return encoder
 
 
 def _observations_in(batch: Any) -> list[list[Tensor]]:

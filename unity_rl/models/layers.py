@@ -23,6 +23,7 @@ HYPER_CODES = 16
 ATTENTION_HEADS = 4
 ABSENT_SCORE = -1e6  # finite, so that an empty set gives no NaN
 EMPTY_BELOW = 1e-30  # a row's sum of squares
+LARGEST_PIXEL = 1e9  # a later layer bounds what a stray value does, unless it overflows
 _GAIN_DEVIATION = 3.0  # two one-hot goals then share a tenth of their gains' variance
 _SLOT_STEP = 4  # lists are cut to a multiple of this, so that a few tapes serve them all
 _MOST_SLOTS_TOGETHER = 32
@@ -56,10 +57,23 @@ class MLP(nn.Module):
         return values
 
     @torch.no_grad()
-    def start_near_zero(self) -> None:
+    def start_near_zero(self, gain: float = 0.01) -> None:
         """An untrained actor then has no preference."""
-        self.head.weight *= 0.01
+        self.head.weight *= gain
         self.head.bias.zero_()
+
+
+class BoundedLeakyReLU(nn.LeakyReLU):
+    """y / √(1 + mean(y²) / bound²), which only tames images whose values are far beyond 0 to 1.
+
+    A layer norm would give an empty image features as large as a full one's, which slows PPO.
+    """
+
+    bound = 4.0  # a root mean square. That of trained features is usually under 1.
+
+    def forward(self, values: Tensor) -> Tensor:
+        values = super().forward(values)
+        return values * (1 + values.square().mean(dim=1, keepdim=True) / self.bound**2).rsqrt()
 
 
 class Recurrence(nn.Module):

@@ -13,7 +13,7 @@ from torch import nn
 from unity_rl.errors import InputError
 from unity_rl.models import mlagents
 from unity_rl.models.critics import Critics, MLAgentsCritics, SignalHeads
-from unity_rl.models.encoders import Encoder, ImageEncoder
+from unity_rl.models.encoders import AnyImageEncoder, Encoder
 from unity_rl.models.layers import MLP
 from unity_rl.models.policy import Policy
 from unity_rl.models.value_networks import Critic, GroupCritic, MLAgentsGroupCritic
@@ -142,7 +142,7 @@ class Names:
         parts = {index: self.values(keys[index]) for index in encoder.vectors}
         self.vectors = _joined(parts.values())
         for index, layers in zip(encoder.images, encoder.image_encoders, strict=True):
-            assert isinstance(layers, ImageEncoder)
+            assert isinstance(layers, AnyImageEncoder)
             # Another size of picture, or other layers, give features that mean something else.
             shapes = [str(each.shape) for each in layers.parameters()][1:]
             parts[index] = _numbered(
@@ -219,7 +219,7 @@ class Layout:
                         self.inputs[first] = lambda n: n.features + n.continuous * takes_actions
                     for head in module.heads if takes_actions else ():
                         self.outputs[head] = lambda n: n.choices or [("value",)]
-                case SignalHeads() if module is network:  # DQN's
+                case SignalHeads() if module is network:  # of DQN or SoftQ
                     self.outputs |= dict.fromkeys(module.values(), lambda n: n.choices)
 
     def _add_policy(self, policy: Policy) -> None:

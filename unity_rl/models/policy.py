@@ -130,7 +130,7 @@ class Policy(nn.Module):
             settings.hidden_sizes if self.dense is None else (),
             sum(self._sizes),
             settings.activation,
-            layer_norm or (settings.actor_layer_norm and settings.name != "dqn"),
+            layer_norm or (settings.actor_layer_norm and not settings.policy_is_critic),
         )
         self.log_deviations = nn.Parameter(torch.zeros(count)) if form == "clipped" else None
         if self.dense is not None:

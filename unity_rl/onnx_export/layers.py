@@ -7,7 +7,8 @@ import numpy as np
 from torch import nn
 
 from unity_rl.models import mlagents
-from unity_rl.models.encoders import BoundedLeakyReLU, Encoder, ImageEncoder, Residual
+from unity_rl.models.encoders import Encoder, ImageEncoder, Residual
+from unity_rl.models.keypoints import SHARPNESS, KeypointEncoder
 from unity_rl.models.layers import (
     ABSENT_SCORE,
     ATTENTION_HEADS,
@@ -15,6 +16,7 @@ from unity_rl.models.layers import (
     HYPER_CODES,
     HYPER_WIDTH,
     MLP,
+    BoundedLeakyReLU,
     EntityEncoder,
     GoalGains,
     HyperLayer,
@@ -126,6 +128,9 @@ def encode(graph: Graph, encoder: Encoder, spec: Spec, inputs: Mapping[int, str]
     ]
     parts = [normalized(graph, encoder.normalizer, graph.join(vectors))] if vectors else []
     for index, image_encoder in zip(encoder.images, encoder.image_encoders, strict=True):
+        if isinstance(image_encoder, KeypointEncoder):
+            parts.append(_keypoint_features(graph, image_encoder, inputs[index]))
+            continue
         assert isinstance(image_encoder, ImageEncoder)
         parts.append(_image_features(graph, image_encoder.folded_layers(), inputs[index]))
     if isinstance(encoder, mlagents.SensorEncoder) and vectors and encoder.images:
@@ -187,6 +192,28 @@ def _image_features(graph: Graph, layers: nn.Sequential, value: str) -> str:
             case _:
                 raise NotImplementedError(f"{layer} has no ONNX form")
     return value
+
+
+def _keypoint_features(graph: Graph, encoder: KeypointEncoder, value: str) -> str:
+    """Barracuda keeps images channels last, so the map is reshaped only for a dense layer, as in
+    Unity's own models. The softmax's sums over it are therefore such layers."""
+    channels, coordinates = encoder.channels, encoder.coordinates.cpu().numpy()
+    value = graph.apply("Sub", value, encoder.background.image[None])
+    maps = _image_features(graph, nn.Sequential(encoder.patches, nn.ReLU(), encoder.mixing), value)
+    scale = np.full(channels, SHARPNESS)
+    # A standardised value is below the square root of the count, so this cannot overflow.
+    logits = graph.apply(
+        "InstanceNormalization", maps, scale, 0 * scale, epsilon=_LAYER_NORM_EPSILON
+    )
+    weights = graph.reshape(graph.apply("Exp", logits), channels * len(coordinates))
+    sums, totals = (
+        graph.product(np.kron(np.eye(channels), each.T), weights)
+        for each in (coordinates, np.ones_like(coordinates))
+    )
+    places = graph.apply("Div", sums, totals)
+    if encoder.map_layers is None:
+        return places
+    return graph.join([places, _image_features(graph, encoder.map_layers, maps)])
 
 
 def _bounded(graph: Graph, value: str, bound: float) -> str:

@@ -73,6 +73,8 @@ def masked_scores(graph: Graph, policy: Policy, hidden: str, spec: Spec) -> list
     branches = []
     for start, size in zip(spec.branch_starts, sizes, strict=True):
         scores = dense(graph, policy.actor.head, hidden, slice(first + start, first + start + size))
+        if policy.form != "deterministic" and policy.temperature != 1:  # action values to logits
+            scores = graph.apply("Div", scores, policy.temperature)
         allowed = graph.columns(masks, slice(start, start + size))
         penalties = graph.apply("Mul", graph.apply("Sub", allowed, 1.0), _FORBIDDEN_PENALTY)
         branches.append(graph.apply("Add", graph.apply("Mul", scores, allowed), penalties))

@@ -12,6 +12,8 @@ from unity_rl.settings.algorithms import NoiseSettings, RecordingSettings, Warmu
 from unity_rl.types import Actions, Spec
 from unity_rl.unity.demonstrations import names_recordings
 
+_LONGEST_HOLD = 30  # steps
+
 logger = logging.getLogger(__name__)
 
 
@@ -90,8 +92,34 @@ class EpsilonNoise:
         actions.discrete[is_random] = drawn[is_random]
 
 
+class HeldActions:
+    """With probability ε, an agent draws an action in every branch and holds it for n steps, where
+    P(n) ∝ 1 / n² (Dabney et al., arXiv:2006.01782). One random step moves a body almost nowhere."""
+
+    def __init__(self, spec: Spec, epsilon: float, seed: int) -> None:
+        self.epsilon = epsilon
+        self._branches, self._starts = spec.discrete_branches, np.array(spec.branch_starts, int)
+        self.random = np.random.default_rng(seed)
+
+    def perturb(
+        self, actions: Actions, forbidden: np.ndarray, state: np.ndarray, slots: np.ndarray
+    ) -> None:
+        """An agent's state is the steps that it has left, and then its choices."""
+        is_new = (self.random.random(len(slots)) < self.epsilon) & (state[slots, 0] == 0)
+        if is_new.any():
+            lengths = self.random.zipf(2, np.count_nonzero(is_new)).clip(max=_LONGEST_HOLD)
+            drawn = random_allowed(forbidden[is_new], self._branches, self.random)
+            state[slots[is_new]] = np.column_stack([lengths, drawn])
+        rows = np.flatnonzero(state[slots, 0])
+        if len(rows):
+            state[slots[rows], 0] -= 1
+            held = state[slots[rows], 1:].astype(np.int64)
+            is_masked = forbidden[rows[:, None], self._starts + held]
+            actions.discrete[rows] = np.where(is_masked, actions.discrete[rows], held)
+
+
 # Their ``perturb`` changes the actions in place. ``state[slots]`` is each agent's own noise so far.
-Noise = ContinuousNoise | EpsilonNoise
+Noise = ContinuousNoise | EpsilonNoise | HeldActions
 
 
 class Warmup:
@@ -131,7 +159,7 @@ class Warmup:
         discrete = random_allowed(forbidden, self._spec.discrete_branches, self.random)
         if self._table:
             self._draw_from_table(continuous, discrete, forbidden)
-        if settings.ou_sigma:
+        if settings.ou_sigma and continuous.size:
             increments = self.random.normal(0, settings.ou_sigma, shape)
             continuous += advance_ou(noise, slots, increments, settings.ou_theta)
         return Actions(continuous.clip(-1, 1).astype(np.float32), discrete)

@@ -334,7 +334,8 @@ class Slots:
         self.pending = np.zeros(0, bool)  # the five above hold a decision awaiting its outcome
         self.groups = np.zeros(0, np.int64)
         self.previous = np.zeros(0, np.int64)
-        self.noise = np.zeros((0, spec.continuous_actions), np.float32)
+        noise_size = spec.continuous_actions or 1 + len(spec.discrete_branches)  # see Noise
+        self.noise = np.zeros((0, noise_size), np.float32)
         self.memory = np.zeros((0, memory_size), np.float32)
 
         self.episode_numbers = np.zeros(0, np.int64)

@@ -17,6 +17,7 @@ from unity_rl.buffers.capacity import MemoryBudget
 from unity_rl.errors import InputError
 from unity_rl.onnx_export.packages import unsupported
 from unity_rl.runner import hardware
+from unity_rl.runner.auto import AutoChooser
 from unity_rl.runner.context import RunContext
 from unity_rl.runner.resuming import ResumedCheckpoints
 from unity_rl.runner.trainer import BehaviorTrainer, Callback, InferenceRunner, summarize_stored
@@ -45,13 +46,15 @@ class TrainerFactory:
         self._most_threads = hardware.thread_limit()
         self._checkpoints = ResumedCheckpoints(context)
         self.warm_starts = WarmStarts(context, self._checkpoints.stored)
+        self.auto = AutoChooser(context, self.warm_starts.trained_settings)
         self.to_resume = self._checkpoints.stored  # of the behaviours that have yet to appear
         context.curriculum.load(each.curriculum for each in self.to_resume.values())
         if not folder.holds_earlier_run:
             folder.begin()
 
-    def add(self, name: str, spec: Spec, callbacks: Sequence[Callback]) -> BehaviorTrainer:
-        checkpoints, settings, folder = self._checkpoints, self._settings, self._context.folder
+    def check_scene(self, name: str) -> None:
+        """Whether it suits the config and the run, now that this behaviour has appeared."""
+        checkpoints, settings = self._checkpoints, self._settings
         curriculum = self._context.curriculum
         for each in self._pool.specs:  # all at once, before any has saved or overwritten a thing
             self._refuse_if_unlisted(each)
@@ -62,6 +65,12 @@ class TrainerFactory:
         checkpoints.refuse_other_scene(name, self._pool.specs)
         for each in self._pool.specs.keys() - self.trainers.keys():
             checkpoints.refuse_model_without_checkpoint(each)
+
+    def add(self, name: str, spec: Spec, callbacks: Sequence[Callback]) -> BehaviorTrainer:
+        checkpoints, settings, folder = self._checkpoints, self._settings, self._context.folder
+        curriculum = self._context.curriculum
+        self.check_scene(name)
+        self.auto.choose(name, spec)
         source, spec = checkpoints.resumed(name, spec) or (None, spec)
         if start := None if source else self.warm_starts.find(name, spec):
             source, spec = start.checkpoint, start.spec
@@ -198,7 +207,7 @@ class TrainerFactory:
         needed = _for_playing(own.algorithm) if self._is_inference else own.algorithm
         algorithm = algorithm_type(algorithm_context, needed)
         warn_of_unused_in_scene(settings, name, spec)
-        kernels = self._choose_kernels(algorithm, own.algorithm.batch_size)
+        kernels = self._choose_kernels(algorithm)
         if self._is_inference or own.is_frozen:
             logger.info("Playing '%s' without learning: %s.", name, spec)
             return algorithm, kernels
@@ -211,10 +220,11 @@ class TrainerFactory:
         )
         return algorithm, kernels
 
-    def _choose_kernels(self, algorithm: Algorithm, batch_size: int) -> hardware.UpdateKernels:
+    def _choose_kernels(self, algorithm: Algorithm) -> hardware.UpdateKernels:
         """This also raises the threads that torch has between updates."""
         policy, threads = algorithm.policy, 1
-        work = batch_size * hardware.largest_product(policy, algorithm.context.spec)
+        product = hardware.largest_product(policy, algorithm.context.spec)
+        work = algorithm.settings.batch_size * product
         if self._settings.threads is None:
             cores, players = hardware.usable_cores(), self._pool.process_count
             beside_players = min(hardware.choose_threads(cores, players, work), self._most_threads)

@@ -44,8 +44,9 @@ def choose_tape(settings: RunSettings, name: str, spec: Spec, device: torch.devi
     elif settings.for_behavior(name).algorithm.optimizer != "adam":
         obstacle = "it needs 'algorithm.optimizer' to be adam"  # the others read their counters
     elif settings.tape is None:
-        # Convolutions dwarf what a tape saves, and recording holds on to all their outputs.
-        return not any(sensor.is_image for sensor in spec.sensors)
+        # Large convolutions dwarf what a tape saves, and recording holds on to all their outputs.
+        is_small = settings.for_behavior(name).algorithm.has_keypoints
+        return is_small or not any(sensor.is_image for sensor in spec.sensors)
     else:
         return settings.tape
     if settings.tape:

@@ -62,13 +62,6 @@ class Runner:
 
         self._splitter: TeamSplitter | None = None
         self._self_play: SelfPlay | None = None
-        if settings.has_self_play:
-            self._splitter = TeamSplitter(pool, settings.plays_itself)
-            self._self_play = SelfPlay(
-                self._splitter, pool, self._trainers, settings.noise_free_index
-            )
-            self._self_play.load(each.self_play for each in self._factory.to_resume.values())
-        self._collector = self._make_collector()
 
         self._evaluation = EvalCallback(context, stopwatch, self._reset)
         self._callbacks: list[Callback] = [
@@ -95,6 +88,8 @@ class Runner:
             self._at_exit.callback(self._factory.warn_of_absent_behaviors)
             for callback in self._callbacks:
                 callback.on_training_start()
+            self._survey_scene()
+            self._collector = self._make_collector()
             self._pool.set_parameters(self._curriculum.samplers)
             self._collector.reset()
             while True:
@@ -122,8 +117,23 @@ class Runner:
             },
         }
 
+    def _survey_scene(self) -> None:
+        while True:
+            try:
+                return self._factory.auto.survey(self._factory.check_scene)
+            except PausedError as pause:
+                logger.info("%s Press Play to carry on, or Ctrl+C here to end the run.", pause)
+
     def _make_collector(self) -> ExperienceSource:
-        settings, splitter = self._settings, self._splitter
+        """Whether there is self-play is known only after the survey."""
+        settings = self._settings
+        if settings.has_self_play:
+            self._splitter = TeamSplitter(self._pool, settings.plays_itself)
+            self._self_play = SelfPlay(
+                self._splitter, self._pool, self._trainers, settings.noise_free_index
+            )
+            self._self_play.load(each.self_play for each in self._factory.to_resume.values())
+        splitter = self._splitter
         if self._context.options.ray is None:
             pool, limit = cast(EnvPool, self._pool), settings.max_episode_steps
             return Collector(pool, self._add_behavior, limit, settings.noise_free_index, splitter)

@@ -13,7 +13,7 @@ import numpy as np
 
 from unity_rl.algorithms.base import Algorithm
 from unity_rl.rollout.transitions import Episode, Transitions, group_returns
-from unity_rl.settings.algorithms import OffPolicySettings
+from unity_rl.settings.algorithms import AutoSettings, OffPolicySettings
 from unity_rl.settings.run import RunSettings
 from unity_rl.storage.events import GROUP_RETURN_TAG, LENGTH_TAG, RETURN_TAG
 from unity_rl.types import Statistic
@@ -179,6 +179,8 @@ def describe_time(
 
 def _advice(part: str, settings: RunSettings) -> str:
     if part == "learning":
+        if isinstance(settings.algorithm, AutoSettings):
+            return "lower algorithm.hidden_sizes or algorithm.batch_size"
         if isinstance(settings.algorithm, OffPolicySettings):
             return "raise algorithm.steps_per_update or lower algorithm.hidden_sizes"
         return "lower algorithm.actor_epochs and critic_epochs, or algorithm.hidden_sizes"

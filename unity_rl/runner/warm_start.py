@@ -17,15 +17,15 @@ from unity_rl.runner.context import RunContext
 from unity_rl.runner.resuming import refuse_other_networks, warn_of_starting_values
 from unity_rl.runner.selection import load_source
 from unity_rl.runner.trainer import BehaviorTrainer
-from unity_rl.settings.algorithms import LearningSettings
+from unity_rl.settings.algorithms import AutoSettings, LearningSettings
 from unity_rl.settings.following import actor_norm_key, chosen_settings, following, normalizes_actor
 from unity_rl.settings.loading import dotted
-from unity_rl.settings.resuming import parse_record
-from unity_rl.settings.run import BehaviorSettings, RunSettings
+from unity_rl.settings.run import AutoChoice, BehaviorSettings, RunSettings
+from unity_rl.settings.yaml_text import assign
 from unity_rl.storage import mlagents
 from unity_rl.storage.checkpoints import Checkpoint
-from unity_rl.storage.folder import CONFIGURATION, GIVEN_CONFIG, INITIAL
-from unity_rl.storage.run_settings import settings_files, stored_settings
+from unity_rl.storage.folder import CONFIGURATION, INITIAL
+from unity_rl.storage.run_settings import record_in, store_changed_settings, stored_settings
 from unity_rl.types import Spec
 from unity_rl.unity.images import choose_order, order_matters, package_order
 
@@ -62,6 +62,14 @@ class WarmStarts:
     def source_paths(self) -> list[Path]:
         """Of the checkpoints that ``initialize_from`` names."""
         return [path for found in self._sources.values() for path in found]
+
+    def trained_settings(self, name: str) -> LearningSettings | None:
+        """Of the weights that the behaviour is likely to start from."""
+        given = self._settings.for_behavior(name).initialize_from
+        if given is None or self._resumed:
+            return None
+        found = {each.behavior: each.settings for each in self._source(given).values()}
+        return next(iter(found.values())) if len(found) == 1 else found.get(name)
 
     def find(self, name: str, spec: Spec) -> WarmStart | None:
         """The behaviour's settings then follow those weights, and are stored with the run."""
@@ -187,9 +195,7 @@ class WarmStarts:
     def _follow(self, name: str, start: WarmStart) -> None:
         settings, folder, trained = self._settings, self._folder, start.checkpoint
         own = settings.for_behavior(name)
-        record = parse_record(folder.settings_files[GIVEN_CONFIG], GIVEN_CONFIG)
-        assert record is not None
-        chosen = chosen_settings(record, name, own.algorithm)
+        chosen = chosen_settings(record_in(folder), name, own.algorithm)
         algorithm = following(own, start.spec, trained.settings, trained.spec, chosen)
         if algorithm.architecture != trained.settings.architecture:
             fix = "Leave that setting out"
@@ -206,12 +212,18 @@ class WarmStarts:
         )
         if changes := [f"{k}: {v}".lower() for k, v in after.items() if before.get(k) != v]:
             logger.info("To suit its starting weights, '%s' gets %s.", name, ", ".join(changes))
-        if before != after:
+        if before == after:
+            return
+        if isinstance(settings.per_behavior.get(name, settings).algorithm, AutoSettings):
+            choice = settings.auto_choices[name].model_dump()
+            for key in (key for key in after if before.get(key) != after[key]):
+                assign(choice["algorithm"], key, after[key])
+            settings.auto_choices[name] = AutoChoice(**choice)
+        else:
             values = {key: getattr(own, key) for key in BehaviorSettings.model_fields}
             values["algorithm"] = algorithm
             settings.per_behavior[name] = BehaviorSettings(**values)  # for every part of the run
-            text = settings_files(settings, record)[CONFIGURATION]
-            folder.change_settings_file(CONFIGURATION, text)
+        store_changed_settings(settings, folder)
 
     def _source(self, source: str) -> dict[Path, Checkpoint]:
         if source not in self._sources:
@@ -288,7 +300,7 @@ def _describe(start: WarmStart, settings: LearningSettings, kept: Kept) -> str:
             same.append(
                 f"the {what}" if count == total else f"{count} of the {what}'s {total} layers"
             )
-        is_part = what == "critic" and settings.name == "dqn"  # its policy is its critic
+        is_part = what == "critic" and settings.policy_is_critic
         if (count < total or not count) and not is_part:
             afresh.append(f"the {what}'s other layers" if count else f"the {what}")
     same += ["the normaliser"] * kept.statistics

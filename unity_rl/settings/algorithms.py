@@ -24,7 +24,9 @@ from unity_rl.types import Sensor, Spec
 
 StepsPerUpdate = Annotated[float, Field(ge=0.001)]
 Schedule = Literal["constant", "linear"]
-VisualEncoder = Literal["small", "nature", "resnet", "match3", "fully_connected"]
+MLAgentsEncoder = Literal["small", "nature", "resnet", "match3", "fully_connected"]
+VisualEncoder = Literal[MLAgentsEncoder, "keypoints", "keypoints_and_map"]
+AttentionSize = Annotated[PositiveCount, Field(le=4096, multiple_of=4)]
 Tau = Annotated[float, Field(gt=0, le=1)]
 
 
@@ -309,9 +311,9 @@ class SignalSettings(Section):
         _HAS_OWN_ENCODER,
         _has_sensor("a sensor that is not an image", lambda sensor: not sensor.is_image),
     )
-    visual_encoder: VisualEncoder = setting(
+    visual_encoder: MLAgentsEncoder = setting(
         "small",
-        "The network with which this signal reads each image. The choices are the algorithm's.",
+        "The network with which this signal reads each image.",
         _HAS_OWN_ENCODER,
         _has_sensor("an image sensor", lambda sensor: sensor.is_image),
     )
@@ -380,8 +382,8 @@ class LearningSettings(Section):
 
     name: str = setting(
         ...,
-        "The algorithm: `sac`, `ppo`, `poca`, `ddpg`, `td3`, `dqn`, `cacla`, or one that you have "
-        "registered.",
+        "The algorithm: `sac`, `softq`, `ppo`, `poca`, `ddpg`, `td3`, `dqn`, `cacla`, or one that "
+        "you have registered. `auto` chooses one for each behaviour.",
     )
     architecture: Literal["standard", "mlagents"] = setting(
         "standard",
@@ -402,14 +404,16 @@ class LearningSettings(Section):
     actor_layer_norm: bool = setting(
         False,
         "Normalise each layer of the actor, as `layer_norm` does in DQN. A run that starts from "
-        "DQN's weights turns it on.",
-        When("the algorithm is not `dqn`", lambda s: s.section.name != "dqn"),
+        "the weights of DQN or SoftQ turns it on.",
+        When("the algorithm is not `dqn` or `softq`", lambda s: not s.section.policy_is_critic),
         _IS_STANDARD,
     )
     visual_encoder: VisualEncoder = setting(
         "small",
         "The network that reads each image. `nature` and `resnet` are larger and slower than "
-        "`small`, `match3` is for boards, and `fully_connected` is for tiny images.",
+        "`small`, `match3` is for boards, and `fully_connected` is for tiny images. `keypoints` "
+        "gives the places of a few objects, and learns from those much sooner. "
+        "`keypoints_and_map` also copes with dozens of objects.",
         _has_sensor("an image sensor", lambda sensor: sensor.is_image),
     )
     entity_encoder: Literal["attention", "flat"] = setting(
@@ -418,7 +422,7 @@ class LearningSettings(Section):
         "them as one long vector, which is quicker for a few rows in a fixed order.",
         _has_sensor("a BufferSensor", lambda sensor: sensor.role == "entities"),
     )
-    attention_size: Annotated[PositiveCount, Field(le=4096, multiple_of=4)] = setting(
+    attention_size: AttentionSize = setting(
         64,
         "The width of the attention that reads BufferSensors, and of the attention in POCA's "
         "critic.",
@@ -508,6 +512,15 @@ class LearningSettings(Section):
     )
 
     @property
+    def policy_is_critic(self) -> bool:
+        """Whether the policy's outputs are the values of the actions."""
+        return self.name in ("dqn", "softq")
+
+    @property
+    def has_keypoints(self) -> bool:
+        return self.visual_encoder in ("keypoints", "keypoints_and_map")
+
+    @property
     def memory_settings(self) -> MemorySettings | None:
         return getattr(self, "memory", None)
 
@@ -530,13 +543,19 @@ class LearningSettings(Section):
             raise ValueError(
                 "with the architecture mlagents, hidden_sizes needs at least one layer"
             )
+        if self.architecture == "mlagents" and self.has_keypoints:
+            raise ValueError(
+                f"mlagents-learn has no visual_encoder {self.visual_encoder}: use small, or set "
+                "architecture to standard"
+            )
         return self
 
     @model_validator(mode="after")
     def _a_batch_holds_a_sequence(self) -> Self:
-        if self.memory_settings and self.memory_settings.sequence_length > self.batch_size:
+        memory = self.memory_settings
+        if memory and self.batch_size and memory.sequence_length > self.batch_size:
             raise ValueError(
-                f"memory.sequence_length ({self.memory_settings.sequence_length}) must be at most "
+                f"memory.sequence_length ({memory.sequence_length}) must be at most "
                 f"batch_size ({self.batch_size})"
             )
         return self
@@ -575,7 +594,8 @@ class BuiltInSettings(LearningSettings):
     )
     cloning: CloningSettings | None = setting(
         None,
-        "Train the policy to give the actions of a [recording](#recordings). DQN cannot do this.",
+        "Train the policy to give the actions of a [recording](#recordings). DQN and SoftQ cannot "
+        "do this.",
         _has_strength("cloning"),
         unset="Off",
     )
@@ -629,6 +649,13 @@ class OffPolicySettings(BuiltInSettings):
         "from each step if the game is the slow part, and raise it if learning is.",
         usual="1 to 30",
     )
+    gamma_warmup_steps: Count = setting(
+        0,
+        "The discount starts low, and reaches `gamma` at this step. Agents then learn first what "
+        "pays off at once, which needs far fewer steps. How far they look ahead grows with the "
+        "square root of the steps. Set it to 0 if only a distant reward matters.",
+        usual="0 to 1,000,000",
+    )
     n_step: Annotated[PositiveCount, Field(le=100)] = setting(
         3,
         "How many real rewards are summed before the critic's estimate takes over. More pass a "
@@ -675,6 +702,21 @@ class OffPolicySettings(BuiltInSettings):
             )
         return self
 
+    @model_validator(mode="after")
+    def _sequences_have_no_priorities(self) -> Self:
+        if self.memory_settings and self.prioritized_replay.enabled:
+            raise ValueError("memory does not work with prioritized_replay: turn one of them off")
+        return self
+
+    @model_validator(mode="after")
+    def _values_are_not_cloned(self) -> Self:
+        if self.cloning and self.policy_is_critic:
+            raise ValueError(
+                f"{self.name} cannot learn by cloning: give the recording as replay_recording "
+                "instead, or use sac"
+            )
+        return self
+
 
 class SACSettings(OffPolicySettings):
     name: Literal["sac"] = "sac"
@@ -712,12 +754,6 @@ class SACSettings(OffPolicySettings):
         _IS_STANDARD,
     )
     memory: MemorySettings | None = setting(None, "Give the policy [memory](#memory).", unset="Off")
-
-    @model_validator(mode="after")
-    def _sequences_have_no_priorities(self) -> Self:
-        if self.memory and self.prioritized_replay.enabled:
-            raise ValueError("memory does not work with prioritized_replay: turn one of them off")
-        return self
 
 
 class DDPGSettings(OffPolicySettings):
@@ -819,14 +855,40 @@ class DQNSettings(OffPolicySettings):
             )
         return self
 
-    @model_validator(mode="after")
-    def _values_are_not_cloned(self) -> Self:
-        if self.cloning:
-            raise ValueError(
-                "dqn cannot learn by cloning: give the recording as replay_recording instead, or "
-                "use sac"
-            )
-        return self
+
+class SoftQSettings(OffPolicySettings):
+    name: Literal["softq"] = "softq"
+    activation: Literal["silu", "relu", "tanh"] = "relu"
+    learning_rate: Positive = 1.5e-3
+    batch_size: PositiveCount = 128
+    loss: Literal["squared", "huber"] = "huber"
+    steps_per_update: StepsPerUpdate = 16.0
+    gamma_warmup_steps: Count = 150_000
+    tau: Tau = 0.05
+    advantage_weight: Annotated[float, Field(ge=0, lt=1)] = setting(
+        0.7,
+        "How much the lead of better actions over worse ones is widened: by 1 / (1 − this). That "
+        "helps where one decision makes little difference.",
+        usual="0.3 to 0.9",
+    )
+    target_entropy_fraction: Annotated[float, Field(gt=0, lt=1)] = setting(
+        0.3,
+        "How random the policy is kept, as a share of the entropy of an even choice among the "
+        "allowed actions. Raise it if agents get stuck.",
+        usual="0.15 to 0.6",
+    )
+    epsilon: Fraction = setting(
+        0.1,
+        "The chance at each step that an agent takes up a random action and holds it for a while, "
+        "at the start of the run. Raise it if agents never find the reward.",
+        _EXPLORES,
+        usual="0.03 to 0.3",
+    )
+    final_epsilon: Fraction = setting(0.005, "That chance from `epsilon_steps` on.", _EXPLORES)
+    epsilon_steps: PositiveCount = setting(
+        20_000, "How many steps its fall takes.", _EXPLORES, usual="5,000 to 500,000"
+    )
+    memory: MemorySettings | None = setting(None, "Give the policy [memory](#memory).", unset="Off")
 
 
 class OnPolicySettings(BuiltInSettings):
@@ -942,6 +1004,30 @@ class POCASettings(OnPolicySettings):
     name: Literal["poca"] = "poca"
 
 
+class AutoSettings(BuiltInSettings):
+    """What the user gives beside ``auto``. Each that is not at its default beats what is chosen."""
+
+    name: Literal["auto"] = "auto"
+    hidden_sizes: Layers | None = None  # type: ignore[assignment]
+    activation: Literal["silu", "relu", "tanh"] | None = None  # type: ignore[assignment]
+    visual_encoder: VisualEncoder | None = None  # type: ignore[assignment]
+    attention_size: AttentionSize | None = None  # type: ignore[assignment]
+    gamma: Fraction | None = None  # type: ignore[assignment]
+    batch_size: PositiveCount | None = None  # type: ignore[assignment]
+    learning_rate: Positive | None = None  # type: ignore[assignment]
+    learning_rate_schedule: Schedule | None = None  # type: ignore[assignment]
+    loss: Literal["squared", "huber"] | None = None  # type: ignore[assignment]
+    memory: MemorySettings | None = setting(None, "Give the policy [memory](#memory).", unset="Off")
+    teams_compete: bool = setting(
+        True, "Turn [self-play](#self-play) on if the scene has more than one team."
+    )
+
+    @property
+    def given(self) -> dict[str, Any]:
+        names = set(self.changed(*type(self).model_fields)) - {"teams_compete"}
+        return self.model_dump(include=names)
+
+
 class CustomSettings(LearningSettings):
     """Those of a user's own algorithm. We make its policy, and it does the rest."""
 
@@ -966,12 +1052,14 @@ REGISTERED: dict[str, Callable[..., Any]] = {}
 
 SETTINGS_OF: dict[str, type[LearningSettings]] = {
     "sac": SACSettings,
+    "softq": SoftQSettings,
     "ppo": PPOSettings,
     "poca": POCASettings,
     "ddpg": DDPGSettings,
     "td3": TD3Settings,
     "dqn": DQNSettings,
     "cacla": CACLASettings,
+    "auto": AutoSettings,
 }
 
 
@@ -999,6 +1087,8 @@ AlgorithmSettings = Annotated[
     | Annotated[TD3Settings, Tag("td3")]
     | Annotated[DQNSettings, Tag("dqn")]
     | Annotated[CACLASettings, Tag("cacla")]
+    | Annotated[SoftQSettings, Tag("softq")]
+    | Annotated[AutoSettings, Tag("auto")]
     | Annotated[CustomSettings, Tag("custom")],
     Discriminator(_name_of),
 ]

@@ -163,6 +163,11 @@ def _describe_unknown(
         advice, chosen = "Remove it.", algorithm if algorithm in SETTINGS_OF else "this algorithm"
         if "algorithm.name" in origin.overrides and algorithm in SETTINGS_OF:
             advice = f"Remove it, or start from the preset '{algorithm}'."
+        if algorithm == "auto":
+            advice = (
+                "Remove it, or name one of those. To change what auto chose for a run, resume with "
+                f"--set auto_choices.BEHAVIOR.{'.'.join(inner)}=VALUE."
+            )
         shown = ".".join(path)[:100].replace("per_behavior", "behaviors", theirs)
         return f"'{shown}' is not a setting of {chosen}, only of {', '.join(owners)}. {advice}"
 

@@ -116,7 +116,7 @@ def unused_settings(scope: Scope) -> dict[str, str]:
                 hint = f". {condition.hint(scope)}" if condition.hint else ""
                 unused[name] = f"it applies only when {condition.text}{hint}".replace("`", "")
                 break
-        if name != "per_behavior":  # each behaviour has a scope of its own
+        if name not in ("per_behavior", "auto_choices"):  # each behaviour has a scope of its own
             for key, inner in _sections_in(name, value):
                 found = unused_settings(replace(scope, section=inner, parent=section))
                 unused |= {f"{key}.{each}": reason for each, reason in found.items()}

@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from unity_rl.settings.algorithms import LearningSettings, OffPolicySettings, OnPolicySettings
-from unity_rl.settings.loading import dotted, presets, read_config
+from unity_rl.settings.loading import PRESET, dotted, presets, read_config
 from unity_rl.settings.run import BehaviorSettings
 from unity_rl.settings.yaml_text import merged
 from unity_rl.types import Spec
@@ -35,6 +35,8 @@ def chosen_settings(record: Mapping[str, Any], behavior: str, own: LearningSetti
     """The last words of the keys that the user's own config and flags give this behaviour."""
     is_preset = any(read_config(name).document.data == record["config"] for name in presets())
     stated = dotted(({} if is_preset else record["config"]).items())
+    if PRESET in record["flags"]:  # which has replaced the config's own
+        stated = {key: each for key, each in stated.items() if "memory" in key}
     chosen = set()
     for key in (stated.keys() - _filled_in(stated, own)) | dotted(record["flags"].items()).keys():
         section, _, rest = key.partition(".")
@@ -73,6 +75,8 @@ def following(
     exploration = getattr(algorithm, "exploration", None)
     if exploration and exploration.kind == "epsilon" and "start" not in chosen:
         wanted["exploration"] = {"start": min(exploration.start, max(exploration.end, _EPSILON))}
+    if getattr(algorithm, "gamma_warmup_steps", 0):  # a low discount would undo far-sighted play
+        wanted["gamma_warmup_steps"] = 0
     for key, value in wanted.items():
         if key not in chosen:
             with contextlib.suppress(ValidationError):  # this algorithm has no such network
@@ -91,7 +95,7 @@ def normalizes_actor(settings: LearningSettings) -> bool:
 
 
 def actor_norm_key(settings: LearningSettings) -> str:
-    return "layer_norm" if settings.name == "dqn" else "actor_layer_norm"
+    return "layer_norm" if settings.policy_is_critic else "actor_layer_norm"
 
 
 def _network(
@@ -101,7 +105,7 @@ def _network(
     keys = ["hidden_sizes", "architecture", "normalize_observations"]
     keys += ["activation"] * is_standard
     before, now = ({"image" if s.is_image else s.role for s in x.sensors} for x in (then, spec))
-    keys += ["visual_encoder"] * ("image" in before & now)
+    keys[:0] = ["visual_encoder"] * ("image" in before & now)  # an architecture may depend on it
     keys += ["goal_conditioning"] * any(each.role == "goal" for each in then.sensors)
     keys += ["entity_encoder"] * ("entities" in before & now)
     if is_standard and ("entities" in before & now or own.name == trained.name == "poca"):

@@ -64,6 +64,14 @@ from unity_rl.settings.yaml_text import (
 
 logger = logging.getLogger(__name__)
 
+PRESET = "preset"  # the override that replaces a config's learning settings with a preset's
+# What a scene rewards, and what its agents are shown and remember, are not such settings.
+_KEPT_BESIDE_PRESET = (
+    *("memory", "cloning", "replay_recording", "gail", "curiosity", "rnd"),
+    *("reward_scale", "reward_clip"),
+)
+_REPLACED_IN_THEIR_FILE = ("trainer_type", "hyperparameters", "network_settings", "time_horizon")
+
 Config = str | os.PathLike[str] | Mapping[str, Any]
 Settings = TypeVar("Settings", bound=EnvSettings)
 
@@ -95,6 +103,7 @@ def load_settings(
 ) -> RunSettings:
     """``overrides`` maps dotted keys to values, and beats the config."""
     overrides = dotted((overrides or {}).items())
+    preset = overrides.pop(PRESET, None)
 
     # 1. Read. An old file of mlagents-learn's gets that tool's present layout here.
     config = config if isinstance(config, LoadedConfig) else read_config(config)
@@ -102,6 +111,7 @@ def load_settings(
     if (file := config.mlagents_file) is None:
         # 2. Migrate the names of an earlier format of ours.
         data = with_present_names(config.document.data, warn=True)
+        data = with_preset(data, preset) if preset else data
         origin = Origin(config.source, replace(config.document, data=data), overrides)
     else:
         # 3. Override in the file's own names, so that all that follows from such a key changes too.
@@ -114,6 +124,9 @@ def load_settings(
             # If the file is at fault, this says so. If an override is, validation will, in the
             # words that the user typed.
             document, edited = translate(file), file
+        if preset:
+            _refuse_replaced_edits(file, preset)
+            document = replace(document, data=with_preset(document.data, preset, is_theirs=True))
         document, wording = with_our_settings(edited, document), wording_for(file, overrides)
         if "base_port" in file.ours[()]:  # unlike theirs, it is for the Editor too
             overrides.setdefault("base_port", file.ours[()]["base_port"])
@@ -140,6 +153,8 @@ def settings_from(
 ) -> Settings:
     """The last two steps of ``load_settings``, for data that comes from other settings."""
     overrides = dotted(overrides.items())
+    if model is RunSettings:  # those of a run, which has had its preset
+        overrides.pop(PRESET, None)
     return _validate(model, _overridden(data, overrides), Origin("", Document(data, {}), overrides))
 
 
@@ -273,6 +288,36 @@ def _find_preset(name: str) -> Path:
     )
 
 
+def with_preset(config: dict[str, Any], name: str, is_theirs: bool = False) -> dict[str, Any]:
+    """With that preset's ``algorithm`` for every behaviour."""
+    if (path := presets().get(str(name).lower())) is None:
+        raise InputError(
+            f"There is no preset '{name}'. Did you mean '{nearest(str(name), presets())}'? The "
+            f"presets are: {', '.join(presets())}."
+        )
+    data, algorithm = copied(config), read_yaml(path).data["algorithm"]
+    if is_theirs and algorithm["name"] == "auto":  # the file says whether there is self-play
+        algorithm["teams_compete"] = False
+    fields = SETTINGS_OF[algorithm["name"]].model_fields
+    for own in (data, *section_at(data, ["per_behavior"]).values()):
+        if isinstance(own, dict):
+            old = section_at(own, ["algorithm"])
+            kept = {k: old[k] for k in _KEPT_BESIDE_PRESET if k in old and (old[k] or k in fields)}
+            own["algorithm"] = copied(algorithm) | kept
+    return data
+
+
+def _refuse_replaced_edits(file: MLAgentsFile, preset: str) -> None:
+    for path, flag in file.reader.edits.items():
+        key = path[2:] if path[0] == "behaviors" else path[1:]
+        is_replaced = key[:1] and key[0] in _REPLACED_IN_THEIR_FILE and "memory" not in key
+        if is_replaced or key[-2:] == ("extrinsic", "gamma"):
+            raise InputError(
+                f"{flag} changes a learning setting of the file, which --preset {preset} replaces. "
+                "Give it in our names instead, such as --set algorithm.learning_rate=0.001."
+            )
+
+
 def _loaded(source: str, document: Document, path: Path | None) -> LoadedConfig:
     if not isinstance(document.data, dict):
         raise InputError(
@@ -364,9 +409,10 @@ def _key_path(key: str) -> KeyPath:
     section, _, rest = key.partition(".")
     if rest and section == "renamed_sensors":
         return section, rest
-    if rest and section in ("environment_parameters", "per_behavior"):
+    if rest and section in ("environment_parameters", "per_behavior", "auto_choices"):
         parts = rest.split(".")
-        end = (_end_of_behavior if section == "per_behavior" else _end_of_parameter)(parts)
+        is_parameter = section == "environment_parameters"
+        end = (_end_of_parameter if is_parameter else _end_of_behavior)(parts)
         return section, ".".join(parts[:end]), *parts[end:]
     return tuple(key.split("."))
 

@@ -13,7 +13,13 @@ from typing import Any
 
 from unity_rl.settings.algorithms import SETTINGS_OF, algorithm_name
 from unity_rl.settings.fields import whole_number
-from unity_rl.settings.run import FORMAT_VERSION, OFF_BY_DEFAULT, BehaviorSettings, as_inherited
+from unity_rl.settings.run import (
+    FORMAT_VERSION,
+    OFF_BY_DEFAULT,
+    AutoChoice,
+    BehaviorSettings,
+    as_inherited,
+)
 from unity_rl.settings.yaml_text import assign, section_at
 
 logger = logging.getLogger(__name__)
@@ -67,6 +73,14 @@ def _keep_one_cloned_batch_with_replay(config: dict[str, Any]) -> None:
             assign(section, key, epochs if _algorithm_of(effective) in ("ppo", "poca") else None)
 
 
+def _rename_own_algorithms(config: dict[str, Any]) -> None:
+    """A user could register these names, until they became ours."""
+    for section, _ in _sections(config, "algorithm.name"):
+        algorithm = section_at(section, ["algorithm"])
+        if algorithm.get("name") in ("auto", "softq") and "options" in algorithm:
+            algorithm["name"] = f"my_{algorithm['name']}"
+
+
 _FIRST_SIGNALS = {
     "gamma": "shared",
     "formula": "standard",
@@ -78,6 +92,7 @@ _FIRST_SIGNALS = {
 # By the format that brought them. A new default needs no line, since a run stores every setting.
 CHANGES: dict[int, list[Change]] = {
     2: [
+        _rename_own_algorithms,
         Added("algorithm.action_ratios", "joint", ("ppo", "poca")),
         *(
             Added(f"algorithm.{name}.{key}", value)
@@ -88,6 +103,8 @@ CHANGES: dict[int, list[Change]] = {
         Added("algorithm.architecture", "standard"),
         Added("algorithm.actor_layer_norm", False),
         Added("algorithm.critic_warmup_steps", 0, tuple(SETTINGS_OF)),
+        Added("algorithm.gamma_warmup_steps", 0, ("sac", "ddpg", "td3", "dqn", "cacla")),
+        Added("auto_choices", {}),
         Added("frozen", False),
         Added("target_window", 100),
         Added("average_over_agents", False),
@@ -179,6 +196,9 @@ def _sections(data: dict[str, Any], key: str) -> Iterator[tuple[dict[str, Any], 
         for own in section_at(data, ["per_behavior"]).values():
             if isinstance(own, dict):
                 yield own, as_inherited(data, own)
+    if key.partition(".")[0] in AutoChoice.model_fields:
+        choices = section_at(data, ["auto_choices"]).values()
+        yield from ((each, each) for each in choices if isinstance(each, dict))
 
 
 def _algorithm_of(section: dict[str, Any]) -> str:

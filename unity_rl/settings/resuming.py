@@ -17,11 +17,13 @@ from unity_rl.files import absolute_path, user_path
 from unity_rl.settings.algorithms import algorithm_name
 from unity_rl.settings.fields import Section
 from unity_rl.settings.loading import (
+    PRESET,
     LoadedConfig,
     dotted,
     load_settings,
     newer_format,
     settings_from,
+    with_preset,
 )
 from unity_rl.settings.migration import with_present_names
 from unity_rl.settings.mlagents.reading import is_mlagents_file, read_mlagents_file
@@ -156,8 +158,9 @@ def _with_our_edits(
     is_own_configuration = given.as_stored == earlier.as_stored
     adds_nothing = is_own_configuration or given.mlagents_file is not None
     recorded = record["config"] if record else {}
-    before = {} if is_mlagents_file(recorded) else _comparable(recorded)
-    now = before if adds_nothing else _comparable(new_record["config"])
+    preset = new_record["flags"].get(PRESET)
+    before = {} if is_mlagents_file(recorded) else _comparable(recorded, preset)
+    now = before if adds_nothing else _comparable(new_record["config"], preset)
     edited = _with_edits(earlier.document.data, before, now)
 
     name = (dotted(edited.items()) | dotted(overrides.items())).get("algorithm.name", "sac")
@@ -256,7 +259,7 @@ def _in_force(settings: RunSettings, behavior: str | None) -> dict[str, Any]:
     if behavior is None:
         return settings.model_dump(mode="json", exclude={"per_behavior"})
     keys = set(BehaviorSettings.model_fields)
-    return settings.for_behavior(behavior).model_dump(mode="json", include=keys)
+    return settings.per_behavior.get(behavior, settings).model_dump(mode="json", include=keys)
 
 
 def _describe_changes(old: Any, new: Any, key: str = "") -> Iterator[tuple[str, str]]:
@@ -291,11 +294,23 @@ def _in_words(value: Any) -> str:
     return "unset" if value is None else str(value)
 
 
-def _comparable(config: dict[str, Any]) -> dict[str, Any]:
-    """So that a change of format is no edit."""
-    return {
-        key: each for key, each in with_present_names(config).items() if key != "format_version"
-    }
+def _comparable(config: dict[str, Any], preset: str | None) -> dict[str, Any]:
+    """So that a change of format is no edit, and nor is one to what a preset replaces."""
+    data = with_present_names(config)
+    data = with_preset(data, preset) if preset else data
+    return {key: each for key, each in data.items() if key != "format_version"}
+
+
+def with_earlier_preset(record: Record | None, overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """The overrides of a resume. A run's preset holds for good, since its weights depend on it."""
+    earlier, given = record and record["flags"].get(PRESET), overrides.get(PRESET)
+    if record and given and str(given).lower() != str(earlier).lower():
+        began = f"with --preset {earlier}" if earlier else "without --preset"
+        raise InputError(
+            f"This run began {began}, so it cannot resume with --preset {given}. Leave that out, "
+            "or start a new run from its weights with --initialize-from and another --run-id."
+        )
+    return {**overrides, PRESET: earlier} if earlier else dict(overrides)
 
 
 def _with_edits(stored: Any, before: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
@@ -319,8 +334,9 @@ def _with_mlagents_edits(
     old: RunSettings, record: Record | None, given: LoadedConfig, overrides: Mapping[str, Any]
 ) -> RunSettings:
     """Translate the recorded file and the given one alike. Where they agree, nothing was edited."""
-    now, before = load_settings(given, overrides), _translate_again(record)
     flags = dotted(overrides.items())
+    of_choices = {key: flags.pop(key) for key in list(flags) if key.startswith("auto_choices.")}
+    now, before = load_settings(given, flags), _translate_again(record)
 
     def merge(name: str | None) -> dict[str, Any]:
         algorithm = (now if name is None else now.for_behavior(name)).algorithm
@@ -343,10 +359,11 @@ def _with_mlagents_edits(
     # A run also lists a behaviour whose network follows the weights that it started from.
     names = [name for name in old.per_behavior if before and name not in before.per_behavior]
     data = merge(None) | {"per_behavior": {n: merge(n) for n in (*now.per_behavior, *names)}}
+    data["auto_choices"] = old.to_dict()["auto_choices"]
     data["seed"] = old.seed if now.seed is None else now.seed
     for key in _SENSOR_SETTINGS:
         data[key] = getattr(now if key in now.model_fields_set else old, key)
-    return settings_from(RunSettings, data, {})
+    return settings_from(RunSettings, data, of_choices)
 
 
 def _translate_again(record: Record | None) -> RunSettings | None:
@@ -355,7 +372,8 @@ def _translate_again(record: Record | None) -> RunSettings | None:
         document = Document(record["config"], {})
         with contextlib.suppress(InputError):
             file = read_mlagents_file(document, "", quiet=True)
-            return load_settings(LoadedConfig("", document, mlagents_file=file), record["flags"])
+            flags = {k: v for k, v in record["flags"].items() if not k.startswith("auto_choices.")}
+            return load_settings(LoadedConfig("", document, mlagents_file=file), flags)
     return None
 
 

@@ -4,11 +4,12 @@ import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, ValidationError, field_validator, model_validator
 
 from unity_rl.settings.algorithms import (
     SETTINGS_OF,
     AlgorithmSettings,
+    AutoSettings,
     OffPolicySettings,
     SACSettings,
     SelfPlaySettings,
@@ -416,6 +417,19 @@ OFF_BY_DEFAULT = frozenset(
 )
 
 
+class AutoChoice(Section):
+    algorithm: AlgorithmSettings = setting(..., "The algorithm that was chosen, and its settings.")
+    self_play: SelfPlaySettings | None = setting(
+        None, "The self-play that was chosen, if the config has none.", unset="Off"
+    )
+
+    @model_validator(mode="after")
+    def _is_chosen(self) -> Self:
+        if isinstance(self.algorithm, AutoSettings):
+            raise ValueError("name an algorithm here, or remove this behaviour to choose anew")
+        return self
+
+
 class RunSettings(BehaviorSettings, EnvSettings):
     format_version: PositiveCount = setting(
         FORMAT_VERSION,
@@ -462,8 +476,9 @@ class RunSettings(BehaviorSettings, EnvSettings):
     tape: bool | None = setting(
         None,
         "Record an update's operations once and then play them back, which is faster and gives the "
-        "same results. By default this is done on a CPU, for behaviours without images that use "
-        "`adam`. `false` runs plain torch, as a GPU and the other optimisers always do.",
+        "same results. By default this is done on a CPU, for behaviours that use `adam` and have "
+        "no images or read them with `keypoints`. `false` runs plain torch, as a GPU and the "
+        "other optimisers always do.",
         unset="Automatic",
     )
     threads: Annotated[PositiveCount, Field(le=1024)] | None = setting(
@@ -486,8 +501,22 @@ class RunSettings(BehaviorSettings, EnvSettings):
         "algorithm starts from that algorithm's defaults.",
     )
 
+    auto_choices: dict[str, AutoChoice] = setting(
+        {},
+        "What [`auto`](auto.md) has chosen for each behaviour, by name. A run writes this itself, "
+        "so that a resume or a repeat does not choose again.",
+    )
+
     def for_behavior(self, name: str) -> BehaviorSettings:
-        return self.per_behavior.get(name, self)
+        """With what ``auto`` has chosen, once it has."""
+        own, choice = self.per_behavior.get(name, self), self.auto_choices.get(name)
+        if not (choice and isinstance(own.algorithm, AutoSettings)):
+            return own
+        values = merged(choice.algorithm.model_dump(), own.algorithm.given)
+        algorithm = type(choice.algorithm)(**values)
+        return own.model_copy(
+            update={"algorithm": algorithm, "self_play": own.self_play or choice.self_play}
+        )
 
     def to_dict(self) -> dict[str, Any]:
         """Everything, but for what behaviours inherit, so that an override still reaches them."""
@@ -515,16 +544,20 @@ class RunSettings(BehaviorSettings, EnvSettings):
         return [self, *self.per_behavior.values()]
 
     def plays_itself(self, behavior: str) -> bool:
-        return self.for_behavior(behavior).self_play is not None
+        own, choice = self.per_behavior.get(behavior, self), self.auto_choices.get(behavior)
+        is_chosen = choice and choice.self_play and isinstance(own.algorithm, AutoSettings)
+        return bool(own.self_play or is_chosen)
 
     @property
     def has_self_play(self) -> bool:
-        return any(each.self_play for each in self.every_behavior)
+        is_chosen = any(map(self.plays_itself, self.auto_choices))
+        return is_chosen or any(each.self_play for each in self.every_behavior)
 
     def without_self_play(self) -> Self:
         off = {"self_play": None}
         own = {name: each.model_copy(update=off) for name, each in self.per_behavior.items()}
-        return self.model_copy(update={**off, "per_behavior": own})
+        choices = {name: each.model_copy(update=off) for name, each in self.auto_choices.items()}
+        return self.model_copy(update={**off, "per_behavior": own, "auto_choices": choices})
 
     def recordings(self) -> list[str]:
         """The ``.demo`` files and folders that any behaviour learns from."""
@@ -544,6 +577,21 @@ class RunSettings(BehaviorSettings, EnvSettings):
             return data
         behaviors = {name: as_inherited(data, own) for name, own in data["per_behavior"].items()}
         return {**data, "per_behavior": behaviors}
+
+    @model_validator(mode="after")
+    def _given_settings_suit_the_choices(self) -> Self:
+        for name, choice in self.auto_choices.items():
+            try:
+                self.for_behavior(name)
+            except ValidationError as error:
+                problem = error.errors()[0]
+                reason = problem["msg"].removeprefix("Value error, ")
+                if problem["type"] == "extra_forbidden":
+                    reason = f"that has no {problem['loc'][0]}, so remove it"
+                raise ValueError(
+                    f"auto chose {choice.algorithm.name} for '{name}', and {reason}"
+                ) from error
+        return self
 
     @model_validator(mode="after")
     def _some_worker_explores(self) -> Self:
@@ -612,6 +660,9 @@ class RunSettings(BehaviorSettings, EnvSettings):
 
     def unused(self) -> dict[str, str]:
         shared = super().unused()
+        for name in self.auto_choices:
+            if not isinstance(self.per_behavior.get(name, self).algorithm, AutoSettings):
+                shared[f"auto_choices.{name}"] = "it applies only when algorithm.name is auto"
         return shared | {
             f"per_behavior.{name}.{key}": reason
             for name, own in self.per_behavior.items()

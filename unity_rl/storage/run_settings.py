@@ -26,6 +26,7 @@ from unity_rl.storage.folder import (
     CONFIGURATION,
     GIVEN_CONFIG,
     LOGS,
+    RunFolder,
     existing_run,
     holds_checkpoints,
 )
@@ -48,6 +49,18 @@ def settings_files(settings: RunSettings, record: Record) -> dict[str, str]:
     remember_launch(parse_yaml(configuration, CONFIGURATION).data, settings, ["env"])
     given = json.dumps(conceal(record, settings.env), indent=2) + "\n"
     return {CONFIGURATION: configuration, GIVEN_CONFIG: given}
+
+
+def record_in(folder: RunFolder) -> Record:
+    """Of the run that is under way."""
+    record = parse_record(folder.settings_files[GIVEN_CONFIG], GIVEN_CONFIG)
+    assert record is not None
+    return record
+
+
+def store_changed_settings(settings: RunSettings, folder: RunFolder) -> None:
+    text = settings_files(settings, record_in(folder))[CONFIGURATION]
+    folder.change_settings_file(CONFIGURATION, text)
 
 
 def read_run_config(run: Path, defaults: Callable[[], dict[str, Any]] = dict) -> LoadedConfig:

@@ -11,7 +11,14 @@ from dataclasses import replace
 from typing import Any
 
 from unity_rl.errors import InputError, worded_by
-from unity_rl.settings.loading import LoadedConfig, dotted, load_settings, read_quietly, wording_for
+from unity_rl.settings.loading import (
+    PRESET,
+    LoadedConfig,
+    dotted,
+    load_settings,
+    read_quietly,
+    wording_for,
+)
 from unity_rl.settings.mlagents.curricula import PARAMETER_FILES
 from unity_rl.settings.mlagents.describing import PARTS, as_mlagents_file, differences
 from unity_rl.settings.mlagents.editing import Edit, edit_file, parse_edit
@@ -24,7 +31,13 @@ from unity_rl.settings.mlagents.reading import (
     without_team,
 )
 from unity_rl.settings.private import LAUNCH_KEYS, is_concealed, without_network_paths
-from unity_rl.settings.resuming import NO_CONFIG, Record, record_of, resumed_settings
+from unity_rl.settings.resuming import (
+    NO_CONFIG,
+    Record,
+    record_of,
+    resumed_settings,
+    with_earlier_preset,
+)
 from unity_rl.settings.run import BehaviorSettings, RunSettings
 from unity_rl.settings.yaml_text import KeyPath, assign, section_at
 
@@ -38,14 +51,17 @@ def locating_overrides(given: LoadedConfig, overrides: Mapping[str, Any]) -> dic
     """Those to find the run by. Without its file, the others need the run's own settings."""
     keys = dotted(overrides.items())
     is_place = {key: key.endswith(("run_id", "results_dir")) for key in keys}
-    return {key: keys[key] for key in keys if is_place[key] or not _is_no_config(given)}
+    needs_run = {
+        key: _is_no_config(given) or key.startswith(("algorithm.", "auto_choices.")) for key in keys
+    }
+    return {key: keys[key] for key in keys if is_place[key] or not needs_run[key]}
 
 
 def resumed_with_edits(
     stored: LoadedConfig, record: Record | None, given: LoadedConfig, overrides: Mapping[str, Any]
 ) -> tuple[RunSettings, Record]:
     """``resumed_settings``, for overrides in either tool's names."""
-    overrides = dotted(overrides.items())
+    overrides = with_earlier_preset(record, dotted(overrides.items()))
     has_file = given.mlagents_file is not None and not _is_no_config(given)
     names_no_file = _is_no_config(given) or given.as_stored == stored.as_stored
     old = load_settings(stored)
@@ -65,6 +81,7 @@ def resumed_with_edits(
     if edits:
         flags = {} if "env_settings.env_path" in edits else {"env": overrides.get("env", old.env)}
         flags |= {key: overrides[key] for key in overrides if has_file and key not in edits}
+        flags |= {key: overrides[key] for key in overrides.keys() & {PRESET}}
         data = _edited(old, config, kept | flags, edits, has_file)
         stored = replace(stored, document=replace(stored.document, data=data))
     if has_file:
@@ -198,7 +215,7 @@ def _edited(
 def _in_force(settings: RunSettings, name: str | None) -> dict[str, Any]:
     if name is None:
         return settings.model_dump(mode="json", exclude={"per_behavior"})
-    return settings.for_behavior(name).model_dump(
+    return settings.per_behavior.get(name, settings).model_dump(
         mode="json", include=set(BehaviorSettings.model_fields)
     )
 
