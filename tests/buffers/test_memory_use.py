@@ -420,6 +420,8 @@ def test_a_recording_takes_under_three_times_its_size(spec):
             "compressed_data": png.getvalue(),
         }
         expected = image.transpose(2, 0, 1)
+    write_repeated("first.demo", observation, 3)
+    Recordings().load(RecordingSettings(path="first.demo"), spec)  # which imports the decoder
     size = write_repeated("a.demo", observation, count)
     recording, peak = traced(lambda: Recordings().load(RecordingSettings(path="a.demo"), spec))
     assert peak < 3 * size

@@ -25,6 +25,7 @@ from unity_rl.types import Sensor, Spec
 RAYS = (Sensor("rays", (200,)),)
 DISCRETE, CONTINUOUS, HYBRID = Spec(RAYS, 0, (3, 2)), Spec(RAYS, 2), Spec(RAYS, 2, (2,))
 CAMERA = Spec((Sensor("camera", (3, 84, 84), "uint8"),), 0, (4,))
+LOST_GROUP = {"has_groups": True, "found_reward": False}
 CARTPOLE = {"env": "gym:CartPole-v1", "num_envs": 8, "seed": 0, "max_steps": 1200}
 THEIR_FILE = """
 behaviors:
@@ -52,7 +53,8 @@ def weights(run):
         (DISCRETE, {}, {"memory": {"sequence_length": 512}}, None, "softq"),
         (CONTINUOUS, {}, {}, None, "sac"),
         (HYBRID, {}, {}, None, "sac"),
-        (DISCRETE, {"has_groups": True}, {"memory": {"sequence_length": 512}}, None, "poca"),
+        (HYBRID, {"has_groups": True}, {}, None, "sac"),
+        (DISCRETE, LOST_GROUP, {"memory": {"sequence_length": 512}}, None, "poca"),
         (CONTINUOUS, {"found_reward": False}, {}, None, "ppo"),
         (DISCRETE, {}, {"cloning": {"path": "a.demo"}}, None, "ppo"),
         (DISCRETE, {}, {"rnd": {}}, None, "ppo"),
@@ -70,6 +72,7 @@ def test_the_algorithm_follows_the_scene_and_suits_what_was_given(
     assert algorithm.name == name
     assert bool(algorithm.curiosity) == ("found_reward" in survey and not trained)
     assert all(getattr(algorithm, key) for key in given)
+    assert name == "poca" or "has_groups" not in survey or algorithm.group_credit
 
 
 @pytest.mark.parametrize("spec", [DISCRETE, CONTINUOUS, CAMERA])
@@ -157,14 +160,14 @@ def test_each_behaviour_gets_a_choice_and_a_model_even_if_it_is_late(build):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("env", "name", "has_elo"), [("nim", "softq", True), ("gate", "poca", False)]
-)
-def test_teams_play_each_other_and_groups_get_poca(env, name, has_elo):
+@pytest.mark.parametrize(("env", "has_teams"), [("nim", True), ("gate", False)])
+def test_teams_play_each_other_and_groups_are_noticed(env, has_teams, caplog):
+    caplog.set_level(logging.INFO)
     for arguments in {"max_steps": 200}, {"max_steps": 400, "resume": True}:
         summary = unity_rl.train("auto", env=f"standin:{env}", seed=0, **arguments)
         (behavior,) = summary["behaviors"].values()
-        assert (latest("auto").settings.name, "elo" in behavior) == (name, has_elo)
+        assert ("elo" in behavior) == has_teams
+    assert ("in groups" in caplog.text) != has_teams
 
 
 @pytest.mark.slow

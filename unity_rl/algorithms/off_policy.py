@@ -21,6 +21,7 @@ from unity_rl.models.optimizers import Optimizer, regression_loss
 from unity_rl.models.policy import Policy
 from unity_rl.rollout.collector import Controller
 from unity_rl.rollout.exploration import ContinuousNoise, Warmup
+from unity_rl.rollout.group_credit import GroupCredit
 from unity_rl.rollout.transitions import Transitions
 from unity_rl.settings.algorithms import (
     CACLASettings,
@@ -100,13 +101,16 @@ class OffPolicyAlgorithm(Algorithm):
         self._stream_weights = self.tensor(np.array([s.weight for s in streams], np.float32))
         self.signal_names = [stream.name for stream in streams[1:]]  # of those with a head
         self.signal_parts: dict[str, Saved] = {}  # saved ones that a checkpoint may lack
+        self.group_credit = GroupCredit() if getattr(settings, "group_credit", False) else None
         self._refill = 0  # the transitions that a resumed run needs before it updates
         self._first_new_row = 0  # those before it were loaded
         self._shaped_rows: dict[str, Any] | None = None  # those in replay files of format 1
 
     def store(self, transitions: Transitions) -> None:
         self.update_normalizers(transitions.observations)
-        self._add(transitions)
+        credit = self.group_credit if transitions.membership else None
+        for batch in credit.add(transitions, self.gamma) if credit else [transitions]:
+            self._add(batch)
         needed = max(self.settings.batch_size, 0 if self.replay.is_full else self.refill)
         self.schedule.add(len(transitions), self.replay.transition_count >= needed)
 

@@ -94,7 +94,8 @@ class SAC(OffPolicyAlgorithm):
             ]
 
     def controller(self) -> Controller:
-        return Controller(self.policy, explore=True, warmup=self.warmup)
+        groups = self.settings.group_credit
+        return Controller(self.policy, explore=True, warmup=self.warmup, tracks_groups=groups)
 
     def update(self) -> None:
         for _ in range(self.schedule.take()):

@@ -63,7 +63,8 @@ class SoftQ(OffPolicyAlgorithm):
         ]
 
     def controller(self) -> Controller:
-        return Controller(self.policy, explore=True, warmup=self.warmup, noise=self.noise)
+        groups = self.settings.group_credit
+        return Controller(self.policy, True, self.warmup, self.noise, tracks_groups=groups)
 
     def update(self) -> None:
         for _ in range(self.schedule.take()):

@@ -281,7 +281,8 @@ class ReplayBuffer:
         self._terminal[next_rows] = batch.terminated
         self._arrivals[next_rows] = batch.numbers
         self._row_of_arrival[batch.numbers % capacity] = next_rows
-        rows[follows_in_batch] = next_rows[batch.previous[follows_in_batch] - batch.numbers[0]]
+        earlier = batch.numbers.searchsorted(batch.previous[follows_in_batch])
+        rows[follows_in_batch] = next_rows[earlier]
 
         self._continuous_actions[rows] = batch.continuous_actions
         self._discrete_actions[rows] = batch.discrete_actions

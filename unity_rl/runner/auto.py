@@ -127,7 +127,7 @@ class AutoChooser:
         own = self._settings.per_behavior.get(name, self._settings)  # as before any choice
         if not isinstance(own.algorithm, AutoSettings) or own.is_frozen or observer.found_reward:
             return True
-        is_waiting = needs_reward(observer.has_groups, own.algorithm, self._trained(name))
+        is_waiting = needs_reward(own.algorithm, self._trained(name))
         return not is_waiting or rounds >= _MOST_ROUNDS or observer.steps >= _MOST_STEPS
 
 

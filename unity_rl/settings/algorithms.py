@@ -718,6 +718,12 @@ class OffPolicySettings(BuiltInSettings):
         return self
 
 
+_GROUP_CREDIT = (
+    "Credit an agent that leaves its group with the rewards that the group earns afterwards, so "
+    "that it can learn to give itself up for the others."
+)
+
+
 class SACSettings(OffPolicySettings):
     name: Literal["sac"] = "sac"
     temperature: Positive = setting(
@@ -747,6 +753,7 @@ class SACSettings(OffPolicySettings):
         _behavior_has("discrete actions", lambda spec: spec.discrete_branches),
         usual="0.05 to 0.5",
     )
+    group_credit: bool = setting(False, _GROUP_CREDIT)
     value_network: bool = setting(
         False,
         "Use SAC's original form, in which a state-value network and its slow copy replace the "
@@ -865,6 +872,7 @@ class SoftQSettings(OffPolicySettings):
     steps_per_update: StepsPerUpdate = 16.0
     gamma_warmup_steps: Count = 150_000
     tau: Tau = 0.05
+    group_credit: bool = setting(True, _GROUP_CREDIT)
     advantage_weight: Annotated[float, Field(ge=0, lt=1)] = setting(
         0.7,
         "How much the lead of better actions over worse ones is widened: by 1 / (1 − this). That "

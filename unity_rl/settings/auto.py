@@ -38,6 +38,7 @@ def choose(
     """With the reasons, as clauses. ``trained`` is what its starting weights were trained with."""
     name, reason = _choose_algorithm(spec, survey, given, trained)
     reasons, sensors = [reason], spec.sensors
+    reasons += ["its agents share rewards in groups"] * survey.has_groups
     has_images = any(sensor.is_image for sensor in sensors)
     values = sum(sensor.size for sensor in sensors)
     width = 256 if spec.continuous_actions >= 10 else 64 if values <= 16 else 128
@@ -52,13 +53,13 @@ def choose(
     if name in ("ppo", "poca"):
         algorithm |= {"activation": "relu", "actor_epochs": 3, "critic_epochs": 3}
         algorithm["entropy_weight"] = 0.01 if spec.discrete_branches else 0.003
-        if not survey.found_reward and needs_reward(survey.has_groups, given, trained):
+        if not survey.found_reward and needs_reward(given, trained):
             algorithm["curiosity"] = {}
     else:
         algorithm["batch_size"] = 32 if has_images else 128
         algorithm["gamma_warmup_steps"] = 600_000 if has_images else 150_000
         if name == "sac":
-            algorithm["tau"] = 0.06
+            algorithm |= {"tau": 0.06, "group_credit": survey.has_groups}
         if given.memory:
             algorithm["batch_size"] = max(2 * algorithm["batch_size"], given.memory.sequence_length)
         rate = _steps_per_update(spec, survey, algorithm, given)
@@ -74,9 +75,9 @@ def choose(
     return AutoChoice.model_validate(choice), reasons
 
 
-def needs_reward(has_groups: bool, given: AutoSettings, trained: LearningSettings | None) -> bool:
+def needs_reward(given: AutoSettings, trained: LearningSettings | None) -> bool:
     """Whether the choice depends on random play finding a reward, which can take a while."""
-    return not (has_groups or given.signals or given.cloning or trained)
+    return not (given.signals or given.cloning or trained)
 
 
 def describe(settings: LearningSettings, plays_itself: bool) -> str:
@@ -98,14 +99,13 @@ def _choose_algorithm(
     name = trained.name if trained else None
     if name in _TUNED and not (name == "softq" and (spec.continuous_actions or given.cloning)):
         return str(name), f"its starting weights were trained with {name}"
-    if survey.has_groups:
-        return "poca", "its agents share rewards in groups"
+    on_policy = "poca" if survey.has_groups else "ppo"
     if given.cloning or given.gail:
-        return "ppo", "it learns from demonstrations"
+        return on_policy, "it learns from demonstrations"
     if given.signals:
-        return "ppo", "it has a reward for exploring"
+        return on_policy, "it has a reward for exploring"
     if not (survey.found_reward or trained):
-        return "ppo", f"random play found no reward in {survey.steps:,} steps"
+        return on_policy, f"random play found no reward in {survey.steps:,} steps"
     if spec.continuous_actions:
         return "sac", "it has continuous actions"
     return "softq", "its actions are all discrete"

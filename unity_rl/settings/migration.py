@@ -104,6 +104,7 @@ CHANGES: dict[int, list[Change]] = {
         Added("algorithm.actor_layer_norm", False),
         Added("algorithm.critic_warmup_steps", 0, tuple(SETTINGS_OF)),
         Added("algorithm.gamma_warmup_steps", 0, ("sac", "ddpg", "td3", "dqn", "cacla")),
+        Added("algorithm.group_credit", False, ("sac",)),
         Added("auto_choices", {}),
         Added("frozen", False),
         Added("target_window", 100),
