@@ -169,14 +169,14 @@ def test_a_checkpoint_gives_an_identical_next_update(name, settings, tmp_path):
     restored = type(original)(original.context, loaded.settings)
     restored.load_state_dict(loaded.algorithm)
 
-    before = copy.deepcopy(state)
+    before = copy.deepcopy(original.policy.state_dict())
     for algorithm in (original, restored):
         for _ in range(2):
             torch.manual_seed(0)
             algorithm.learn(batch)
     torch.testing.assert_close(restored.state_dict(), original.state_dict(), rtol=0, atol=0)
     with pytest.raises(AssertionError):
-        torch.testing.assert_close(before["policy"], original.state_dict()["policy"])
+        torch.testing.assert_close(before, original.policy.state_dict())
 
 
 @pytest.mark.slow

@@ -20,7 +20,7 @@ from unity_rl.buffers.capacity import MemoryBudget, Need
 from unity_rl.buffers.replay import SavedRows
 from unity_rl.models.memory_use import network_needs, with_filled_slots
 from unity_rl.models.normalizers import BACKGROUND_BATCHES, NORMALIZER_BATCHES
-from unity_rl.models.optimizers import Optimizer
+from unity_rl.models.optimizers import Optimizer, WeightAverage
 from unity_rl.models.policy import Policy
 from unity_rl.rewards.episodes import EpisodeRewards
 from unity_rl.rewards.mixing import RewardSignals
@@ -108,6 +108,7 @@ class Algorithm(ABC):
         self.policy = self.make_policy(context.spec, settings).to(context.device)
         self.fast_step = FastStep(context.tape)
         self.policy.fast_step = FastStep(context.tape)
+        self._average = WeightAverage(self.policy, settings.weight_averaging)
         self.streams = reward_streams(settings)
         self.reward_scaler = RewardScaler(settings)
         self.reward_history = RewardHistory()
@@ -230,6 +231,7 @@ class Algorithm(ABC):
             self.run_cloning(self.cloning.settings.initial_updates)
 
     def observe(self, transitions: Transitions) -> None:
+        self._average.follow(self.updates)
         endings = int(np.count_nonzero(transitions.terminated | transitions.truncated))
         if self.context.budget:
             self.context.budget.check_container()
@@ -272,27 +274,41 @@ class Algorithm(ABC):
         return metrics
 
     def state_dict(self) -> dict[str, Any]:
-        """Tensors and plain data."""
+        """Tensors and plain data. Its policy is the averaged one, which is what ships."""
         parts = {**self._learned_parts(), **self.optimizers, **self._optional_parts()}
-        return {
+        state = {
             "transitions": self.transitions,
             "episodes": self.episodes,
             "updates": self.updates,
         } | {key: part.state_dict() for key, part in parts.items()}
+        state["policy"] = self.averaged_state()
+        if last_weights := self._average.last_weights():
+            state["last_weights"] = last_weights
+        return state
+
+    def averaged_state(self) -> dict[str, Any]:
+        self._average.follow(self.updates)
+        return self._average.averaged_state()
+
+    def averaged_policy(self) -> Policy:
+        """A copy, for playing without learning."""
+        policy = self.policy.replica()
+        policy.load_state_dict(self.averaged_state())
+        return policy
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for key, optimizer in self.optimizers.items():
             optimizer.load_state_dict(state[key])
         for key, part in self._optional_parts().items():  # they may have been turned on since
             part.load_state_dict(state.get(key, {}))
-        self._load_learned_parts(state)
         self.transitions, self.episodes = state["transitions"], state["episodes"]
         self.updates = state["updates"]
+        self._load_learned_parts(state, state.get("last_weights", {}))
         self.follow_schedules()
 
     def load_weights(self, state: dict[str, Any]) -> None:
         """Another run's networks and normalisers, without its optimisers, schedules or counters."""
-        self._load_learned_parts(state)
+        self._load_learned_parts(state, {})
         if self.signals:
             self.signals.load_weights(state.get("signals", {}))
 
@@ -386,6 +402,8 @@ class Algorithm(ABC):
 
     def rescale_values(self, ratio: float) -> None:
         self.multiply_values(ratio)
+        if self.settings.policy_is_critic:
+            self._average.restart()
         for optimizer in self.optimizers.values():  # they hold the old units' gradients
             optimizer.reset()
 
@@ -410,9 +428,10 @@ class Algorithm(ABC):
         parts: dict[str, Saved | None] = {"signals": self.signals, "cloning": self.cloning}
         return {key: part for key, part in parts.items() if part}
 
-    def _load_learned_parts(self, state: dict[str, Any]) -> None:
+    def _load_learned_parts(self, state: dict[str, Any], last_weights: dict[str, Tensor]) -> None:
         for key, part in self._learned_parts().items():
             part.load_state_dict(state[key])
+        self._average.resume(last_weights, self.updates)
         self._is_loaded, self._loaded_rewards = True, self.reward_scaler.state_dict()
         # The critics learned under the checkpoint's reward_scale and normalize_rewards.
         if (ratio := self.reward_scaler.ratio_to(state["reward_scaler"])) != 1:

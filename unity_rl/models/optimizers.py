@@ -1,4 +1,4 @@
-"""Losses, gradient steps and target updates."""
+"""Losses, gradient steps, target updates and averages of weights."""
 
 import copy
 from collections.abc import Iterable, Sequence
@@ -182,3 +182,48 @@ class Target(Generic[Network]):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.network.load_state_dict(state["network"])
         self._steps = state["steps"]
+
+
+class WeightAverage:
+    """In which the weights after update k count for k^(1/share) − (k − 1)^(1/share).
+
+    Their mean age is about that share of all updates, however long the run is (Karras et al.,
+    arXiv:2312.02696). Normalisers are not averaged.
+    """
+
+    def __init__(self, network: nn.Module, share: float) -> None:
+        self._network, self._share = network, share
+        self._weights = {name: each.detach() for name, each in network.named_parameters()}
+        self._means: dict[str, Tensor] = {}
+        self._updates = 0
+
+    def follow(self, updates: int) -> None:
+        """The network has now had so many."""
+        if not self._share or updates == self._updates:
+            return
+        rate, self._updates = 1 - (self._updates / updates) ** (1 / self._share), updates
+        if not self._means:
+            self._means = {name: each.clone() for name, each in self._weights.items()}
+        elif _HAS_KERNELS:
+            torch._foreach_lerp_(list(self._means.values()), list(self._weights.values()), rate)
+        else:
+            for name, mean in self._means.items():
+                mean.lerp_(self._weights[name], rate)
+
+    def restart(self) -> None:
+        self._means, self._updates = {}, 0
+
+    def averaged_state(self) -> dict[str, Any]:
+        """The network's state dict."""
+        return self._network.state_dict() | self._means
+
+    def last_weights(self) -> dict[str, Tensor]:
+        """Those that ``averaged_state`` leaves out."""
+        return {name: self._weights[name] for name in self._means}
+
+    def resume(self, last_weights: dict[str, Tensor], updates: int) -> None:
+        """Call once the network has loaded an ``averaged_state``."""
+        self.restart()
+        self.follow(updates)
+        for name, weights in last_weights.items():
+            self._weights[name].copy_(weights)

@@ -280,7 +280,9 @@ class EvalCallback(Callback):
             if name not in trainers:
                 return None
             algorithm, settings = trainers[name].algorithm, trainers[name].settings.algorithm
-            controller = algorithm.evaluation_controller(algorithm.policy, settings, seed)
+            controller = algorithm.evaluation_controller(
+                algorithm.averaged_policy(), settings, seed
+            )
             return trainers[name].with_sensor_order(controller)
 
         counts = {name: each.episodes for name, each in due.items()}

@@ -66,7 +66,7 @@ class MLAgentsFilesCallback(Callback):
                 with torch.random.fork_rng(devices=[]):
                     policy = algorithm.make_policy(trainer.spec, algorithm.settings)
                 self._policies[trainer.name] = policy
-            weights = copy.deepcopy(algorithm.policy.state_dict())
+            weights = copy.deepcopy(algorithm.averaged_state())
             trainer.saver.once_written(checkpoint, write)
 
     def on_behavior_end(self, trainer: BehaviorTrainer) -> None:

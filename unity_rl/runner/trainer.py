@@ -241,7 +241,7 @@ class BehaviorTrainer:
 
     def controller(self) -> Controller:
         if self.is_frozen or not self.learns:
-            policy = self.algorithm.policy
+            policy = self.algorithm.averaged_policy()
             draws = policy.form != "deterministic" and not self.settings.deterministic
             return Controller(policy, draws)
         controller = self.algorithm.controller()

@@ -499,6 +499,13 @@ class LearningSettings(Section):
         _is_linear("learning_rate_schedule"),
         unset="A hundredth of `learning_rate`",
     )
+    weight_averaging: Fraction = setting(
+        0.02,
+        "The policy that is evaluated and exported is an average of the weights over about this "
+        "last share of the updates. That is steadier than the last weights, which one unlucky "
+        "update can spoil. Training itself does not change. 0 exports the last weights.",
+        usual="0 to 0.05",
+    )
     max_gradient_norm: Positive | None = setting(
         None,
         "Shorten each optimiser's gradient to at most this length, so that one odd batch cannot "
@@ -1051,6 +1058,7 @@ class CustomSettings(LearningSettings):
         ),
     )
 
+    weight_averaging: Fraction = 0.0
     options: dict[str, JsonValue] = setting(
         {}, "The keyword arguments that your algorithm's class is given."
     )

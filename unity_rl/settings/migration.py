@@ -105,6 +105,8 @@ CHANGES: dict[int, list[Change]] = {
         Added("algorithm.critic_warmup_steps", 0, tuple(SETTINGS_OF)),
         Added("algorithm.gamma_warmup_steps", 0, ("sac", "ddpg", "td3", "dqn", "cacla")),
         Added("algorithm.group_credit", False, ("sac",)),
+        Added("algorithm.weight_averaging", 0.02, tuple(SETTINGS_OF)),  # training is the same
+        Added("algorithm.weight_averaging", 0.0),  # for a user's own algorithm
         Added("auto_choices", {}),
         Added("frozen", False),
         Added("target_window", 100),

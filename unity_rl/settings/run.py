@@ -477,8 +477,8 @@ class RunSettings(BehaviorSettings, EnvSettings):
         None,
         "Record an update's operations once and then play them back, which is faster and gives the "
         "same results. By default this is done on a CPU, for behaviours that use `adam` and have "
-        "no images or read them with `keypoints`. `false` runs plain torch, as a GPU and the "
-        "other optimisers always do.",
+        "no large batches of images, or read them with `keypoints`. `false` runs plain torch, as a "
+        "GPU and the other optimisers always do.",
         unset="Automatic",
     )
     threads: Annotated[PositiveCount, Field(le=1024)] | None = setting(
