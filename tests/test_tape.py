@@ -398,6 +398,13 @@ def test_the_tape_is_for_adam_on_a_cpu(changes, device, chosen, warning, caplog)
     assert all("'tape' has no effect" in each and warning in each for each in caplog.messages)
 
 
+@pytest.mark.parametrize(("side", "chosen"), [(40, True), (84, False)])
+def test_only_small_batches_of_images_are_taped(side, chosen):
+    spec = Spec((Sensor("a", (3, side, side)),), 1)
+    settings = load_settings("ppo", {"algorithm.batch_size": 32})
+    assert hardware.choose_tape(settings, "A", spec, torch.device("cpu")) == chosen
+
+
 @pytest.mark.slow
 def test_a_tape_that_cannot_be_bound_leaves_the_run_as_it_was(monkeypatch, caplog):
     bind, calls = unity_rl.tape._play_and_bind, itertools.count()

@@ -107,10 +107,7 @@ class ImageEncoder(nn.Module):
         dense = self.layers[-2]
         assert isinstance(dense, nn.Linear)
         parts = images.split(_IMAGES_AT_ONCE) if images.is_cpu else [images]
-        maps = [self._convolve(part) for part in parts]
-        if self.background is not None:
-            usual = self._convolve_background()
-            maps = [each - usual for each in maps]
+        maps = list(map(self._convolve, parts))
         if len(maps) == 1:
             return self._activate(dense(maps[0].flatten(1)))
         # For so many, it is quicker to put the weights in the order of the values than the reverse.
@@ -126,7 +123,8 @@ class ImageEncoder(nn.Module):
         if self.background is not None:
             dense = layers[-2]
             assert isinstance(dense, nn.Linear)
-            dense.bias.sub_(dense.weight @ self._convolve_background().flatten())
+            usual = self.background.is_used * layers[:-2](self.background.image[None])
+            dense.bias.sub_(dense.weight @ usual[0])
             if self.is_normalized:
                 layers[-1] = nn.LayerNorm(self.size, elementwise_affine=False)
         return layers
@@ -139,21 +137,25 @@ class ImageEncoder(nn.Module):
         normalized = functional.layer_norm(values, values.shape[1:])
         return torch.lerp(features, normalized, self.is_normalized)
 
-    def _convolve_background(self) -> Tensor:
-        assert self.background is not None
-        return self.background.is_used * self._convolve(self.background.image[None])
-
     def _convolve(self, images: Tensor) -> Tensor:
+        """The background rides along as one more image, since each call has a large fixed cost."""
         *stack, _flatten, _dense, _last = self.layers
         # Convolutions are faster with channels last, and a stack is the quickest way there.
-        values = torch.stack(images.unbind(1), dim=3).permute(0, 3, 1, 2)
+        values, white = torch.stack(images.unbind(1), dim=3), 255
         if values.is_floating_point():
-            values = values.clamp(-LARGEST_PIXEL, LARGEST_PIXEL)
-        else:
-            values = values.float().mul_(1 / 255)
+            values, white = values.clamp(-LARGEST_PIXEL, LARGEST_PIXEL), 1
+        if self.background is not None:
+            usual = (white * self.background.image).permute(1, 2, 0).contiguous()
+            values = torch.cat([values, usual[None]])
+        values = values.permute(0, 3, 1, 2)
+        if white != 1:
+            values = values.float().mul_(1 / white)
         for layer in stack:
             values = layer(values)
-        return values
+        if self.background is None:
+            return values
+        values, usual = values.split_with_sizes([len(images), 1])
+        return values - self.background.is_used * usual
 
 
 AnyImageEncoder = ImageEncoder | KeypointEncoder

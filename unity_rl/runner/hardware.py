@@ -22,6 +22,7 @@ logger = logging.getLogger(__name__)
 _WORK_PER_THREAD = 4_000_000
 # oneDNN takes longer than MKL to start each product, the small ones of an update too.
 _WORK_FOR_ONEDNN = 4_000_000
+_MOST_TAPED_IMAGE_VALUES = 250_000  # in a batch
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS")
 
 
@@ -45,8 +46,9 @@ def choose_tape(settings: RunSettings, name: str, spec: Spec, device: torch.devi
         obstacle = "it needs 'algorithm.optimizer' to be adam"  # the others read their counters
     elif settings.tape is None:
         # Large convolutions dwarf what a tape saves, and recording holds on to all their outputs.
-        is_small = settings.for_behavior(name).algorithm.has_keypoints
-        return is_small or not any(sensor.is_image for sensor in spec.sensors)
+        algorithm = settings.for_behavior(name).algorithm
+        values = (algorithm.batch_size or 1) * sum(x.size for x in spec.sensors if x.is_image)
+        return algorithm.has_keypoints or values <= _MOST_TAPED_IMAGE_VALUES
     else:
         return settings.tape
     if settings.tape:
