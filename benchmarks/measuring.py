@@ -3,12 +3,14 @@
 import json
 import os
 import platform
+import re
 import statistics
 import subprocess
 import sys
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -51,6 +53,16 @@ def spread(values: Sequence[float], digits: int = 0) -> str:
     """The median, and the range."""
     middle, low, high = (f"{f(values):,.{digits}f}" for f in (statistics.median, min, max))
     return middle if len(values) == 1 else f"{middle} ({low} to {high})"
+
+
+def write_section(page: Path, name: str, section: str) -> None:
+    """Between the page's marks of that name, or at its end if it has none yet."""
+    marked = f"<!-- {name} -->\n{section}\n<!-- end -->"
+    text = page.read_text(encoding="utf-8") if page.exists() else ""
+    text, count = re.subn(
+        f"<!-- {name} -->.*?<!-- end -->", lambda _: marked, text, flags=re.DOTALL
+    )
+    page.write_text(text if count else f"{text}\n{marked}\n", encoding="utf-8")
 
 
 def describe_machine() -> str:

@@ -27,7 +27,7 @@ import timeit
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import psutil
@@ -35,7 +35,17 @@ import yaml
 from comparisons import harness, race_scoring
 from comparisons.configs import PUBLISHED
 from comparisons.harness import ROOT, Peers
-from comparisons.race_results import OURS, PEER, SCENES, TRAINERS, Results, Run, table, write_page
+from comparisons.race_results import (
+    ALL_SCENES,
+    OURS,
+    PEER,
+    SCENES,
+    TRAINERS,
+    Results,
+    Run,
+    table,
+    write_page,
+)
 
 import unity_rl
 from unity_rl.pools.opening import STANDINS, player_program
@@ -50,6 +60,14 @@ POLL_SECONDS = 10
 BUSY_PERCENT = 50  # of one core
 EVALUATION_SEED = 10_000  # and the next few, which no training uses
 EXPORTED = "exported"  # in place of a step
+AS_FOR_ANY_USER = "--set", "final_evaluation_seconds=null"  # which chooses the model to export
+
+
+class Plan(NamedTuple):
+    config: dict[str, Any]
+    trainer: harness.Command
+    player: list[Any]  # Python's arguments
+    seconds: float
 
 
 @dataclass
@@ -61,8 +79,7 @@ class Race:
     stops_early: bool
 
     def run(self, name: str, trainer: str, seed: int) -> None:
-        if (busy := sum(psutil.cpu_percent(3, percpu=True))) > BUSY_PERCENT:
-            sys.exit(f"Other programs take {busy:.0f}% of a core, which would spoil the times.")
+        self._refuse_busy_machine(trainer)
         started = time.monotonic()
         run: Run = {"scene": name, "trainer": trainer, "seed": seed, "matches": {}}
         run |= {"machine": describe_machine(), "versions": self._versions(trainer)}
@@ -70,13 +87,7 @@ class Race:
         self._folder(run).mkdir(parents=True)
         with tempfile.TemporaryDirectory(dir=self.models) as scratch:
             self._train(run, Path(scratch))
-        play, score = functools.partial(self._play, run), SCENES[name].score
-        play(run["curve"], 1)
-        if score is not None:
-            race_scoring.play_near(run["curve"], score, play)
-        if trainer == PEER and (score is None or race_scoring.best_score(run["curve"]) < score):
-            race_scoring.play_finalists(run["curve"], play)
-        run["final"] = _brief(self._evaluate(run, EXPORTED, 100, len(race_scoring.EPISODES)))
+        self._score(run)
         run["seconds_with_scoring"] = round(time.monotonic() - started)
         self.results.runs.append(run)
         self.results.save()
@@ -90,7 +101,7 @@ class Race:
             if target is not None:
                 race_scoring.play_near(run["curve"], target, functools.partial(self._play, run))
             opponents = {}
-            if unity_model := SCENES[name].unity_model:
+            if unity_model := ALL_SCENES[name].unity_model:
                 opponents["unity"] = self.unity / "onnx" / unity_model
                 peer = peers.get(run["seed"])
                 had_equal_time = peer and peer["ended"] == run["ended"] == "limit"
@@ -106,27 +117,50 @@ class Race:
         return max(earlier, default=1.2 * self.results.limit)
 
     def config(self, name: str) -> dict[str, Any]:
-        scene = SCENES[name]
+        scene = ALL_SCENES[name]
         if scene.config:
             config = yaml.safe_load((self.unity / "configs_official" / scene.config).read_bytes())
         else:
             config = PUBLISHED[scene.title][0].for_mlagents(scene.title)
+        if name not in SCENES:
+            config["behaviors"] = dict(
+                zip([scene.title], config["behaviors"].values(), strict=True)
+            )
         for behavior in config["behaviors"].values():
             behavior |= {"checkpoint_interval": scene.interval, "keep_checkpoints": 100_000}
         return config
 
-    def _train(self, run: Run, scratch: Path) -> None:
+    def _refuse_busy_machine(self, trainer: str) -> None:
+        if (busy := sum(psutil.cpu_percent(3, percpu=True))) > BUSY_PERCENT:
+            sys.exit(f"Other programs take {busy:.0f}% of a core, which would spoil the times.")
+
+    def _plan(self, run: Run, scratch: Path) -> Plan:
         name, seed, config = run["scene"], run["seed"], self.config(run["scene"])
-        (behavior,) = config["behaviors"]
-        run["behavior"] = behavior
-        unity_rl.inspect(f"standin:{name}")  # a scene's first launch compiles it, on nobody's time
-        player = player_program(EnvSettings(env=f"standin:{name}"))
-        build = harness.make_build(scratch, player[1:])
         if run["trainer"] == PEER:
             trainer = harness.mlagents(self.peers.mlagents, config, seed)
-        else:  # which then chooses the model to export as it does for any user
-            trainer = harness.ours(config, seed, "--set", "final_evaluation_seconds=null")
-        command = list(map(str, [*trainer(build), "--run-id", "race"]))
+        else:
+            trainer = harness.ours(config, seed, *AS_FOR_ANY_USER)
+        player = player_program(EnvSettings(env=f"standin:{name}"))[1:]
+        return Plan(config, trainer, player, self.results.limit)
+
+    def _score(self, run: Run) -> None:
+        play, score = functools.partial(self._play, run), ALL_SCENES[run["scene"]].score
+        play(run["curve"], 1)
+        if score is not None:
+            race_scoring.play_near(run["curve"], score, play)
+        is_short = score is None or race_scoring.best_score(run["curve"]) < score
+        if run["trainer"] == PEER and is_short:
+            race_scoring.play_finalists(run["curve"], play)
+        run["final"] = brief(self._evaluate(run, EXPORTED, 100, len(race_scoring.EPISODES)))
+
+    def _train(self, run: Run, scratch: Path) -> None:
+        plan = self._plan(run, scratch)
+        ((behavior, settings),) = plan.config["behaviors"].items()
+        run["behavior"] = behavior
+        # A scene's first launch compiles it, on nobody's time.
+        unity_rl.inspect(f"standin:{run['scene']}")
+        build = harness.make_build(scratch, plan.player)
+        command = list(map(str, [*plan.trainer(build), "--run-id", "race"]))
         folder, log = scratch / "results" / "race" / behavior, self._folder(run) / "trainer.log"
         launched = time.time()
         with log.open("w") as output:
@@ -138,7 +172,7 @@ class Race:
                 preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
             )
             try:
-                run["ended"] = self._wait(process, run, folder, launched + self.results.limit)
+                run["ended"] = self._wait(process, run, folder, launched + plan.seconds)
                 run["seconds"] = round(time.time() - launched, 1)
                 if process.poll() is None:
                     process.send_signal(signal.SIGINT)
@@ -152,7 +186,7 @@ class Race:
         if has_failed or not (saved and exported.exists()):
             raise unity_rl.RunError(f"It failed, or saved no model. Its output is in {log}.")
         run["curve"] = []
-        for step in race_scoring.steps_to_play(saved, SCENES[name].interval):
+        for step in race_scoring.steps_to_play(saved, settings["checkpoint_interval"]):
             seconds = round(saved[step].stat().st_mtime - launched, 1)
             run["curve"].append({"step": step, "seconds": seconds, "scores": []})
             shutil.copy(saved[step], self._model(run, step))
@@ -160,7 +194,7 @@ class Race:
 
     def _wait(self, process: psutil.Popen, run: Run, folder: Path, deadline: float) -> str:
         """Returns why the run ends."""
-        scene = SCENES[run["scene"]]
+        scene = ALL_SCENES[run["scene"]]
         goal = self.results.early_goal(run) if self.stops_early else None
         tag = GROUP_RETURN_TAG if scene.group_size > 1 else "Environment/Cumulative Reward"
         while (left := deadline - time.time()) > 0:
@@ -180,12 +214,12 @@ class Race:
             jobs = [(run, point["step"], race_scoring.EPISODES[n], n) for point, n in missing]
             played = pool.map(self._evaluate, *zip(*jobs, strict=True))
             for (point, _), scores in zip(missing, played, strict=True):
-                point["scores"].append(_brief(scores))
+                point["scores"].append(brief(scores))
 
     def _evaluate(
         self, run: Run, step: int | str, episodes: int, number: int, opponent: Path | None = None
     ) -> dict[str, Any]:
-        scene = SCENES[run["scene"]]
+        scene = ALL_SCENES[run["scene"]]
         result = unity_rl.evaluate(
             self._model(run, step),
             env=f"standin:{run['scene']}",
@@ -217,30 +251,32 @@ class Race:
         changes = _output("git", "-C", ROOT, "status", "--porcelain", "unity_rl", "envs")
         versions = {OURS: unity_rl.__version__, "commit": commit + "+changes" * bool(changes)}
         versions["onnxruntime"] = importlib.metadata.version("onnxruntime")
-        python = self.peers.mlagents if trainer == PEER else sys.executable
+        is_peer = trainer.startswith(PEER)
+        python = self.peers.mlagents if is_peer else sys.executable
         program = "import importlib.metadata as m, sys; print(m.version(sys.argv[1]))"
-        for package in ("torch", "numpy", *["mlagents"] * (trainer == PEER)):
+        for package in ("torch", "numpy", *["mlagents"] * is_peer):
             versions[package] = _output(python, "-c", program, package)
         return versions | {"python": _output(python, "--version").split()[-1]}
 
 
 def describe_machine() -> dict[str, Any]:
     """With the seconds that two fixed jobs take, by which runs of different days are compared."""
-    cpu = platform.processor()
+    cpu, family = platform.processor(), None
     with contextlib.suppress(OSError, IndexError):
-        cpu = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
+        text = Path("/proc/cpuinfo").read_text()
+        cpu, family = (re.findall(rf"{key}\s*: (.*)", text)[0] for key in ("model name", "family"))
     matrix = np.ones((256, 256), np.float32)
     jobs = {
         "python_seconds": lambda: sum(each * each for each in range(2_000_000)),
         "matrix_seconds": lambda: [(matrix @ matrix).shape for _ in range(300)],
     }
-    return {"cpu": cpu, "cores": os.cpu_count(), "system": platform.system()} | {
+    return {"cpu": cpu, "family": family, "cores": os.cpu_count(), "system": platform.system()} | {
         name: round(statistics.median(timeit.repeat(job, number=1, repeat=5)), 4)
         for name, job in jobs.items()
     }
 
 
-def _brief(scores: dict[str, Any]) -> list[float]:
+def brief(scores: dict[str, Any]) -> list[float]:
     return [round(scores["score"], 4), round(scores["error"], 4), scores["episodes"]]
 
 

@@ -8,13 +8,12 @@ mamba or conda. Keep the machine otherwise idle. For Linux and macOS.
 """
 
 import argparse
-import re
 import time
 from pathlib import Path
 
 from comparisons import parts, throughput, time_to_score
 from comparisons.harness import ROOT, Peers
-from measuring import describe_machine
+from measuring import describe_machine, write_section
 
 PAGE = ROOT / "docs" / "performance.md"
 TABLES = {
@@ -53,12 +52,7 @@ def main() -> None:
         started = time.monotonic()
         table = to_markdown(TABLES[name](Peers(arguments.peers.absolute())))
         print(f"\n{name}, in {time.monotonic() - started:.0f} s\n{table}\n", flush=True)
-        place = re.compile(rf"(<!-- {name} -->\n).*?(<!-- end -->)", re.DOTALL)
-        text = PAGE.read_text(encoding="utf-8")
-        text, count = place.subn(rf"\g<1>{table}\n\g<2>", text)
-        if not count:  # a table that the page does not have yet
-            text += f"\n<!-- {name} -->\n{table}\n<!-- end -->\n"
-        PAGE.write_text(text, encoding="utf-8")
+        write_section(PAGE, name, table)
 
 
 if __name__ == "__main__":

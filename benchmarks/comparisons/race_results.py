@@ -3,11 +3,12 @@
 import copy
 import json
 import math
-import re
 import statistics
 import sys
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from measuring import write_section
 
 from comparisons.race_scoring import best_score, first_to_reach, mean_score, target_of
 
@@ -46,6 +47,16 @@ SCENES = {
         Scene("SoccerTwos", "poca_SoccerTwos.yaml", None, 3, 100_000, 2, (), "SoccerTwos.onnx"),
     )
 }
+# Ours, for which Unity's file for its smallest camera scene stands in. Only auto races on them.
+CAMERA_SCENES = {
+    scene.title.lower(): scene
+    for scene in (
+        Scene("Overhead", "ppo_GridWorld.yaml", 0.8, 5, 2000),
+        Scene("FirstPerson", "ppo_GridWorld.yaml", 0.7, 5, 2000),
+        Scene("Pellets", "ppo_GridWorld.yaml", 1.6, 5, 2000),
+    )
+}
+ALL_SCENES = SCENES | CAMERA_SCENES
 
 
 class Goal(NamedTuple):
@@ -139,24 +150,27 @@ def table(results: Results) -> str:
     return "\n\n".join(["\n".join(lines), *notes])
 
 
-def plot(results: Results, path: Path) -> None:
+def plot(
+    runs: list[Run], targets: dict[str, float | None], path: Path, scale: str = "linear"
+) -> None:
+    """A panel for each scene that has a place in ``targets``."""
     from matplotlib.figure import Figure
 
-    names = [name for name in SCENES if any(run["scene"] == name for run in results.runs)]
-    columns = min(len(names), 3)
-    rows = math.ceil(len(names) / columns)
+    columns = min(len(targets), 3)
+    rows = math.ceil(len(targets) / columns)
     figure = Figure(figsize=(1 + 3 * columns, 1 + 2.2 * rows), layout="constrained")
     legend = {}
-    for number, name in enumerate(names, 1):
-        axes = figure.add_subplot(rows, columns, number, title=SCENES[name].title)
-        for trainer, colour in ((OURS, "C0"), (PEER, "C1")):
-            for run in results.of(name, trainer).values():
-                seconds = [point["seconds"] for point in run["curve"]]
-                scores = list(map(mean_score, run["curve"]))
-                (legend[trainer],) = axes.plot(seconds, scores, colour, linewidth=1)
-        if (target := results.target(name)) is not None:
+    for number, (name, target) in enumerate(targets.items(), 1):
+        axes = figure.add_subplot(rows, columns, number, title=ALL_SCENES[name].title, xscale=scale)
+        for run in (run for run in runs if run["scene"] == name):
+            seconds = [point["seconds"] for point in run["curve"]]
+            scores = list(map(mean_score, run["curve"]))
+            colour = "C1" if run["trainer"] == PEER else "C0"
+            (legend[run["trainer"]],) = axes.plot(seconds, scores, colour, linewidth=1)
+        if target is not None:
             legend["Target"] = axes.axhline(target, color="grey", linestyle=":")
-        axes.set_xlim(left=0)
+        if scale == "linear":
+            axes.set_xlim(left=0)
     figure.supxlabel("Seconds from launch")
     figure.supylabel("Score of the saved model")
     figure.legend(
@@ -166,8 +180,8 @@ def plot(results: Results, path: Path) -> None:
 
 
 def write_page(results: Results, page: Path) -> None:
-    """Between the page's marks, or at its end if it has none yet. A scene that lacks seeds is only
-    named, because one seed can differ from the next by more than the trainers do."""
+    """A scene that lacks seeds is only named, because one seed can differ from the next by more
+    than the trainers do."""
     results = copy.copy(results)
     results.runs = [run for run in results.runs if results.is_finished(run["scene"])]
     if not results.runs:
@@ -175,12 +189,10 @@ def write_page(results: Results, page: Path) -> None:
     missing = ", ".join(s.title for name, s in SCENES.items() if not results.is_finished(name))
     rest = f"**These scenes have not been raced in full:** {missing}.\n\n" * bool(missing)
     (page.parent / "images").mkdir(exist_ok=True)
-    plot(results, page.parent / "images" / "race.png")
+    targets = {name: results.target(name) for name in SCENES if results.is_finished(name)}
+    plot(results.runs, targets, page.parent / "images" / "race.png")
     picture = "![Each seed's score against seconds of training](images/race.png)"
-    section = f"<!-- race -->\n{table(results)}\n\n{rest}{picture}\n<!-- end -->"
-    text = page.read_text(encoding="utf-8") if page.exists() else ""
-    text, count = re.subn(r"<!-- race -->.*?<!-- end -->", lambda _: section, text, flags=re.DOTALL)
-    page.write_text(text if count else f"{text}\n{section}\n", encoding="utf-8")
+    write_section(page, "race", f"{table(results)}\n\n{rest}{picture}")
 
 
 def _rows(scene: Scene, target: float | None, trainers: dict[str, list[Run]]) -> list[str]:
@@ -197,10 +209,10 @@ def _rows(scene: Scene, target: float | None, trainers: dict[str, list[Run]]) ->
             "" if target is None else f"{target:.3g}" + "\\*" * (target != scene.score),
             f"`{trainer}`",
             f"{sum(map(bool, points))} of {len(runs)}",
-            _spread(steps),
-            _spread(seconds),
+            spread(steps),
+            spread(seconds),
             f"{medians[PEER] / medians[OURS]:.1f}" if has_ratio else "",
-            _spread([run["final"][0] for run in runs], 2) + "†" * is_early,
+            spread([run["final"][0] for run in runs], 2) + "†" * is_early,
         ]
         rows.append(f"| {' | '.join(cells)} |")
     return rows
@@ -212,7 +224,7 @@ def _matches(scene: Scene, trainer: str, runs: list[Run]) -> list[str]:
     for key, opponent in opponents.items():
         if played := [run["matches"][key] for run in runs if key in run["matches"]]:
             wins, draws = (
-                _spread([100 * each[result] / sum(each.values()) for each in played])
+                spread([100 * each[result] / sum(each.values()) for each in played])
                 for result in ("wins", "draws")
             )
             sentences.append(
@@ -222,7 +234,7 @@ def _matches(scene: Scene, trainer: str, runs: list[Run]) -> list[str]:
     return sentences
 
 
-def _spread(values: list[float], digits: int = 0) -> str:
+def spread(values: list[float], digits: int = 0) -> str:
     """The median, and the range. A run that did not reach the target counts as the slowest."""
     middle, low, high = (
         f"{value:,.{digits}f}" if math.isfinite(value) else "never"

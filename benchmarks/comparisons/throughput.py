@@ -30,11 +30,11 @@ def throughput(peers: Peers) -> list[list[str]]:
     (camera,) = PUBLISHED["Camera"]
     # A threaded peer may put off the updates of 100 trajectories, so each window starts after that.
     # It holds whole cycles. The peer's end with episodes: 24,000 steps on Light, 40,000 on Reacher.
-    for scene, config, first, count, our_count in [
-        ("Light", ppo, 30_000, 48_000, 4 * 20_480),
-        ("Light", sac, 26_000, 12_000, 24_000),
-        ("Reacher", ppo, 10_000, 40_000, 2 * 20_480),
-        ("Camera", camera, 1000, 4096, 8192),
+    for scene, config, first, count, our_count, target in [
+        ("Light", ppo, 30_000, 48_000, 4 * 20_480, "8"),
+        ("Light", sac, 26_000, 12_000, 24_000, "4"),
+        ("Reacher", ppo, 10_000, 40_000, 2 * 20_480, ""),
+        ("Camera", camera, 1000, 4096, 8192, "4"),
     ]:
         configs = [config._replace(other=config.other | {"threaded": t}) for t in (False, True)]
         tried = [
@@ -49,7 +49,7 @@ def throughput(peers: Peers) -> list[list[str]]:
             f"{mine[1].steps[0][0]:.1f} against {theirs[1].steps[0][0]:.1f}",
             f"{mine[1].peak_gigabytes:.2f} against {theirs[1].peak_gigabytes:.2f}",
             f"{mine[0] / theirs[0]:.1f}",
-            "4" if scene == "Light" else "",
+            target,
             f"{mine[0] / most:.0%}",
         ]
         rows.append([f"{config.algorithm.upper()} on {scene}", *cells])
@@ -87,26 +87,35 @@ def decision_round(peers: Peers) -> list[list[str]]:
 
 
 def sleeping_players(peers: Peers) -> list[list[str]]:
-    def rate(players: int, lockstep: bool, *options: str) -> float:
+    def rate(scene: str, players: int, lockstep: bool, *options: str) -> float:
         with tempfile.TemporaryDirectory() as folder:
+            overrides: dict[str, object] = {"lockstep": lockstep, "device": "cpu"}
+            if scene == "Fake":
+                agents, player = 4, [ROOT / "tests" / "fake_player.py", "--sleep", 0.05]
+                overrides["algorithm.rollout_size"] = 512
+            else:
+                held = PROGRAMS / "held_player.py", 20 / 0.05, Path(folder, "steps")
+                agents, player = 20, [*held, "-m", "unity_rl.envs.reacher"]
             summary = unity_rl.train(
                 "ppo",
-                env=make_build(Path(folder), [ROOT / "tests" / "fake_player.py"]),
-                env_args=["--sleep", "0.05", *options],
+                env=make_build(Path(folder), player),
+                env_args=options,
                 num_envs=players,
-                max_steps=4 * players * 200,
+                max_steps=agents * players * 200,
                 results_dir=folder,
-                overrides={"lockstep": lockstep, "algorithm.rollout_size": 512, "device": "cpu"},
+                overrides=overrides,
                 progress=False,
             )
-        return summary["behaviors"]["Fake"]["steps"] / sum(summary["time"].values())
+        (behavior,) = summary["behaviors"].values()
+        return behavior["steps"] / sum(summary["time"].values())
 
-    alone = rate(1, True)
+    alone = {scene: rate(scene, 1, True) for scene in ("Fake", "Reacher")}
     rows = [["Eight players", "Lockstep", "First ready", "Target"]]
-    for label, options, target in [
-        ("All alike", [], "7"),
-        ("One three times as slow", ["--slow-worker", "0"], ""),
+    for label, scene, options, target in [
+        ("Reacher, with 20 agents each", "Reacher", [], "7"),
+        ("No physics, with 4 agents each", "Fake", [], "7"),
+        ("The same, with one three times as slow", "Fake", ["--slow-worker", "0"], ""),
     ]:
-        ratios = [f"{rate(8, lockstep, *options) / alone:.1f}" for lockstep in (True, False)]
-        rows.append([label, *ratios, target])
+        rates = [rate(scene, 8, lockstep, *options) for lockstep in (True, False)]
+        rows.append([label, *(f"{each / alone[scene]:.1f}" for each in rates), target])
     return rows
