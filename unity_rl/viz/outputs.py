@@ -74,9 +74,8 @@ class Video:
             return
         with self._encoding():
             self._stream = self._stream or self._add_stream(rate, frame.pixels.shape[:2])
-            image = Image.fromarray(frame.pixels).resize(
-                (self._stream.width, self._stream.height), Image.Resampling.NEAREST
-            )
+            size = self._stream.codec_context.width, self._stream.codec_context.height
+            image = Image.fromarray(frame.pixels).resize(size, Image.Resampling.NEAREST)
             picture = (
                 self._with_palette(image)
                 if self._format.codec == "gif"
@@ -98,8 +97,9 @@ class Video:
         fraction = Fraction(rate).limit_denominator(100)
         stream = self._container.add_stream(self._format.codec, rate=fraction)
         sides = (math.ceil(side / max(1, max(size) / _LONGEST_SIDE)) for side in size)
-        stream.height, stream.width = (side + side % 2 for side in sides)  # H.264 needs even sides
-        stream.pix_fmt = self._format.pixel_format
+        codec = stream.codec_context
+        codec.height, codec.width = (side + side % 2 for side in sides)  # H.264 needs even sides
+        codec.pix_fmt = self._format.pixel_format
         return stream
 
     @contextlib.contextmanager
