@@ -151,6 +151,9 @@ class Race:
         is_short = score is None or race_scoring.best_score(run["curve"]) < score
         if run["trainer"] == PEER and is_short:
             race_scoring.play_finalists(run["curve"], play)
+        self._score_exported(run)
+
+    def _score_exported(self, run: Run) -> None:
         run["final"] = brief(self._evaluate(run, EXPORTED, 100, len(race_scoring.EPISODES)))
 
     def _train(self, run: Run, scratch: Path) -> None:
@@ -210,11 +213,10 @@ class Race:
     def _play(self, run: Run, points: race_scoring.Curve, count: int) -> None:
         """Scoring is not timed, so it takes every core."""
         missing = [(point, n) for point in points for n in range(len(point["scores"]), count)]
-        with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
-            jobs = [(run, point["step"], race_scoring.EPISODES[n], n) for point, n in missing]
-            played = pool.map(self._evaluate, *zip(*jobs, strict=True))
-            for (point, _), scores in zip(missing, played, strict=True):
-                point["scores"].append(brief(scores))
+        jobs = [(run, point["step"], race_scoring.EPISODES[n], n) for point, n in missing]
+        played = _scorers().map(self._evaluate, *zip(*jobs, strict=True))
+        for (point, _), scores in zip(missing, played, strict=True):
+            point["scores"].append(brief(scores))
 
     def _evaluate(
         self, run: Run, step: int | str, episodes: int, number: int, opponent: Path | None = None
@@ -278,6 +280,11 @@ def describe_machine() -> dict[str, Any]:
 
 def brief(scores: dict[str, Any]) -> list[float]:
     return [round(scores["score"], 4), round(scores["error"], 4), scores["episodes"]]
+
+
+@functools.cache
+def _scorers() -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn"))
 
 
 def _output(*command: object) -> str:

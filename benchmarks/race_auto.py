@@ -53,7 +53,7 @@ class AutoRace(race.Race):
         settings["checkpoint_interval"] //= 2
         return plan._replace(
             trainer=harness.ours(plan.config, seed, "--preset", "auto"),
-            player=[PROGRAMS / "held_player.py", HELD_RATE, scratch / "steps", *plan.player],
+            player=[PROGRAMS / "held_player.py", HELD_RATE, scratch / "steps", plan.player[-1]],
             seconds=budget.held_seconds,
         )
 
@@ -65,9 +65,10 @@ class AutoRace(race.Race):
     def _score(self, run: Run) -> None:
         if run["trainer"] == PACE:
             return
-        super()._score(run)
-        target = self.comparison.targets(run["scene"])[0]
-        race_scoring.play_near(run["curve"], target, functools.partial(self._play, run))
+        play, targets = functools.partial(self._play, run), self.comparison.targets(run["scene"])
+        run["curve"] = race_scoring.play_until(run["curve"], targets, play)
+        if run["trainer"] != HELD:
+            self._score_exported(run)
 
 
 def parse_arguments() -> argparse.Namespace:

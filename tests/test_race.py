@@ -64,6 +64,20 @@ def test_only_models_near_the_target_are_played_in_full_and_luck_does_not_count(
     assert ([len(p["scores"]) for p in points], scoring.best_score(points)) == ([1, 2, 3, 3, 3], 99)
 
 
+@pytest.mark.parametrize(
+    ("targets", "played"),
+    [([10], [0, 1, 2, 3, 7, 11, 15]), ([10, 50], [*range(8), 11, 15]), ([500], range(16))],
+)
+def test_models_are_played_until_each_target_is_reached_and_then_a_few_more(targets, played):
+    points = [{"step": number, "scores": []} for number in range(16)]
+
+    def play(chosen, count):
+        for point in chosen:
+            point["scores"] = [[10 * point["step"], 0, 100]] * max(count, len(point["scores"]))
+
+    assert [point["step"] for point in scoring.play_until(points, targets, play)] == list(played)
+
+
 def test_a_model_that_was_played_once_needs_the_next_to_agree():
     assert scoring.first_to_reach(curve((95,), (10,), (91,), (92,)), 90)["step"] == 3000
     assert scoring.first_to_reach(curve((10,), (95,)), 90) is None

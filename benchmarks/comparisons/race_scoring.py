@@ -16,6 +16,7 @@ GROWTH = 1.08  # from the steps of one model that is played, to those of the nex
 NEAR_ERRORS = 2.5
 NEAR_SHARE = 0.1  # of the way from the curve's lowest score to the target
 FINALISTS = 3
+AT_A_TIME = 4
 SAFE_COUNT = 3
 
 Point = dict[str, Any]
@@ -58,6 +59,18 @@ def play_near(curve: Curve, target: float, play: Play) -> None:
             play([point], 3)
         if len(point["scores"]) == 3 and confirmed_score(point) >= target:
             return
+
+
+def play_until(curve: Curve, targets: Sequence[float], play: Play) -> Curve:
+    """The models that were played: all until each target is reached, and then a few to plot."""
+    for end in range(AT_A_TIME, len(curve) + AT_A_TIME, AT_A_TIME):
+        play(curve[:end], 1)
+        for target in targets:
+            play_near(curve[:end], target, play)
+        if all(first_to_reach(curve[:end], target) for target in targets):
+            break
+    play(curve[end:][::-AT_A_TIME], 1)
+    return [point for point in curve if point["scores"]]
 
 
 def play_finalists(curve: Curve, play: Play) -> None:

@@ -1,6 +1,6 @@
 """A stand-in that is held to the speed of a real build, and counts the steps that it is given.
 
-held_player.py STEPS_PER_SECOND COUNT_FILE -m MODULE [the arguments of a Unity build]
+held_player.py STEPS_PER_SECOND COUNT_FILE MODULE [the arguments of a Unity build]
 """
 
 import runpy
@@ -10,7 +10,7 @@ from pathlib import Path
 
 from unity_rl.envs.connection import Connection
 
-rate, count_file, _, module = (sys.argv.pop(1) for _ in range(4))
+rate, count_file, module = (sys.argv.pop(1) for _ in range(3))
 step, steps, due = Connection.step, 0, 0.0
 
 
