@@ -24,6 +24,7 @@ TABLES = {
     "self-play": time_to_score.self_play,
     "pendulum": time_to_score.pendulum,
     "throughput": throughput.throughput,
+    "halfcheetah": throughput.half_cheetah,
     "players": throughput.sleeping_players,
     "update": parts.update,
     "kernels": parts.kernels,

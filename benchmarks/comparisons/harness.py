@@ -63,15 +63,8 @@ class Peers:
             torch = importlib.metadata.version("torch").partition("+")[0]
             _run(sys.executable, "-m", "venv", home)
             _run(python, "-m", "pip", "install", "--quiet", f"torch=={torch}")
-            _run(
-                python,
-                "-m",
-                "pip",
-                "install",
-                "--quiet",
-                "stable-baselines3==2.9.2",
-                "sbx-rl==0.28.0",
-            )
+            packages = "stable-baselines3==2.9.2", "sbx-rl==0.28.0", "gymnasium[mujoco]"
+            _run(python, "-m", "pip", "install", "--quiet", *packages)
             (home / "installed").touch()
         return python
 

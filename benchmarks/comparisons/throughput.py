@@ -3,6 +3,8 @@
 import tempfile
 from pathlib import Path
 
+from measuring import measure
+
 import unity_rl
 from comparisons.configs import PUBLISHED
 from comparisons.harness import (
@@ -57,6 +59,27 @@ def throughput(peers: Peers) -> list[list[str]]:
     return rows
 
 
+def half_cheetah(peers: Peers) -> list[list[str]]:
+    """Stable-Baselines3 needs hours for the million steps, so both are timed on a part."""
+    command = [peers.baselines, PROGRAMS / "baselines.py", "half_cheetah"]
+    theirs = min(float(measure([*command, threads]).output) for threads in (1, 2))
+    rows = [["Trainer", "Milliseconds a step", "Ratio", "Target"]]
+    rows.append(["Stable-Baselines3", f"{1000 * theirs:.2f}", "", ""])
+    for preset in ("auto", "sac"):
+        with tempfile.TemporaryDirectory() as folder:
+            summary = unity_rl.train(
+                preset,
+                env="gym:HalfCheetah-v5",
+                max_steps=50_000,
+                results_dir=folder,
+                overrides={"device": "cpu"},
+                progress=False,
+            )
+        mine = sum(summary["time"].values()) / 50_000
+        rows.append([f"`{preset}`", f"{1000 * mine:.2f}", f"{theirs / mine:.1f}", "3"])
+    return rows
+
+
 def decision_round(peers: Peers) -> list[list[str]]:
     """Where the milliseconds of one round go, beside those of a trainer that does nothing."""
     parts = "players", "bridge", "policy", "learning"
@@ -95,7 +118,7 @@ def sleeping_players(peers: Peers) -> list[list[str]]:
                 overrides["algorithm.rollout_size"] = 512
             else:
                 held = PROGRAMS / "held_player.py", 20 / 0.05, Path(folder, "steps")
-                agents, player = 20, [*held, "-m", "unity_rl.envs.reacher"]
+                agents, player = 20, [*held, "unity_rl.envs.reacher"]
             summary = unity_rl.train(
                 "ppo",
                 env=make_build(Path(folder), player),

@@ -1,6 +1,7 @@
 """Stable-Baselines3 and SBX. Each command prints its seconds.
 
 baselines.py update THREADS BATCH SIZE SIZE
+baselines.py half_cheetah THREADS
 baselines.py pendulum sb3|sbx zoo|ours SEED THREADS
 """
 
@@ -43,6 +44,15 @@ def update(threads, batch, *sizes):
         statistics.median(timeit.repeat(lambda: model.train(10, int(batch)), number=1, repeat=8))
         / 10
     )
+
+
+def half_cheetah(threads):
+    """For one step, once learning has begun, with RL Zoo's settings."""
+    torch.set_num_threads(int(threads))
+    model = stable_baselines3.SAC(
+        "MlpPolicy", "HalfCheetah-v5", learning_starts=10_000, device="cpu"
+    ).learn(10_100)
+    return timeit.timeit(lambda: model.learn(3000, reset_num_timesteps=False), number=1) / 3000
 
 
 def pendulum(library, recipe, seed, threads):
@@ -91,4 +101,5 @@ def evaluate(model, seed):
     return returns.mean()
 
 
-print({"update": update, "pendulum": pendulum}[sys.argv[1]](*sys.argv[2:]))
+commands = {"update": update, "half_cheetah": half_cheetah, "pendulum": pendulum}
+print(commands[sys.argv[1]](*sys.argv[2:]))
