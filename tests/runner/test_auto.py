@@ -75,15 +75,19 @@ def test_the_algorithm_follows_the_scene_and_suits_what_was_given(
     assert name == "poca" or "has_groups" not in survey or algorithm.group_credit
 
 
-@pytest.mark.parametrize("spec", [DISCRETE, CONTINUOUS, CAMERA])
-def test_a_slower_game_gets_more_updates_within_limits(spec):
-    rates = [
+@pytest.mark.parametrize(
+    ("spec", "most", "warms_up"),
+    [(DISCRETE, 16, True), (CONTINUOUS, 16, True), (CAMERA, 8, True), (Spec(RAYS, 6), 4, False)],
+)
+def test_a_slower_game_gets_more_updates_within_limits(spec, most, warms_up):
+    choices = [
         choose(spec, Survey(seconds_per_step=1 / speed), AutoSettings())[0].algorithm
         for speed in (1, 100, 1000, 3000, 10**4, 10**7)
     ]
-    rates = [each.steps_per_update for each in rates]
+    rates = [each.steps_per_update for each in choices]
     assert rates == sorted(rates)
-    assert (rates[0], rates[-1]) == (2, 8 if spec is CAMERA else 16)
+    assert (rates[0], rates[-1]) == (2, most)
+    assert bool(choices[0].gamma_warmup_steps) == warms_up
 
 
 @pytest.mark.parametrize(

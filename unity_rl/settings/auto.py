@@ -12,6 +12,7 @@ from unity_rl.settings.run import AutoChoice
 from unity_rl.types import Spec
 
 MANY_OBJECTS = 12
+_MANY_JOINTS = 6  # continuous actions
 _TUNED = ("softq", "sac", "ppo", "poca")
 # An update's time on one core of a recent desktop: a fixed part, and so many passes through a
 # network of the policy's size for each step of the batch.
@@ -57,7 +58,9 @@ def choose(
             algorithm["curiosity"] = {}
     else:
         algorithm["batch_size"] = 32 if has_images else 128
-        algorithm["gamma_warmup_steps"] = 600_000 if has_images else 150_000
+        # A body that is taught short sight first lunges, and then keeps that gait.
+        if not _is_body(spec):
+            algorithm["gamma_warmup_steps"] = 600_000 if has_images else 150_000
         if name == "sac":
             algorithm |= {"tau": 0.06, "group_credit": survey.has_groups}
         if given.memory:
@@ -111,6 +114,11 @@ def _choose_algorithm(
     return "softq", "its actions are all discrete"
 
 
+def _is_body(spec: Spec) -> bool:
+    has_images = any(sensor.is_image for sensor in spec.sensors)
+    return spec.continuous_actions >= _MANY_JOINTS and not has_images
+
+
 def _steps_per_update(
     spec: Spec, survey: Survey, algorithm: dict[str, Any], given: AutoSettings
 ) -> int:
@@ -128,7 +136,7 @@ def _steps_per_update(
     fixed, passes = _UPDATE_COSTS[algorithm["name"]]
     batch_size = given.batch_size or algorithm["batch_size"]
     seconds = fixed + passes * batch_size * multiply_adds / _MULTIPLY_ADDS_PER_SECOND
-    most = 8 if "visual_encoder" in algorithm else 16
+    most = 8 if "visual_encoder" in algorithm else 4 if _is_body(spec) else 16
     if given.memory:  # each step of a sequence is a few more operations
         seconds, most = seconds + 0.1e-3 * given.memory.sequence_length, 4 * most
     rate = seconds / max(survey.seconds_per_step, 1e-9)
