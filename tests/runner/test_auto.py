@@ -14,7 +14,7 @@ from shared_files import shared_file
 import unity_rl
 from unity_rl import InputError
 from unity_rl.envs import firstperson, overhead, pellets
-from unity_rl.runner import auto
+from unity_rl.runner import auto, metrics
 from unity_rl.settings.algorithms import AutoSettings, DQNSettings, PPOSettings, SoftQSettings
 from unity_rl.settings.auto import MANY_OBJECTS, Survey, choose
 from unity_rl.settings.loading import load_settings
@@ -242,6 +242,18 @@ def test_what_a_preset_cannot_honour_is_refused(flags, problem, cli):
     Path("a.yaml").write_text(THEIR_FILE)
     status, _, errors = cli("check", "a.yaml", *flags)
     assert status == 2 and problem in errors
+
+
+def test_messages_name_only_keys_that_can_be_given_beside_a_preset(cli, monkeypatch):
+    Path("a.yaml").write_text(THEIR_FILE)
+    advice = "lower algorithm.hidden_sizes, algorithm.gamma or algorithm.memory.size"
+    monkeypatch.setattr(metrics, "_advice", lambda *_: advice)
+    _, output, errors = cli(
+        *("train", "a.yaml", "--preset", "auto", "--env", "gym:CartPole-v1", "--run-id", "a"),
+        *("--max-steps", 20),
+    )
+    expected = advice.replace("algorithm.memory.size", "network_settings.memory.memory_size")
+    assert expected in output + errors
 
 
 def test_check_prints_a_config_that_reads_back(cli):

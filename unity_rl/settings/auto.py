@@ -58,7 +58,7 @@ def choose(
             algorithm["curiosity"] = {}
     else:
         algorithm["batch_size"] = 32 if has_images else 128
-        # A body that is taught short sight first lunges, and then keeps that gait.
+        # With a low discount a body learns to lunge forward, and then keeps that gait.
         if not _is_body(spec):
             algorithm["gamma_warmup_steps"] = 600_000 if has_images else 150_000
         if name == "sac":

@@ -7,7 +7,7 @@ function, and goes by its dotted key. What depends on the scene comes later, in 
 import difflib
 import logging
 import os
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from importlib import resources
 from pathlib import Path
@@ -29,7 +29,7 @@ from unity_rl.settings.migration import migrate, stated_version, with_present_na
 from unity_rl.settings.mlagents.curricula import PARAMETER_FILES
 from unity_rl.settings.mlagents.editing import edit_file
 from unity_rl.settings.mlagents.extending import own_keys, with_our_settings
-from unity_rl.settings.mlagents.names import Wording
+from unity_rl.settings.mlagents.names import THEIR_NAMES, Wording
 from unity_rl.settings.mlagents.reading import (
     MLAgentsFile,
     Switches,
@@ -127,7 +127,8 @@ def load_settings(
         if preset:
             _refuse_replaced_edits(file, preset)
             document = replace(document, data=with_preset(document.data, preset, is_theirs=True))
-        document, wording = with_our_settings(edited, document), wording_for(file, overrides)
+        wording = wording_for(file, [*overrides, *[PRESET] * bool(preset)])
+        document = with_our_settings(edited, document)
         if "base_port" in file.ours[()]:  # unlike theirs, it is for the Editor too
             overrides.setdefault("base_port", file.ours[()]["base_port"])
         overrides = as_mlagents_flags(file, document.data, overrides)
@@ -143,9 +144,12 @@ def load_settings(
     return settings
 
 
-def wording_for(file: MLAgentsFile, overrides: Iterable[str]) -> Wording:
-    """What the user wrote in our names, in the file or as an override, keeps them."""
-    return Wording([*own_keys(file), *overrides], file.trainers() == ["sac"], file.is_flat)
+def wording_for(file: MLAgentsFile, overrides: Collection[str]) -> Wording:
+    """What the user wrote in our names keeps them, and so does what can be given in no other."""
+    typed = [*own_keys(file), *overrides]
+    if PRESET in overrides:
+        typed += [ours for ours, key in THEIR_NAMES.items() if _is_replaced(key.split("."))]
+    return Wording(typed, file.trainers() == ["sac"], file.is_flat)
 
 
 def settings_from(
@@ -307,11 +311,15 @@ def with_preset(config: dict[str, Any], name: str, is_theirs: bool = False) -> d
     return data
 
 
+def _is_replaced(key: Sequence[Any]) -> bool:
+    """Whether a preset replaces this key of a behaviour in a file of mlagents-learn's."""
+    in_section = bool(key) and key[0] in _REPLACED_IN_THEIR_FILE and "memory" not in key
+    return in_section or tuple(key[-2:]) == ("extrinsic", "gamma")
+
+
 def _refuse_replaced_edits(file: MLAgentsFile, preset: str) -> None:
     for path, flag in file.reader.edits.items():
-        key = path[2:] if path[0] == "behaviors" else path[1:]
-        is_replaced = key[:1] and key[0] in _REPLACED_IN_THEIR_FILE and "memory" not in key
-        if is_replaced or key[-2:] == ("extrinsic", "gamma"):
+        if _is_replaced(path[2:] if path[0] == "behaviors" else path[1:]):
             raise InputError(
                 f"{flag} changes a learning setting of the file, which --preset {preset} replaces. "
                 "Give it in our names instead, such as --set algorithm.learning_rate=0.001."
