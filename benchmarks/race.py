@@ -41,6 +41,7 @@ from comparisons.race_results import (
     PEER,
     SCENES,
     TRAINERS,
+    Goal,
     Results,
     Run,
     table,
@@ -195,17 +196,19 @@ class Race:
             shutil.copy(saved[step], self._model(run, step))
         shutil.copy(exported, self._model(run, EXPORTED))
 
+    def _early_goal(self, run: Run) -> Goal | None:
+        return self.results.early_goal(run) if self.stops_early else None
+
     def _wait(self, process: psutil.Popen, run: Run, folder: Path, deadline: float) -> str:
         """Returns why the run ends."""
-        scene = ALL_SCENES[run["scene"]]
-        goal = self.results.early_goal(run) if self.stops_early else None
+        scene, goal = ALL_SCENES[run["scene"]], self._early_goal(run)
         tag = GROUP_RETURN_TAG if scene.group_size > 1 else "Environment/Cumulative Reward"
         while (left := deadline - time.time()) > 0:
             with contextlib.suppress(psutil.TimeoutExpired):
                 process.wait(min(left, POLL_SECONDS))
                 return "max_steps"
             if goal and (returns := read_scalars(folder).get(tag)):
-                is_past = race_scoring.is_safely_past(returns, goal.score, scene.interval)
+                is_past = race_scoring.is_safely_past(returns, goal.score, goal.interval)
                 if is_past and returns[-1][0] >= goal.steps:
                     return "early"
         return "limit"

@@ -20,7 +20,7 @@ import race
 from comparisons import harness, race_scoring
 from comparisons.auto_results import AUTO, BUDGETS, HELD, HELD_RATE, PACE, SEEDS, Comparison
 from comparisons.harness import PROGRAMS, ROOT, Peers
-from comparisons.race_results import CAMERA_SCENES, PEER, Results, Run, last_step
+from comparisons.race_results import ALL_SCENES, CAMERA_SCENES, PEER, Goal, Results, Run, last_step
 
 PACE_SECONDS = 40  # at least, in the recorded run
 CAMERA_SECONDS = 200  # for the peer
@@ -50,12 +50,18 @@ class AutoRace(race.Race):
         if trainer == AUTO:
             command = harness.ours(plan.config, seed, "--preset", "auto", *race.AS_FOR_ANY_USER)
             return plan._replace(trainer=command, seconds=budget.seconds)
-        settings["checkpoint_interval"] //= 2
+        settings |= {"checkpoint_interval": budget.interval // 2, "summary_freq": budget.interval}
         return plan._replace(
             trainer=harness.ours(plan.config, seed, "--preset", "auto"),
             player=[PROGRAMS / "held_player.py", HELD_RATE, scratch / "steps", plan.player[-1]],
             seconds=budget.held_seconds,
         )
+
+    def _early_goal(self, run: Run) -> Goal | None:
+        name, scene = run["scene"], ALL_SCENES[run["scene"]]
+        if run["trainer"] != HELD or scene.parameters or scene.unity_model:
+            return None
+        return Goal(max(self.comparison.targets(name)), 0, BUDGETS[name].interval)
 
     def _train(self, run: Run, scratch: Path) -> None:
         super()._train(run, scratch)

@@ -110,7 +110,7 @@ def test_ours_stops_early_only_with_the_peers_steps_and_past_its_best(scene, pee
     results = results_of(scene, peer=[curve((0,), (50, 50, 50)), curve((60, 60, 60))])
     runs = [(PEER, 0), (OURS, 0), (OURS, 2)]
     goals = [results.early_goal({"scene": scene, "trainer": t, "seed": s}) for t, s in runs]
-    assert goals == [peers, ours, None]
+    assert [goal and (goal.score, goal.steps) for goal in goals] == [peers, ours, None]
 
 
 def test_each_point_gets_the_evaluations_that_it_lacks_in_their_order(monkeypatch):

@@ -36,9 +36,9 @@ class Budget(NamedTuple):
 
 
 BUDGETS = {
-    "3dball": Budget(15, 40, 2000),
-    "gridworld": Budget(60, 60, 2000),
-    "gridworldcolab": Budget(60, 60, 2000),
+    "3dball": Budget(15, 15, 2000),
+    "gridworld": Budget(60, 120, 2000),
+    "gridworldcolab": Budget(60, 120, 2000),
     "pushblock": Budget(30, 120, 10_000),
     "reacher": Budget(60, 120, 10_000),
     "hallway": Budget(60, 150, 10_000),

@@ -62,6 +62,7 @@ ALL_SCENES = SCENES | CAMERA_SCENES
 class Goal(NamedTuple):
     score: float
     steps: int
+    interval: int  # steps between saves
 
 
 class Results:
@@ -96,12 +97,13 @@ class Results:
         if scene.parameters or scene.unity_model:
             return None
         if run["trainer"] == PEER:
-            return None if scene.score is None else Goal(scene.score, 0)
+            return None if scene.score is None else Goal(scene.score, 0, scene.interval)
         if peer is None:
             return None
         # A further seed of the peer may yet raise the target, up to the best of these.
         best = max(best_score(each["curve"]) for each in self.of(name, PEER).values())
-        return Goal(best if scene.score is None else min(best, scene.score), last_step(peer))
+        score = best if scene.score is None else min(best, scene.score)
+        return Goal(score, last_step(peer), scene.interval)
 
     def save(self) -> None:
         """A line for each run, which keeps the file short and its changes easy to merge."""
