@@ -112,11 +112,11 @@ class ActorGroup:
     def start(self) -> None:
         if self._placements:
             make_log_folder(self._log_folder)
-            nodes = len({each.node for each in self._placements})
+            actors, nodes = len(self._placements), len({each.node for each in self._placements})
             logger.info(
-                "Ray runs the players in %d actors (its worker processes) on %d nodes.",
-                len(self._placements),
-                nodes,
+                "Ray runs the players in %s on %s. An actor is one of its worker processes.",
+                f"{actors} actor{'s' * (actors > 1)}",
+                f"{nodes} node{'s' * (nodes > 1)}",
             )
         for node, workers in self._placements:
             self.actors.append(self._create_actor(workers, [], node))
