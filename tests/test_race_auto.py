@@ -32,8 +32,8 @@ def rows(table):
     return [line.strip("| ").split(" | ") for line in table.splitlines()[2:] if "|" in line]
 
 
-@pytest.mark.parametrize(("pace", "theirs", "ratio"), [(20, "60", "15.0"), (80, "120", "30.0")])
-def test_the_peer_gains_from_a_faster_machine_and_loses_nothing_on_a_slower(pace, theirs, ratio):
+@pytest.mark.parametrize(("pace", "theirs", "ratio"), [(20, "60", "15.0"), (80, "240", "60.0")])
+def test_the_peers_seconds_are_scaled_to_the_machine_of_our_runs(pace, theirs, ratio):
     made = comparison(
         runs("3dball", PEER, 40, 0, 50, 95),
         runs("3dball", PACE, pace, 0, seeds=1) + runs("3dball", AUTO, 2, 0, 99),
@@ -42,6 +42,7 @@ def test_the_peer_gains_from_a_faster_machine_and_loses_nothing_on_a_slower(pace
         assert rows(made.times()) == [
             ["3DBall", "90", theirs, "4", ratio, "95.00", "99.00", "15 s"]
         ]
+    assert "unscaled, the first mean is 30.0." in made.times()
 
 
 def test_steps_include_those_of_random_play_and_a_scene_needs_all_its_seeds():
@@ -55,6 +56,7 @@ def test_steps_include_those_of_random_play_and_a_scene_needs_all_its_seeds():
 def test_the_mean_takes_a_scenes_lower_ratio_and_names_the_scenes_that_were_missed():
     theirs = {"3dball": (0, 0, 0, 50), "pushblock": (5,), "foodcollector": (0,) * 7 + (70,)}
     ours = {"3dball": (60, 95), "pushblock": (1,), "foodcollector": (80,)}
+    theirs["sorter"], ours["sorter"] = (-1.2,) * 31 + (-1,), (-1,)
     made = comparison(
         [run for scene, means in theirs.items() for run in runs(scene, PEER, 1, *means)],
         [r for scene, means in ours.items() for r in runs(scene, HELD, 1, *means, random_steps=0)],
@@ -64,8 +66,10 @@ def test_the_mean_takes_a_scenes_lower_ratio_and_names_the_scenes_that_were_miss
         ("50\\*", "4.0"),
         ("90", "Over 2.0"),
         ("4.5", "never"),
+        ("-1\\*", "32.0"),
         ("70\\*", "8.0"),
     ]
     assert "mean of the ratios is 4.0** over 2 of Unity's scenes, and the lowest is 2.0" in text
-    assert "2.0 over the 1 that were tuned on. It is 8.0 over the 1 that were left out" in text
-    assert "leaves out PushBlock, where `auto` missed the target" in text
+    assert "It is 8.0 over those that were left out of tuning" in text
+    assert "marked § as well, it is 8.0." in text
+    assert "No mean counts PushBlock, where `auto` missed the target" in text

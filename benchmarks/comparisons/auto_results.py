@@ -3,6 +3,7 @@
 import copy
 import math
 import statistics
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -25,6 +26,8 @@ AUTO, HELD, PACE = "auto", "auto-held", f"{PEER}-pace"
 HELD_RATE = 1000  # steps a second
 SEEDS = 5
 HELD_OUT = ("foodcollector", "dungeonescape")  # never trained on while auto's rules were chosen
+# The peer's best is so near to random play that reaching it can be luck. The mean leaves them out.
+NEAR_RANDOM = ("sorter", "pushblockcollab", "soccertwos")
 
 
 class Budget(NamedTuple):
@@ -73,7 +76,7 @@ class Row(NamedTuple):
         scene = ALL_SCENES[self.scene]
         is_bound = math.isinf(statistics.median(self.theirs))
         return [
-            scene.title + "‡" * (self.scene in HELD_OUT),
+            scene.title + "‡" * (self.scene in HELD_OUT) + "§" * (self.scene in NEAR_RANDOM),
             f"{self.target:.3g}" + "\\*" * (self.target != scene.score),
             spread(self.theirs),
             spread(self.ours),
@@ -94,7 +97,7 @@ class Comparison:
 
     def peer_runs(self, name: str) -> list[Run]:
         """A recorded run's seconds are scaled to the machine of our runs, by the time to the last
-        save of the pace run. They are never made longer."""
+        save of the pace run."""
         if name in CAMERA_SCENES:
             return list(self.results.of(name, PEER).values())
         runs = copy.deepcopy(list(self.recorded.of(name, PEER).values()))
@@ -103,7 +106,7 @@ class Comparison:
             same = min(run["curve"], key=lambda point: abs(point["step"] - paced["step"]))
             factor = (paced["seconds"] / paced["step"]) / (same["seconds"] / same["step"])
             for point in run["curve"]:
-                point["seconds"] *= min(factor, 1)
+                point["seconds"] *= factor
         return runs
 
     def finished(self, trainer: str) -> list[str]:
@@ -111,7 +114,7 @@ class Comparison:
 
     def times(self) -> str:
         header = "Scene | Target | Their seconds | Our seconds | Ratio | Their final score | Ours"
-        lines, counted = [f"| {header} | After |", "|---" * 8 + "|"], []
+        lines, counted, unscaled = [f"| {header} | After |", "|---" * 8 + "|"], [], []
         for name in self.finished(AUTO):
             theirs, ours = self.peer_runs(name), list(self.results.of(name, AUTO).values())
             finals = [spread([run["final"][0] for run in runs], 2) for runs in (theirs, ours)]
@@ -120,8 +123,14 @@ class Comparison:
             for row in rows:
                 lines.append(f"| {' | '.join(row.cells() + finals)} |")
                 finals = [""] * len(finals)
-            counted += [rows] * (name in SCENES)
-        return "\n".join(lines) + f"\n\n{_summary(counted)}"
+            if name in SCENES:
+                counted.append(rows)
+                recorded = list(self.recorded.of(name, PEER).values())
+                unscaled.append(self._rows(name, recorded, ours, "seconds"))
+        summary = _summary(counted)
+        if mean := _mean(_ratios(unscaled), NEAR_RANDOM):
+            summary += f" With their seconds as recorded, unscaled, the first mean is {mean:.1f}."
+        return "\n".join(lines) + f"\n\n{summary}"
 
     def steps(self) -> str:
         header = "Scene | Target | Their thousand steps | Ours | Ratio"
@@ -166,22 +175,27 @@ class Comparison:
         return rows[:1] + [row for row in rows[1:] if row.ratio]
 
 
-def _summary(scenes: list[list[Row]]) -> str:
+def _ratios(scenes: list[list[Row]]) -> dict[str, float]:
     """A scene with two rows counts with the lower ratio, since a low target may be met by luck."""
-    ratios = {rows[0].scene: min(row.ratio for row in rows) for rows in scenes}
-    missed = [SCENES[name].title for name, ratio in ratios.items() if not ratio]
-    sentences = []
-    for label, is_held_out in (("were tuned on", False), ("were left out (‡)", True)):
-        if part := [r for name, r in ratios.items() if r and (name in HELD_OUT) == is_held_out]:
-            mean = statistics.geometric_mean(part)
-            sentences.append(f"It is {mean:.1f} over the {len(part)} that {label}.")
-    if reached := [ratio for ratio in ratios.values() if ratio]:
-        mean = statistics.geometric_mean(reached)
-        sentences.insert(
-            0,
-            f"**The geometric mean of the ratios is {mean:.1f}** over {len(reached)} of Unity's "
-            f"scenes, and the lowest is {min(reached):.1f}.",
+    return {rows[0].scene: min(row.ratio for row in rows) for rows in scenes}
+
+
+def _mean(ratios: dict[str, float], without: Collection[str] = ()) -> float | None:
+    counted = [ratio for name, ratio in ratios.items() if ratio and name not in without]
+    return statistics.geometric_mean(counted) if counted else None
+
+
+def _summary(scenes: list[list[Row]]) -> str:
+    ratios, sentences = _ratios(scenes), []
+    if counted := {name: r for name, r in ratios.items() if r and name not in NEAR_RANDOM}:
+        sentences.append(
+            f"**The geometric mean of the ratios is {_mean(counted):.1f}** over {len(counted)} of "
+            f"Unity's scenes, and the lowest is {min(counted.values()):.1f}."
         )
-    if missed:
-        sentences.append(f"That leaves out {', '.join(missed)}, where `auto` missed the target.")
+    if mean := _mean(counted, counted.keys() - HELD_OUT):
+        sentences.append(f"It is {mean:.1f} over those that were left out of tuning (‡).")
+    if any(map(ratios.get, NEAR_RANDOM)):
+        sentences.append(f"Counting the scenes marked § as well, it is {_mean(ratios):.1f}.")
+    if missed := [SCENES[name].title for name, ratio in ratios.items() if not ratio]:
+        sentences.append(f"No mean counts {', '.join(missed)}, where `auto` missed the target.")
     return " ".join(sentences)
