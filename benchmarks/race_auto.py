@@ -23,7 +23,7 @@ from comparisons.harness import PROGRAMS, ROOT, Peers
 from comparisons.race_results import ALL_SCENES, CAMERA_SCENES, PEER, Goal, Results, Run, last_step
 
 PACE_SECONDS = 40  # at least, in the recorded run
-CAMERA_SECONDS = 200  # for the peer
+CAMERA_SECONDS = 120  # for the peer
 
 
 @dataclass

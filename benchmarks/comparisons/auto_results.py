@@ -51,9 +51,9 @@ BUDGETS = {
     "soccertwos": Budget(100, 200, 20_000),
     "foodcollector": Budget(150, 300, 20_000),
     "dungeonescape": Budget(150, 300, 20_000),
-    "overhead": Budget(20, 0, 1000),
-    "firstperson": Budget(20, 0, 1000),
-    "pellets": Budget(20, 0, 1000),
+    "overhead": Budget(40, 0, 1000),
+    "firstperson": Budget(40, 0, 1000),
+    "pellets": Budget(40, 0, 1000),
 }
 
 
