@@ -74,6 +74,16 @@ def test_an_agent_that_comes_back_among_endless_teammates_is_not_held_for_ever()
     assert last_rewards(play(*exchanges)) == {11: pytest.approx(1, abs=0.02)}
 
 
+@pytest.mark.parametrize(
+    ("teammate", "silence", "expected"),
+    [([(2, 8, END)], 16, {11: 8 / 2, 22: 8}), ([], 16, {}), ([], 2000, {11: 0})],
+)
+def test_a_group_that_never_comes_back_is_not_waited_for(teammate, silence, expected):
+    exchanges = [deciding(1, 2, 3), [(1, 0, END), *deciding(2, 3)], teammate + deciding(3)]
+    exchanges += [deciding(3)] * silence
+    assert last_rewards(play(*exchanges, groups={3: 2})) == expected
+
+
 @pytest.mark.parametrize("is_one_batch", [False, True])
 def test_replay_links_a_late_ending_to_its_episode(is_one_batch):
     algorithm = make_algorithm("sac", vector_spec(), group_credit=True, gamma=0.5, n_step=9)

@@ -14,6 +14,9 @@ from unity_rl.rollout.transitions import Membership, Transitions
 _SMALLEST_DISCOUNT = 0.02
 # Episodes that vanish, as with a crashed player, would otherwise be remembered for good.
 _MOST_EPISODES = 2**16
+# A group that is made anew for each episode gets a new id, so the old one falls silent. These are
+# the batches to wait for it: if none of its episodes is known to be open, and in any case.
+_BRIEF_SILENCE, _LONGEST_SILENCE = 16, 2000
 
 
 @dataclass(eq=False)
@@ -52,24 +55,25 @@ class GroupCredit:
     """Holds back each ending in a group, until the teammates of that time have ended too."""
 
     def __init__(self) -> None:
-        self._began: dict[int, int] = {}  # of each open episode, by its latest transition's number
+        # Each open episode's start and group, by its latest transition's number.
+        self._open: dict[int, tuple[int, int]] = {}
         self._endings: dict[int, list[_Ending]] = defaultdict(list)  # by group
+        self._silences: dict[int, int] = {}  # batches since a row of each of those groups
 
     def add(self, transitions: Transitions, gamma: float) -> list[Transitions]:
         """Returns the batches that can be stored now."""
         groups, decided_at, outcome_at, own_rewards = Membership(*transitions.membership)
-        if not groups.any():
+        if not (groups.any() or self._endings):
             return [transitions]
-        if len(self._began) > _MOST_EPISODES:
-            self._began.clear()
-            self._endings.clear()
+        if len(self._open) > _MOST_EPISODES:
+            self._open.clear()
         rows = np.flatnonzero(groups)
         columns = (transitions.numbers, transitions.previous, groups, decided_at, outcome_at)
         shared = (transitions.rewards - own_rewards).tolist()
         for row, number, previous, group, decided, outcome in np.column_stack(
             [rows, *(each[rows] for each in columns)]
         ).tolist():
-            began = self._began.pop(previous, decided)
+            began, _ = self._open.pop(previous, (decided, group))
             for ending in self._endings.get(group, ()):
                 if began < ending.left_at:
                     ending.count(decided, outcome, shared[row], gamma)
@@ -79,13 +83,21 @@ class GroupCredit:
                 last = transitions[np.array([row])]
                 self._endings[group].append(_Ending(last, outcome, decided, outcome, shared[row]))
             elif not transitions.truncated[row]:
-                self._began[number] = began
+                self._open[number] = began, group
 
         is_held = transitions.terminated & (groups != 0)
         ready = [transitions[~is_held] if is_held.any() else transitions]
+        present = set(groups.tolist())
         for group, endings in list(self._endings.items()):
-            ready += [each.credited() for each in endings if each.is_settled]
-            endings[:] = [each for each in endings if not each.is_settled]
+            self._silences[group] = 0 if group in present else self._silences[group] + 1
+            is_over = self._is_over(group)
+            ready += [each.credited() for each in endings if is_over or each.is_settled]
+            endings[:] = [each for each in endings if not (is_over or each.is_settled)]
             if not endings:
-                del self._endings[group]
+                del self._endings[group], self._silences[group]
         return [batch for batch in ready if len(batch)]
+
+    def _is_over(self, group: int) -> bool:
+        if self._silences[group] == _BRIEF_SILENCE:
+            return all(each != group for _, each in self._open.values())
+        return self._silences[group] >= _LONGEST_SILENCE
