@@ -184,6 +184,11 @@ def test_self_play_with_memory_and_groups_with_a_signal(head):
         assert result["updates"] > 0
         assert result["elo"] != 1200
 
+    # Elo moves only after the first swap to an earlier policy.
+    config = {"algorithm": {"name": "auto"}, "max_steps": 8000, "seed": 0}
+    head.run(*command(ADDRESS, "standin:nim", "--areas 8", "--force", **shared | config))
+    assert read_summary(RUN)["behaviors"]["Nim"]["elo"] != 1200
+
     poca = small | {"name": "poca", "rollout_size": 256, "attention_size": 8, "rnd": {}}
     config = {"algorithm": poca, "max_steps": 900, "num_envs": 2}
     head.run(*command(ADDRESS, "standin:gate", "--areas 4", "--force", **config))

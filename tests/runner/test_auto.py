@@ -26,6 +26,7 @@ RAYS = (Sensor("rays", (200,)),)
 DISCRETE, CONTINUOUS, HYBRID = Spec(RAYS, 0, (3, 2)), Spec(RAYS, 2), Spec(RAYS, 2, (2,))
 CAMERA = Spec((Sensor("camera", (3, 84, 84), "uint8"),), 0, (4,))
 LOST_GROUP = {"has_groups": True, "found_reward": False}
+TWO_ACTIONS = gymnasium.spaces.Discrete(2)
 CARTPOLE = {"env": "gym:CartPole-v1", "num_envs": 8, "seed": 0, "max_steps": 1200}
 THEIR_FILE = """
 behaviors:
@@ -42,6 +43,13 @@ def latest(run):
     return load_checkpoint(max(ranked(folder), key=lambda path: path.stat().st_mtime))
 
 
+def chosen_for(make, copies, monkeypatch):
+    spec = gymnasium.envs.registration.EnvSpec("P-v0", make)
+    monkeypatch.setitem(gymnasium.registry, "P-v0", spec)
+    unity_rl.train("auto", env="gym:P-v0", num_envs=copies, max_steps=8, seed=0)
+    return latest("auto").settings
+
+
 def weights(run):
     return latest(run).algorithm["policy"]["actor.head.weight"]
 
@@ -56,6 +64,7 @@ def weights(run):
         (HYBRID, {"has_groups": True}, {}, None, "sac"),
         (DISCRETE, LOST_GROUP, {"memory": {"sequence_length": 512}}, None, "poca"),
         (CONTINUOUS, {"found_reward": False}, {}, None, "ppo"),
+        (CONTINUOUS, {"found_reward": False}, {"batch_size": 4096}, None, "ppo"),
         (DISCRETE, {}, {"cloning": {"path": "a.demo"}}, None, "ppo"),
         (DISCRETE, {}, {"rnd": {}}, None, "ppo"),
         (DISCRETE, {}, {}, PPOSettings(), "ppo"),
@@ -118,16 +127,32 @@ def test_objects_are_counted_apart_from_the_background(scene_type, is_busy):
     ],
 )
 def test_curiosity_is_for_a_scene_in_which_chance_changes_nothing(rule, name, monkeypatch):
-    def make():
-        return Probe(rule, action_space=gymnasium.spaces.Discrete(2))
-
-    monkeypatch.setitem(
-        gymnasium.registry, "P-v0", gymnasium.envs.registration.EnvSpec("P-v0", make)
-    )
-    monkeypatch.setattr(auto, "_MOST_STEPS", 800)
-    unity_rl.train("auto", env="gym:P-v0", num_envs=4, max_steps=8, seed=0)
-    settings = latest("auto").settings
+    monkeypatch.setattr(auto, "_MOST_STEPS", 400)  # which 4 agents pass before the reward at 150
+    settings = chosen_for(lambda: Probe(rule, action_space=TWO_ACTIONS), 4, monkeypatch)
     assert (settings.name, bool(settings.curiosity)) == (name, name == "ppo")
+
+
+def test_a_behaviour_that_has_hardly_acted_is_not_taken_to_lack_a_reward(monkeypatch):
+    monkeypatch.setattr(auto, "_MOST_ROUNDS", 200)
+    barren = Probe(lambda s, a: (s + 1, 0.0, False, False), action_space=TWO_ACTIONS)
+    assert chosen_for(lambda: barren, 1, monkeypatch).name == "softq"
+
+
+def test_one_agent_among_objects_that_stand_still_sees_that_there_are_many(monkeypatch):
+    class Still(gymnasium.Env):
+        observation_space = gymnasium.spaces.Box(0, 255, (48, 48, 3), np.uint8)
+        action_space = TWO_ACTIONS
+
+        def reset(self, *, seed=None, options=None):
+            super().reset(seed=seed)
+            self.image = np.zeros((48, 48, 3), np.uint8)
+            self.image[tuple(self.np_random.integers(48, size=(2, 30)))] = 255
+            return self.image, {}
+
+        def step(self, action):
+            return self.image, float(action), False, False, {}
+
+    assert chosen_for(Still, 1, monkeypatch).visual_encoder == "keypoints_and_map"
 
 
 @pytest.mark.slow
@@ -172,6 +197,39 @@ def test_teams_play_each_other_and_groups_are_noticed(env, has_teams, caplog):
         (behavior,) = summary["behaviors"].values()
         assert ("elo" in behavior) == has_teams
     assert ("in groups" in caplog.text) != has_teams
+
+
+@pytest.mark.slow
+def test_chosen_self_play_refuses_patience_and_can_be_turned_off_later():
+    run = {"env": "standin:nim", "seed": 0, "max_steps": 50}
+    patience = {"evaluation.interval": 1000, "evaluation.patience": 3}
+    with pytest.raises(InputError, match=r"chose self-play.*evaluation\.patience"):
+        unity_rl.train("auto", **run, overrides=patience)
+    unity_rl.train("auto", **run)
+    stored = "results/auto/configuration.yaml"
+    assert load_settings(stored).has_self_play
+    settings = load_settings(stored, patience | {"algorithm.teams_compete": False})
+    (name,) = settings.auto_choices
+    assert not (settings.has_self_play or settings.for_behavior(name).self_play)
+
+
+@pytest.mark.slow
+def test_a_new_behaviour_does_not_take_the_algorithm_of_anothers_weights(build):
+    run = {"env": build, "seed": 0, "max_steps": 50}
+    (old,) = unity_rl.train("ppo", **run)["behaviors"]
+    unity_rl.train("auto", **run, env_args=["--late-behavior", "2"], initialize_from="ppo")
+    choices = load_settings("results/auto/configuration.yaml").auto_choices
+    assert choices.pop(old).algorithm.name == "ppo"
+    assert [each.algorithm.name for each in choices.values()] == ["sac"]
+
+
+def test_a_preset_gives_no_behaviour_what_it_did_not_inherit_before():
+    shared = {"name": "ppo", "cloning": {"path": "a.demo"}, "memory": {}, "reward_scale": 2}
+    own = {"Same": {"max_steps": 5}, "Other": {"algorithm": {"name": "sac"}}}
+    settings = load_settings({"algorithm": shared, "per_behavior": own}, {"preset": "auto"})
+    same, other = (settings.for_behavior(name).algorithm for name in own)
+    assert same == settings.algorithm and same.cloning
+    assert other == AutoSettings()
 
 
 @pytest.mark.slow
@@ -236,6 +294,7 @@ def test_a_preset_keeps_all_else_in_each_of_unitys_files(preset):
         (["--preset", "dqn"], "not a setting of dqn"),
         (["--preset", "auto", "--set", "hyperparameters.beta=0.1"], "which --preset auto replaces"),
         (["--preset", "auto", "--set", "algorithm.tau=0.1"], "auto_choices"),
+        (["--preset", "auto", "--set", "auto_choices.A.algorithm.tau=0.1"], "has chosen nothing"),
     ],
 )
 def test_what_a_preset_cannot_honour_is_refused(flags, problem, cli):

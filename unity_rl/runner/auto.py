@@ -11,6 +11,8 @@ from typing import cast
 
 import numpy as np
 
+from unity_rl.algorithms.registry import choose_algorithm
+from unity_rl.errors import InputError
 from unity_rl.pools.base import EnvPool
 from unity_rl.pools.opening import temporary_pool
 from unity_rl.rollout.collector import Collector, Controller, Experience
@@ -23,11 +25,13 @@ from unity_rl.storage.run_settings import store_changed_settings
 from unity_rl.types import Spec, Steps
 
 _LEAST_ROUNDS, _ENOUGH_ROUNDS, _ENOUGH_STEPS = 16, 128, 400
-# Without a reward by then, a behaviour is taken to need help with exploring.
-_MOST_ROUNDS, _MOST_STEPS = 5000, 20_000
+# Without a reward by then, a behaviour is taken to need help with exploring. However many
+# agents share the steps, each needs some rounds in which to earn one.
+_MOST_ROUNDS, _MOST_STEPS, _ROUNDS_TO_EARN = 5000, 20_000, 256
 _SECONDS_BEFORE_SAYING = 5.0
 _EPSILON = 0.3
 _MOST_PIXEL_VALUES, _MOST_IMAGES = 2**24, 128
+_LEAST_AGENTS, _RESETS = 4, 8  # fewer agents show too few layouts, so resets add some
 _CONTRAST = 0.15  # at which a pixel stands out, of the range from black to white
 
 logger = logging.getLogger(__name__)
@@ -49,8 +53,7 @@ class AutoChooser:
         A repeat from stored choices plays the same steps, which leaves the game in the same state.
         """
         context, settings = self._context, self._settings
-        has_auto = any(isinstance(x.algorithm, AutoSettings) for x in settings.every_behavior)
-        if not has_auto or (context.folder.resumed and settings.auto_choices):
+        if not settings.has_auto or (context.folder.resumed and settings.auto_choices):
             return
         with contextlib.ExitStack() as stack:
             pool, players = cast(EnvPool, context.pool), 1
@@ -78,6 +81,9 @@ class AutoChooser:
             return
         survey = self._surveys.get(name, Survey())
         settings.auto_choices[name], reasons = choose(spec, survey, given, self._trained(name))
+        if problem := settings.choice_problem(name):
+            del settings.auto_choices[name]
+            raise InputError(f"{problem}.")
         store_changed_settings(settings, self._context.folder)
         chosen = describe(settings.for_behavior(name).algorithm, settings.plays_itself(name))
         *first, last = reasons
@@ -93,6 +99,7 @@ class AutoChooser:
 
         def add(name: str, spec: Spec) -> Controller:
             refuse(name)
+            choose_algorithm("ppo", name, spec)  # which refuses only what nothing can learn
             observers[name] = Observer(spec)
             noise = None if spec.continuous_actions else HeldActions(spec, _EPSILON, seed)
             return Controller(RandomPolicy(spec, seed + 1), explore=False, noise=noise)
@@ -112,11 +119,15 @@ class AutoChooser:
             elif time.monotonic() > say_at:
                 say_at = math.inf
                 logger.info(
-                    "auto is playing at random to see what the scene needs. That takes %s steps "
-                    "at most.",
-                    f"{_MOST_STEPS:,}",
+                    "auto is playing at random to see what the scene needs. That takes %s rounds "
+                    "of decisions at most.",
+                    f"{_MOST_ROUNDS:,}",
                 )
             self._context.check_stop()
+        for _ in range(_RESETS * any(each.lacks_layouts for each in observers.values())):
+            collector.reset()
+            for name in collector.collect():
+                observers[name].add_layouts(collector.batches[name])
         pool.take_statistics()
         longest = 3 * np.quantile(durations, 0.75)
         return observers, float(np.minimum(durations, longest).sum())
@@ -128,24 +139,28 @@ class AutoChooser:
         if not isinstance(own.algorithm, AutoSettings) or own.is_frozen or observer.found_reward:
             return True
         is_waiting = needs_reward(own.algorithm, self._trained(name))
-        return not is_waiting or rounds >= _MOST_ROUNDS or observer.steps >= _MOST_STEPS
+        has_tried = observer.steps >= _MOST_STEPS and observer.rounds >= _ROUNDS_TO_EARN
+        return not is_waiting or has_tried or rounds >= _MOST_ROUNDS
 
 
 class Observer:
     """Gathers one behaviour's ``Survey``."""
 
     def __init__(self, spec: Spec) -> None:
-        self.steps = 0
+        self.steps = self.rounds = self._most_agents = 0
         self.has_groups = False
         self._images: dict[int, list[np.ndarray]] = {
             index: [] for index, sensor in enumerate(spec.sensors) if sensor.is_image
         }
+        self._layouts: dict[int, list[np.ndarray]] = {index: [] for index in self._images}
         # The lowest and the highest so far.
         self._rewards = self._last_rewards = self._lengths = (math.inf, -math.inf)
 
     def add(self, steps: Steps, experience: Experience) -> None:
         transitions = experience.transitions
         self.steps += experience.steps
+        self.rounds += bool(experience.steps)
+        self._most_agents = max(self._most_agents, steps.decision_count)
         self.has_groups |= bool(steps.group_ids.any())
         ended = transitions.terminated | transitions.truncated
         self._rewards = _widened(self._rewards, transitions.rewards[~ended])
@@ -154,10 +169,16 @@ class Observer:
             self._lengths = _widened(
                 self._lengths, np.array([e.length for e in experience.episodes])
             )
-        for index, kept in self._images.items():
-            batch = steps.observations[index]
-            room = min(_MOST_IMAGES, _MOST_PIXEL_VALUES // batch[0].size + 1) - len(kept)
-            kept.extend(batch[:: math.ceil(len(batch) / 8)][:room].copy())
+        _keep_images(self._images, steps)
+
+    @property
+    def lacks_layouts(self) -> bool:
+        """Within one episode, objects that stand still cannot be told from the background."""
+        return bool(self._images) and self._most_agents < _LEAST_AGENTS
+
+    def add_layouts(self, steps: Steps) -> None:
+        """The first steps after a reset."""
+        _keep_images(self._layouts, steps)
 
     @property
     def found_reward(self) -> bool:
@@ -174,9 +195,12 @@ class Observer:
         return high - low > margin or ends_differ or self._lengths[1] - self._lengths[0] > 1
 
     def survey(self, seconds: float) -> Survey:
-        objects = max((count_objects(np.stack(x)) for x in self._images.values()), default=0)
+        samples = filter(None, (*self._images.values(), *self._layouts.values()))
+        objects = max((count_objects(np.stack(each)) for each in samples), default=0)
         per_step = seconds / self.steps if self.steps else 0.0
-        return Survey(self.steps, per_step, self.has_groups, False, self.found_reward, objects)
+        # One that seldom decides has had too few steps to show that it lacks a reward.
+        has_reward = self.found_reward or self.steps < _ENOUGH_STEPS
+        return Survey(self.steps, per_step, self.has_groups, False, has_reward, objects)
 
 
 def count_objects(images: np.ndarray) -> float:
@@ -187,6 +211,13 @@ def count_objects(images: np.ndarray) -> float:
     padded = np.pad(stands_out, ((0, 0), (1, 0), (1, 1)))
     earlier = padded[:, 1:, :-2] | padded[:, :-1, :-2] | padded[:, :-1, 1:-1] | padded[:, :-1, 2:]
     return statistics.median((stands_out & ~earlier).sum(axis=(1, 2)).tolist())
+
+
+def _keep_images(images: dict[int, list[np.ndarray]], steps: Steps) -> None:
+    for index, kept in images.items():
+        batch = steps.observations[index]
+        room = min(_MOST_IMAGES, _MOST_PIXEL_VALUES // batch[0].size + 1) - len(kept)
+        kept.extend(batch[:: math.ceil(len(batch) / 8)][:room].copy())
 
 
 def _widened(bounds: tuple[float, float], values: np.ndarray) -> tuple[float, float]:

@@ -78,8 +78,9 @@ def run_training(
         stack.enter_context(folder.claim(options.force))
         stack.callback(pool.close)  # the players write to the folder until they are gone
         # Torch and a Unity player each take seconds to load, so they do that side by side, unless
-        # there are checkpoints that may yet be refused.
-        if not (resume or any(each.initialize_from for each in settings.every_behavior)):
+        # there are checkpoints that may yet be refused, or Ray's actors need auto's choices.
+        has_checkpoints = resume or any(each.initialize_from for each in settings.every_behavior)
+        if not (has_checkpoints or (options.ray is not None and settings.has_auto)):
             try:
                 pool.start()
             except OSError as error:

@@ -69,7 +69,10 @@ class WarmStarts:
         if given is None or self._resumed:
             return None
         found = {each.behavior: each.settings for each in self._source(given).values()}
-        return next(iter(found.values())) if len(found) == 1 else found.get(name)
+        other, *others = found
+        is_own = given != self._settings.initialize_from or self._settings.kind == "gym"
+        may_be_renamed = not others and (is_own or not self._is_expected(other, name))
+        return found[other] if may_be_renamed else found.get(name)
 
     def find(self, name: str, spec: Spec) -> WarmStart | None:
         """The behaviour's settings then follow those weights, and are stored with the run."""

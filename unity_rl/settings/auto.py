@@ -71,6 +71,8 @@ def choose(
             reasons.append(f"the game makes about {_rounded(1 / survey.seconds_per_step)} steps/s")
     if given.memory and given.memory.sequence_length > algorithm.get("batch_size", 256):
         algorithm["batch_size"] = given.memory.sequence_length
+    if name in ("ppo", "poca"):
+        algorithm["rollout_size"] = max(2048, given.batch_size or algorithm.get("batch_size", 0))
 
     plays_itself = survey.has_rivals and given.teams_compete
     reasons += ["the scene has several teams"] * plays_itself

@@ -303,9 +303,12 @@ def with_preset(config: dict[str, Any], name: str, is_theirs: bool = False) -> d
     if is_theirs and algorithm["name"] == "auto":  # the file says whether there is self-play
         algorithm["teams_compete"] = False
     fields = SETTINGS_OF[algorithm["name"]].model_fields
+    shared = section_at(data, ["algorithm"])
     for own in (data, *section_at(data, ["per_behavior"]).values()):
         if isinstance(own, dict):
             old = section_at(own, ["algorithm"])
+            if "name" in old and algorithm_name(old) != algorithm_name(shared):  # inherits nothing
+                old = {key: fields[key].default for key in shared if key in fields} | old
             kept = {k: old[k] for k in _KEPT_BESIDE_PRESET if k in old and (old[k] or k in fields)}
             own["algorithm"] = copied(algorithm) | kept
     return data

@@ -423,11 +423,15 @@ class AutoChoice(Section):
         None, "The self-play that was chosen, if the config has none.", unset="Off"
     )
 
-    @model_validator(mode="after")
-    def _is_chosen(self) -> Self:
-        if isinstance(self.algorithm, AutoSettings):
-            raise ValueError("name an algorithm here, or remove this behaviour to choose anew")
-        return self
+    @field_validator("algorithm", mode="before")
+    @classmethod
+    def _is_chosen(cls, section: Any) -> Any:
+        if isinstance(section, Mapping) and algorithm_name({"name": "auto", **section}) == "auto":
+            raise ValueError(
+                "auto has chosen nothing for a behaviour of this name. Check the name, and add "
+                "--resume to change a run's choice. To make the choice yourself, give its name"
+            )
+        return section
 
 
 class RunSettings(BehaviorSettings, EnvSettings):
@@ -514,9 +518,26 @@ class RunSettings(BehaviorSettings, EnvSettings):
             return own
         values = merged(choice.algorithm.model_dump(), own.algorithm.given)
         algorithm = type(choice.algorithm)(**values)
-        return own.model_copy(
-            update={"algorithm": algorithm, "self_play": own.self_play or choice.self_play}
-        )
+        self_play = own.self_play or (choice.self_play if own.algorithm.teams_compete else None)
+        return own.model_copy(update={"algorithm": algorithm, "self_play": self_play})
+
+    def choice_problem(self, name: str) -> str | None:
+        """Why the given settings do not suit what ``auto`` has chosen for that behaviour."""
+        try:
+            own = self.for_behavior(name)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            reason = problem["msg"].removeprefix("Value error, ")
+            if problem["type"] == "extra_forbidden":
+                reason = f"that has no {problem['loc'][0]}, so remove it"
+            return f"auto chose {self.auto_choices[name].algorithm.name} for '{name}', and {reason}"
+        if own.self_play and own.evaluation.patience:
+            return (
+                f"auto chose self-play for '{name}', whose score against itself does not rise, so "
+                "evaluation.patience would end the run at once: remove it, or set "
+                "algorithm.teams_compete to false"
+            )
+        return None
 
     def to_dict(self) -> dict[str, Any]:
         """Everything, but for what behaviours inherit, so that an override still reaches them."""
@@ -543,10 +564,14 @@ class RunSettings(BehaviorSettings, EnvSettings):
     def every_behavior(self) -> list[BehaviorSettings]:
         return [self, *self.per_behavior.values()]
 
+    @property
+    def has_auto(self) -> bool:
+        return any(isinstance(each.algorithm, AutoSettings) for each in self.every_behavior)
+
     def plays_itself(self, behavior: str) -> bool:
         own, choice = self.per_behavior.get(behavior, self), self.auto_choices.get(behavior)
-        is_chosen = choice and choice.self_play and isinstance(own.algorithm, AutoSettings)
-        return bool(own.self_play or is_chosen)
+        competes = isinstance(own.algorithm, AutoSettings) and own.algorithm.teams_compete
+        return bool(own.self_play or (competes and choice and choice.self_play))
 
     @property
     def has_self_play(self) -> bool:
@@ -580,17 +605,9 @@ class RunSettings(BehaviorSettings, EnvSettings):
 
     @model_validator(mode="after")
     def _given_settings_suit_the_choices(self) -> Self:
-        for name, choice in self.auto_choices.items():
-            try:
-                self.for_behavior(name)
-            except ValidationError as error:
-                problem = error.errors()[0]
-                reason = problem["msg"].removeprefix("Value error, ")
-                if problem["type"] == "extra_forbidden":
-                    reason = f"that has no {problem['loc'][0]}, so remove it"
-                raise ValueError(
-                    f"auto chose {choice.algorithm.name} for '{name}', and {reason}"
-                ) from error
+        for name in self.auto_choices:
+            if problem := self.choice_problem(name):
+                raise ValueError(problem)
         return self
 
     @model_validator(mode="after")
