@@ -34,7 +34,7 @@ class Budget(NamedTuple):
     """A run is stopped as by Ctrl+C, so auto knows nothing of these."""
 
     seconds: float
-    held_seconds: float
+    held_seconds: float  # or 0 for no such runs
     interval: int  # steps between saves
 
 
@@ -45,11 +45,11 @@ BUDGETS = {
     "pushblock": Budget(45, 120, 10_000),
     "reacher": Budget(60, 120, 10_000),
     "hallway": Budget(80, 150, 10_000),
-    "sorter": Budget(120, 200, 20_000),
+    "sorter": Budget(120, 0, 20_000),
     "pyramids": Budget(180, 400, 30_000),
-    "pushblockcollab": Budget(150, 200, 20_000),
-    "soccertwos": Budget(100, 200, 20_000),
-    "foodcollector": Budget(150, 300, 20_000),
+    "pushblockcollab": Budget(150, 0, 20_000),
+    "soccertwos": Budget(100, 0, 20_000),
+    "foodcollector": Budget(400, 300, 20_000),
     "dungeonescape": Budget(150, 300, 20_000),
     "overhead": Budget(40, 0, 1000),
     "firstperson": Budget(40, 0, 1000),
