@@ -34,8 +34,8 @@ ROWS = [
     *rows("ppo dqn sac", "gym:CartPole-v1", 475, 200_000),
     *(f"tuned/{path.name}" for path in sorted(HERE.glob("tuned/*.yaml"))),
     *rows("ppo", "gym:LunarLander-v3", None, 1_000_000),
-    *rows("sac", "gym:Hopper-v5", None, 1_000_000),
-    *rows("sac", "gym:HalfCheetah-v5", None, 1_000_000),
+    *rows("auto sac", "gym:Hopper-v5", None, 1_000_000),
+    *rows("auto sac", "gym:HalfCheetah-v5", None, 1_000_000),
 ]
 
 

@@ -50,7 +50,7 @@ BUDGETS = {
     "pushblockcollab": Budget(150, 0, 20_000),
     "soccertwos": Budget(100, 0, 20_000),
     "foodcollector": Budget(400, 300, 20_000),
-    "dungeonescape": Budget(150, 300, 20_000),
+    "dungeonescape": Budget(400, 300, 20_000),
     "overhead": Budget(40, 0, 1000),
     "firstperson": Budget(40, 0, 1000),
     "pellets": Budget(40, 0, 1000),

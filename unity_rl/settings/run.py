@@ -518,8 +518,7 @@ class RunSettings(BehaviorSettings, EnvSettings):
             return own
         values = merged(choice.algorithm.model_dump(), own.algorithm.given)
         algorithm = type(choice.algorithm)(**values)
-        self_play = own.self_play or (choice.self_play if own.algorithm.teams_compete else None)
-        return own.model_copy(update={"algorithm": algorithm, "self_play": self_play})
+        return own.model_copy(update={"algorithm": algorithm, "self_play": self._self_play(name)})
 
     def choice_problem(self, name: str) -> str | None:
         """Why the given settings do not suit what ``auto`` has chosen for that behaviour."""
@@ -569,9 +568,12 @@ class RunSettings(BehaviorSettings, EnvSettings):
         return any(isinstance(each.algorithm, AutoSettings) for each in self.every_behavior)
 
     def plays_itself(self, behavior: str) -> bool:
+        return self._self_play(behavior) is not None
+
+    def _self_play(self, behavior: str) -> SelfPlaySettings | None:
         own, choice = self.per_behavior.get(behavior, self), self.auto_choices.get(behavior)
         competes = isinstance(own.algorithm, AutoSettings) and own.algorithm.teams_compete
-        return bool(own.self_play or (competes and choice and choice.self_play))
+        return own.self_play or (choice.self_play if choice and competes else None)
 
     @property
     def has_self_play(self) -> bool:
