@@ -17,6 +17,7 @@ import unity_rl
 from unity_rl.algorithms.base import Context
 from unity_rl.algorithms.registry import ALGORITHMS
 from unity_rl.rollout.tracker import Tracker
+from unity_rl.runner.devices import gpu_configured
 from unity_rl.runner.hardware import torch_configured
 from unity_rl.settings.loading import load_settings
 from unity_rl.types import Sensor, Spec, Steps
@@ -83,7 +84,7 @@ def main() -> None:
     print(f"{describe_machine()}, {torch.cuda.get_device_name()}, torch {torch.__version__}")
     print("| Milliseconds for one update | CPU | GPU | Ratio |\n|---|---|---|---|")
     for label, preset, spec, changes, threads in ROWS:
-        with torch_configured(threads, 0, torch.device("cuda", 0)):
+        with torch_configured(threads, 0), gpu_configured(torch.device("cuda"), 0):
             print_row(label, *(milliseconds(preset, spec, changes, each) for each in DEVICES))
     print("\n| Seconds for `unity-rl train` | CPU | GPU | Ratio |\n|---|---|---|---|")
     unity_rl.inspect("standin:pushblock")  # its first launch compiles it

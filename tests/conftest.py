@@ -1,5 +1,7 @@
+import io
 import shlex
 import sys
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -52,16 +54,33 @@ def final_evaluation(monkeypatch):
 
 
 @pytest.fixture
-def build(tmp_path):
+def program():
+    """Make a program of this system that runs a Python script, and return its path."""
+
+    def make(path, script):
+        path.parent.mkdir(exist_ok=True)
+        if sys.platform != "win32":
+            path.write_text(f'#!/bin/sh\nexec {shlex.join([sys.executable, str(script)])} "$@"\n')
+            path.chmod(0o755)
+            return path
+        # As pip makes a command: its launcher, the Python to start, and an archive to run.
+        from pip._vendor import distlib
+
+        launcher = Path(distlib.__file__).with_name("t64.exe").read_bytes()
+        with zipfile.ZipFile(archive := io.BytesIO(), "w") as files:
+            code = f"import runpy; runpy.run_path({str(script)!r}, run_name='__main__')"
+            files.writestr("__main__.py", code)
+        path = path.with_name(f"{path.name}.exe")
+        path.write_bytes(launcher + f'#!"{sys.executable}"\n'.encode() + archive.getvalue())
+        return path
+
+    return make
+
+
+@pytest.fixture
+def build(tmp_path, program):
     """A build that runs the fake player, at a path with a space and an accent."""
-    folder = tmp_path / "my café builds"
-    folder.mkdir()
-    if sys.platform == "win32":
-        pytest.skip("the fake build is a shell script")
-    path = folder / "Game"
-    path.write_text(f'#!/bin/sh\nexec {shlex.join([sys.executable, str(FAKE_PLAYER)])} "$@"\n')
-    path.chmod(0o755)
-    return path
+    return program(tmp_path / "my café builds" / "Game", FAKE_PLAYER)
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """Small builders and readers that several test files share."""
 
+import ctypes
 import json
 import socket
 import subprocess
@@ -16,6 +17,7 @@ from unity_rl.storage.events import read_scalars
 from unity_rl.types import Actions, Sensor, Spec, Steps
 from unity_rl.unity.side_channels import split_frames
 
+IS_WINE = sys.platform == "win32" and hasattr(ctypes.windll.ntdll, "wine_get_version")
 UNITY_RL = [sys.executable, "-m", "unity_rl"]
 TINY = {"algorithm.hidden_sizes": [16], "algorithm.batch_size": 16, "algorithm.warmup.steps": 40}
 TINY_FLAGS = [word for key, value in TINY.items() for word in ("--set", f"{key}={value}")]

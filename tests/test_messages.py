@@ -65,7 +65,7 @@ def test_the_last_progress_line_comes_before_the_news_of_the_last_save(caplog, c
     caplog.set_level("INFO")
     caplog.handler.setStream(sys.stdout)
     train_pendulum()
-    assert re.search(r"step 100 of 100.*\nINFO.* Saved ", capsys.readouterr().out)
+    assert re.search(r"step 100 of 100.*\n.*INFO.* Saved ", capsys.readouterr().out)
 
 
 @pytest.mark.slow

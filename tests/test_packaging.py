@@ -52,7 +52,7 @@ def _all_but_source(folder, names):
     return [name for name in names if not is_source(Path(folder, name))]
 
 
-@pytest.mark.parametrize("version", ["3.11", "3.12", "3.13"])
+@pytest.mark.parametrize("version", ["3.11", "3.12", "3.13", "3.14"])
 @pytest.mark.extended
 def test_every_dependency_has_a_wheel(version, tmp_path):
     requirements = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]

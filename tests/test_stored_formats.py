@@ -8,6 +8,7 @@ import copy
 import json
 import logging
 import math
+import os
 import re
 import shutil
 from pathlib import Path
@@ -100,7 +101,7 @@ def unpack(name):
     run = Path(shutil.copytree(STORED / name, Path("results", name)))
     shutil.copy(STORED / "maze.demo", ".")
     configuration = run / "configuration.yaml"
-    text = configuration.read_text().replace("/project/", f"{Path.cwd().as_posix()}/")
+    text = configuration.read_text().replace("/project/", f"{Path.cwd()}{os.sep}")
     configuration.write_text(text, encoding="utf-8")
     return run
 

@@ -5,10 +5,12 @@ Messages name the command's flags. A ``Caller`` rewords them for a program in Py
 
 import contextlib
 import functools
+import importlib.util
 import inspect
 import logging
 import re
 import shlex
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from errno import ENOMEM
@@ -107,6 +109,14 @@ def is_out_of_memory(error: BaseException) -> bool:
     words = "can't allocate memory", "not enough memory", "out of memory", "bad_alloc"
     is_from_torch = isinstance(error, RuntimeError) and any(each in str(error) for each in words)
     return is_from_torch or isinstance(error, MemoryError) or getattr(error, "errno", 0) == ENOMEM
+
+
+def install_command(packages: str) -> str:
+    """It names this Python, since a bare ``pip`` is another's when ``run.py`` is used."""
+    python = f'"{sys.executable}"' if " " in sys.executable else sys.executable
+    if importlib.util.find_spec("pip"):
+        return f"{python} -m pip install {packages}"
+    return f"uv pip install --python {python} {packages}"  # its environments have no pip
 
 
 class Caller:

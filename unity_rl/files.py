@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from unity_rl.errors import DamagedError, InputError
+from unity_rl.windows import IS_WINDOWS
 
 logger = logging.getLogger(__name__)
 
@@ -47,6 +48,8 @@ _BY_SUFFIX = {
 
 def user_path(path: str | os.PathLike[str]) -> Path:
     """With ``~`` expanded. ``Path.expanduser`` raises on a file whose name merely starts so."""
+    if IS_WINDOWS and Path(path).parts[:1] != ("~",):  # it would take ~$a.demo for a user's folder
+        return Path(path)
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 

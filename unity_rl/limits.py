@@ -1,4 +1,7 @@
-"""How much memory this process may use: the machine's, a container's, or what ``ulimit`` allows."""
+"""How much memory this process may use, and how many files it may open.
+
+The limit may be the machine's, a container's, or what ``ulimit`` allows.
+"""
 
 import contextlib
 import sys
@@ -8,6 +11,11 @@ from typing import NamedTuple
 
 import psutil
 
+from unity_rl.errors import InputError
+
+if sys.platform != "win32":  # which has no such limit on sockets
+    import resource
+
 _OWN_CGROUPS, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 # By controller, which version 2 does not name: the limit's file, and the counters in memory.stat
 # of what the system cannot take back. Cached files are left out.
@@ -16,6 +24,8 @@ _CGROUP_FILES = {
     "memory": ("memory.limit_in_bytes", ("total_rss", "total_shmem")),
 }
 _USABLE_SHARE = 0.9  # the rest is for libraries, for saving and exporting, and for the system
+_FILES_PER_PLAYER = 5  # two listening sockets, its connection, its output and its log
+_SPARE_FILES = 32  # for libraries, saving, and starting a process
 
 
 class MemoryLimit(NamedTuple):
@@ -54,6 +64,25 @@ def container_limits() -> Iterator[MemoryLimit]:
             counts = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
             used = sum(int(counts.get(each, 0)) for each in counters)
             yield MemoryLimit("this container or job may use", total, used)
+
+
+def allow_files_for(players: int) -> None:
+    """macOS starts a program with room for 256 open files, and lets it ask for more.
+
+    It refuses a request for its hard limit, which reads as unlimited, so this asks for the need.
+    """
+    if sys.platform != "win32":
+        needed = psutil.Process().num_fds() + _SPARE_FILES + _FILES_PER_PLAYER * players
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if soft != resource.RLIM_INFINITY and soft < needed:
+            try:
+                resource.setrlimit(resource.RLIMIT_NOFILE, (needed, hard))
+            except (ValueError, OSError) as error:
+                raise InputError(
+                    f"With {players} player{'s' * (players > 1)}, the trainer needs {needed} open "
+                    "files, which is more than this system allows a program. Lower --num-envs, or "
+                    "raise the limit that 'ulimit -Hn' shows."
+                ) from error
 
 
 def size_text(count: float) -> str:

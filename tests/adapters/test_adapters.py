@@ -101,6 +101,9 @@ def test_each_slot_follows_one_agent_across_workers(options, make):
         assert terminated.tolist() == [step % 2 == 0, step % 3 == 0] * 2
         assert not truncated.any()
         for slot in np.flatnonzero(terminated):
+            length = 2 + slot % 2  # Gymnasium 1.3 left out each later episode's first step
+            assert infos["episode"]["l"][slot] == length
+            assert infos["episode"]["r"][slot] == pytest.approx(length * (1 - offsets[slot]))
             assert infos["_final_obs"][slot]
             assert infos["final_obs"][slot] in env.single_observation_space
             assert infos["final_obs"][slot][0] != observations[slot, 0]

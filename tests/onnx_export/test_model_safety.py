@@ -33,7 +33,8 @@ def run_python(code):
     home = dict.fromkeys(("HOME", "USERPROFILE", "LOCALAPPDATA", "TMPDIR"), str(Path.cwd()))
     command = [sys.executable, "-c", GUARD + code, str(MODEL)]
     result = subprocess.run(command, env=kept | home, capture_output=True, text=True, check=False)
-    return (result.stdout + result.stderr).splitlines()
+    lines = (result.stdout + result.stderr).splitlines()
+    return [line for line in lines if "DXGI" not in line]  # which Wine lacks without a display
 
 
 @pytest.mark.slow

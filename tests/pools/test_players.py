@@ -13,7 +13,9 @@ import psutil
 import pytest
 from conftest import FAKE_PLAYER
 from support import (
+    IS_WINE,
     TINY_FLAGS,
+    UNITY_RL,
     free_port,
     is_listening,
     is_running,
@@ -180,6 +182,23 @@ def test_no_player_outlives_the_trainer(name, build, run):
     assert_nothing_is_left(run, 2)
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform == "win32", reason="it has no limit on open sockets")
+@pytest.mark.parametrize("may_be_raised", [True, False])
+def test_150_players_under_the_limit_of_256_files_that_macos_sets(may_be_raised, tmp_path):
+    (game := tmp_path / "Game").write_text("#!/bin/sh\nexec sleep 60\n")
+    game.chmod(0o755)
+    limit = f'ulimit {"-S" * may_be_raised} -n 256; exec "$@"'
+    words = "train", "sac", "--env", game, "--num-envs", "150", "--timeout-wait", "0.2"
+    command = ["sh", "-c", limit, "sh", *UNITY_RL, *words, "--no-graphics"]
+    errors = subprocess.run(command, capture_output=True, text=True, check=False).stderr
+    if may_be_raised:
+        assert "never connected" in errors
+    else:
+        assert "With 150 players, the trainer needs 7" in errors and "ulimit -Hn" in errors
+    assert "firewall" not in errors and "Too many open files" not in errors
+
+
 @posix_only
 @pytest.mark.parametrize("ending", ["exits", "killed"])
 def test_forked_children_neither_hold_up_players_nor_close_them(ending, build):
@@ -304,7 +323,10 @@ def test_first_ready_does_not_wait_for_a_frozen_player(train_fake, observed):
 
 def test_first_ready_gives_each_agent_its_own_action_and_restarts_the_frozen(train_fake, observed):
     options = "--sleep 0.01 --fail freeze --at 3 --worker 0 --launches 1"
-    summary = train_fake(options, {"lockstep": False}, num_envs=2, max_steps=2400, timeout_wait=3)
+    wait = 10 if IS_WINE else 3  # which must be enough for a player to start
+    summary = train_fake(
+        options, {"lockstep": False}, num_envs=2, max_steps=800 * wait, timeout_wait=wait
+    )
     assert summary["restarts"] == 1
     for batch in observed:
         paid = 1 - np.abs(batch.continuous_actions[:, 0] - batch.observations[0][:, 0])

@@ -5,6 +5,7 @@ import sys
 
 import numpy as np
 import pytest
+from conftest import FAKE_PLAYER
 from shared_files import ROOT
 from support import TINY_FLAGS, free_port, is_running, player_notes, read_summary
 
@@ -80,11 +81,18 @@ def test_a_short_soak():
     assert "1 of them during a save" in result.stdout or "2 of them during" in result.stdout
 
 
-def test_a_bad_launch_of_evaluations_player_costs_one_evaluation(train_fake, build, run, caplog):
-    script = build.read_text().replace(
-        "exec", 'case "$*" in *evaluation/*) mkdir once && exit 3;; esac\nexec'
+def test_a_bad_launch_of_evaluations_player_costs_one_evaluation(
+    train_fake, build, program, run, caplog, tmp_path
+):
+    (script := tmp_path / "game.py").write_text(
+        "import os, runpy, sys\n"
+        "if f'evaluation{os.sep}Player' in ' '.join(sys.argv) and not os.path.exists('once'):\n"
+        "    os.mkdir('once')\n"
+        "    sys.exit(3)\n"
+        f"runpy.run_path({str(FAKE_PLAYER)!r}, run_name='__main__')\n",
+        "utf-8",
     )
-    build.write_text(script)
+    program(build.with_suffix(""), script)
     settings = {"evaluation.interval": 100, "engine.graphics": False}
     assert train_fake(overrides=settings)["status"] == "finished"
     assert "This evaluation is skipped" in caplog.text

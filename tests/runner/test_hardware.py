@@ -1,5 +1,7 @@
 """The threads and the matrix kernels that a run and its updates get."""
 
+import contextlib
+
 import pytest
 import torch
 from probes import make_algorithm
@@ -54,6 +56,7 @@ def test_onednn_is_not_taken_on_an_intel_or_where_it_rounds(name, monkeypatch):
     cpu = {"cpu_name": name, "avx512_bf16": True}
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: cpu, raising=False)
     if "AMD" in name:
+        monkeypatch.setattr(hardware, "_products_by_onednn", contextlib.nullcontext)
         monkeypatch.setattr(torch.Tensor, "__matmul__", lambda left, _: left.bfloat16().float())
     assert not hardware._onednn_is_faster.__wrapped__()
 

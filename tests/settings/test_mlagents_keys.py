@@ -231,7 +231,7 @@ def test_our_settings_may_stand_in_their_file_and_the_nearest_wins():
     [
         ("interval", "intervl", "line 1: .*Did you mean 'evaluation.interval'"),
         ("evaluation: {int", "evalution: {int", "line 1: .*nearest here is 'evaluation'"),
-        ("n_step: 5", "n_step: 0", "line 2: 'behaviors.B.algorithm.n_step' is '0'"),
+        ("n_step: 5", "n_step: 0", "line 2: 'behaviors.B.algorithm.n_step' is '?0"),
         ("n_step: 5", "double: true", "line 2: 'algorithm.double' is not a setting of ppo"),
         ("n_step: 5", "name: dqn", "line 2: .*trainer_type chooses"),
         ("actor: 2", "actor: x", "line 4: 'ray.players_per_actor'"),

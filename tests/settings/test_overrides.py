@@ -281,7 +281,7 @@ def test_torch_keeps_to_the_threads_asked_for(variables, programs, setting, used
         threads=setting,
         algorithm=STILL | {"rollout_size": 256},
     )
-    with hardware.torch_configured(programs, 0, torch.device("cpu")):
+    with hardware.torch_configured(programs, 0):
         unity_rl.train(file, max_steps=2)
     assert seen == {used}
 

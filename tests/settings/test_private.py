@@ -77,7 +77,7 @@ def test_anyone_else_is_asked_for_the_build(command, launched, log_in, caplog):
     with pytest.raises(InputError, match=r"'Game'.*Add `env`"):
         COMMANDS[command]()
     assert not launched()
-    COMMANDS[command](env="/my/Game")
+    COMMANDS[command](env=Path("/my/Game").absolute())
     assert launched() == [(str(Path("/my/Game").absolute()), [])]
     assert "starts without the run's env_args" in caplog.text
 
@@ -90,7 +90,7 @@ def test_what_a_run_folder_names_is_never_launched(command, env, launched):
     with pytest.raises(InputError, match=rf"{env}.*env_args=\['--wipe"):
         COMMANDS[command]()
     assert not launched()
-    COMMANDS[command](env="/my/Game")
+    COMMANDS[command](env=Path("/my/Game").absolute())
     assert launched() == [(str(Path("/my/Game").absolute()), [])]
 
 
@@ -210,21 +210,23 @@ def everything_written(run):
             yield path, path.read_bytes()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("whose", ["ours", "theirs"])
-def test_no_secret_and_no_path_is_written(whose, build, tmp_path, log_in):
+def test_no_secret_and_no_path_is_written(whose, program, tmp_path, log_in):
     home = tmp_path / "alice"
     home.mkdir()
-    demo, table, program = home / "maze.demo", home / "actions.demo", home / "Game"
+    demo, table = home / "maze.demo", home / "actions.demo"
     for path in (demo, table):
         path.write_bytes(record(maze.maze(np.random.default_rng(0)), maze.expert, episodes=2))
-    program.write_text(
-        '#!/bin/sh\nfor a; do shift; case "$a" in --api-key|hunter2) ;; *) set -- "$@" "$a";; '
-        f'esac; done\nexec "{sys.executable}" -m unity_rl.envs.maze "$@"\n'
+    (script := tmp_path / "game.py").write_text(
+        "import runpy, sys\n"
+        f"sys.argv = [each for each in sys.argv if each not in {SECRET!r}]\n"
+        "runpy.run_module('unity_rl.envs.maze', run_name='__main__')\n"
     )
-    program.chmod(0o755)
+    game = program(home / "Game", script)
     if whose == "ours":
         parts = {"gail": {"path": "alice/maze.demo"}, "warmup": {"table": str(table)}}
-        given, flags = {"env": str(program), "algorithm": parts}, TINY | {"env_args": SECRET}
+        given, flags = {"env": str(game), "algorithm": parts}, TINY | {"env_args": SECRET}
     else:
         given, flags = (
             {
@@ -247,7 +249,7 @@ def test_no_secret_and_no_path_is_written(whose, build, tmp_path, log_in):
     if whose == "ours":
         log_in()
         with pytest.raises(InputError, match=r"'maze.demo'.*algorithm.gail.path.: PATH"):
-            unity_rl.train("sac", run_id="x", resume=True, results_dir=run.parent, env=program)
+            unity_rl.train("sac", run_id="x", resume=True, results_dir=run.parent, env=game)
         unity_rl.train(given, run_id="x", resume=True, **options)
 
 

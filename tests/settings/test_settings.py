@@ -149,7 +149,7 @@ def test_any_misspelt_key_names_the_right_one():
         ("run_id: /", "plain folder name"),
         ("run_id: ../", "plain folder name"),
         ("run_id: ..", "plain folder name"),
-        ("device: tpu", "auto, cpu, cuda"),
+        ("device: tpu", "auto, cpu, mps, cuda"),
         ("env: editor\nnum_envs: 2", "single player"),
         ("env: standin:nothing", "Choose from: .*reacher"),
         ("format_version: 99\nnew_key: 1", "Upgrade unity-rl"),

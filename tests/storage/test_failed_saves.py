@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -250,6 +251,7 @@ def test_weights_that_the_run_folder_cannot_take_are_written_elsewhere(run, monk
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(sys.platform == "win32", reason="there the lock keeps the folder in place")
 @pytest.mark.parametrize("remove", [shutil.rmtree, lambda run: run.rename("moved")])
 def test_a_folder_that_goes_in_mid_run_is_made_again_at_once(remove, run, at_step, monkeypatch):
     monkeypatch.setattr(saving, "RETRY_SECONDS", 0)
@@ -377,6 +379,7 @@ def test_a_released_run_that_lost_its_record_keeps_its_flags(caplog):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(sys.platform == "win32", reason="there the lock keeps the folder in place")
 def test_a_folder_that_goes_during_the_final_evaluation_is_made_again(
     scene, final_evaluation, monkeypatch
 ):

@@ -1,5 +1,6 @@
 """Finding builds. The macOS and Windows layouts are imitated with empty files."""
 
+import plistlib
 import sys
 
 import pytest
@@ -35,6 +36,17 @@ def lay_out(root, *names):
 def test_a_build_is_found_however_it_is_named(platform, given, tmp_path):
     program = lay_out(tmp_path, *LAYOUTS[platform])
     assert find_executable(str(program) if given == "program" else given, platform) == program
+
+
+@pytest.mark.parametrize("form", [plistlib.FMT_XML, plistlib.FMT_BINARY])
+def test_a_bundle_starts_the_program_that_its_plist_names(form, tmp_path):
+    folder = "Game.app/Contents"
+    program = lay_out(tmp_path, *(f"{folder}/MacOS/{name}" for name in ("Zoë", "Game", "Helper")))
+    plist = tmp_path / folder / "Info.plist"
+    plist.write_bytes(plistlib.dumps({"CFBundleExecutable": "Zoë"}, fmt=form))
+    assert find_executable("Game.app", "darwin") == program
+    plist.write_bytes(plist.read_bytes()[:60])
+    assert find_executable("Game.app", "darwin") == program.with_name("Game")
 
 
 def test_a_missing_build_says_what_env_takes():

@@ -57,8 +57,8 @@ def test_what_a_player_writes_during_a_cut_is_kept():
 
 @pytest.fixture
 def unity_build(build):
-    Path(f"{build}_Data").mkdir()
-    Path(f"{build}_Data/globalgamemanagers").write_bytes(bytes(48) + b"2022.3.1f1" + bytes(200))
+    (data := build.with_name("Game_Data")).mkdir()
+    (data / "globalgamemanagers").write_bytes(bytes(48) + b"2022.3.1f1" + bytes(200))
     return build
 
 

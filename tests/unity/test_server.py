@@ -16,7 +16,7 @@ import psutil
 import pytest
 from grpc_relay import EXCHANGE, CallError, RelayChannel
 from shared_files import shared_file
-from support import free_port, is_listening, wait_until
+from support import IS_WINE, free_port, is_listening, wait_until
 
 from unity_rl.pools.opening import open_pool
 from unity_rl.settings.run import EnvSettings
@@ -26,6 +26,8 @@ from unity_rl.unity.event_loop import EventLoop
 from unity_rl.unity.server import MAX_CONNECTIONS, PlayerServer
 
 pytestmark = pytest.mark.slow
+lists_sockets = pytest.mark.skipif(IS_WINE, reason="Wine does not say whose a socket is")
+sends_much = pytest.mark.skipif(IS_WINE, reason="Wine cuts a large send short, and gRPC aborts")
 
 HELLO = Envelope(
     unity_output={"rl_initialization_output": {"communication_version": "1.5.0"}}
@@ -115,6 +117,7 @@ def test_the_players_of_these_tests_use_the_release_that_unity_ships(trainer, bu
             assert caller.cmdline()[0] == os.environ["UNITY_GRPC_PYTHON"]
 
 
+@lists_sockets
 def test_it_listens_on_loopback_only_and_answers_on_each_address(trainer):
     addresses = {
         each.laddr.ip
@@ -126,6 +129,7 @@ def test_it_listens_on_loopback_only_and_answers_on_each_address(trainer):
         trainer.exchange(trainer.channel(f"[{address}]" if ":" in address else address))
 
 
+@sends_much
 def test_messages_of_every_size_pass_both_ways_on_one_connection(trainer):
     channel, rng = trainer.channel(), random.Random(0)
     sizes = [20_000_000, 0, 1, 16_379, 16_380, 65_530, 65_531, 2**18, 5_000_000]
@@ -156,6 +160,7 @@ def test_a_legacy_player_is_served(trainer):
     trainer.exchange(trainer.channel(), method="/communicator_objects.UnityToExternal/Exchange")
 
 
+@sends_much
 def test_a_player_is_served_while_the_trainer_is_busy_elsewhere(trainer):
     channel, large = trainer.channel(), bytes(30_000_000)  # more than the system's buffers hold
     channel.start(large)
@@ -234,6 +239,7 @@ def test_a_reply_to_a_call_that_was_given_up_is_not_taken_for_the_next(way, trai
     assert channel.finish() == b"fresh"
 
 
+@sends_much
 def test_a_message_over_the_limit_is_refused_with_advice(trainer, monkeypatch):
     monkeypatch.setattr(http2, "MAX_MESSAGE_BYTES", 1_000_000)
     channel = trainer.channel()
@@ -261,6 +267,7 @@ def test_strays_that_come_first_are_not_taken_for_the_player(trainer):
     trainer.exchange(trainer.channel(), HELLO)
 
 
+@lists_sockets
 def test_idle_connections_are_limited_and_never_push_out_the_player(trainer):
     channel = trainer.channel()
     channel.start(HELLO)

@@ -12,6 +12,7 @@ import av
 import gymnasium
 import numpy as np
 import pytest
+from conftest import FAKE_PLAYER
 from PIL import Image
 from probes import Probe
 from scripted_pool import ScriptedPool, config
@@ -337,12 +338,12 @@ def legend(*runs):
     return [text.get_text().partition(" (")[0] for text in figure.legends[0].get_texts()]
 
 
-def test_plot_takes_only_runs_of_one_build_for_seeds(train_fake, build, tmp_path, caplog):
+def test_plot_takes_only_runs_of_one_build_for_seeds(train_fake, build, tmp_path, caplog, program):
     caplog.set_level("INFO", "unity_rl")
     a, b, c = (tmp_path / "results" / name for name in "abc")
     for seed, run in enumerate((a, b, c)):
         if run == c:
-            build.write_text(build.read_text() + "# rebuilt\n")
+            program(build.with_suffix(""), shutil.copy(FAKE_PLAYER, tmp_path / "rebuilt.py"))
         train_fake(run_id=run.name, seed=seed, max_steps=80)
     assert legend(a, b, c, a) == ["a, b", "c"]
     assert "a, c have the same settings" in caplog.text

@@ -254,7 +254,8 @@ class Algorithm(ABC):
     ) -> np.ndarray | None:
         """[batch], in the scene's rewards. Asking changes nothing, random state included."""
         device = self.context.device
-        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+        gpus = [] if device.type == "cpu" else [device]
+        with torch.random.fork_rng(gpus, device_type=device.type):
             values = self.state_values(list(map(self.tensor, observations)), self.tensor(forbidden))
         if values is None:
             return None
@@ -324,16 +325,16 @@ class Algorithm(ABC):
 
     def random_state(self) -> dict[str, Any]:
         state: dict[str, Any] = {"torch": torch.get_rng_state()}
-        if self.context.device.type == "cuda":
-            state["cuda"] = torch.cuda.get_rng_state(self.context.device)
+        if (device := self.context.device).type != "cpu":
+            state[device.type] = torch.get_device_module(device).get_rng_state(device)
         for key, generator in self.generators.items():
             state[key] = json.dumps(generator.bit_generator.state)  # it holds 128-bit numbers
         return state
 
     def load_random_state(self, state: dict[str, Any]) -> None:
         torch.set_rng_state(state["torch"])
-        if self.context.device.type == "cuda" and "cuda" in state:
-            torch.cuda.set_rng_state(state["cuda"], self.context.device)
+        if (device := self.context.device).type in state:
+            torch.get_device_module(device).set_rng_state(state[device.type], device)
         for key, generator in self.generators.items():
             generator.bit_generator.state = json.loads(state[key])
 

@@ -264,6 +264,10 @@ def _build_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argume
         command("pull", "download a run from the Hugging Face Hub"),
     )
 
+    add = command("doctor", "print what a bug report needs to say about this machine").add_argument
+    add("--results-dir", metavar="DIR", default="results", help="whose disk to look at")
+    add("--base-port", metavar="N", type=int, help="the port to try (default: the Editor's, 5004)")
+
     for each in (train, evaluate):
         each.add_argument(
             "--no-graphics",

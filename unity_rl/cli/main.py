@@ -230,6 +230,16 @@ def pull(arguments: Namespace) -> str:
     return _call(unity_rl.pull, arguments)["run"]
 
 
+def doctor(arguments: Namespace) -> str:
+    from unity_rl.cli.doctor import describe_machine
+    from unity_rl.pools.supervisor import EDITOR_PORT
+
+    port = EDITOR_PORT if arguments.base_port is None else arguments.base_port
+    if not 0 < port < 2**16:
+        raise InputError(f"--base-port is {port}, but must be from 1 to 65535.")
+    return describe_machine(arguments.results_dir, port)
+
+
 def _ranking_lines(rows: list[dict[str, Any]]) -> list[str]:
     forms = {"step": ",", "seconds": ",.0f", "score": ".3f", "error": ".3f", "episodes": ","}
     forms |= {"win_rate": ".0%"} if "win_rate" in rows[0] else {}
@@ -284,4 +294,5 @@ COMMANDS: dict[str, Callable[[Namespace], str]] = {
     "inspect": inspect,
     "push": push,
     "pull": pull,
+    "doctor": doctor,
 }

@@ -149,11 +149,11 @@ class ActorGroup:
 
     def receive(self) -> tuple[ActorHandle, Report, Any] | None:
         """The next report; or None after a moment's wait, or the loss of an actor."""
-        started = time.monotonic()
+        started = time.perf_counter()
         result = self._connection.receive()
         actor = next((e for e in self.actors if result and e.number == result.actor), None)
         if actor is None:  # or it has been replaced since
-            self._count_wait(time.monotonic() - started)
+            self._count_wait(time.perf_counter() - started)
             self._check_stop()
             return None
         state = actor.calls.popleft()
@@ -162,7 +162,7 @@ class ActorGroup:
             self._replace(actor, result.error, result.cause)
             return None
         actor.has_answered, actor.silent_seconds = True, 0.0
-        self._count_wait(time.monotonic() - started)
+        self._count_wait(time.perf_counter() - started)
         report: Report = pickle.loads(result.report)
         self._record_logs_and_counts(report)
         if report.error and actor.failures and not actor.is_playing:

@@ -15,7 +15,7 @@ from typing import Any
 import psutil
 
 from unity_rl.distributed.messages import MessagePipe
-from unity_rl.errors import InputError, RunError, UnityRLError
+from unity_rl.errors import InputError, RunError, UnityRLError, install_command
 from unity_rl.unity.watchdog import detached, kill_tree
 
 LOCAL = "local"
@@ -116,7 +116,7 @@ def _resolve(address: str) -> tuple[str, dict[str, Any] | None]:
     """A program that has connected already keeps its cluster and its runtime environment."""
     if "ray" not in sys.modules and importlib.util.find_spec("ray") is None:
         raise InputError(
-            "--ray needs Ray, which is not installed. Run: pip install ray cloudpickle"
+            f"--ray needs Ray, which is not installed. Run: {install_command('ray cloudpickle')}"
         )
     if (ray := sys.modules.get("ray")) and ray.is_initialized():
         if ray.util.client.ray.is_connected():

@@ -142,7 +142,7 @@ def _require_loopback() -> None:
         raise InputError(
             f"Ray {ray.__version__} would be open to other machines at {address}, so --ray local "
             "has not started it. Leave out --ray to train without it, or install a release that "
-            "is known to work: pip install 'ray==2.61.*'"
+            "is known to work: pip install ray==2.61.0"
         )
 
 

@@ -11,8 +11,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from unity_rl import windows
 from unity_rl._version import __version__
-from unity_rl.errors import InputError, RunError, UnityRLError
+from unity_rl.errors import InputError, RunError, UnityRLError, install_command
 from unity_rl.integrations.card import model_card
 from unity_rl.integrations.publishing import RUN_FILE, publish, withhold_formulas, withhold_launch
 from unity_rl.storage.folder import CONFIGURATION, EPISODES, EVENTS_PREFIX, RunFolder, is_run
@@ -109,7 +110,7 @@ def pull(
                     withhold_formulas(whole / file)
             _check_replaceable(run, force)
             _move_aside(run)
-            whole.rename(run)
+            windows.retried(whole.rename, run)
     return {"run": str(run), "files": [each for each in files if (run / each).exists()]}
 
 
@@ -136,7 +137,7 @@ def _move_aside(run: Path) -> None:
         run.rmdir()
     if os.path.lexists(run):
         names = (run.with_name(f"{run.name}-earlier-{number}") for number in itertools.count(1))
-        aside = run.rename(next(each for each in names if not os.path.lexists(each)))
+        aside = windows.retried(run.rename, next(x for x in names if not os.path.lexists(x)))
         logger.info("The run that was in %s is now in %s.", run, aside)
 
 
@@ -149,7 +150,7 @@ def _connected(repo_id: str, must_log_in: bool) -> Iterator["HfApi"]:
     except ImportError as error:
         raise InputError(
             "push and pull need huggingface_hub, which is not installed. Run: "
-            "pip install 'huggingface_hub>=2.8,<3'"
+            + install_command('"huggingface_hub>=2.8,<3"')
         ) from error
     try:
         validate_repo_id(repo_id)
@@ -212,5 +213,6 @@ def _explain(error: BaseException, repo_id: str, endpoint: str) -> UnityRLError:
         return RunError(f"The Hub answered with error {status}: {reason}. Try again later.")
     if isinstance(error, OSError) and error.strerror:
         place = error.filename or "a file"
-        return RunError(f"Cannot use {place}: {error.strerror}. Check that folder and its disk.")
+        problem = windows.explained(error, "Check that folder and its disk.")
+        return RunError(f"Cannot use {place}: {problem}")
     return RunError(f"The transfer of {repo_id} failed: {type(error).__name__}: {error}")

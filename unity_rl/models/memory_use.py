@@ -37,7 +37,7 @@ def network_needs(
 ) -> list[Need]:
     """``passes`` is how many networks of about the policy's size an update runs for each row."""
     kept, weights = 0.0, 0
-    if not policy.temperature.is_cuda:  # or both are in the GPU's memory
+    if policy.temperature.is_cpu:  # or both are in the GPU's memory
         rows = [torch.from_numpy(np.ones((2, *each.shape), each.dtype)) for each in spec.sensors]
         is_taped = tape and not are_long([rows[index] for index in policy.encoder.lists])
         features = torch.zeros(2, policy.feature_size)

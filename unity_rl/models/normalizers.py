@@ -192,8 +192,9 @@ class ObservationNormalizer(nn.Module):
         counts, means, squares = self._moments
         varies = ~self._is_constant
         deviations = np.maximum(np.sqrt(squares / counts), _SMALLEST_DEVIATION)
-        self.mean.copy_(torch.from_numpy(means * varies))  # or x − mean could overflow
-        self.scale.copy_(torch.from_numpy(varies / deviations))
+        # Rounded here, since Apple's GPU takes no float64.
+        self.mean.copy_(torch.from_numpy(means * varies).float())  # or x − mean could overflow
+        self.scale.copy_(torch.from_numpy(varies / deviations).float())
 
     def get_extra_state(self) -> dict[str, Any]:
         return {
@@ -297,7 +298,8 @@ class Background(nn.Module):
         some = some / 255 if some.dtype == np.uint8 else some.clip(-1, 1)
         is_open = self.counts < BACKGROUND_BATCHES
         self.counts += is_open
-        self.image.lerp_(torch.from_numpy(some.mean(axis=0)).to(self.image), is_open / self.counts)
+        mean = torch.from_numpy(some.mean(axis=0)).float().to(self.image.device)
+        self.image.lerp_(mean, is_open / self.counts)
 
 
 def _differ_by_rounding(low: np.ndarray, high: np.ndarray) -> np.ndarray:

@@ -49,7 +49,7 @@ class Optimizer:
         self._options: dict[str, Any] = {"weight_decay": weight_decay, "eps": _EPSILON}
         device = self.parameters[0].device
         self._is_adam = settings.optimizer == "adam"
-        # A tensor, so that a recorded step follows the schedule. The CUDA kernel wants a float32.
+        # A tensor, so that a recorded step follows the schedule. A GPU's kernel wants a float32.
         precision = torch.float64 if device.type == "cpu" else torch.float32
         self._rate = torch.tensor(learning_rate, dtype=precision, device=device)
         count = torch.zeros((), device=device)  # the fused kernel only reads it, so one serves all

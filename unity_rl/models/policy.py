@@ -190,7 +190,7 @@ class Policy(nn.Module):
     ) -> Actions:
         """Raises ``FloatingPointError`` if the network has diverged."""
         inputs = [torch.from_numpy(array) for array in (*observations, forbidden)]
-        if self.temperature.is_cuda:
+        if not self.temperature.is_cpu:
             inputs = [tensor.to(self.temperature.device) for tensor in inputs]
         decide = functools.partial(self._decide, explore)
         results = self.encoder.run_step(self.fast_step, decide, inputs)

@@ -13,6 +13,7 @@ import onnxruntime
 from google.protobuf.message import Message
 from onnx import TensorProto, helper
 
+from unity_rl import windows
 from unity_rl.errors import InputError, RunError
 from unity_rl.files import refuse_wrong_file
 from unity_rl.onnx_export import packages
@@ -64,7 +65,7 @@ class OnnxModel:
         except InputError:
             raise
         except OSError as error:
-            raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+            raise InputError(f"Cannot read {path}: {windows.explained(error)}") from error
         except Exception as error:  # neither library has a base class for its errors
             raise InputError(f"{path} is damaged, or is not an ONNX model: {error}") from error
         self.metadata = {each.key: each.value for each in self._model.metadata_props}

@@ -15,7 +15,7 @@ from importlib.machinery import ModuleSpec
 from pathlib import Path
 from typing import Any
 
-from unity_rl.errors import InputError, RunError
+from unity_rl.errors import InputError, RunError, install_command
 from unity_rl.pools.base import EnvPool, SharedState, shared_state
 from unity_rl.settings.private import keyed_digest
 from unity_rl.settings.run import EnvSettings
@@ -65,7 +65,8 @@ def player_program(settings: EnvSettings) -> list[str] | None:
             raise InputError(f"There is no stand-in '{name}'. Choose from: {', '.join(STANDINS)}.")
         if name in SCENES and importlib.util.find_spec("numba") is None:
             raise InputError(
-                f"{settings.env} needs numba, which compiles its physics. Run: pip install numba"
+                f"{settings.env} needs numba, which compiles its physics. Run: "
+                + install_command("numba")
             )
         # -P: a stray numpy.py or grpc.py in the user's folder must not be imported.
         return [sys.executable, "-P", "-m", f"unity_rl.envs.{STANDINS[name]}"]

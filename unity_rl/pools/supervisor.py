@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from unity_rl.errors import PausedError, PlayerError, StoppedError
+from unity_rl.limits import allow_files_for
 from unity_rl.pools.base import count_restart
 from unity_rl.pools.graphics import Graphics
 from unity_rl.types import Statistic, Steps
@@ -50,6 +51,7 @@ class PlayerSupervisor:
         self.statistics: deque[Statistic] = deque(maxlen=_MOST_UNREAD_STATISTICS)
         self._settings = self.config.settings
         self._workers = range(self.first_worker, self.first_worker + self._settings.worker_count)
+        allow_files_for(len(self._workers))
         self._owner = os.getpid()
         self._watchdog: Watchdog | None = None
         self._loop = EventLoop()
@@ -58,7 +60,7 @@ class PlayerSupervisor:
         self._headless_crashes: set[float] = set()  # among those
         self._uncounted: set[float] = set()  # those that do not count toward max_restarts
         self._calls: Calls = {}
-        self._last_poll = time.monotonic()
+        self._last_poll = time.perf_counter()
         self.players: list[Player] = []
         self._listen(launch_number=0)
 
@@ -143,10 +145,10 @@ class PlayerSupervisor:
     def _next_call(self, awaited: list[Player], timeout: float) -> tuple[Player, bytes] | None:
         if self._inbox:  # one wait often brings several
             return self._inbox.popleft()
-        started = time.monotonic()
+        started = time.perf_counter()  # on Windows, monotonic() moves in steps of 16 ms
         self._loop.run_until(lambda: self._inbox, timeout)
         call = self._inbox.popleft() if self._inbox else None
-        now = time.monotonic()
+        now = time.perf_counter()
         self.waited_seconds += now - started
         # Updates do not count toward a timeout, unless the player is one that nothing waits for.
         for player in awaited:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
+from unity_rl import windows
 from unity_rl.errors import InputError
 from unity_rl.files import decode, refuse_wrong_file, user_path
 from unity_rl.types import Spec
@@ -101,7 +102,9 @@ def read_action_table(name: str) -> ActionTable:
             raise InputError(f"{path} is over {MAX_TABLE_BYTES // 1024**2} MiB. Keep fewer rows.")
         table = _read_npy(path) if path.suffix.lower() == ".npy" else _read_csv(path)
     except OSError as error:
-        raise InputError(f"Cannot read the action table {path}: {error.strerror}.") from error
+        raise InputError(
+            f"Cannot read the action table {path}: {windows.explained(error)}"
+        ) from error
     if not table.cells.size:
         raise InputError(f"{path} holds no actions. Give it one row of numbers per action.")
     return table

@@ -20,6 +20,7 @@ from unity_rl.settings.run import EnvSettings, RunSettings
 from unity_rl.storage.folder import RunFolder
 from unity_rl.unity.demonstrations import names_recordings
 from unity_rl.unity.side_channels import SideChannelRouter
+from unity_rl.windows import delayed_closing
 
 _SIGNAL_NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK")
 _HANG_SECONDS = 3.0
@@ -58,11 +59,14 @@ def deferred_signals() -> Iterator[Callable[[], None]]:
     Raising from the handler could cut an update or a save in half. Only a further Ctrl+C, when
     the check has not been reached for some seconds, does that: it is the way out of a hang.
     """
-    received: list[tuple[int, float]] = []
+    received: list[tuple[str, float]] = []
     noticed = False
 
+    def note_closing() -> None:
+        received.append(("The console is closing.", time.monotonic()))
+
     def handle(number: int, frame: FrameType | None) -> None:
-        received.append((number, time.monotonic()))
+        received.append((f"Received {signal.Signals(number).name}.", time.monotonic()))
         if not noticed and received[-1][1] - received[0][1] > _HANG_SECONDS:
             raise KeyboardInterrupt
 
@@ -70,7 +74,7 @@ def deferred_signals() -> Iterator[Callable[[], None]]:
         nonlocal noticed
         if received:
             noticed = True
-            raise StoppedError(f"Received {signal.Signals(received[0][0]).name}.")
+            raise StoppedError(received[0][0])
 
     with contextlib.ExitStack() as restore:
         if threading.current_thread() is threading.main_thread():
@@ -79,6 +83,7 @@ def deferred_signals() -> Iterator[Callable[[], None]]:
                 # Under nohup, SIGHUP is ignored so that the run outlives its terminal.
                 if number and not (name == "SIGHUP" and signal.getsignal(number) is signal.SIG_IGN):
                     restore.callback(signal.signal, number, signal.signal(number, handle) or 0)
+        restore.enter_context(delayed_closing(note_closing))
         yield check
 
 

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from unity_rl import windows
 from unity_rl.errors import InputError, RunError
 from unity_rl.onnx_export.packages import unknown_package_note
 from unity_rl.pools.opening import temporary_pool
@@ -218,8 +219,8 @@ def _export_policy(selection: Selection, run: Path, path: Path) -> str:
         raise
     except OSError as error:
         raise RunError(
-            f"Cannot write {path}: {error.strerror}. The checkpoints are intact. With export, "
-            "--out writes the model somewhere else."
+            f"Cannot write {path}: {windows.explained(error)} The checkpoints are intact. With "
+            "export, --out writes the model somewhere else."
         ) from error
     except Exception as error:
         raise RunError(
@@ -241,7 +242,8 @@ def _set_model_aside(model: Path) -> Path:
     """Under a name such as mlagents-learn gives to earlier models."""
     stem = f"{model.stem}-{_step_of_model(model) or 'earlier'}"
     names = (f"{stem}{f'-{n}' if n > 1 else ''}.onnx" for n in itertools.count(1))
-    return model.replace(next(path for path in map(model.with_name, names) if not path.exists()))
+    free = next(path for path in map(model.with_name, names) if not path.exists())
+    return windows.retried(model.replace, free)
 
 
 def _keep_if_irreplaceable(model: Path, selection: Selection) -> None:

@@ -19,6 +19,7 @@ from unity_rl.onnx_export.packages import unsupported
 from unity_rl.runner import hardware
 from unity_rl.runner.auto import AutoChooser
 from unity_rl.runner.context import RunContext
+from unity_rl.runner.devices import DeviceChooser
 from unity_rl.runner.resuming import ResumedCheckpoints
 from unity_rl.runner.trainer import BehaviorTrainer, Callback, InferenceRunner, summarize_stored
 from unity_rl.runner.warm_start import WarmStarts
@@ -26,13 +27,14 @@ from unity_rl.settings.algorithms import LearningSettings, OffPolicySettings, Wa
 from unity_rl.settings.explaining import nearest
 from unity_rl.settings.resolving import refuse_misspelt_behavior, warn_of_unused_in_scene
 from unity_rl.storage.checkpoints import copied_folders
-from unity_rl.types import Spec
+from unity_rl.storage.run_settings import store_changed_settings
+from unity_rl.types import Spec, Steps
 
 logger = logging.getLogger(__name__)
 
 
 class TrainerFactory:
-    def __init__(self, context: RunContext, device: torch.device) -> None:
+    def __init__(self, context: RunContext) -> None:
         """Checkpoints that cannot be used are refused here."""
         settings, folder = context.settings, context.folder
         self.trainers: dict[str, BehaviorTrainer] = {}
@@ -41,7 +43,7 @@ class TrainerFactory:
         self._settings = settings
         self._pool = context.pool
         self._is_inference = context.options.inference
-        self._device = device
+        self.devices = DeviceChooser(settings, lambda: store_changed_settings(settings, folder))
         self._budget = MemoryBudget(settings.per_behavior)
         self._most_threads = hardware.thread_limit()
         self._checkpoints = ResumedCheckpoints(context)
@@ -66,7 +68,10 @@ class TrainerFactory:
         for each in self._pool.specs.keys() - self.trainers.keys():
             checkpoints.refuse_model_without_checkpoint(each)
 
-    def add(self, name: str, spec: Spec, callbacks: Sequence[Callback]) -> BehaviorTrainer:
+    def add(
+        self, name: str, spec: Spec, first: Steps | None, callbacks: Sequence[Callback]
+    ) -> BehaviorTrainer:
+        """``first`` are its first steps, unless they are on another machine."""
         checkpoints, settings, folder = self._checkpoints, self._settings, self._context.folder
         curriculum = self._context.curriculum
         self.check_scene(name)
@@ -78,7 +83,7 @@ class TrainerFactory:
             logger.warning(
                 "'renamed_sensors' has no effect on '%s': it has no earlier weights.", name
             )
-        algorithm, kernels = self._make_algorithm(name, spec)
+        algorithm, kernels = self._make_algorithm(name, spec, first)
         resumed = checkpoints.whole(name, algorithm)
         if start:
             self.warm_starts.load(name, start, algorithm)
@@ -180,7 +185,9 @@ class TrainerFactory:
             "(in our format, set listed_behaviors_only to false)."
         )
 
-    def _make_algorithm(self, name: str, spec: Spec) -> tuple[Algorithm, hardware.UpdateKernels]:
+    def _make_algorithm(
+        self, name: str, spec: Spec, first: Steps | None
+    ) -> tuple[Algorithm, hardware.UpdateKernels]:
         settings = self._settings
         own = settings.for_behavior(name)
         absent = settings.per_behavior.keys() - self._pool.specs.keys()
@@ -193,27 +200,37 @@ class TrainerFactory:
         algorithm_type = choose_algorithm(own.algorithm.name, name, spec)
         seeds = np.random.SeedSequence([settings.seed or 0, len(self.trainers)]).generate_state(3)
         replay_seed, warmup_seed, noise_seed = seeds.tolist()
-        algorithm_context = Context(
-            *(spec, self._device, own.max_steps or 1),
-            replay_seed=replay_seed,
-            warmup_seed=warmup_seed,
-            noise_seed=noise_seed,
-            budget=None if self._is_inference else self._budget,
-            mlagents_logs=settings.mlagents_logs,
-            tape=hardware.choose_tape(settings, name, spec, self._device),
-            recordings=self._context.recordings,
-            behavior=name,
+
+        def make(
+            learning: LearningSettings, device: torch.device, budget: MemoryBudget | None
+        ) -> tuple[Algorithm, hardware.UpdateKernels]:
+            context = Context(
+                *(spec, device, own.max_steps or 1),
+                replay_seed=replay_seed,
+                warmup_seed=warmup_seed,
+                noise_seed=noise_seed,
+                budget=budget,
+                mlagents_logs=settings.mlagents_logs,
+                tape=hardware.choose_tape(settings, name, spec, device),
+                recordings=self._context.recordings,
+                behavior=name,
+            )
+            algorithm = algorithm_type(context, learning)
+            return algorithm, self._choose_kernels(algorithm)
+
+        learns = not (self._is_inference or own.is_frozen)
+        device = self.devices.choose(
+            name, spec, learns, first, lambda trial, on: make(trial, on, MemoryBudget())
         )
         needed = _for_playing(own.algorithm) if self._is_inference else own.algorithm
-        algorithm = algorithm_type(algorithm_context, needed)
+        algorithm, kernels = make(needed, device, None if self._is_inference else self._budget)
         warn_of_unused_in_scene(settings, name, spec)
-        kernels = self._choose_kernels(algorithm)
-        if self._is_inference or own.is_frozen:
+        if not learns:
             logger.info("Playing '%s' without learning: %s.", name, spec)
             return algorithm, kernels
         threads = max(torch.get_num_threads(), kernels.threads)
-        place = str(self._device)
-        if self._device.type == "cpu":
+        place = str(device)
+        if device.type == "cpu":
             place = f"the CPU with {threads} thread{'s' * (threads > 1)}"
         logger.info(
             "Training '%s' with %s on %s: %s.", name, own.algorithm.name.upper(), place, spec
@@ -231,7 +248,8 @@ class TrainerFactory:
             torch.set_num_threads(max(beside_players, torch.get_num_threads()))
             if algorithm.on_policy:  # the players have nothing to do until its update ends
                 threads = min(hardware.choose_threads(cores, 0, work), self._most_threads)
-        onednn = self._device.type == "cpu" and hardware.choose_onednn(work, bool(policy.memory))
+        is_on_cpu = algorithm.context.device.type == "cpu"
+        onednn = is_on_cpu and hardware.choose_onednn(work, bool(policy.memory))
         return hardware.UpdateKernels(threads, onednn)
 
 

@@ -1,4 +1,4 @@
-"""Choosing torch's device, threads and matrix kernels, and whether updates are taped."""
+"""Choosing torch's threads and matrix kernels, and whether updates are taped."""
 
 import contextlib
 import dataclasses
@@ -12,7 +12,6 @@ from typing import Any
 import psutil
 import torch
 
-from unity_rl.errors import InputError
 from unity_rl.settings.run import RunSettings
 from unity_rl.types import Spec
 
@@ -24,18 +23,6 @@ _WORK_PER_THREAD = 4_000_000
 _WORK_FOR_ONEDNN = 4_000_000
 _MOST_TAPED_IMAGE_VALUES = 250_000  # in a batch
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS")
-
-
-def choose_device(name: str) -> torch.device:
-    if name == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    if name != "cpu" and int(name.partition(":")[2] or 0) >= torch.cuda.device_count():
-        raise InputError(
-            f"'device' is {name}, but torch {torch.__version__} sees "
-            f"{torch.cuda.device_count()} CUDA devices (NVIDIA GPUs). Use --set device=cpu, or "
-            "install a CUDA build of torch."
-        )
-    return torch.device(name)
 
 
 def choose_tape(settings: RunSettings, name: str, spec: Spec, device: torch.device) -> bool:
@@ -131,23 +118,12 @@ def usable_cores() -> int:
     return cores
 
 
-def _exact_convolutions() -> contextlib.AbstractContextManager[None]:
-    """Unless it is told not to, cuDNN rounds to 10 bits (TF32), which the exported model does not,
-    and adds gradients in an order that differs from run to run."""
-    cudnn = torch.backends.cudnn
-    return cudnn.flags(enabled=cudnn.enabled, deterministic=True, allow_tf32=False)
-
-
 @contextlib.contextmanager
-def torch_configured(threads: int, seed: int, device: torch.device) -> Iterator[None]:
+def torch_configured(threads: int, seed: int) -> Iterator[None]:
     """Set torch's process-wide state for a run, and give a calling program its own back."""
     previous_threads = torch.get_num_threads()
-    is_cuda = device.type == "cuda"
-    with (
-        torch.random.fork_rng(devices=[device] if is_cuda else []),
-        _exact_convolutions() if is_cuda else contextlib.nullcontext(),
-    ):
-        torch.manual_seed(seed)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
         torch.set_num_threads(threads)
         # Adam's averages for dead units decay into denormals, which CPUs handle very slowly.
         torch.set_flush_denormal(True)

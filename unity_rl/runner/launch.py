@@ -72,9 +72,9 @@ def run_training(
         else:
             pool = stack.enter_context(open_actor_group(options.ray, *place, options.channels))
         if settings.device not in ("auto", "cpu"):  # refused before there is a folder
-            from unity_rl.runner.hardware import choose_device
+            from unity_rl.runner.devices import refuse_unusable
 
-            choose_device(settings.device)
+            refuse_unusable(settings.device)
         stack.enter_context(folder.claim(options.force))
         stack.callback(pool.close)  # the players write to the folder until they are gone
         # Torch and a Unity player each take seconds to load, so they do that side by side, unless

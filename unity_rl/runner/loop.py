@@ -54,8 +54,7 @@ class Runner:
         self._has_finished = False
         self._unmet: list[str] = []  # a sentence on each goal that the run fell short of
         self._just_saved: list[BehaviorTrainer] = []
-        self._device = hardware.choose_device(settings.device)
-        self._factory = TrainerFactory(context, self._device)
+        self._factory = TrainerFactory(context)
         self._trainers = self._factory.trainers
         self._curriculum = context.curriculum
         self._exporter = Exporter(context)
@@ -78,7 +77,8 @@ class Runner:
         """Train, then save and export however that ends. Returns ``solved`` or ``finished``."""
         settings = self._settings
         with (
-            hardware.torch_configured(settings.threads or 1, settings.seed or 0, self._device),
+            hardware.torch_configured(settings.threads or 1, settings.seed or 0),
+            self._factory.devices,
             contextlib.ExitStack() as self._after_export,
             contextlib.ExitStack() as self._at_exit,  # runs last to first, whatever fails
         ):
@@ -255,7 +255,8 @@ class Runner:
         )
 
     def _add_trainer(self, name: str, spec: Spec) -> BehaviorTrainer:
-        trainer = self._factory.add(name, spec, self._callbacks)
+        first = self._collector.batches[name] if isinstance(self._collector, Collector) else None
+        trainer = self._factory.add(name, spec, first, self._callbacks)
         for callback in self._callbacks:
             callback.on_behavior_start(trainer)
         self._after_export.callback(trainer.close)

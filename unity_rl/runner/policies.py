@@ -156,14 +156,13 @@ class PolicyLoader:
             )
 
     def _of_checkpoint(self, selection: "Selection", epsilon: float | None) -> LoadedPolicy:
-        import torch
 
         from unity_rl.algorithms.registry import algorithm_type
         from unity_rl.runner.converting import for_scene
         from unity_rl.runner.hardware import torch_configured
         from unity_rl.runner.selection import load_policy
 
-        self.stack.enter_context(torch_configured(1, self.seed, torch.device("cpu")))
+        self.stack.enter_context(torch_configured(1, self.seed))
         stored = selection.checkpoint
         settings = _with_epsilon(stored.settings, epsilon, stored.behavior)
         algorithm = algorithm_type(settings.name)

@@ -108,6 +108,7 @@ CHANGES: dict[int, list[Change]] = {
         Added("algorithm.weight_averaging", 0.02, tuple(SETTINGS_OF)),  # training is the same
         Added("algorithm.weight_averaging", 0.0),  # for a user's own algorithm
         Added("auto_choices", {}),
+        Added("device_choices", {}),
         Added("frozen", False),
         Added("target_window", 100),
         Added("average_over_agents", False),

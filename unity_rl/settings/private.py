@@ -24,6 +24,7 @@ from typing import Any
 
 import platformdirs
 
+from unity_rl import windows
 from unity_rl.errors import InputError
 from unity_rl.files import user_path
 from unity_rl.settings.run import EnvKind, EnvSettings
@@ -314,7 +315,7 @@ def _write_file(path: Path, entry: dict[str, Any]) -> None:
         partial = path.with_suffix(f".{secrets.token_hex(4)}")
         partial.touch(0o600, exist_ok=False)
         partial.write_text(json.dumps({"format_version": FORMAT_VERSION} | entry))
-        partial.replace(path)
+        windows.retried(partial.replace, path)
     except OSError as error:
         _warn_once(path.parent, error.strerror)
 

@@ -474,8 +474,14 @@ class RunSettings(BehaviorSettings, EnvSettings):
     )
     device: str = setting(
         "auto",
-        "Where the networks run: `cpu`, `cuda` or `cuda:N`. `auto` takes CUDA if torch has it. "
-        "Small networks are faster on the CPU.",
+        "Where the networks run: `cpu`, `cuda` or `cuda:N` for an NVIDIA GPU, or `mps` for "
+        "Apple's. If torch can use an NVIDIA GPU, `auto` [tries it and the CPU](speed.md#gpus), "
+        "and takes the faster.",
+    )
+    device_choices: dict[str, Literal["cpu", "cuda"]] = setting(
+        {},
+        "The faster device for each behaviour, by name. A run with `device: auto` writes this "
+        "itself, so that a resume or a repeat does not try again. Any other `device` overrules it.",
     )
     tape: bool | None = setting(
         None,
@@ -673,8 +679,8 @@ class RunSettings(BehaviorSettings, EnvSettings):
     @classmethod
     def _is_a_device(cls, device: str) -> str:
         device = device.lower()
-        if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", device):
-            raise ValueError("must be auto, cpu, cuda or cuda:N")
+        if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", device):
+            raise ValueError("must be auto, cpu, mps, cuda or cuda:N")
         return device
 
     def unused(self) -> dict[str, str]:

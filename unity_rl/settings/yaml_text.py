@@ -13,6 +13,7 @@ from typing import Any
 
 import yaml
 
+from unity_rl import windows
 from unity_rl.errors import InputError
 from unity_rl.files import decode, refuse_wrong_file
 
@@ -23,6 +24,9 @@ MAX_DEPTH = 32
 KeyPath = tuple[str, ...]
 _STANDARD_TAG = "tag:yaml.org,2002:"
 _PLAIN_TAGS = {"null", "bool", "int", "float", "str", "seq", "map", "timestamp", "merge", "value"}
+_PATH_KEY = re.compile(r"env|table|initialize_from|results_dir|run_id|(\w+_)?path")
+_ESCAPE = re.compile(r"\\([0abtnvfreN_LP]|x64|x86)")  # as a folder's name may begin
+_QUOTES_ADVICE = "Put Windows paths in 'single quotes', or write them with /"
 
 
 @dataclass(frozen=True)
@@ -76,7 +80,7 @@ def read_yaml(path: Path) -> Document:
         with path.open("rb") as file:
             content = file.read(MAX_FILE_BYTES + 1)
     except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+        raise InputError(f"Cannot read {path}: {windows.explained(error)}") from error
     if len(content) > MAX_FILE_BYTES:
         raise InputError(
             f"{path} is over {MAX_FILE_BYTES // 1024} KiB, too large for a config. "
@@ -121,11 +125,23 @@ def _describe_syntax_error(error: yaml.YAMLError, source: str) -> str:
         advice = "Use spaces, not tabs."
     elif "'`'" in problem:
         advice = "Remove the ``` lines that came with the pasted text."
-    elif "escape" in problem:
-        advice = "Put Windows paths in 'single quotes', or write them with /."
+    elif "escape" in problem or (
+        "quoted" in problem and '\\"' in (error.problem_mark.buffer or "")
+    ):
+        advice = f"{_QUOTES_ADVICE}."
     else:
         advice = "Check its indentation, brackets and quotes."
     return f"{source}, line {error.problem_mark.line + 1}: not valid YAML ({problem}). {advice}"
+
+
+def _is_garbled_path(node: yaml.Node, path: KeyPath) -> bool:
+    """As in ``env: "Builds\\new game"``, which is valid YAML."""
+    if getattr(node, "style", None) != '"' or node.value.startswith("/"):
+        return False
+    written = (node.start_mark.buffer or "")[node.start_mark.pointer : node.end_mark.pointer]
+    is_path = (path and _PATH_KEY.fullmatch(path[-1])) or re.match(r'"[A-Za-z]:\\', written)
+    knows_escapes = "\\\\" in written  # as in the files that we write
+    return bool(is_path and not knows_escapes and _ESCAPE.search(written))
 
 
 class _Converter:
@@ -151,6 +167,9 @@ class _Converter:
             items = list(zip(paths, node.value, strict=True))
             self.lines |= {place: item.start_mark.line + 1 for place, item in items}
             return [self.convert(item, place, depth + 1) for place, item in items]
+        if _is_garbled_path(node, path):
+            problem = "in double quotes, a backslash changes what follows it: \\n is a new line"
+            raise self._error(node, f"{problem}. {_QUOTES_ADVICE}")
         return None if node.tag == _STANDARD_TAG + "null" else node.value
 
     def _convert_mapping(self, node: yaml.MappingNode, path: KeyPath, depth: int) -> dict[str, Any]:

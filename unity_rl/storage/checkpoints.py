@@ -15,6 +15,7 @@ import torch
 from pydantic import TypeAdapter, ValidationError
 from torch import Tensor
 
+from unity_rl import windows
 from unity_rl.errors import DamagedError, DivergedError, InputError, RunError, is_out_of_memory
 from unity_rl.files import read_first_intact, refuse_wrong_file
 from unity_rl.settings.algorithms import AlgorithmSettings, LearningSettings
@@ -80,9 +81,11 @@ def serialize(checkpoint: Checkpoint) -> Parts:
 def load_checkpoint(path: Path) -> Checkpoint:
     refuse_wrong_file(path, "a checkpoint")
     try:
-        file = path.open("rb")
+        file = windows.retried(lambda: path.open("rb"))
     except OSError as error:
-        raise InputError(f"Cannot read the checkpoint {path}: {error.strerror}.") from error
+        raise InputError(
+            f"Cannot read the checkpoint {path}: {windows.explained(error)}"
+        ) from error
     try:
         with file:
             contents = _read_archive(path, file)

@@ -100,8 +100,6 @@ class EpisodeLog:
         except OSError as error:
             if not (self._is_failing or isinstance(error, FileNotFoundError)):
                 problem = self._run.explain(error, self._path)
-                if isinstance(error, PermissionError):
-                    problem = f"Cannot write to {self._path}. Close any program that has it open."
                 logger.warning("Training goes on, and its episodes are written later. %s", problem)
             self._is_failing = True
         return not self._is_failing

@@ -18,6 +18,7 @@ from typing import IO, Any
 
 import filelock
 
+from unity_rl import windows
 from unity_rl.errors import InputError
 from unity_rl.files import refuse_wrong_file, user_path
 from unity_rl.storage import mlagents
@@ -53,7 +54,7 @@ _RESULT_FILE = (
 )
 NUMBERED_MODEL = r"(?P<folder>[^/]+)/(?P=folder)-\d+\.onnx"  # mlagents-learn names its own so too
 _UNFINISHED_FILE = rf"({_RESULT_FILE}|{NUMBERED_MODEL}|[^/]+\.onnx)({PARTIAL})+"
-_WINDOWS_DEVICES = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\..*)?", re.IGNORECASE)
+_LONGEST_NAME = len("checkpoint-1000000000_return-1234.56.pt") + 2 * len(PARTIAL)
 
 logger = logging.getLogger(__name__)
 
@@ -82,6 +83,9 @@ class RunFolder:
     @contextlib.contextmanager
     def claim(self, force: bool) -> Iterator[None]:
         """Hold the folder for one trainer."""
+        for flag, part in ("--run-id", self.path.name), ("--results-dir", self.path.parent):
+            if not self.resumed and (problem := windows.name_problem(part)):
+                raise InputError(f"{problem}. Choose another {flag}.")
         with self._locks:
             try:
                 self._lock()
@@ -92,6 +96,7 @@ class RunFolder:
                         "choose another --run-id, or add --force to overwrite that run."
                     )
                 self._check_writable(self.path, self.logs, self.path / EVALUATION_LOGS)
+                self._refuse_too_deep("")
                 self._copied = mlagents.keep_copies(self.path, is_replaced=not self.resumed)
                 if not self.resumed:
                     self._remove(_LOG_FILE)
@@ -150,6 +155,7 @@ class RunFolder:
         """Its folder, ready to be written to."""
         folder = self._behavior_folders[name] = self.behavior_path(name)
         try:
+            self._refuse_too_deep(folder.name)
             self._check_writable(folder, folder / REPLAY, folder / INFERENCE)
             folder.mkdir(exist_ok=True)
         except OSError as error:
@@ -181,11 +187,11 @@ class RunFolder:
                 return write_bytes(path, contents)
             write_bytes(written := path.with_name(path.name + PARTIAL), contents)
             with self._set_aside(list(filter(os.path.lexists, self._replaced))) as moved:
-                written.replace(path)
+                windows.retried(written.replace, path)
                 self._replaced = None
                 for source in self._sources:  # another behaviour may be long in saving, or absent
                     if source in moved and source.parent != path.parent:
-                        moved.pop(source).replace(source.with_name(INITIAL))
+                        windows.retried(moved.pop(source).replace, source.with_name(INITIAL))
             self._write_settings()
 
     def change_settings_file(self, name: str, text: str) -> None:
@@ -209,8 +215,8 @@ class RunFolder:
         }.get(error.errno or 0, "Check that folder, or choose another --results-dir.")
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
             advice = self._advise_on_space()
-        place = path or error.filename or self.path
-        return f"Cannot write to {place}: {error.strerror or error}. {advice}"
+        place = path or error.filename2 or error.filename or self.path
+        return f"Cannot write to {place}: {windows.explained(error, advice)}"
 
     def _advise_on_space(self) -> str:
         kinds = {
@@ -264,6 +270,20 @@ class RunFolder:
             except OSError as error:
                 raise OSError(error.errno, error.strerror, str(folder)) from error
 
+    def _refuse_too_deep(self, behavior: str) -> None:
+        """Now, and not at the first save. Only trying shows whether long paths are turned on."""
+        room = len(behavior) + 1 + max(_LONGEST_NAME, len(f"{behavior}-1000000000.onnx{PARTIAL}"))
+        if self.holds_earlier_run and not self.resumed:  # whose files are moved aside
+            room += len(_REPLACED) + 9
+        if windows.IS_WINDOWS and (length := len(str(self.path)) + 1 + room) > windows.LONGEST_PATH:
+            try:
+                _probe(self.path, room)
+            except FileNotFoundError as error:
+                raise InputError(
+                    f"The files in {self.path} would have paths of {length} characters. "
+                    f"{windows.TOO_LONG} You choose the folder with --results-dir and --run-id."
+                ) from error
+
     def _refuse_irremovable(self, files: list[Path]) -> None:
         try:
             self._check_writable(*{file.parent for file in files})
@@ -271,7 +291,7 @@ class RunFolder:
             raise InputError(self.explain(error)) from error
         for file in (file for file in files if not file.is_symlink()):
             try:
-                file.replace(file)  # which Windows refuses while a program has it open
+                windows.retried(file.replace, file)  # which fails there if a program has it open
                 if file.stat().st_mode & stat.S_IWUSR and not os.access(file, os.W_OK):
                     raise PermissionError(errno.EPERM, "It is locked, or another user's")
             except OSError as error:
@@ -322,12 +342,12 @@ class RunFolder:
             for file in files:
                 place = aside / file.relative_to(self.path)
                 place.parent.mkdir(parents=True, exist_ok=True)
-                moved[file] = file.replace(place)
+                moved[file] = windows.retried(file.replace, place)
             yield moved
             is_done = True
         finally:
             for file, place in () if is_done else moved.items():
-                place.replace(file)
+                windows.retried(place.replace, file)
             shutil.rmtree(aside, ignore_errors=True)
         emptied = {
             folder for file in files for folder in file.parents if self.path in folder.parents
@@ -383,7 +403,7 @@ def safe_name(behavior: str, taken: Collection[str] = ()) -> str:
         or not safe
         or folded in {*map(str.casefold, taken), CONFIGURATION, SUMMARY, LOGS}
         or folded.endswith((".onnx", PARTIAL))
-        or _WINDOWS_DEVICES.fullmatch(safe)
+        or windows.DEVICE_NAME.fullmatch(safe)
     ):
         return f"{safe.replace('.', '_')}_{hashlib.sha256(behavior.encode()).hexdigest()[:8]}"
     return safe
@@ -419,6 +439,7 @@ def write_bytes(path: Path, contents: bytes | list[bytes | memoryview]) -> None:
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[IO[Any]]:
     """Write a file so that it is either whole or untouched, whenever the process dies."""
+    windows.refuse_reserved(Path(path.name))
     partial = path.with_name(path.name + PARTIAL)
     try:
         partial.unlink(missing_ok=True)  # a downloaded run may hold a link by this name
@@ -426,18 +447,18 @@ def replacing(path: Path) -> Iterator[IO[Any]]:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+        windows.retried(partial.replace, path)
         _sync_folder(path.parent)
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()
 
 
-def _probe(folder: Path) -> None:
+def _probe(folder: Path, name_length: int = 0) -> None:
     """Not with ``tempfile``, which tries again without end where Windows denies access."""
-    path = folder / f".{secrets.token_hex(4)}"
+    path = folder / f".{secrets.token_hex(4)}".ljust(name_length, "0")
     path.touch(exist_ok=False)
-    path.unlink()
+    windows.retried(path.unlink)
 
 
 def _sync_folder(folder: Path) -> None:

@@ -18,6 +18,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from unity_rl import windows
 from unity_rl.errors import DamagedError, InputError, RunError, is_out_of_memory
 from unity_rl.files import decode, read_first_intact, refuse_wrong_file
 from unity_rl.settings.yaml_text import MAX_FILE_BYTES
@@ -109,7 +110,9 @@ def read_checkpoint(path: Path) -> MLAgentsCheckpoint:
         if steps < 0 or not modules["Policy"]:
             raise ValueError("it holds no policy")
     except PermissionError as error:
-        raise InputError(f"Cannot read the checkpoint {path}: {error.strerror}.") from error
+        raise InputError(
+            f"Cannot read the checkpoint {path}: {windows.explained(error)}"
+        ) from error
     except Exception as error:  # a damaged archive can raise nearly anything
         if is_out_of_memory(error):
             raise RunError(f"There is too little memory to read {path}. Free some.") from error
@@ -195,7 +198,7 @@ def copy_aside(run: Path, files: Iterable[Path]) -> None:
             if not copy.exists():
                 copy.parent.mkdir(parents=True, exist_ok=True)
                 (partial := copy.with_name(f"{copy.name}.partial")).unlink(missing_ok=True)
-                Path(shutil.copy2(file, partial)).replace(copy)
+                windows.retried(Path(shutil.copy2(file, partial)).replace, copy)
                 names.append(name.parts[0] if len(name.parts) == 1 else f"{name.parts[0]}/")
             if filecmp.cmp(file, copy, shallow=False):
                 break

@@ -10,6 +10,7 @@ from typing import Any, Literal, TypeGuard
 
 from pydantic import BaseModel, ValidationError
 
+from unity_rl import windows
 from unity_rl.settings.loading import newer_format
 from unity_rl.storage.folder import (
     CHECKPOINT_NAME,
@@ -132,7 +133,7 @@ def set_aside_later_than(sound: Path) -> None:
     """A run that falls back past damaged checkpoints must not meet them again as its latest."""
     paths = ranked(sound.parent)
     for path in paths[paths.index(sound) + 1 :]:
-        path.replace(path.with_name(path.name + DAMAGED))
+        windows.retried(path.replace, path.with_name(path.name + DAMAGED))
 
 
 def is_current(shipped: Shipped | None, last_step: int) -> TypeGuard[Shipped]:

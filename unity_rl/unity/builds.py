@@ -2,11 +2,13 @@
 
 import contextlib
 import os
+import plistlib
 import re
 import shlex
 import subprocess
 import sys
 from pathlib import Path
+from xml.parsers.expat import ExpatError
 
 from unity_rl.errors import InputError
 from unity_rl.files import absolute_path, refuse_placeholder, refuse_wrong_file
@@ -101,8 +103,12 @@ def _programs(given: Path, system: str) -> list[Path]:
 
 
 def _bundle_program(bundle: Path) -> list[Path]:
-    folder = bundle / "Contents" / "MacOS"
-    return (_files(folder / bundle.stem) or _files_in(folder, "[!.]*"))[:1]
+    """Its Info.plist names it. Unity takes that name from the product's, and not the bundle's."""
+    folder, name = bundle / "Contents" / "MacOS", bundle.stem
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError, ExpatError):
+        facts = plistlib.loads(folder.with_name("Info.plist").read_bytes())
+        name = Path(facts["CFBundleExecutable"]).name
+    return (_files(folder / name) or _files_in(folder, "[!.]*"))[:1]
 
 
 def _files(*paths: Path) -> list[Path]:

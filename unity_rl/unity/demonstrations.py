@@ -18,6 +18,7 @@ from mlagents_envs.communicator_objects.brain_parameters_pb2 import BrainParamet
 from mlagents_envs.communicator_objects.demonstration_meta_pb2 import DemonstrationMetaProto
 from mlagents_envs.communicator_objects.observation_pb2 import ObservationProto
 
+from unity_rl import windows
 from unity_rl.errors import InputError
 from unity_rl.files import refuse_wrong_file, user_path
 from unity_rl.limits import size_text, tightest_limit
@@ -115,7 +116,7 @@ def read_demonstration(path: Path) -> Demonstration:
         with path.open("rb") as file:
             return _read(_Records(file, size))
     except OSError as error:
-        raise InputError(f"Cannot read the recording {path}: {error.strerror}.") from error
+        raise InputError(f"Cannot read the recording {path}: {windows.explained(error)}") from error
     except (MalformedEntryError, DecodeError) as error:
         reason = error if isinstance(error, MalformedEntryError) else "a step in it is unreadable"
         raise InputError(

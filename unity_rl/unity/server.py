@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import errno
 import functools
 import selectors
 import socket
@@ -200,6 +201,13 @@ def _tell_all_to_quit() -> None:
         server.tell_to_quit()
 
 
+def is_free(port: int) -> bool:
+    listeners = [] if _has_listener(port) else _bind(port)
+    for listener in listeners:
+        listener.close()
+    return bool(listeners)
+
+
 def _listen_on(port: int) -> list[socket.socket]:
     listeners = [] if _has_listener(port) else _bind(port)
     if not listeners:
@@ -237,9 +245,14 @@ def _bind(port: int) -> list[socket.socket]:
             listener.bind((host, port))
             listener.listen()
             port = listener.getsockname()[1]
-    except OSError:
+    except OSError as error:
         while listeners:
             listeners.pop().close()
+        if error.errno in (errno.EMFILE, errno.ENFILE):
+            raise RunError(
+                f"Cannot open a port for a player: {error.strerror}. Lower num_envs, or close "
+                "other programs."
+            ) from error
     return listeners
 
 

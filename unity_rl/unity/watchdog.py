@@ -3,12 +3,17 @@
 It reads ``+PID`` and ``-PID`` lines from a pipe. The system closes that pipe however the trainer
 ends, SIGKILL included, and it does so on Linux, macOS and Windows alike. A forked child of the
 trainer would keep the pipe open, so the trainer's process is watched too.
+
+On Windows, people end a stuck trainer by ending every python.exe, this one included. There the
+players are also in a job, whose processes the system kills once the trainer has gone.
 """
 
 import contextlib
+import ctypes
 import os
 import shutil
 import signal
+import struct
 import subprocess
 import sys
 import threading
@@ -51,6 +56,33 @@ def wait_for_parent(pid: int, reader: threading.Thread) -> None:
     reader.join(_POLL_SECONDS)  # for what is still in the pipe
 
 
+if sys.platform == "win32":
+
+    class _Job:
+        """If Windows refuses any of this, the watchdog's process is still there."""
+
+        _EXTENDED_LIMITS, _KILL_ON_CLOSE, _SET_QUOTA_AND_TERMINATE = 9, 0x2000, 0x101
+
+        def __init__(self) -> None:
+            self._api = ctypes.WinDLL("kernel32")
+            self._api.CreateJobObjectW.restype = self._api.OpenProcess.restype = ctypes.c_void_p
+            self._handle = ctypes.c_void_p(self._api.CreateJobObjectW(None, None))
+            # JOBOBJECT_EXTENDED_LIMIT_INFORMATION has 144 bytes on 64 bits, and flags at 16.
+            limits = struct.pack("16xI124x", self._KILL_ON_CLOSE)
+            self._api.SetInformationJobObject(
+                self._handle, self._EXTENDED_LIMITS, limits, len(limits)
+            )
+
+        def add(self, pid: int) -> None:
+            process = ctypes.c_void_p(self._api.OpenProcess(self._SET_QUOTA_AND_TERMINATE, 0, pid))
+            self._api.AssignProcessToJobObject(self._handle, process)
+            self._api.CloseHandle(process)
+
+        def close(self) -> None:
+            self._api.CloseHandle(self._handle)
+            self._handle = ctypes.c_void_p()
+
+
 class Watchdog:
     def __init__(self, temporary_folder: Path | None = None) -> None:
         """As it ends, it removes that folder."""
@@ -63,8 +95,12 @@ class Watchdog:
             bufsize=0,
             **detached(),
         )
+        if sys.platform == "win32":
+            self._job = _Job()
 
     def watch(self, pid: int) -> None:
+        if sys.platform == "win32":
+            self._job.add(pid)
         self._write(f"+{pid}\n")
 
     def release(self, pid: int) -> None:
@@ -72,6 +108,8 @@ class Watchdog:
 
     def close(self) -> None:
         self._process.communicate(b"end\n")
+        if sys.platform == "win32":
+            self._job.close()
 
     def _write(self, line: str) -> None:
         assert self._process.stdin is not None

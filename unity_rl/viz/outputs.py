@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from PIL import Image
 
+from unity_rl import windows
 from unity_rl.errors import InputError, RunError, StoppedError
 from unity_rl.storage.folder import replacing
 
@@ -176,4 +177,5 @@ def _writing(path: Path, kind: type[InputError | RunError]) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise kind(f"Cannot write {path}: {error.strerror}. Choose another place.") from error
+        problem = windows.explained(error, "Choose another place.")
+        raise kind(f"Cannot write {path}: {problem}") from error

@@ -20,6 +20,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator
 from matplotlib.transforms import offset_copy
 
+from unity_rl import windows
 from unity_rl.errors import InputError
 from unity_rl.files import absolute_path, printable, refuse_placeholder, refuse_wrong_file
 from unity_rl.rollout.episode_scores import EpisodeTotals, TargetWindow
@@ -73,9 +74,8 @@ def write_plot(runs: Sequence[Path], out: Path, against: str, smoothing: float) 
             with replacing(out) as file:
                 figure.savefig(file, format=kind, dpi=120)
         except OSError as error:
-            raise InputError(
-                f"Cannot write {out}: {error.strerror}. Choose another --out."
-            ) from error
+            problem = windows.explained(error, "Choose another --out.")
+            raise InputError(f"Cannot write {out}: {problem}") from error
     return curves
 
 
@@ -132,7 +132,7 @@ def read_run(run: Path, against: str) -> RunCurves:
         logged = {folder.name: read_scalars(folder) for folder in folders}
         rows = {each.name: read_episodes(each) for each in folders if against == "episodes"}
     except OSError as error:
-        raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from error
+        raise InputError(f"Cannot read {error.filename}: {windows.explained(error)}") from error
     if not (any(logged.values()) or any(rows.values())):  # rows are written sooner
         raise InputError(
             f"{run} holds no TensorBoard points. Give the folder of a run that has trained, such "
