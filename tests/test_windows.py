@@ -115,6 +115,7 @@ def test_paths_past_260_characters_work_where_the_system_allows_them(
     [
         r'env: "Builds\new game"',
         r'env_path: "Builds\x64"',
+        r'env: "\\nas\builds\new game"',
         r'results_dir: "D:\runs"',
         r'demo_path: "Demos\best.demo"',
         r'env_args: [-level, "C:\temp"]',
@@ -127,7 +128,7 @@ def test_a_path_in_double_quotes_gets_the_hint_about_quotes(line):
         parse_yaml(f"seed: 1\n{line}\n", "game.yaml")
 
 
-@pytest.mark.parametrize("path", [r"C:\new\tab", "C:\\José\xa0\\n", "/a\nb", "Builds/café"])
+@pytest.mark.parametrize("path", [r"C:\new\tab", "C:\\José\xa0\\n", "/a\nb", "Builds/My\xa0café"])
 @pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
 def test_a_path_that_we_wrote_is_read_back(path, encoding):
     assert parse_yaml(to_yaml({"env": path}, encoding), "").data == {"env": path}

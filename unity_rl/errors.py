@@ -115,7 +115,8 @@ def install_command(packages: str) -> str:
     """It names this Python, since a bare ``pip`` is another's when ``run.py`` is used."""
     python = f'"{sys.executable}"' if " " in sys.executable else sys.executable
     if importlib.util.find_spec("pip"):
-        return f"{python} -m pip install {packages}"
+        is_quoted = sys.platform == "win32" and python != sys.executable
+        return f"{python} -m pip install {packages}" + " (in PowerShell, put & first)" * is_quoted
     return f"uv pip install --python {python} {packages}"  # its environments have no pip
 
 

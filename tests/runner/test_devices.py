@@ -21,6 +21,7 @@ import unity_rl
 from unity_rl import InputError
 from unity_rl.algorithms.base import Algorithm
 from unity_rl.runner import devices
+from unity_rl.settings.loading import load_settings
 from unity_rl.storage.checkpoints import load_checkpoint
 
 without_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="this machine has a GPU")
@@ -98,10 +99,10 @@ def test_a_gpu_that_fails_its_trial_costs_one_line(gpu, run, caplog):
     caplog.set_level(logging.INFO)
     gpu.seconds = RuntimeError("CUDA error: no kernel image is available\nFor debugging consider")
     assert train_pendulum()["status"] == "finished"
-    assert (gpu.used, stored_choices(run)) == (devices.CPU, {})
+    assert (gpu.used, stored_choices(run)) == (devices.CPU, {"Pendulum-v1": "cpu"})
     assert [line for line in caplog.messages if "GPU" in line] == [
-        "'Pendulum-v1' uses the CPU, because the GPU failed: CUDA error: no kernel image is "
-        "available."
+        "'Pendulum-v1' uses the CPU, because its trial on the GPU failed: CUDA error: no kernel "
+        "image is available."
     ]
 
 
@@ -163,6 +164,14 @@ def test_a_trial_keeps_the_scenes_groups_apart_in_its_copies():
     assert len(set(many.keys)) == 8
     groups = [np.flatnonzero(many.group_ids == each).tolist() for each in set(many.group_ids) - {0}]
     assert sorted(groups) == [[0, 1], [3], [4, 5], [7]]
+
+
+def test_an_update_of_a_trial_does_the_work_of_one_of_the_run():
+    rates = {"steps_per_update": 2, "steps_per_signal_update": 6}
+    given = {"name": "sac", "curiosity": {}, "cloning": {"path": "a.demo", "epochs": 3}, **rates}
+    trial = devices._for_trial(load_settings({"algorithm": given}).algorithm, 8, 32)
+    assert (trial.steps_per_update, trial.steps_per_signal_update) == (32, 96)
+    assert trial.cloning.epochs is None
 
 
 def has_mps_kernel(operator, table):

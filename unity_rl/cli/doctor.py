@@ -1,4 +1,4 @@
-"""What a bug report needs to say of the machine. It holds no paths, and no names of people."""
+"""What a bug report needs to say of the machine. It hides the user's folders."""
 
 import contextlib
 import os
@@ -36,7 +36,7 @@ def describe_machine(results_dir: str, port: int) -> str:
         "Packages": ", ".join(_versions()),
     } | {f"Cannot load {name}": reason for name, reason in failures.items()}
     text = "\n".join(f"{key}: {value}" for key, value in facts.items())
-    return text.replace(str(Path.home()), "~")
+    return text.replace(sys.prefix, "<Python>").replace(str(Path.home()), "~")
 
 
 def _import_failure(module: str) -> tuple[str, str] | None:

@@ -37,7 +37,7 @@ _TRIAL_UPDATES = CALLS_BEFORE_RECORDING + 6
 _TRIAL_SECONDS = 1.5  # after the first update, in which a GPU loads its kernels
 _TRIAL_ROUNDS_PER_BATCH = 8
 _AGENTS_UNDER_RAY = 64
-_PARTS_OF_AN_ALGORITHM = "algorithms", "buffers", "rollout", "runner.hardware"
+_PARTS_OF_AN_ALGORITHM = "algorithms", "buffers", "runner.hardware"
 
 MakeAlgorithm = Callable[[LearningSettings, torch.device], tuple[Algorithm, UpdateKernels]]
 
@@ -92,11 +92,10 @@ class DeviceChooser(contextlib.ExitStack):
         try:
             with gpu_configured(GPU, 0):
                 on_gpu = seconds_per_step(settings, GPU, steps, make)
-        except InputError:  # it is no fault of the GPU's, and comes again on the CPU
-            return CPU
         except Exception as error:
-            logger.info("'%s' uses the CPU, because the GPU failed: %s", name, _first_line(error))
-            return CPU
+            reason = _first_line(error)
+            logger.info("'%s' uses the CPU, because its trial on the GPU failed: %s", name, reason)
+            return self._stored(name, CPU)
         finally:
             with contextlib.suppress(RuntimeError):
                 torch.cuda.empty_cache()
@@ -105,14 +104,17 @@ class DeviceChooser(contextlib.ExitStack):
         except InputError:  # its updates do not fit in the machine's memory
             gain = math.inf
         device = GPU if gain >= _LEAST_GAIN else CPU
-        self._settings.device_choices[name] = "cpu" if device == CPU else "cuda"
-        self._store_settings()
         if math.isfinite(gain):
             logger.info(
                 "In a short trial with '%s', the GPU was %.1f times as fast as the CPU, so it "
                 "uses the %s.",
                 *(name, gain, "CPU" if device == CPU else "GPU"),
             )
+        return self._stored(name, device)
+
+    def _stored(self, name: str, device: torch.device) -> torch.device:
+        self._settings.device_choices[name] = "cpu" if device == CPU else "cuda"
+        self._store_settings()
         return device
 
 
@@ -178,16 +180,12 @@ def seconds_per_step(
     settings: LearningSettings, device: torch.device, steps: Steps, make: MakeAlgorithm
 ) -> float:
     """Of choosing actions and learning, with networks of its own, as these steps come again and
-    again. Rollouts are one batch long and replay is small, which changes neither cost."""
+    again."""
     memory = settings.memory_settings
     rounds = max(_TRIAL_ROUNDS_PER_BATCH, memory.sequence_length if memory else 0)
     many = _repeated(steps, math.ceil(settings.batch_size / rounds / len(steps)))
-    changes: dict[str, object] = {"rollout_size": settings.batch_size}
-    if isinstance(settings, OffPolicySettings):
-        changes = {"warmup": WarmupSettings(steps=0), "steps_per_update": len(many)}
-        changes["replay_size"] = 4 * rounds * len(many)
     with torch.random.fork_rng(devices=[]), _quiet():
-        algorithm, kernels = make(settings.model_copy(update=changes), device)
+        algorithm, kernels = make(_for_trial(settings, rounds, len(many)), device)
         policy, spec = algorithm.policy, algorithm.context.spec
         tracker = Tracker(spec, policy.memory_size, algorithm.controller().tracks_groups)
         learning: list[float] = []
@@ -216,6 +214,19 @@ def seconds_per_step(
             policy.act(few.observations, few.forbidden, algorithm.stochastic)
             acting.append((time.perf_counter() - started) / len(few))
     return min(learning) + min(acting)
+
+
+def _for_trial(settings: LearningSettings, rounds: int, agents: int) -> LearningSettings:
+    """Updates come soon and often, and each does the work that it would do in the run."""
+    changes: dict[str, object] = {"rollout_size": settings.batch_size}
+    if isinstance(settings, OffPolicySettings):
+        changes = {"warmup": WarmupSettings(steps=0), "steps_per_update": agents}
+        changes["replay_size"] = 4 * rounds * agents
+        if interval := settings.steps_per_signal_update:
+            changes["steps_per_signal_update"] = interval * agents / settings.steps_per_update
+    if cloning := getattr(settings, "cloning", None):  # an epoch reads the whole recording
+        changes["cloning"] = cloning.model_copy(update={"epochs": None})
+    return settings.model_copy(update=changes)
 
 
 def _trial_steps(spec: Spec, first: Steps | None) -> Steps:
@@ -250,7 +261,8 @@ def _repeated(steps: Steps, times: int) -> Steps:
 
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
-    """What an algorithm has to say, it says again when it is made for the run."""
+    """What an algorithm has to say, it says again when it is made for the run. What is said
+    of a recording is said only once, so that is let through."""
     loggers = [logging.getLogger(f"unity_rl.{each}") for each in _PARTS_OF_AN_ALGORITHM]
     with contextlib.ExitStack() as stack:
         for each in loggers:

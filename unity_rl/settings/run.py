@@ -157,8 +157,9 @@ class EnvSettings(Section):
     )
     lockstep: bool = setting(
         True,
-        "Wait for every player at each round of decisions, so that a seeded run repeats exactly. "
-        "With `false`, whichever players are ready are answered, and a slow one holds up no other.",
+        "Wait for every player at each round of decisions, so that a seeded run on a CPU repeats "
+        "exactly. With `false`, whichever players are ready are answered, and a slow one holds up "
+        "no other.",
         _HAS_PLAYERS,
     )
     max_episode_steps: PositiveCount | None = setting(
