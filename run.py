@@ -29,11 +29,12 @@ def extras_for(arguments: "list[str]") -> "set[str]":
     """The optional parts of pyproject.toml that this command needs."""
     if arguments[:1] == ["test"]:
         return {"test"}
-    text = " ".join(arguments)
+    text = " ".join(arguments) + " "
     for argument in arguments:  # a config or a run can name its game
         for path in Path(argument), Path(argument, "configuration.yaml"):
             with contextlib.suppress(OSError):
-                text += path.read_text("latin-1") if path.suffix in (".yaml", ".yml") else ""
+                if path.suffix.lower() in (".yaml", ".yml"):
+                    text += path.read_text("latin-1") + " "
     scenes = (ROOT / "envs/scenes" / f"{name}.py" for name in re.findall(r"standin:(\w+)", text))
     needs = {
         "hub": arguments[:1] in (["push"], ["pull"]),

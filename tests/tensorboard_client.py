@@ -1,5 +1,6 @@
 """Start TensorBoard's own command on a folder, and print the tags of the curves that it serves."""
 
+import contextlib
 import http.client
 import json
 import re
@@ -30,7 +31,8 @@ def served_tags(command, folder):
             return []
         finally:
             for process in (*server.children(recursive=True), server):
-                process.kill()
+                with contextlib.suppress(psutil.NoSuchProcess):  # a launcher ends with its child
+                    process.kill()
 
 
 if __name__ == "__main__":

@@ -65,7 +65,8 @@ def test_the_last_progress_line_comes_before_the_news_of_the_last_save(caplog, c
     caplog.set_level("INFO")
     caplog.handler.setStream(sys.stdout)
     train_pendulum()
-    assert re.search(r"step 100 of 100.*\n.*INFO.* Saved ", capsys.readouterr().out)
+    output = re.sub(r"\x1b\[[\d;]*m", "", capsys.readouterr().out)  # pytest's colours
+    assert re.search(r"step 100 of 100.*\nINFO.* Saved ", output)
 
 
 @pytest.mark.slow

@@ -33,6 +33,7 @@ def script(tmp_path):
         ("train auto --env standin:3dball", set()),
         ("train auto --env=standin:pushblock", {"scenes"}),
         ("train game.yaml --ray=local", {"scenes", "ray"}),
+        ("train plain.YAML --env standin:pushblock", {"scenes"}),
         ("eval results/x", {"scenes"}),
         ("pull ada/x", {"hub"}),
         ("test -k ray", {"test"}),
@@ -43,6 +44,7 @@ def test_a_command_needs_only_its_own_extras(words, extras, script):
     Path("results/x").mkdir(parents=True)
     for name in "game.yaml", "results/x/configuration.yaml":
         Path(name).write_text("env: standin:hallway # café\n", "utf-8")
+    Path("plain.YAML").write_text("seed: 1", "utf-8")
     assert script.extras_for(words.split()) == extras
 
 

@@ -114,6 +114,7 @@ def test_paths_past_260_characters_work_where_the_system_allows_them(
     "line",
     [
         r'env: "Builds\new game"',
+        r'env: "C:/Builds\new game"',
         r'env_path: "Builds\x64"',
         r'env: "\\nas\builds\new game"',
         r'results_dir: "D:\runs"',

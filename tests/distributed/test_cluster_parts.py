@@ -115,7 +115,7 @@ def test_logs_follow_their_files_and_stay_in_their_folder(tmp_path):
 def test_without_ray_the_error_says_how_to_get_it(monkeypatch):
     monkeypatch.delitem(sys.modules, "ray", raising=False)
     monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
-    with pytest.raises(InputError, match=r"pip install .*ray cloudpickle"):
+    with pytest.raises(InputError, match=r"pip install (--python .+ )?ray cloudpickle"):
         unity_rl.train("reacher", ray="local")
 
 

@@ -309,7 +309,7 @@ def test_failures_of_the_hub_the_network_and_the_install_are_explained(hub, cli,
         with pytest.raises(RunError, match="Cannot reach the Hub"):
             unity_rl.pull(REPO)
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
-    with pytest.raises(InputError, match=r"pip install .*huggingface_hub"):
+    with pytest.raises(InputError, match=r"pip install (--python .+ )?.?huggingface_hub"):
         unity_rl.pull(REPO)
 
 

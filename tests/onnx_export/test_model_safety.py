@@ -10,6 +10,7 @@ import onnx
 import pytest
 from onnx import helper, numpy_helper
 from shared_files import ROOT
+from support import IS_WINE
 
 import unity_rl
 from unity_rl import InputError
@@ -34,7 +35,7 @@ def run_python(code):
     command = [sys.executable, "-c", GUARD + code, str(MODEL)]
     result = subprocess.run(command, env=kept | home, capture_output=True, text=True, check=False)
     lines = (result.stdout + result.stderr).splitlines()
-    return [line for line in lines if "DXGI" not in line]  # which Wine lacks without a display
+    return [line for line in lines if not (IS_WINE and "DXGI" in line)]  # it has no display
 
 
 @pytest.mark.slow

@@ -134,7 +134,7 @@ def test_cards_are_read_from_the_drivers_program(program, monkeypatch, tmp_path)
     Path("smi.py").write_text("print('NVIDIA T4\\nNVIDIA T4\\nNVIDIA A2')")
     program(tmp_path / "bin" / "nvidia-smi", tmp_path / "smi.py")
     monkeypatch.setenv("PATH", str(tmp_path / "bin"), prepend=os.pathsep)
-    assert devices.nvidia_cards() == ["NVIDIA T4", "NVIDIA A2"]
+    assert devices.nvidia_cards.__wrapped__() == ["NVIDIA T4", "NVIDIA A2"]
 
 
 def test_a_gpu_that_cannot_run_this_torch_is_found_out(monkeypatch):

@@ -321,6 +321,6 @@ def test_a_bad_reply_is_refused(answer, complaint):
 
 def test_a_missing_numba_is_named_before_any_launch(monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
-    with pytest.raises(InputError, match=r"pip install .*numba"):
+    with pytest.raises(InputError, match=r"pip install (--python .+ )?numba"):
         player_program(EnvSettings(env="standin:pushblock"))
     assert player_program(EnvSettings(env="standin:reacher"))

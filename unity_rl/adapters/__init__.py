@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from unity_rl.errors import install_command
+
 if TYPE_CHECKING:  # "as" tells type checkers that these are public
     from unity_rl.adapters.baselines import UnityVecEnv as UnityVecEnv
     from unity_rl.adapters.brains import UnityEnvironment as UnityEnvironment
@@ -31,5 +33,6 @@ def __getattr__(name: str) -> Any:
         return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
     except ModuleNotFoundError as error:
         if extra := _EXTRAS.get(_MODULES[name]):
-            raise ImportError(f"{name} needs another library. Run: pip install {extra}") from error
+            advice = install_command(extra)
+            raise ImportError(f"{name} needs another library. Run: {advice}") from error
         raise

@@ -50,14 +50,14 @@ def _import_failure(module: str) -> tuple[str, str] | None:
 def _gpus() -> str:
     import torch
 
-    from unity_rl.runner.devices import GPU, device_problem, nvidia_cards
+    from unity_rl.runner.devices import GPU, device_problem, has_nvidia_card
 
     if device_problem(torch.device("mps")) is None:
         return "Apple's, which is used only with --set device=mps"
     if (problem := device_problem(GPU)) is None:
         cards = map(torch.cuda.get_device_name, range(torch.cuda.device_count()))
         return f"{', '.join(cards)}, with CUDA {torch.version.cuda}"
-    if torch.cuda.device_count() or nvidia_cards():
+    if has_nvidia_card():
         return f"not used, because {problem}"
     return "none that torch can use, so training uses the CPU"
 

@@ -27,7 +27,7 @@ from unity_rl.distributed.actor import Actor
 from unity_rl.distributed.build_transfer import BuildArchive, pack
 from unity_rl.distributed.connecting import CLOSING_SECONDS, LOCAL, cannot_join
 from unity_rl.distributed.messages import CallResult, MessagePipe
-from unity_rl.errors import InputError, RunError, UnityRLError
+from unity_rl.errors import InputError, RunError, UnityRLError, install_command
 from unity_rl.unity.watchdog import wait_for_parent
 
 _QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
@@ -142,7 +142,7 @@ def _require_loopback() -> None:
         raise InputError(
             f"Ray {ray.__version__} would be open to other machines at {address}, so --ray local "
             "has not started it. Leave out --ray to train without it, or install a release that "
-            "is known to work: pip install ray==2.61.0"
+            f"is known to work: {install_command('ray==2.61.0')}"
         )
 
 

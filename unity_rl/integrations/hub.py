@@ -17,6 +17,7 @@ from unity_rl.errors import InputError, RunError, UnityRLError, install_command
 from unity_rl.integrations.card import model_card
 from unity_rl.integrations.publishing import RUN_FILE, publish, withhold_formulas, withhold_launch
 from unity_rl.storage.folder import CONFIGURATION, EPISODES, EVENTS_PREFIX, RunFolder, is_run
+from unity_rl.windows import DEVICE_NAME
 
 if TYPE_CHECKING:
     from huggingface_hub import HfApi
@@ -31,7 +32,7 @@ _PULLED = re.compile(
 )
 # A name that is hidden, or that some system would read as a path or a device.
 _UNSAFE_NAME = re.compile(
-    r'|\..*|.*[. ]|.*[\x00-\x1f\\:*?"<>|].*|(con|prn|aux|nul|com\d|lpt\d)(\..*)?', re.I | re.S
+    rf'|\..*|.*[. ]|.*[\x00-\x1f\\:*?"<>|].*|{DEVICE_NAME.pattern}', re.I | re.S
 )
 # The library reads these from the environment as it is imported, which the user's program may do
 # before we would. Xet is a second way to move large files, in a native library with its own hosts.

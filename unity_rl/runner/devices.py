@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import math
 import shutil
@@ -75,8 +76,7 @@ class DeviceChooser(contextlib.ExitStack):
         if self._has_gpu is None:
             problem = device_problem(GPU)
             self._has_gpu = problem is None
-            is_expected = self._settings.device_choices or torch.cuda.device_count()
-            if problem and (is_expected or nvidia_cards()):
+            if problem and (self._settings.device_choices or has_nvidia_card()):
                 logger.info("Training uses the CPU, because %s", problem)
         return self._has_gpu
 
@@ -147,6 +147,11 @@ def device_problem(device: torch.device) -> str | None:
     return f"torch {torch.__version__} sees {count} CUDA devices (NVIDIA GPUs).{reason}"
 
 
+def has_nvidia_card() -> bool:
+    return bool(torch.cuda.device_count() or nvidia_cards())
+
+
+@functools.cache
 def nvidia_cards() -> list[str]:
     """As their driver's own program names them. A CPU build of torch cannot see them."""
     if program := shutil.which("nvidia-smi"):

@@ -156,7 +156,6 @@ class PolicyLoader:
             )
 
     def _of_checkpoint(self, selection: "Selection", epsilon: float | None) -> LoadedPolicy:
-
         from unity_rl.algorithms.registry import algorithm_type
         from unity_rl.runner.converting import for_scene
         from unity_rl.runner.hardware import torch_configured

@@ -140,7 +140,9 @@ def _is_garbled_path(node: yaml.Node, path: KeyPath) -> bool:
         return False
     written = (node.start_mark.buffer or "")[node.start_mark.pointer : node.end_mark.pointer]
     is_path = (path and _PATH_KEY.fullmatch(path[-1])) or re.match(r'"[A-Za-z]:\\', written)
-    knows_escapes = "\\\\" in written[3:] or "/" in written  # a network path starts with two
+    knows_escapes = "\\\\" in written[3:]  # a network path starts with two
+    if "/" in written:  # as we write it, with a no-break space
+        written = written.replace("\\_", "")
     return bool(is_path and not knows_escapes and _ESCAPE.search(written))
 
 

@@ -202,14 +202,14 @@ def _tell_all_to_quit() -> None:
 
 
 def is_free(port: int) -> bool:
-    listeners = [] if _has_listener(port) else _bind(port)
+    listeners = _bind(port)
     for listener in listeners:
         listener.close()
     return bool(listeners)
 
 
 def _listen_on(port: int) -> list[socket.socket]:
-    listeners = [] if _has_listener(port) else _bind(port)
+    listeners = _bind(port)
     if not listeners:
         raise InputError(
             f"Port {port} is taken or not permitted. Close the program that holds it (often "
@@ -231,6 +231,8 @@ def _listen_on_free_port() -> list[socket.socket]:
 
 def _bind(port: int) -> list[socket.socket]:
     """A listener on each loopback address, or none."""
+    if port and _has_listener(port):
+        return []
     addresses = [(socket.AF_INET, "127.0.0.1")]
     if _has_ipv6_loopback():
         addresses.append((socket.AF_INET6, "::1"))
