@@ -39,6 +39,7 @@ def extras_for(arguments: "list[str]") -> "set[str]":
     needs = {
         "hub": arguments[:1] in (["push"], ["pull"]),
         "ray": any(each.partition("=")[0] == "--ray" for each in arguments),
+        "tune": arguments[:1] == ["tune"],
         "scenes": any(scene.exists() for scene in scenes),
     }
     return {extra for extra, is_needed in needs.items() if is_needed}

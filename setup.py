@@ -12,6 +12,6 @@ setup(
         "unity_rl.envs.scenes",
     ],
     package_dir={"unity_rl": "unity_rl", "unity_rl.configs": "configs", "unity_rl.envs": "envs"},
-    package_data={"unity_rl": ["py.typed"], "unity_rl.configs": ["*.yaml"]},
+    package_data={"unity_rl": ["py.typed", "viz/*.html"], "unity_rl.configs": ["*.yaml"]},
     include_package_data=False,
 )

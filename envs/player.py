@@ -1,6 +1,7 @@
 """The player's side of the ML-Agents protocol, version 1.5.0, for any scene."""
 
 import logging
+from collections.abc import Mapping
 
 import grpc
 import numpy as np
@@ -129,7 +130,9 @@ class Player:
         self._scene.reset(agents)
 
 
-def main(scene_type: type[Scene], default_agents: int) -> int:
+def main(
+    scene_type: type[Scene], default_agents: int, faults: Mapping[str, type[Scene]] = {}
+) -> int:
     """Run a scene as a Unity build would be run, and return the exit status."""
     parser = argument_parser(scene_type.__doc__)
     legacy_help = "speak API-4, as Udacity's builds do; --port alone implies it"
@@ -137,7 +140,10 @@ def main(scene_type: type[Scene], default_agents: int) -> int:
     parser.add_argument(
         "--agents", type=at_least_one, default=default_agents, help="default: %(default)s"
     )
+    if faults:
+        parser.add_argument("--fault", choices=faults, help="break the game in this way")
     arguments = parser.parse_args()
+    scene_type = faults.get(getattr(arguments, "fault", ""), scene_type)
 
     def run(channel: grpc.Channel) -> None:
         log.info("agents: %d", arguments.agents)

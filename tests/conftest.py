@@ -46,6 +46,12 @@ def _skip_the_final_evaluation(request, monkeypatch):
         monkeypatch.setattr("unity_rl.runner.final_evaluation.SHARE_OF_THE_RUN", 0)
 
 
+@pytest.fixture(autouse=True)
+def _inspect_briefly(monkeypatch):
+    monkeypatch.setattr("unity_rl.runner.inspection.USUAL_SECONDS", 0)
+    monkeypatch.setattr("unity_rl.runner.inspection.MOST_SECONDS", 0)
+
+
 @pytest.fixture
 def final_evaluation(monkeypatch):
     """With time enough on any machine."""

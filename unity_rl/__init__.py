@@ -3,6 +3,7 @@
 Import this before ``mlagents_envs``: doing so makes that package work on a current protobuf.
 """
 
+import importlib
 import os
 from typing import TYPE_CHECKING, Any
 
@@ -16,27 +17,47 @@ if TYPE_CHECKING:
         evaluate,
         export,
         inspect,
+        load,
         plot,
         pull,
         push,
         register_algorithm,
+        report,
+        runs,
+        tournament,
         train,
+        tune,
     )
+    from unity_rl.integrations.loggers import MLflowCallback, WandbCallback
+    from unity_rl.runner.trainer import Callback
 
 __all__ = [
+    "Callback",
     "InputError",
+    "MLflowCallback",
     "RunError",
     "UnityRLError",
+    "WandbCallback",
     "check",
     "evaluate",
     "export",
     "inspect",
+    "load",
     "plot",
     "pull",
     "push",
     "register_algorithm",
+    "report",
+    "runs",
+    "tournament",
     "train",
+    "tune",
 ]
+_MODULES = {
+    "Callback": "runner.trainer",
+    "MLflowCallback": "integrations.loggers",
+    "WandbCallback": "integrations.loggers",
+}
 
 schemas.install()
 # Or onnxruntime stores a device id and reports to Microsoft. It reads this as it is imported, which
@@ -45,11 +66,9 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 
 def __getattr__(name: str) -> Any:
-    """Load the functions on first use, so that stand-in players and ``--help`` start quickly."""
+    """Load each on first use, so that stand-in players and ``--help`` start quickly."""
     if name in __all__:
-        from unity_rl import api
-
-        return getattr(api, name)
+        return getattr(importlib.import_module(f"unity_rl.{_MODULES.get(name, 'api')}"), name)
     raise AttributeError(f"module 'unity_rl' has no attribute '{name}'")
 
 

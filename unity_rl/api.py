@@ -4,13 +4,16 @@ What is slow to import is imported where it is used, so that bad input is refuse
 """
 
 import functools
+import importlib.util
 import logging
+import math
 import os
 from collections.abc import Mapping, Sequence
+from numbers import Real
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from unity_rl.errors import InputError, naming_arguments, worded_by
+from unity_rl.errors import InputError, install_command, naming_arguments, worded_by
 from unity_rl.files import user_path
 from unity_rl.onnx_export.packages import check_package_version
 from unity_rl.pools.opening import player_program
@@ -38,7 +41,8 @@ from unity_rl.settings.resolving import (
     take_epsilon,
 )
 from unity_rl.settings.resuming import NO_CONFIG, folder_to_resume, record_of
-from unity_rl.settings.run import RaySettings, RunSettings
+from unity_rl.settings.run import EnvSettings, RaySettings, RunSettings
+from unity_rl.settings.search import parse_duration
 from unity_rl.storage.folder import CONFIGURATION, existing_run, is_run
 from unity_rl.storage.ranking import ActionChoice
 from unity_rl.storage.run_settings import (
@@ -48,6 +52,9 @@ from unity_rl.storage.run_settings import (
     settings_to_resume,
 )
 from unity_rl.unity.side_channels import SideChannelRouter
+
+if TYPE_CHECKING:
+    from unity_rl.runner.loading import TrainedPolicy
 
 PathLike = str | os.PathLike[str]
 
@@ -77,19 +84,23 @@ def train(
     inference: bool = False,
     ray: str | None = None,
     side_channels: Sequence[Any] = (),
+    callbacks: Sequence[Any] = (),
     progress: bool = True,
 ) -> dict[str, Any]:
     """Train, and return the run's summary; its ``run`` is the run's folder.
 
     ``config`` is a preset's name, a YAML file or a mapping, in our format or in that of
     mlagents-learn. ``preset`` replaces its learning settings. ``overrides`` changes any setting by
-    its dotted key, as ``--set`` does. The named arguments beat both. Ctrl+C saves and returns with
-    the status ``stopped``, and ``resume`` carries on from there.
+    its dotted key, as ``--set`` does. The named arguments beat both. Ctrl+C saves and then raises
+    ``KeyboardInterrupt``, and ``resume`` carries on from there. ``callbacks`` are ``Callback``s.
     """
     from unity_rl.runner.launch import run_training
 
-    if resume and force:
-        raise InputError("--resume carries a run on, and --force overwrites it. Choose one.")
+    _refuse_both(resume, force)
+    if callbacks:
+        from unity_rl.runner.user_callbacks import check_callbacks
+
+        check_callbacks(callbacks)
     if lesson is not None and (not isinstance(lesson, int) or lesson < 0):
         raise InputError(f"--lesson is {lesson!r}, but must be a lesson's number, counted from 0.")
     named = _given(
@@ -141,7 +152,15 @@ def train(
     if lesson and not any(each.curriculum for each in settings.environment_parameters.values()):
         logger.warning("--lesson has no effect, since there is no curriculum.")
     options = RunOptions(
-        resume, force, inference, limit, SideChannelRouter(side_channels), progress, ray, lesson
+        resume,
+        force,
+        inference,
+        limit,
+        SideChannelRouter(side_channels),
+        progress,
+        ray,
+        lesson,
+        callbacks,
     )
     with worded_by(wording_of_run(settings, record, given, changes)):
         if not inference:
@@ -156,8 +175,10 @@ def evaluate(
     *,
     env: PathLike | None = None,
     env_args: Sequence[str] | None = None,
+    num_envs: int | None = None,
     episodes: int = 20,
-    checkpoint: PathLike | None = None,
+    min_return: float | None = None,
+    checkpoint: PathLike | int | None = None,
     deterministic: bool | None = None,
     opponent: PathLike | None = None,
     lesson: int | str | Mapping[str, int | str] | Sequence[int | str] | None = None,
@@ -176,20 +197,22 @@ def evaluate(
     model does in Unity. ``video`` is an MP4 or GIF, and ``frames`` a folder.
     Returns ``{"behaviors": {name: {"episodes", "mean_return", ...}}, ...}``. ``checkpoint="all"``
     plays every kept checkpoint, and adds ``{"checkpoints": {name: [such scores, best first]}}``.
+    ``min_return`` adds ``passed``, which says whether every behaviour scored at least that.
     """
     from unity_rl.runner.evaluation import find_source, run_evaluation
     from unity_rl.runner.ranking import rank_checkpoints
     from unity_rl.viz.rendering import RenderOptions
 
-    if not isinstance(episodes, int) or episodes < 1:
-        raise InputError(f"episodes must be a whole number of 1 or more, not {episodes!r}.")
+    _check_count("episodes", episodes)
+    if min_return is not None and not (isinstance(min_return, Real) and math.isfinite(min_return)):
+        raise InputError(f"--min-return is {min_return!r}, but must be a number.")
     rendering = RenderOptions(render, _path(video), _path(frames))
     ranks = isinstance(checkpoint, str) and checkpoint.lower() == "all"
     if ranks and (render or video or frames):
         raise InputError("Only one policy can be watched. Choose it by its file with --checkpoint.")
     rendering.validate()
     named = _given(env=env, env_args=env_args, seed=seed, timeout_wait=timeout_wait)
-    changes = dotted((overrides or {}).items()) | named
+    changes = dotted((overrides or {}).items()) | named | _given(num_envs=num_envs)
     source = find_source(user_path(run), _text(checkpoint), changes)
     epsilon = take_epsilon(changes)
     settings = evaluation_settings(source.trained, changes, episodes, render, bool(video or frames))
@@ -209,16 +232,64 @@ def evaluate(
         keeps_partial=not ranks,
     )
     result = rank_checkpoints(user_path(run), source, play) if ranks else play(source)
-    if remember_launch(source.as_stored, settings, changes):
-        logger.info("This is now remembered as the run's game, so later commands need no --env.")
+    _remember(source.as_stored, settings, changes)
+    if min_return is not None:
+        scores = (each["score"] for each in result["behaviors"].values())
+        result["passed"] = result["complete"] and all(each >= min_return for each in scores)
     return result
+
+
+@naming_arguments
+def tournament(
+    *policies: PathLike,
+    env: PathLike | None = None,
+    env_args: Sequence[str] | None = None,
+    num_envs: int | None = None,
+    episodes: int = 40,
+    seed: int | None = None,
+    timeout_wait: float | None = None,
+    overrides: Mapping[str, Any] | None = None,
+) -> dict[str, Any]:
+    """Let checkpoints and ``.onnx`` files play each other. A run stands for all that it has kept.
+
+    The game is by default that of the first. Returns ``{"standings", "matches", "levels"}``.
+    """
+    from unity_rl.runner.evaluation import find_source
+    from unity_rl.runner.tournament import find_entrants, run_tournament
+
+    if not policies:
+        raise InputError("Give tournament a run's folder, or some checkpoints or .onnx files.")
+    _check_count("episodes", episodes)
+    named = _given(env=env, env_args=env_args, seed=seed, timeout_wait=timeout_wait)
+    changes = dotted((overrides or {}).items()) | named | _given(num_envs=num_envs)
+    given = [user_path(each) for each in policies]
+    source, entrants = find_source(given[0], None, changes), find_entrants(given)
+    settings = evaluation_settings(source.trained, changes, episodes, False, False)
+    result = run_tournament(entrants, source, settings, episodes)
+    _remember(source.as_stored, settings, changes)
+    return result
+
+
+@naming_arguments
+def load(
+    run: PathLike,
+    *,
+    behavior: str | None = None,
+    checkpoint: PathLike | int | None = None,
+    deterministic: bool | None = None,
+) -> "TrainedPolicy":
+    """The policy that a run ships, to call with observations. Its ``curves`` are the run's."""
+    folder, choice = find_run(user_path(run), _text(checkpoint))
+    from unity_rl.runner.loading import load_trained
+
+    return load_trained(folder, choice, behavior, _actions(deterministic))
 
 
 @naming_arguments
 def export(
     run: PathLike,
     *,
-    checkpoint: PathLike | None = None,
+    checkpoint: PathLike | int | None = None,
     package_version: str | None = None,
     deterministic: bool | None = None,
     out: PathLike | None = None,
@@ -239,9 +310,14 @@ def export(
 
 @naming_arguments
 def plot(
-    *runs: PathLike, out: PathLike | None = None, against: str = "steps", smoothing: float = 0.6
+    *runs: PathLike,
+    out: PathLike | None = None,
+    against: str = "steps",
+    smoothing: float = 0.6,
+    tags: Sequence[str] = (),
 ) -> dict[str, Any]:
-    """Draw runs' returns, lengths and losses, by default to the first one's ``plot.png``.
+    """Draw runs' returns, lengths and losses, or else those ``tags`` of TensorBoard, by default
+    to ``plot.png`` in the first folder. A folder of runs stands for them all.
 
     ``against`` is ``steps``, ``time`` or ``episodes``. Returns ``{"plot": path}``, and against
     episodes also ``solved_at_episode``, by run and then by behaviour's folder.
@@ -261,8 +337,94 @@ def plot(
 
     folders = [user_path(run) for run in runs]
     path = (_path(out) or folders[0] / "plot.png").absolute()
-    solved = {str(run.path): run.solved_at for run in write_plot(folders, path, against, smoothing)}
+    drawn = write_plot(folders, path, against, smoothing, [tags] if isinstance(tags, str) else tags)
+    solved = {str(run.path): run.solved_at for run in drawn}
     return {"plot": str(path)} | ({"solved_at_episode": solved} if against == "episodes" else {})
+
+
+@naming_arguments
+def runs(*folders: PathLike) -> dict[str, Any]:
+    """List the runs of either trainer in these folders, by default in ``results``.
+
+    Returns ``{"runs": [a row for each behaviour]}``, with only the ``settings`` that differ.
+    """
+    from unity_rl.storage.listing import differing_keys, find_runs, list_runs
+
+    rows = list_runs(find_runs(map(user_path, folders or ["results"])))
+    keys = differing_keys(rows)
+    for row in rows:
+        row["settings"] = {key: row["settings"][key] for key in keys if key in row["settings"]}
+    return {"runs": rows}
+
+
+@naming_arguments
+def report(
+    *runs: PathLike, out: PathLike | None = None, clip: bool = True, env: PathLike | None = None
+) -> dict[str, Any]:
+    """Write one HTML page on these runs, by default as ``report.html`` in the first folder.
+
+    For its ``clip``, a run with a camera is played briefly. Returns ``{"report": path}``.
+    """
+    from unity_rl.runner.reporting import CLIP_DECISIONS, run_report
+    from unity_rl.storage.listing import find_runs
+
+    folders = [user_path(each) for each in runs or ["results"]]
+    path = (_path(out) or folders[0] / "report.html").absolute()
+    if path.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"--out is {path}. End its name with .html.")
+    if env is not None and not clip:
+        logger.warning("--env has no effect, since no clip is played.")
+
+    def record(run: Path, video: Path) -> None:
+        limit = {"max_episode_steps": CLIP_DECISIONS // 3}
+        evaluate(run, env=env, episodes=3, video=video, overrides=limit)
+
+    run_report(find_runs(folders), path, record if clip else None)
+    return {"report": str(path)}
+
+
+@naming_arguments
+def tune(
+    config: Config,
+    *,
+    env: PathLike | None = None,
+    env_args: Sequence[str] | None = None,
+    num_envs: int | None = None,
+    budget: str | float = "1h",
+    trial_time: str | float | None = None,
+    parallel: int | None = None,
+    search: Sequence[str] = (),
+    seed: int | None = None,
+    run_id: str | None = None,
+    results_dir: PathLike | None = None,
+    timeout_wait: float | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    ray: str | None = None,
+    resume: bool = False,
+    force: bool = False,
+    out: PathLike | None = None,
+) -> dict[str, Any]:
+    """Search for the learning settings that score best, and write the config with them.
+
+    A time is in seconds, or a text such as ``"20m"``. Returns ``{"config": the new file, "values",
+    "checked": {"tuned": scores on fresh seeds, "original": likewise}, "is_better", "trials"}``.
+    """
+    _refuse_both(resume, force)
+    if parallel is not None:
+        _check_count("parallel", parallel)
+    times = (
+        parse_duration(budget, "--budget"),
+        None if trial_time is None else parse_duration(trial_time, "--trial-time"),
+    )
+    if not all(map(importlib.util.find_spec, ("optuna", "ruamel"))):
+        raise InputError(f"tune needs Optuna. Run: {install_command('optuna ruamel.yaml')}")
+    from unity_rl.integrations.tuning import TuneOptions, run_tuning
+
+    named = _given(env=env, env_args=env_args, num_envs=num_envs, timeout_wait=timeout_wait)
+    named |= _given(seed=seed, run_id=run_id, results_dir=results_dir)
+    search = [search] if isinstance(search, str) else search
+    options = TuneOptions(*times, parallel, search, ray, resume, force, _path(out))
+    return run_tuning(read_config(config), dotted((overrides or {}).items()) | named, options)
 
 
 @naming_arguments
@@ -319,22 +481,30 @@ def inspect(
     env: PathLike,
     *,
     env_args: Sequence[str] | None = None,
+    seconds: float | None = None,
+    frames: PathLike | None = None,
     timeout_wait: float | None = None,
     overrides: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
-    """Describe an environment, which is run briefly, or ``.demo`` files, or an ``.onnx`` file."""
+    """Describe a game, which is played briefly at random, or ``.demo`` files, or an ``.onnx`` file.
+
+    ``frames`` is the folder for a picture from each camera.
+    """
     from unity_rl.runner.evaluation import is_model
     from unity_rl.runner.inspection import describe_model, describe_recording, run_inspection
     from unity_rl.unity.demonstrations import holds_recordings
 
     path = user_path(env)
     if is_model(path) or holds_recordings(path):
-        if env_args or timeout_wait or overrides:
+        if env_args or timeout_wait or overrides or seconds is not None or frames:
             kind = "model" if is_model(path) else "recording"
             logger.warning("Settings have no effect on a %s: no player is launched.", kind)
         return describe_model(path) if is_model(path) else describe_recording(path)
     named = _given(env=env, env_args=env_args, timeout_wait=timeout_wait)
-    return run_inspection(env_settings({"num_envs": 1}, {**(overrides or {}), **named}))
+    settings = env_settings({"num_envs": 1}, {**(overrides or {}), **named})
+    if seconds is not None and not (isinstance(seconds, Real) and 0 <= seconds < math.inf):
+        raise InputError(f"--seconds is {seconds!r}, but must be a number of 0 or more.")
+    return run_inspection(settings, seconds, _path(frames))
 
 
 @naming_arguments
@@ -386,6 +556,21 @@ def _check_registered(settings: RunSettings) -> None:
             registered_with_options(behavior.algorithm)
 
 
+def _refuse_both(resume: bool, force: bool) -> None:
+    if resume and force:
+        raise InputError("--resume carries a run on, and --force overwrites it. Choose one.")
+
+
+def _check_count(name: str, count: int) -> None:
+    if not isinstance(count, int) or count < 1:
+        raise InputError(f"{name} must be a whole number of 1 or more, not {count!r}.")
+
+
+def _remember(stored: Mapping[str, Any], settings: EnvSettings, changes: Mapping[str, Any]) -> None:
+    if remember_launch(stored, settings, changes):
+        logger.info("This is now remembered as the run's game, so later commands need no --env.")
+
+
 def _given(**arguments: Any) -> dict[str, Any]:
     return {name: value for name, value in arguments.items() if value is not None}
 
@@ -394,8 +579,8 @@ def _path(path: PathLike | None) -> Path | None:
     return None if path is None else user_path(path)
 
 
-def _text(path: PathLike | None) -> str | None:
-    return None if path is None else os.fspath(path)
+def _text(path: PathLike | int | None) -> str | None:
+    return None if path is None else str(path) if isinstance(path, Real | int) else os.fspath(path)
 
 
 def _actions(deterministic: bool | None) -> ActionChoice | None:

@@ -32,7 +32,8 @@ _FLAGS = (
     *("--env", "--env-args", "--num-envs", "--max-steps", "--seed", "--timeout-wait", "--set"),
     *("--run-id", "--results-dir", "--initialize-from", "--ray", "--checkpoint", "--opponent"),
     *("--lesson", "--video", "--frames", "--out", "--package-version"),
-    *("--curriculum", "--sampler"),
+    *("--curriculum", "--sampler", "--min-return", "--seconds"),
+    *("--budget", "--trial-time", "--parallel", "--search"),
 )
 # What a pool's errors advise in place of resuming, for a caller that has no run.
 WITHOUT_RESUME = {
@@ -78,6 +79,10 @@ class PlayerQuitError(PlayerError):
 
 class DamagedError(InputError):
     """A stored file that cannot be used. An earlier one may serve."""
+
+
+class NoDisplayError(InputError):
+    """A scene has cameras, and the machine has nothing to draw on."""
 
 
 class DivergedError(RunError):

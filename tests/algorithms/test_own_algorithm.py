@@ -12,7 +12,7 @@ from unity_rl import InputError
 from unity_rl.settings.algorithms import REGISTERED
 
 PAGE = (ROOT / "docs" / "python.md").read_text(encoding="utf-8")
-(EXAMPLE,) = [code for code in re.findall(r"(?s)```python\n(.*?)```", PAGE) if "class " in code]
+(EXAMPLE,) = [code for code in re.findall(r"(?s)```python\n(.*?)```", PAGE) if "Greedy" in code]
 
 
 @pytest.fixture

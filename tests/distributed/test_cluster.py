@@ -13,6 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 from nodes import ADDRESS, HEAD, SECOND, Node, can_isolate, link, make_head
+from shared_files import ROOT
 from support import UNITY_RL, logged_scalars, read_summary, wait_until
 
 import unity_rl
@@ -356,3 +357,35 @@ def test_a_lost_node_is_replaced_and_the_run_finishes(head, build):
             assert not node.processes("fake_player")
             assert not list(node.temporary.glob("unity-rl-build-*"))
     assert (read_summary(RUN)["status"], read_summary(RUN)["restarts"]) == ("finished", 2)
+
+
+@pytest.mark.extended
+def test_a_fixed_opponent_plays_in_the_actors(head):
+    model = ROOT / "tests" / "stored" / "mlagents" / "nim" / "Nim.onnx"
+    self_play = {"fixed_opponents": [str(model)], "fixed_opponent_ratio": 1, "swap_steps": 50}
+    algorithm = {"name": "ppo", "hidden_sizes": [8], "rollout_size": 10**6}
+    head.run(
+        *command(ADDRESS, "standin:nim", self_play=self_play, algorithm=algorithm, max_steps=4000)
+    )
+    # An untrained policy would draw level with its own snapshots.
+    assert read_summary(RUN)["behaviors"]["Nim"]["elo"] < 1150
+
+
+@pytest.mark.extended
+def test_tune_runs_trials_on_a_node_that_has_no_copy_of_the_build(head, build):
+    config = {"algorithm": SMALL | {"name": "ppo", "rollout_size": 128}, "max_steps": 2000}
+    Path("x.yaml").write_text(json.dumps(config | {"ray": {"ship_build": True}}))
+    flags = "--ray", ADDRESS, "--budget", "1s", "--search", "algorithm.gamma=0.1,0.5"
+    with Node(beside=head) as second:
+        link(head, second, "tuning")
+        second.give_address("eth0", "10.77.0.4")
+        second.run("mount", "-t", "tmpfs", "none", build.parent)
+        second.start_ray("10.77.0.4", cpus=2)
+        search = head.start(*UNITY_RL, "tune", "x.yaml", "--env", build, *flags)
+        wait_until(lambda: second.processes("fake_player"), 120)
+        output = search.communicate(timeout=200)[0]
+        assert search.returncode == 0 and "2 run at once" in output, output
+        assert not second.processes("unity_rl.cli.trial")
+    state = json.loads(Path("results/x-tuning/tuning.json").read_text())
+    assert [each["state"] for each in state["trials"]] == ["complete"] * 2
+    assert all(each["score"] for each in state["checks"])

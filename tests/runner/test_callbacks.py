@@ -25,7 +25,7 @@ def test_a_callback_hears_the_whole_run_and_gets_the_metrics_of_tensorboard(hear
     names = [name.removeprefix("on_") for name, _ in itertools.groupby(e[0] for e in heard)]
     assert names == [
         *("training_start", "behavior_start", "step", "metrics", "step", "metrics", "save"),
-        *("step", "training_end", "behavior_end"),
+        *("step", "training_end", "behavior_end", "run_end"),
     ]
     periodic, at_the_save = (event[2] for event in heard if event[0] == "on_metrics")
     assert (periodic.step, periodic.is_periodic, at_the_save.is_periodic) == (80, True, False)
@@ -38,7 +38,7 @@ def test_callbacks_see_a_divergence_and_still_get_to_clean_up(heard, monkeypatch
     monkeypatch.setattr(Algorithm, "metrics", lambda _: {"Loss": float("nan")})
     with pytest.raises(RunError, match="diverged: 'Loss'"):
         train_pendulum(overrides=TINY | {"log_interval": 10})
-    assert [event[0] for event in heard[-3:]] == [
+    assert [event[0] for event in heard[-4:-1]] == [
         "on_metrics",
         "on_training_end",
         "on_behavior_end",

@@ -223,7 +223,8 @@ def test_a_kill_before_our_first_save_loses_nothing(theirs, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(BehaviorTrainer, "save_last", lambda self: None)
         patch.setattr(BehaviorTrainer, "learn", lambda *_: signal.raise_signal(signal.SIGINT))
-        resume(config, 50_021)
+        with pytest.raises(KeyboardInterrupt):
+            resume(config, 50_021)
     assert (load_latest(RUN), "format_version" in (RUN / "configuration.yaml").read_text()) == (
         {},
         True,

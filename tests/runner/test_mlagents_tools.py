@@ -38,12 +38,12 @@ def model_steps(folder):
 
 def test_each_kept_checkpoint_has_the_model_that_export_makes_of_it():
     settings = {"checkpoint_interval": 20, "keep_checkpoints": 2, "algorithm.warmup.steps": 20}
-    settings |= {"algorithm.hidden_sizes": [4], "algorithm.batch_size": 4}
+    settings |= {"algorithm.hidden_sizes": [4], "algorithm.batch_size": 4, "keep_spread": 1}
     train_pendulum(run_id="x", overrides=settings)
     kept = ranked(RUN / "Pendulum-v1")
-    assert model_steps(RUN / "Pendulum-v1") == list(map(step_of, kept)) == [80, 100]
+    assert model_steps(RUN / "Pendulum-v1") == list(map(step_of, kept)) == [20, 80, 100]
     graphs = [onnx.load(RUN / f"Pendulum-v1/Pendulum-v1-{step}.onnx").graph for step in (80, 100)]
-    unity_rl.export(RUN, checkpoint=kept[0], deterministic=False, out="again.onnx")
+    unity_rl.export(RUN, checkpoint=kept[1], deterministic=False, out="again.onnx")
     assert graphs[0] == onnx.load("again.onnx").graph != graphs[1]
 
 

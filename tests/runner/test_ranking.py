@@ -80,9 +80,9 @@ def test_all_play_in_one_lesson_and_a_failure_loses_no_score(scene, monkeypatch,
         if len(scene.pools) == 2:
             raise StoppedError("Received SIGINT.")
 
-    play = evaluation._Evaluation.play
+    play = evaluation.Evaluation.play
     scene.pools.clear()
-    monkeypatch.setattr(evaluation._Evaluation, "play", stop_in_the_second)
+    monkeypatch.setattr(evaluation.Evaluation, "play", stop_in_the_second)
     result = unity_rl.evaluate(RUN, checkpoint="all")
     assert ([row["step"] for row in result["checkpoints"]["A"]], result["complete"]) == (
         [200],

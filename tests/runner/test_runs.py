@@ -104,7 +104,9 @@ def test_inspect(cli, build):
         "continuous_actions": 0,
         "discrete_branches": [3, 2],
     }
-    assert (status, json.loads(output)) == (0, {"behaviors": {"Fake": expected, "Late": expected}})
+    behaviors = json.loads(output)["behaviors"]
+    assert all(each.pop("random_play")["steps"] for each in behaviors.values())
+    assert (status, behaviors) == (0, {"Fake": expected, "Late": expected})
     assert "agents: 20\n  sensor: [33]" in cli("inspect", "standin:reacher")[1]
 
 
@@ -198,12 +200,15 @@ def test_a_behaviour_that_was_never_trained_stands_idle_in_evaluation(train_fake
 
 def test_impatient_signals_cannot_interrupt_a_save(monkeypatch):
     monkeypatch.setattr(context, "_HANG_SECONDS", -1)
-    with context.deferred_signals() as check_stop:
+    reached = []
+    with pytest.raises(KeyboardInterrupt), context.deferred_signals() as check_stop:
         with pytest.raises(KeyboardInterrupt):  # the way out while nothing checks
             signal.raise_signal(signal.SIGINT)
         with pytest.raises(unity_rl.UnityRLError, match="SIGINT"):
             check_stop()
         signal.raise_signal(signal.SIGINT)
+        reached.append("the end of the save")
+    assert reached
 
 
 def test_a_failed_launch_does_not_block_the_next_attempt(train_fake):

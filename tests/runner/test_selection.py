@@ -149,7 +149,9 @@ def test_after_ctrl_c_nothing_is_played_and_the_measured_best_ships(
 
     monkeypatch.setattr(BehaviorTrainer, "log_and_save", log_and_stop)
     chances |= {0: 0.3, 600: 1.0, 1100: 0.0}
-    assert shipped(keep_checkpoints=1)["step"] == 1000
+    with pytest.raises(KeyboardInterrupt):
+        shipped(keep_checkpoints=1)
+    assert read_summary(RUN)["behaviors"]["A"]["shipped"]["step"] == 1000
     assert (read_summary(RUN)["status"], len(scene.pools), score()) == ("stopped", 1, 1)
 
 

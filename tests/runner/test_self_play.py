@@ -45,7 +45,7 @@ def turns(caplog):
 
 def make_pool(**settings):
     policy = ALGORITHMS["ppo"].make_policy(vector_spec(), PPOSettings(hidden_sizes=(2,)))
-    return policy, OpponentPool(policy, SelfPlaySettings(**settings), [0])
+    return policy, OpponentPool(policy, vector_spec(), SelfPlaySettings(**settings), [0])
 
 
 @pytest.fixture(autouse=True)

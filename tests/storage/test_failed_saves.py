@@ -160,14 +160,15 @@ def test_starting_from_the_run_that_is_replaced_keeps_an_absent_behaviours_weigh
 @pytest.mark.parametrize("other", ["ppo", "other.yaml", None])
 def test_resuming_with_another_config_prunes_nothing(other, scene, cli):
     # The best checkpoint is kept too, and a GPU's random numbers make another one the best.
-    mine = config(max_steps=200, checkpoint_interval=20, keep_checkpoints=10, device="cpu")
+    mine = config(max_steps=200, checkpoint_interval=20, keep_checkpoints=4, device="cpu")
+    mine["keep_spread"] = 7
     Path("mine.yaml").write_text(yaml.safe_dump(mine))
     Path("other.yaml").write_text(yaml.safe_dump(config()))
     unity_rl.train("mine.yaml")
     command = "train", *filter(None, [other]), "--run-id", "x", "--resume", "--max-steps"
     assert cli(*command, 220)[0] == 0
-    assert steps_in(X / "A") == list(range(40, 221, 20))
-    assert cli(*command, 240, "--set", "keep_checkpoints=2")[0] == 0
+    assert steps_in(X / "A") == list(range(20, 221, 20))
+    assert cli(*command, 240, "--set", "keep_checkpoints=2", "--set", "keep_spread=0")[0] == 0
     assert steps_in(X / "A") == [220, 240]
 
 

@@ -30,6 +30,7 @@ class UnityVecEnv(VecEnv):
             )
         super().__init__(len(self._agents.slots), self._spaces.observation, self._spaces.action)
         self._returns, self._lengths = np.zeros(self.num_envs), np.zeros(self.num_envs, int)
+        self.teams = np.array(self._agents.teams)
         self._started = time.monotonic()
 
     def reset(self) -> Any:

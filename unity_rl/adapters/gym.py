@@ -35,6 +35,7 @@ class UnityVectorEnv(VectorEnv[Any, Any, Any]):
         self._behavior = self._agents.only_behavior()
         self._spaces = self._agents.spaces[self._behavior]
         self.num_envs = len(self._agents.slots)
+        self.teams = np.array(self._agents.teams)
         self.single_observation_space = self._spaces.observation
         self.single_action_space = self._spaces.action
         self.observation_space = batch_space(self._spaces.observation, self.num_envs)
@@ -115,6 +116,7 @@ class UnityEnv(gymnasium.Env[Any, Any]):
                 "UnityVectorEnv, or UnityVecEnv for Stable-Baselines3."
             )
         self._spaces = self._agents.spaces[self._behavior]
+        (self.team,) = self._agents.teams
         self.observation_space, self.action_space = self._spaces.observation, self._spaces.action
         self._has_just_ended = False
 

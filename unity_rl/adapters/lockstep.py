@@ -19,7 +19,7 @@ from unity_rl.adapters.pool import (
     to_samplers,
 )
 from unity_rl.errors import WITHOUT_RESUME, Caller, InputError
-from unity_rl.pools.base import EnvPool
+from unity_rl.pools.base import EnvPool, teams_of
 from unity_rl.rollout.exploration import idle_actions
 from unity_rl.settings.parameters import Sampler
 from unity_rl.types import Actions, Spec, Steps
@@ -293,6 +293,15 @@ class Lockstep:
     @property
     def slots(self) -> list[AgentSlot]:
         return [slot for player in self._players for slot in player.slots]
+
+    @property
+    def teams(self) -> list[int]:
+        """The Team Id of each slot."""
+        return [
+            int(teams_of(player.pool, slot.behavior, np.array([slot.key]))[0])
+            for player in self._players
+            for slot in player.slots
+        ]
 
     def only_behavior(self) -> str:
         if len(self.specs) > 1:

@@ -11,11 +11,11 @@ from typing import Any, Self
 import numpy as np
 
 from unity_rl.errors import WITHOUT_RESUME, Caller, InputError, RunError
-from unity_rl.pools.base import EnvPool
+from unity_rl.pools.base import EnvPool, teams_of
 from unity_rl.pools.opening import temporary_pool
 from unity_rl.rollout.exploration import idle_actions
 from unity_rl.settings.parameters import Sampler, samplers_at
-from unity_rl.settings.resolving import env_settings
+from unity_rl.settings.resolving import env_settings, fixed_parameters
 from unity_rl.settings.run import EnvSettings
 from unity_rl.types import Actions, Spec, Statistic, Steps
 from unity_rl.unity.side_channels import SideChannelRouter
@@ -100,6 +100,10 @@ class Pool(PoolAdapter):
             self._pool.send(checked)
         self._asked = None
 
+    def teams(self, behavior: str, keys: np.ndarray) -> np.ndarray:
+        """The Team Id of each of these agents."""
+        return teams_of(self._pool, behavior, keys)
+
     def set_parameters(self, parameters: Mapping[str, Any]) -> None:
         """Environment parameters, each a number or a sampler as in a config."""
         self._pool.set_parameters(to_samplers(parameters))
@@ -145,13 +149,7 @@ def to_actions(given: Any, count: int, spec: Spec, behavior: str) -> Actions:
 
 
 def to_samplers(parameters: Mapping[str, Any]) -> dict[str, Sampler]:
-    checked = env_settings({"environment_parameters": dict(parameters)}, {})
-    if any(each.curriculum for each in checked.environment_parameters.values()):
-        raise InputError(
-            "set_parameters takes numbers and samplers, not a curriculum. Only unity_rl.train "
-            "follows lessons."
-        )
-    return samplers_at(checked.environment_parameters, {})
+    return samplers_at(fixed_parameters(parameters), {})
 
 
 class MaskEnforcer:

@@ -29,6 +29,7 @@ class UnityParallelEnv(ParallelEnv):
             self._spaces[name] = self._lockstep.spaces[slot.behavior]
             counts[slot.behavior] += 1
         self.possible_agents = list(self._spaces)
+        self.teams = dict(zip(self.possible_agents, self._lockstep.teams, strict=True))
         self.agents: list[str] = []
 
     def observation_space(self, agent: str) -> Any:

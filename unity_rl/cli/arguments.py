@@ -4,7 +4,7 @@ import argparse
 import difflib
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from unity_rl._version import __version__
@@ -56,7 +56,8 @@ start here:
   unity-rl train auto --env path/to/Build --num-envs 4   your own game
   unity-rl eval results/auto --render                    watch the result
 
-exit status: 0 finished or stopped on purpose, 1 failed while running, 2 bad input"""
+exit status: 0 finished or stopped on purpose, 1 failed while running, 2 bad input,
+3 a score below --min-return"""
 
 _TRAIN_EXAMPLES = """\
 examples:
@@ -194,9 +195,31 @@ def _build_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argume
         help="who plays the other teams (default: random if the behaviour was trained against "
         "itself, and otherwise the run's own policies)",
     )
+    add(
+        "--min-return",
+        metavar="X",
+        type=float,
+        help="exit with status 3 if a behaviour's score is below this, as a check for CI",
+    )
     add("--render", action="store_true", help="watch in a window, at normal speed")
     add("--video", metavar="FILE", help="record an .mp4 or a .gif, even without a display")
     add("--frames", metavar="DIR", help="write each frame as a PNG, by episode and step")
+
+    tournament = command(
+        "tournament", "let saved policies play each other, and rate them, to choose your bots"
+    )
+    add = tournament.add_argument
+    add(
+        "patterns",
+        metavar="RUN|FILE",
+        nargs="+",
+        help=".pt or .onnx files, or a run's folder for all the checkpoints that it has kept",
+    )
+    add("--env", help=f"{_ENV_HELP} (default: the one that the first was trained on)")
+    add("--episodes", metavar="N", type=int, help="how many each pair plays (default: 40)")
+    add("--seed", metavar="N", help="the same seed plays the same games")
+    for each in (evaluate, tournament):
+        each.add_argument("--num-envs", metavar="N", help="how many players play at once")
 
     export = command("export", "write a run's policies as ONNX files for Unity")
     add = export.add_argument
@@ -215,7 +238,15 @@ def _build_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argume
         "patterns",
         metavar="RUN",
         nargs="+",
-        help="runs' folders; runs that differ only in their seed are averaged into one curve",
+        help="runs' folders, or a folder of them; runs that differ only in their seed are averaged "
+        "into one curve",
+    )
+    add(
+        "--tag",
+        dest="tags",
+        metavar="TAG",
+        action="append",
+        help='a curve of TensorBoard to draw, such as entropy or "Losses/*"; can be repeated',
     )
     add("--out", metavar="FILE", help=".png, .svg or .pdf (default: plot.png in the first RUN)")
     add(
@@ -230,6 +261,23 @@ def _build_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argume
         type=float,
         help="how much to smooth the curves, from 0 for none to below 1 (default: 0.6)",
     )
+
+    runs = command("runs", "list runs with their scores, and the settings in which they differ")
+    report = command("report", "write one HTML page with the curves, warnings and settings of runs")
+    for each in (runs, report):
+        each.add_argument(
+            "patterns",
+            metavar="RUN",
+            nargs="*",
+            help="runs' folders, or a folder of them (default: results)",
+        )
+    add = report.add_argument
+    add("--out", metavar="FILE", help="an .html file (default: report.html in the first RUN)")
+    add("--no-clip", dest="clip", action="store_false", help="do not launch a game for its clip")
+    add("--env", help="the game to play for the clips (default: each run's own)")
+
+    tune = command("tune", "search for the learning settings that suit a game best")
+    _add_tune_arguments(tune.add_argument)
 
     check = command(
         "check", "say whether a config is valid and print all its settings, without training"
@@ -256,8 +304,16 @@ def _build_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argume
         if each is train:
             add("--lesson", metavar="N", type=int, help="the lesson to start in, counted from 0")
 
-    inspect = command("inspect", "show the sensors and actions of a game, a recording or a model")
-    inspect.add_argument("env", metavar="ENV|FILE", help=f"{_ENV_HELP}; or a .demo or .onnx file")
+    inspect = command("inspect", "play a game at random and check it, or describe a file")
+    add = inspect.add_argument
+    add("env", metavar="ENV|FILE", help=f"{_ENV_HELP}; or a .demo or .onnx file")
+    add(
+        "--seconds",
+        metavar="S",
+        type=float,
+        help="how long to play (default: 3, and up to 30 while something looks wrong)",
+    )
+    add("--frames", metavar="DIR", help="where each camera's picture goes (default: temporary)")
 
     _add_hub_arguments(
         command("push", "publish a run on the Hugging Face Hub"),
@@ -268,7 +324,7 @@ def _build_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argume
     add("--results-dir", metavar="DIR", default="results", help="whose disk to look at")
     add("--base-port", metavar="N", type=int, help="the port to try (default: the Editor's, 5004)")
 
-    for each in (train, evaluate):
+    for each in (train, evaluate, tournament, tune, inspect):
         each.add_argument(
             "--no-graphics",
             action="append_const",
@@ -279,7 +335,7 @@ def _build_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argume
     for each in (evaluate, export):
         each.add_argument(
             "--checkpoint",
-            metavar="best|latest|all|FILE" if each is evaluate else "best|latest|FILE",
+            metavar="best|latest|all|STEP|FILE" if each is evaluate else "best|latest|STEP|FILE",
             help="the saved policy to use (default: the one that training chose for the model)"
             + "; all plays every one that the run kept, and ranks them" * (each is evaluate),
         )
@@ -289,9 +345,12 @@ def _build_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argume
             ("--sampled", False, "draw each action by chance, as in training"),
         ):
             add(flag, action="store_const", dest="deterministic", const=value, help=effect)
-    for each in (evaluate, inspect):
-        each.add_argument("--json", action="store_true", help="print the result as JSON alone")
-    for each in (train, evaluate, check, inspect):
+    for each in (evaluate, inspect, runs, tournament, tune):
+        add = each.add_mutually_exclusive_group().add_argument
+        add("--json", action="store_true", help="print the result as JSON alone")
+        if row := {evaluate: "episode", runs: "behaviour of each run"}.get(each):
+            add("--csv", action="store_true", help=f"print CSV alone, with a row for each {row}")
+    for each in (train, evaluate, check, inspect, tournament, tune):
         each.add_argument(
             "--set",
             metavar="KEY=VALUE",
@@ -299,7 +358,7 @@ def _build_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argume
             help="change a setting, such as "
             + (
                 "algorithm.gamma=0.98, or hyperparameters.beta=0.01 for a file of mlagents-learn's"
-                if each in (train, check)
+                if each in (train, check, tune)
                 else "engine.time_scale=1"
             )
             + "; can be repeated",
@@ -311,7 +370,7 @@ def _build_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argume
             default=argparse.SUPPRESS,
             help="show a traceback with any failure",
         )
-    for each in (train, evaluate, inspect):
+    for each in (train, evaluate, inspect, tournament, tune):
         add = each.add_argument
         add(
             "--timeout-wait",
@@ -324,6 +383,38 @@ def _build_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argume
             help="pass all that follows to the game, so put this last",
         )
     return parser, dict(subparsers.choices)
+
+
+def _add_tune_arguments(add: Callable[..., object]) -> None:
+    add("config", metavar="CONFIG", help="a YAML file, in our format or mlagents-learn's; a preset")
+    add("--env", help=_ENV_HELP)
+    add("--budget", metavar="TIME", help="how long it may take in all, such as 20m (default: 1h)")
+    add(
+        "--trial-time",
+        metavar="TIME",
+        help="how long each trial trains (default: so that about 30 fit in the budget)",
+    )
+    add(
+        "--search",
+        metavar="KEY=VALUES",
+        action="append",
+        help="vary only such settings, as in algorithm.gamma=0.9..0.999 or "
+        "algorithm.batch_size=64,256; can be repeated",
+    )
+    add(
+        "--parallel",
+        metavar="N",
+        type=int,
+        help="how many trials run at once (default: all that fit)",
+    )
+    add("--num-envs", metavar="N", help="how many players each trial has")
+    add("--ray", metavar="ADDRESS|local", help="run the trials on the machines of a Ray cluster")
+    add("--seed", metavar="N", help="of the trials and of the search (default: random)")
+    add("--run-id", metavar="ID", help="the name of the search's folder (default: CONFIG-tuning)")
+    add("--results-dir", metavar="DIR", help="where that folder goes (default: results)")
+    add("--out", metavar="FILE", help="the .yaml file to write (default: in that folder)")
+    add("--resume", action="store_true", help="go on with the search that has the same ID")
+    add("--force", action="store_true", help="start that search afresh")
 
 
 def _add_hub_arguments(push: argparse.ArgumentParser, pull: argparse.ArgumentParser) -> None:

@@ -1,4 +1,4 @@
-"""The commands. Each calls the Python API, and prints its result as text.
+"""The commands. Each calls the Python API, and prints its result.
 
 What is slow to import is imported where it is used, so that ``--help`` answers at once.
 """
@@ -19,9 +19,12 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import unity_rl
+from unity_rl.cli import text
 from unity_rl.cli.arguments import mlagents_overrides, parse_arguments
 from unity_rl.errors import IS_COMMAND_LINE, WITHOUT_RESUME, InputError, StoppedError, UnityRLError
 from unity_rl.files import printable
+
+_BELOW_MIN_RETURN = 3
 
 logger = logging.getLogger("unity_rl")
 
@@ -43,7 +46,7 @@ def main(argv: Sequence[str] | None = None) -> int:
                 message = message.replace(advice, instead)
             logger.error("%s", message, exc_info=arguments.debug)
             return 2 if isinstance(error, InputError) else 1
-    return 0
+    return getattr(arguments, "status", 0)
 
 
 def run() -> NoReturn:
@@ -59,9 +62,9 @@ def run() -> NoReturn:
     sys.exit(status)
 
 
-def _print(text: str) -> None:
+def _print(output: str) -> None:
     with contextlib.suppress(OSError):  # the reader has gone
-        print(printable(text), flush=True)
+        print(printable(output), flush=True)
 
 
 class _Formatter(logging.Formatter):
@@ -87,7 +90,6 @@ def _logging_to_console() -> Iterator[None]:
 
 
 def train(arguments: Namespace) -> str:
-    from unity_rl.runner.scores import IN_TRAINING
     from unity_rl.settings.resuming import NO_CONFIG
 
     arguments.overrides |= mlagents_overrides(arguments)
@@ -95,69 +97,37 @@ def train(arguments: Namespace) -> str:
         arguments.seed = arguments.overrides["seed"] = None
     arguments.config = arguments.config or NO_CONFIG
     arguments.resume = arguments.resume or getattr(arguments, "--load")
-    summary = _call(unity_rl.train, arguments)
-    lines = [f"{summary['status'].capitalize()} after {summary['seconds']:.1f} s."]
-    for name, result in summary["behaviors"].items():
-        score = result["mean_return"]
-        lines.append(
-            f"{name}: {result['steps']:,} steps, {result['updates']:,} updates, "
-            f"{result['episodes']:,} episodes"
-            + ("" if score is None else f", recent mean return {score:.2f}")
-            + _of_teams(result)
-        )
-        if episode := result.get("solved_at_episode"):
-            lines.append(
-                f"  The mean of {result['target_window']:,} episodes in a row, each averaged over "
-                f"its agents, first reached its target at episode {episode:,}."
-            )
-        if shipped := result.get("shipped"):
-            line = "  Its model holds the policy of step {step:,} with {actions} actions"
-            if shipped.get("score_source", IN_TRAINING) != IN_TRAINING:  # which lags
-                line += ", which scored {score:.2f} in {score_source}"
-            lines.append(line.format(**shipped) + ".")
-    if summary["models"]:
-        lines.append(f'To score the policy: unity-rl eval "{summary["run"]}"')
-    return "\n".join(lines)
+    return text.of_training(_call(unity_rl.train, arguments))
 
 
 def evaluate(arguments: Namespace) -> str:
+    if arguments.min_return is not None:  # a check that is stopped has not passed
+        arguments.status = _BELOW_MIN_RETURN
     with contextlib.redirect_stdout(sys.stderr):  # environments print; the result stands alone
         result = _call(unity_rl.evaluate, arguments)
-    if arguments.json:
-        return json.dumps(result, indent=2)
-    lines = []
-    for name, rows in result.get("checkpoints", {}).items():
-        lines += [f"{name}, best first:", *_ranking_lines(rows)]
-    for name, scores in () if "checkpoints" in result else result["behaviors"].items():
-        step = "" if scores["step"] is None else f" (step {scores['step']:,})"
-        lines += [
-            "{name}: mean return {mean_return:.2f} over {episodes} episodes (standard deviation "
-            "{std_return:.2f}, from {min_return:.2f} to {max_return:.2f}), "
-            "mean length {mean_length:.0f}".format(name=name, **scores)
-            + _of_teams(scores),
-            f"  played by {scores['policy']}{step}, with {scores['actions']} actions",
-        ]
-        lines += (
-            "  team {team} against {opponent}: {wins} won, {draws} drawn, {losses} lost, "
-            "mean return {mean_return:.2f}".format(team=team, **own)
-            + _of_teams(own)
-            for team, own in scores.get("teams", {}).items()
-        )
-        if "win_rate" in scores:
-            total = "  in all: {wins} won, {draws} drawn, {losses} lost, win rate {win_rate:.0%}"
-            lines.append(total.format(**scores))
-    for name, value in result["parameters"].items():
-        line = f"Parameter '{name}' was {json.dumps(value)}"
-        if lesson := result["lessons"].get(name):
-            line += f", in lesson {lesson['number']}"
-            line += f" ('{lesson['name']}')" if lesson["name"] else ""
-        lines.append(f"{line}.")
-    if result["restarts"] or result["dropped_episodes"]:
-        lines.append(
-            "The score leaves out {dropped_episodes} episodes that failed. The game was "
-            "restarted {restarts} times.".format(**result)
-        )
-    return "\n".join(lines)
+    if result.get("passed"):
+        arguments.status = 0
+    elif arguments.min_return is not None:
+        logger.error("%s", text.of_failed_check(result, arguments.min_return))
+    return _shown(result, arguments, text.episodes_csv if arguments.csv else text.of_evaluation)
+
+
+def tournament(arguments: Namespace) -> str:
+    result = _call(unity_rl.tournament, arguments, *_expanded(arguments.patterns))
+    return _shown(result, arguments, text.of_tournament)
+
+
+def runs(arguments: Namespace) -> str:
+    result = _call(unity_rl.runs, arguments, *_expanded(arguments.patterns))
+    return _shown(result, arguments, text.runs_csv if arguments.csv else text.of_runs)
+
+
+def report(arguments: Namespace) -> str:
+    return _call(unity_rl.report, arguments, *_expanded(arguments.patterns))["report"]
+
+
+def tune(arguments: Namespace) -> str:
+    return _shown(_call(unity_rl.tune, arguments), arguments, text.of_tuning)
 
 
 def export(arguments: Namespace) -> str:
@@ -165,13 +135,7 @@ def export(arguments: Namespace) -> str:
 
 
 def plot(arguments: Namespace) -> str:
-    # Windows' shells leave results/* for the program to expand.
-    runs = [
-        run
-        for pattern in arguments.patterns
-        for run in ([pattern] if Path(pattern).exists() else sorted(glob(pattern)) or [pattern])  # noqa: PTH207
-    ]
-    return _call(unity_rl.plot, arguments, *runs)["plot"]
+    return _call(unity_rl.plot, arguments, *_expanded(arguments.patterns))["plot"]
 
 
 def check(arguments: Namespace) -> str:
@@ -196,24 +160,7 @@ def check(arguments: Namespace) -> str:
 def inspect(arguments: Namespace) -> str:
     with contextlib.redirect_stdout(sys.stderr):
         result = _call(unity_rl.inspect, arguments)
-    if arguments.json:
-        return json.dumps(result, indent=2)
-    if "model" in result:
-        return _model_lines(result["model"])
-    lines = []
-    for name, behavior in result["behaviors"].items():
-        lines += [
-            name,
-            *(
-                f"  {key.replace('_', ' ')}: {round(behavior[key], 3)}"
-                for key in ("agents", "steps", "episodes", "total_reward")
-                if key in behavior
-            ),
-            *map(_sensor_line, behavior["sensors"]),
-            f"  continuous actions: {behavior['continuous_actions']}",
-            f"  discrete branches: {behavior['discrete_branches'] or 'none'}",
-        ]
-    return "\n".join(lines)
+    return _shown(result, arguments, text.of_inspection)
 
 
 def push(arguments: Namespace) -> str:
@@ -240,37 +187,17 @@ def doctor(arguments: Namespace) -> str:
     return describe_machine(arguments.results_dir, port)
 
 
-def _ranking_lines(rows: list[dict[str, Any]]) -> list[str]:
-    forms = {"step": ",", "seconds": ",.0f", "score": ".3f", "error": ".3f", "episodes": ","}
-    forms |= {"win_rate": ".0%"} if "win_rate" in rows[0] else {}
-    lines = ["".join(f"{key.replace('_', ' '):>11}" for key in forms) + "  file"]
-    for row in rows:
-        cells = ("-" if row.get(key) is None else format(row[key], forms[key]) for key in forms)
-        lines.append("".join(f"{cell:>11}" for cell in cells) + f"  {row['policy']}")
-    return lines
+def _expanded(patterns: Sequence[str]) -> list[str]:
+    """Windows' shells leave results/* for the program to expand."""
+    return [
+        path
+        for each in patterns
+        for path in ([each] if os.path.exists(each) else sorted(glob(each)) or [each])  # noqa: PTH110, PTH207
+    ]
 
 
-def _model_lines(model: dict[str, Any]) -> str:
-    facts = {
-        "written by": model["producer"],
-        "runs in ML-Agents packages": model["packages"],
-        "actions": model["actions"],
-    } | {key.replace("_", " "): value for key, value in model["metadata"].items()}
-    lines = [f"{key}: {value}" for key, value in facts.items()]
-    for kind in ("input", "output"):
-        shapes = model[f"{kind}s"].items()
-        lines += (f"{kind}: {name} [{', '.join(map(str, shape))}]" for name, shape in shapes)
-    return "\n  ".join([model["path"], *lines])
-
-
-def _of_teams(result: dict[str, Any]) -> str:
-    words = {"mean_group_return": ", mean group return {:.2f}", "elo": ", Elo {:.0f}"}
-    return "".join(text.format(result[key]) for key, text in words.items() if key in result)
-
-
-def _sensor_line(sensor: dict[str, Any]) -> str:
-    role = "" if sensor["role"] == "plain" else f" ({sensor['role']})"
-    return f"  sensor: {sensor['shape']} {sensor['name']}{role}"
+def _shown(result: dict[str, Any], arguments: Namespace, describe: Callable[..., str]) -> str:
+    return json.dumps(result, indent=2) if arguments.json else describe(result)
 
 
 def _overrides(arguments: Namespace) -> dict[str, Any]:
@@ -288,6 +215,10 @@ def _call(function: Callable[..., Any], arguments: Namespace, *first: Any) -> di
 COMMANDS: dict[str, Callable[[Namespace], str]] = {
     "train": train,
     "eval": evaluate,
+    "tournament": tournament,
+    "runs": runs,
+    "report": report,
+    "tune": tune,
     "export": export,
     "plot": plot,
     "check": check,

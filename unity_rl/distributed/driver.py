@@ -27,6 +27,7 @@ from unity_rl.distributed.actor import Actor
 from unity_rl.distributed.build_transfer import BuildArchive, pack
 from unity_rl.distributed.connecting import CLOSING_SECONDS, LOCAL, cannot_join
 from unity_rl.distributed.messages import CallResult, MessagePipe
+from unity_rl.distributed.trials import Job, run_trial
 from unity_rl.errors import InputError, RunError, UnityRLError, install_command
 from unity_rl.unity.watchdog import wait_for_parent
 
@@ -42,6 +43,7 @@ class Driver:
         self._reply = reply
         self._actors: dict[int, tuple[Any, SimpleQueue[Any]]] = {}  # handles, and calls under way
         self._archive: BuildArchive | None = None
+        self._has_had_trials = False
         self._weights: Any = None  # in the object store
         self._users_variables: dict[str, str | None] = {}  # where Ray was given others
 
@@ -101,8 +103,22 @@ class Driver:
         calls.put(None)
         ray.kill(handle)
 
+    def try_out(self, number: int, cpus: float, job: Job) -> None:
+        """A trial of ``tune``. If its machine is lost, Ray starts it once more on another."""
+        options: dict[str, Any] = {"num_cpus": cpus, "scheduling_strategy": "SPREAD"}
+        task = ray.remote(max_retries=1, runtime_env=_SPARE_CHILDREN, **options)(run_trial)
+        call, self._has_had_trials = task.remote(job, self._archive, self._users_variables), True
+
+        def forward() -> None:
+            try:
+                self._reply((number, ray.get(call)))
+            except Exception as error:
+                self._reply((number, {"error": str(error).strip() or repr(error)}))
+
+        threading.Thread(target=forward, daemon=True).start()
+
     def quit(self) -> None:
-        archive, had_actors = self._archive, bool(self._actors)
+        archive, had_actors = self._archive, bool(self._actors) or self._has_had_trials
         with contextlib.suppress(RayError):
             for actor in list(self._actors):
                 self.kill(actor)

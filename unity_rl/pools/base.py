@@ -7,10 +7,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
+import numpy as np
+
 from unity_rl.errors import PlayerError, UnityRLError
 from unity_rl.settings.parameters import Sampler
 from unity_rl.settings.run import EnvSettings
-from unity_rl.types import Actions, Spec, Statistic, Steps
+from unity_rl.types import Actions, Spec, Statistic, Steps, key_streams
 from unity_rl.unity.side_channels import SideChannelRouter
 
 logger = logging.getLogger(__name__)
@@ -66,6 +68,11 @@ class EnvPool(Workers, Protocol):
 
     def take_statistics(self) -> list[Statistic]:
         """What the scene has reported since the last call."""
+
+
+def teams_of(workers: Workers, behavior: str, keys: np.ndarray) -> np.ndarray:
+    teams = workers.teams.get(behavior, {})
+    return np.array([teams.get(each, 0) for each in key_streams(keys).tolist()], np.int64)
 
 
 @dataclass

@@ -18,7 +18,7 @@ from pathlib import Path
 
 import psutil
 
-from unity_rl.errors import InputError
+from unity_rl.errors import NoDisplayError
 from unity_rl.pools.base import SharedState, reached_limit
 from unity_rl.settings.run import EnvSettings
 from unity_rl.unity.watchdog import Watchdog, detached
@@ -79,7 +79,7 @@ class Graphics:
             return False
         names = ", ".join(map(repr, sensors))
         if self._needs_pictures and not (self._forbidden_by or self._find_display()):
-            raise InputError(
+            raise NoDisplayError(
                 f"The scene has the image sensors {names}, and cameras would send only blank "
                 f"frames: {_NO_DISPLAY}, such as with 'sudo apt install xvfb'. If they are all "
                 "grid sensors, which need no graphics, add --no-graphics (engine.graphics: false)."

@@ -12,7 +12,7 @@ import numpy as np
 from gymnasium import spaces
 
 from unity_rl.errors import InputError
-from unity_rl.types import Actions, Sensor
+from unity_rl.types import Actions, Sensor, Spec
 
 _LARGEST_REAL_BOUND = 1e30  # environments also write "no bound" as the largest float32
 _MOST_COLOURS = 4
@@ -270,6 +270,13 @@ class ActionWriter:
                 free,
             )
         return values.reshape(-1, *space.shape).astype(space.dtype).clip(space.low, space.high)
+
+
+def in_box_units(actions: Actions, spec: Spec) -> np.ndarray:
+    """The continuous ones, as a task with that spec's bounds is given them."""
+    bounds = np.array(spec.action_bounds, np.float32).T  # NaN where there is none
+    low, high = np.nan_to_num(bounds[0], nan=-np.inf), np.nan_to_num(bounds[1], nan=np.inf)
+    return ActionWriter(spaces.Box(low, high)).write(actions)
 
 
 def _has_mask_method(environment: gymnasium.Env[Any, Any]) -> bool:

@@ -24,7 +24,7 @@ from unity_rl.unity.side_channels import SideChannelRouter
 
 logger = logging.getLogger(__name__)
 
-_GAMES = ("recall", "crowd", "switch", "gate", "nim", "maze")
+_GAMES = ("recall", "crowd", "switch", "gate", "nim", "maze", "racer")
 _CAMERAS = ("camera", "overhead", "firstperson", "pellets")
 STANDINS = {"reacher": "reacher", "3dball": "ball"} | {name: name for name in _CAMERAS + _GAMES}
 # Unity's example scenes, by their modules in envs/scenes.

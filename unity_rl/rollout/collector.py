@@ -15,11 +15,11 @@ from typing import Protocol
 import numpy as np
 
 from unity_rl.errors import DivergedError, RunError
-from unity_rl.pools.base import EnvPool, Workers
+from unity_rl.pools.base import EnvPool, Workers, teams_of
 from unity_rl.rollout.exploration import Noise, Warmup
 from unity_rl.rollout.tracker import Tracker
 from unity_rl.rollout.transitions import Episode, Transitions
-from unity_rl.types import Actions, Spec, Statistic, Steps, key_ids, key_streams, key_workers
+from unity_rl.types import Actions, Spec, Statistic, Steps, key_ids, key_workers
 
 logger = logging.getLogger(__name__)
 
@@ -285,8 +285,7 @@ class TeamSplitter:
             if not self.plays_itself(name):
                 parts[name] = steps
                 continue
-            teams = map(self._workers.teams[name].get, key_streams(steps.keys).tolist())
-            learns = np.fromiter(teams, np.int64) == self.learning_team
+            learns = teams_of(self._workers, name, steps.keys) == self.learning_team
             self._learning_decisions[name] = learns[~steps.ended]
             for part, rows in ((name, learns), (opponents_of(name), ~learns)):
                 if rows.any():

@@ -22,7 +22,7 @@ from unity_rl.rollout.transitions import Episode, group_returns
 from unity_rl.runner.context import RunContext
 from unity_rl.runner.curriculum import Curriculum
 from unity_rl.runner.episodes import EpisodeRunner, beside_training, describe, score_of
-from unity_rl.runner.metrics import Metrics, Stopwatch
+from unity_rl.runner.metrics import Metrics, Stopwatch, describe_statistics
 from unity_rl.runner.scores import Score
 from unity_rl.runner.trainer import BehaviorTrainer, Callback
 from unity_rl.settings.loading import to_yaml
@@ -184,6 +184,7 @@ class ProgressCallback(Callback):
             "" if elo is None else f"Elo {elo:.0f}",
             self._curriculum.describe(),
             f"{rate:,.0f} steps/s",
+            describe_statistics(trainer.metrics.statistics),
         ]
         return ", ".join(filter(None, facts))
 
@@ -214,6 +215,8 @@ class MLAgentsProgressCallback(Callback):
             parts.append(f"Time Left: {tqdm.format_interval(left)}")
         if lessons := self._curriculum.describe():
             parts.append(f"Curriculum: {lessons}")
+        if reported := describe_statistics(trainer.metrics.statistics):
+            parts.append(f"Statistics: {reported}")
         with contextlib.suppress(OSError):  # a closed pipe is no reason to lose the run
             print(printable(". ".join(parts) + "."), flush=True)
 

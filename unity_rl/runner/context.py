@@ -6,11 +6,11 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any, NamedTuple
 
-from unity_rl.errors import StoppedError
+from unity_rl.errors import IS_COMMAND_LINE, StoppedError
 from unity_rl.files import user_path
 from unity_rl.pools.base import EnvPool, Workers
 from unity_rl.pools.opening import temporary_pool
@@ -39,6 +39,8 @@ class RunOptions(NamedTuple):
     show_progress: bool
     ray: str | None  # a cluster's address
     lesson: int | None  # in which every curriculum starts
+    callbacks: Sequence[Any] = ()  # the user's
+    encoder: Callable[..., Any] | None = None  # the user's
 
 
 class RunContext(NamedTuple):
@@ -58,14 +60,18 @@ def deferred_signals() -> Iterator[Callable[[], None]]:
 
     Raising from the handler could cut an update or a save in half. Only a further Ctrl+C, when
     the check has not been reached for some seconds, does that: it is the way out of a hang.
+
+    A Python program gets the signal once all is saved, so that Ctrl+C ends its loop of runs too.
     """
     received: list[tuple[str, float]] = []
+    numbers: list[int] = []
     noticed = False
 
     def note_closing() -> None:
         received.append(("The console is closing.", time.monotonic()))
 
     def handle(number: int, frame: FrameType | None) -> None:
+        numbers.append(number)
         received.append((f"Received {signal.Signals(number).name}.", time.monotonic()))
         if not noticed and received[-1][1] - received[0][1] > _HANG_SECONDS:
             raise KeyboardInterrupt
@@ -76,7 +82,15 @@ def deferred_signals() -> Iterator[Callable[[], None]]:
             noticed = True
             raise StoppedError(received[0][0])
 
+    def pass_on(_: object, error: BaseException | None, __: object) -> None:
+        is_clean = error is None or isinstance(error, StoppedError)
+        if numbers and is_clean and not IS_COMMAND_LINE.get():
+            signal.raise_signal(numbers[0])
+            if signal.getsignal(numbers[0]) is signal.SIG_IGN:  # as after a shell's &
+                raise KeyboardInterrupt
+
     with contextlib.ExitStack() as restore:
+        restore.push(pass_on)
         if threading.current_thread() is threading.main_thread():
             for name in _SIGNAL_NAMES:
                 number = getattr(signal, name, None)

@@ -140,6 +140,12 @@ class Curriculum:
             and (criteria := earlier[name][number].completion_criteria)
         }
 
+    def add_parameters(self, parameters: Mapping[str, Parameter]) -> None:
+        """New ones, or new values. None of them has a curriculum."""
+        self._parameters = {**self._parameters, **parameters}
+        self.lessons |= dict.fromkeys(parameters, 0)
+        self._smoothed |= dict.fromkeys(parameters, 0.0)
+
     def describe(self) -> str:
         """The present lessons, for the progress line. Empty without a curriculum."""
         names = [name for name, each in self._parameters.items() if each.curriculum]

@@ -12,7 +12,7 @@ from unity_rl.pools.base import EnvPool
 from unity_rl.rollout.collector import Collector, Controller, Experience, TeamSplitter, behavior_of
 from unity_rl.rollout.exploration import IdlePolicy
 from unity_rl.rollout.transitions import Episode
-from unity_rl.runner.scores import Score
+from unity_rl.runner.scores import SceneStatistics, Score
 from unity_rl.settings.run import GYM_COPIES, RunSettings
 from unity_rl.types import Spec
 
@@ -68,6 +68,7 @@ class EpisodeRunner:
         self.collector = Collector(
             self.pool, self._add_behavior, self.episode_limit, splitter=self.splitter
         )
+        self.statistics = SceneStatistics()
         self._agents: dict[str, int] = defaultdict(int)
         self._first: dict[str, Experience] | None = None
         self._scored: dict[str, dict[int, list[Episode]]] = defaultdict(lambda: defaultdict(list))
@@ -84,7 +85,7 @@ class EpisodeRunner:
         presence = PresenceMonitor(self.pool.process_count or 1)
         for exchange in itertools.count():
             collected = self.collector.collect() if exchange else self.start()
-            self.collector.take_statistics()  # on a shared pool, they would pass for training's
+            self.statistics.add(self.collector.take_statistics())
             presence.note(collected, exchange)
             for name in collected.keys() & self.counts.keys():
                 team_of = self.pool.teams.get(name, {})

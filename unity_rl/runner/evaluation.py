@@ -21,6 +21,7 @@ from unity_rl.runner.context import open_env
 from unity_rl.runner.curriculum import describe_lessons, find_lessons, lesson_title
 from unity_rl.runner.episodes import EpisodeRunner, count_results, describe, interleave, score_of
 from unity_rl.runner.policies import LoadedPolicy, PolicyLoader, reached_lessons
+from unity_rl.runner.scores import SceneStatistics, confidence_interval
 from unity_rl.settings.loading import load_settings
 from unity_rl.settings.parameters import Parameter, samplers_at
 from unity_rl.settings.private import LAUNCH_KEYS, trusted_launch
@@ -91,7 +92,7 @@ def run_evaluation(
 ) -> dict[str, Any]:
     """After Ctrl+C, ``keeps_partial`` gives the score so far in place of ``StoppedError``."""
     trained, parameters = source.trained, settings.environment_parameters
-    numbers = _lessons(source, parameters, lessons)
+    numbers = choose_lessons(source, parameters, lessons)
     is_watched = rendering.render or rendering.video or rendering.frames
     # Teams that were trained together, without self-play, need not be opponents at all.
     default: Opponent = "self" if is_watched or (trained and not trained.has_self_play) else "auto"
@@ -108,12 +109,14 @@ def run_evaluation(
         renderer = Renderer(rendering, settings, pool, episodes, pictures)
         stack.callback(renderer.close)
         pool.set_parameters(samplers_at(parameters, numbers))
-        evaluation = _Evaluation(
+        evaluation = Evaluation(
             policies, other_teams, sibling, episodes, limit, settings, pool, renderer, check_stop
         )
         is_complete = False
         try:
             evaluation.play()
+            if other_teams not in ("auto", "self") and not evaluation.has_opponents:
+                raise InputError("--opponent needs a scene with two teams, and this has one.")
             renderer.check_has_camera()
             is_complete = evaluation.check_counts()
         except (StoppedError, PlayerQuitError) as stop:
@@ -130,6 +133,7 @@ def run_evaluation(
                 for name, parameter in parameters.items()
                 if parameter.curriculum
             },
+            "statistics": evaluation.statistics.values(),
             "complete": is_complete,
             "restarts": pool.restarts,
             "dropped_episodes": evaluation.dropped_episodes,
@@ -169,7 +173,7 @@ class _WrongBehaviorError(Exception):
 
 
 @dataclass
-class _Evaluation:
+class Evaluation:
     """Teams show only once play has begun. If they need an opponent, it then begins again, once
     for each team."""
 
@@ -185,6 +189,7 @@ class _Evaluation:
 
     def __post_init__(self) -> None:
         self.dropped_episodes = 0
+        self.statistics = SceneStatistics()
         self._limit = self.settings.max_episode_steps
         self._next_report = time.monotonic() + _REPORT_SECONDS
         # These are by the scene's names for its behaviours.
@@ -200,12 +205,14 @@ class _Evaluation:
         self._opponent_controllers: dict[str, tuple[str, Controller]] = {}
         self._awaited = dict.fromkeys(self.policies, self.episode_count)
 
+    @property
+    def has_opponents(self) -> bool:
+        return len(self._teams()) > 1
+
     def play(self) -> None:
         while not self._play_episodes(self._awaited, None) and not self._needs_opponent():
             pass
         if not self._needs_opponent():
-            if self.opponent not in ("auto", "self"):
-                raise InputError("--opponent needs a scene with two teams, and this has one.")
             return
         for team in self._teams():
             counts = {
@@ -242,12 +249,14 @@ class _Evaluation:
                 continue
             played = {"policy": str(policy.path), "step": policy.step, "actions": policy.actions}
             results[name] = describe(episodes) | _score(episodes) | played
-            if len(self._teams()) > 1:
+            if self.has_opponents:
                 results[name] |= _outcomes(episodes)
                 results[name]["teams"] = {
                     str(team): describe(own) | _outcomes(own) | {"opponent": self._faced(team)}
                     for team, own in self._by_team(name, episodes).items()
                 }
+            teams = self.pool.teams.get(name, {})
+            results[name]["rows"] = [_row(each, teams.get(each.stream, 0)) for each in episodes]
         return results
 
     def _play_episodes(self, counts: Mapping[str, int], splitter: TeamSplitter | None) -> bool:
@@ -274,12 +283,14 @@ class _Evaluation:
                 self.dropped_episodes += tracker.dropped_episodes
             for name, episodes in () if is_void else runner.episodes().items():
                 self._episodes[name] |= self._by_team(name, episodes)
+            if not is_void:
+                self.statistics.merge(runner.statistics)
         return not is_void
 
     def _needs_opponent(self) -> bool:
         if self.opponent == "auto":
             return any(len(self._teams(name)) > 1 for name in self._scored)
-        return self.opponent != "self" and len(self._teams()) > 1
+        return self.opponent != "self" and self.has_opponents
 
     def _needs_limit(self, runner: EpisodeRunner) -> bool:
         limit = self.training_episode_limit
@@ -329,7 +340,7 @@ class _Evaluation:
             self._controllers[name] = policy.controller(spec)
             if name not in self._scored:
                 self._remarks[name] = logging.INFO, f"'{name}' is played by {policy.path}."
-        elif len(self._teams()) > 1:  # an opponent that stands still would be no test
+        elif self.has_opponents:  # an opponent that stands still would be no test
             self._remarks[name] = logging.WARNING, f"{lack} act at random."
             self._titles[name], self._controllers[name] = self._random(spec)
         else:
@@ -367,9 +378,22 @@ class _Evaluation:
         return dict(sorted(teams.items()))
 
 
-def _score(episodes: list[Episode]) -> dict[str, float]:
+def _score(episodes: list[Episode]) -> dict[str, Any]:
     score = score_of(episodes)
-    return {"score": score.mean, "error": score.error}
+    interval = confidence_interval(score, len({each.game for each in episodes}))
+    return {"score": score.mean, "error": score.error, "interval": interval}
+
+
+def _row(episode: Episode, team: int) -> dict[str, Any]:
+    return {
+        "worker": episode.worker,
+        "agent": episode.agent,
+        "team": team,
+        "return": episode.total_reward,
+        "group_return": episode.total_group_reward if episode.in_group else None,
+        "length": episode.length,
+        "truncated": episode.truncated,
+    }
 
 
 def _outcomes(episodes: list[Episode]) -> dict[str, float]:
@@ -408,7 +432,7 @@ def _choose(
     return chosen
 
 
-def _lessons(
+def choose_lessons(
     source: EvalSource, parameters: Mapping[str, Parameter], wanted: Sequence[str]
 ) -> dict[str, int]:
     """Those that the run reached, whichever of its policies plays, so that all can be compared."""

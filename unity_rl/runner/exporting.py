@@ -146,7 +146,7 @@ def run_export(
     for selection in selections:
         checkpoint = for_scene(selection.path, selection.checkpoint, None)
         name, spec = checkpoint.behavior, checkpoint.spec
-        spec = spec if is_outline(selection.checkpoint) else _with_bounds(spec, run)
+        spec = spec if is_outline(selection.checkpoint) else with_bounds(spec, run)
         spec = dataclasses.replace(spec, package_version=package_version or spec.package_version)
         checkpoint = dataclasses.replace(checkpoint, spec=spec)
         folder = selection.path.absolute().parent
@@ -281,7 +281,7 @@ def _metadata(selection: Selection, run: Path) -> dict[str, str]:
     return {key: text.encode(errors="backslashreplace").decode() for key, text in metadata.items()}
 
 
-def _with_bounds(spec: Spec, run: Path) -> Spec:
+def with_bounds(spec: Spec, run: Path) -> Spec:
     """Format 4 did not store a Gymnasium task's range of actions, so the task is asked."""
     if spec.action_bounds or spec.package_version:
         return spec

@@ -120,11 +120,19 @@ def run_training(
                 "restarts": 0,
                 "game": game,
                 "unmet": [],
+                "warnings": [],
                 "models": {},
                 "behaviors": {},
             } | (runner.summary() if runner else {})
+            if runner and runner.failure:
+                summary["status"] = "failed"
             _write_summary(summary, folder)
-    if stopwatch.seconds["policy"]:  # there was more than one round of decisions
+            if runner:
+                runner.announce_end(summary)
+        if runner and runner.failure:
+            raise runner.failure
+    # Speed is known after the first round of decisions, and no help to a run that cannot learn.
+    if stopwatch.seconds["policy"] and not summary["warnings"]:
         logger.info("%s", describe_time(stopwatch.seconds, settings, bool(options.ray)))
     return summary
 
@@ -154,6 +162,10 @@ def _made_repeatable(settings: RunSettings) -> RunSettings:
             key = "table" if part == "warmup" else "path"
             if part != "options" and isinstance(section, dict) and section.get(key):
                 section[key] = str(absolute_path(section[key]))
+        if (self_play := behavior.get("self_play")) and "fixed_opponents" in self_play:
+            self_play["fixed_opponents"] = [
+                *map(str, map(absolute_path, self_play["fixed_opponents"]))
+            ]
         if (source := behavior.get("initialize_from")) and not is_concealed(source):
             by_id = absolute_path(settings.results_dir) / source
             is_id = Path(source).name == source and os.path.isdir(by_id)  # noqa: PTH112

@@ -38,6 +38,7 @@ from unity_rl.runner.metrics import Stopwatch
 from unity_rl.runner.mlagents_files import MLAgentsFilesCallback
 from unity_rl.runner.self_play import SelfPlay
 from unity_rl.runner.trainer import BehaviorTrainer, Callback
+from unity_rl.runner.user_callbacks import GuardedCallback, RunControl
 from unity_rl.settings.resolving import refuse_if_all_frozen
 from unity_rl.types import Spec
 
@@ -72,9 +73,11 @@ class Runner:
         if context.options.show_progress and sys.stdout is not None:
             progress = MLAgentsProgressCallback if settings.mlagents_logs else ProgressCallback
             self._callbacks.append(progress(self._curriculum))
+        self._control = RunControl(context)
+        self._callbacks += (GuardedCallback(e, self._control) for e in context.options.callbacks)
 
     def run(self) -> str:
-        """Train, then save and export however that ends. Returns ``solved`` or ``finished``."""
+        """Train, then save and export however that ends. Returns the run's status."""
         settings = self._settings
         with (
             hardware.torch_configured(settings.threads or 1, settings.seed or 0),
@@ -88,6 +91,9 @@ class Runner:
             self._at_exit.callback(self._factory.warn_of_absent_behaviors)
             for callback in self._callbacks:
                 callback.on_training_start()
+            if self._control.failure:
+                return "failed"
+            self._take_new_parameters()
             self._survey_scene()
             self._collector = self._make_collector()
             self._pool.set_parameters(self._curriculum.samplers)
@@ -95,10 +101,12 @@ class Runner:
             while True:
                 try:
                     present = self._train()
-                    self._has_finished = True
+                    self._has_finished = not self._control.failure
                     break
                 except PausedError as pause:
                     self._pause(pause)
+            if self._control.is_stopping:
+                return "stopped"
             self._factory.warn_of_untrained()
             self._report_unmet_goals(present)
         learning = [trainer for trainer in present if not trainer.is_frozen]
@@ -110,12 +118,26 @@ class Runner:
         return {
             "restarts": self._pool.restarts + self._evaluation.restarts,
             "unmet": self._unmet,
+            "warnings": [
+                finding._asdict()
+                for trainer in self._trainers.values()
+                for finding in trainer.diagnostics.findings
+            ],
             "models": self._exporter.models,
             "behaviors": {
                 name: summary | ({"shipped": shipped[name]} if name in shipped else {})
                 for name, summary in self._factory.summaries().items()
             },
         }
+
+    @property
+    def failure(self) -> BaseException | None:
+        """What one of the user's callbacks has raised."""
+        return self._control.failure
+
+    def announce_end(self, summary: dict[str, Any]) -> None:
+        for callback in self._callbacks:
+            callback.on_run_end(summary)
 
     def _survey_scene(self) -> None:
         while True:
@@ -184,6 +206,10 @@ class Runner:
                 callback.on_step(trainers)
             if self._curriculum.watched and not self._context.options.inference:
                 self._follow_curriculum()
+            if self._control.is_stopping:
+                return []
+            if self._take_new_parameters() and self._pool.set_parameters(self._curriculum.samplers):
+                self._reset()
 
             present = [trainer for name, trainer in trainers.items() if name in presence]
             busy = [e.name for e in present if e.awaits_outcomes or not (e.solved or e.finished)]
@@ -212,6 +238,21 @@ class Runner:
                 trainer.restart_scores()
             if needs_reset or any(criteria.require_reset for criteria in met):
                 self._reset()
+
+    def _take_new_parameters(self) -> bool:
+        """Those of callbacks become the run's own, so that a resume and ``eval`` have them too."""
+        if not (given := self._control.new_parameters):
+            return False
+        known, self._control.new_parameters = self._settings.environment_parameters, {}
+        if not (new := {name: each for name, each in given.items() if each != known.get(name)}):
+            return False
+        known |= new
+        self._curriculum.add_parameters(new)
+        self._control.has_unstored_parameters = True
+        for trainer in self._trainers.values():
+            if trainer.progress < 1:
+                trainer.note_new_parameters()
+        return True
 
     def _reset(self) -> None:
         self._collector.reset()

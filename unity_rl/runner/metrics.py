@@ -20,6 +20,7 @@ from unity_rl.types import Statistic
 
 _STALENESS_TAG = "Ray/Staleness"
 _BATCHES_IN_HISTOGRAMS = 16
+_STATISTICS_SHOWN = 3
 
 # The parts of a run's time, by their keys in summary.json.
 _ALWAYS_SHOWN = {
@@ -52,6 +53,7 @@ class MetricsRecorder:
     """Gathers what happens to one behaviour, until its metrics are taken."""
 
     def __init__(self, name: str, algorithm: Algorithm, settings: RunSettings) -> None:
+        self.statistics: dict[str, float] = {}  # the scene's, as they were last logged
         self._algorithm = algorithm
         self._is_like_mlagents = settings.mlagents_logs
         self._reward_scale = settings.for_behavior(name).algorithm.reward_scale
@@ -118,6 +120,7 @@ class MetricsRecorder:
             tag = name if is_first and name not in ours else f"{name} ({aggregation})"
             summaries = {"latest": values[-1], "sum": math.fsum(values)}
             scalars[tag] = summaries.get(aggregation, statistics.fmean(values))
+            self.statistics[tag] = scalars[tag]
             if aggregation == "histogram":
                 histograms[f"{tag}_hist"] = np.array(values)
         self._scene.clear()
@@ -159,6 +162,12 @@ class Stopwatch:
             yield
         finally:
             self.seconds[part] += time.perf_counter() - started
+
+
+def describe_statistics(values: Mapping[str, float]) -> str:
+    """For the console, where a line has room for only a few."""
+    shown = [f"{name[:40]} {value:.4g}" for name, value in values.items()][:_STATISTICS_SHOWN]
+    return ", ".join(shown).replace("\n", " ")
 
 
 def describe_time(

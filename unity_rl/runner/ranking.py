@@ -26,13 +26,7 @@ def rank_checkpoints(
     given: Path, source: EvalSource, play: Callable[[EvalSource], dict[str, Any]]
 ) -> dict[str, Any]:
     """``given`` is the run's folder, or one behaviour's. ``play`` evaluates one policy."""
-    folders = [given.resolve()] if is_behavior_folder(given) else sorted(source.folder.glob("*/"))
-    kept = [(step, path) for folder in folders for step, path in saved_policies(folder).items()]
-    if not kept:
-        raise InputError(
-            f"{given} has no checkpoints to rank. Give a run that has saved some, as "
-            "<Behavior>/<Behavior>-<step>.onnx."
-        )
+    kept = kept_policies(given, source.folder)
     tables: dict[str, list[dict[str, Any]]] = {}
     results, failures = [], []
     for number, (step, path) in enumerate(kept, 1):
@@ -64,6 +58,18 @@ def rank_checkpoints(
         "complete": sum(each["complete"] for each in results) == len(kept),
         **{key: sum(each[key] for each in results) for key in ("restarts", "dropped_episodes")},
     }
+
+
+def kept_policies(given: Path, run: Path) -> list[tuple[int, Path]]:
+    """Of a run's folder or one behaviour's, each with its step."""
+    folders = [given.resolve()] if is_behavior_folder(given) else sorted(run.glob("*/"))
+    kept = [(step, path) for folder in folders for step, path in saved_policies(folder).items()]
+    if not kept:
+        raise InputError(
+            f"{given} has no checkpoints to rank. Give a run that has saved some, as "
+            "<Behavior>/<Behavior>-<step>.onnx."
+        )
+    return kept
 
 
 def saved_policies(folder: Path) -> dict[int, Path]:

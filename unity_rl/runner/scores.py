@@ -8,7 +8,10 @@ from collections import defaultdict, deque
 from collections.abc import Hashable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
+import numpy as np
+
 from unity_rl.rollout.transitions import Episode, group_returns, mean_without_outlier
+from unity_rl.types import Statistic
 
 if TYPE_CHECKING:
     from unity_rl.storage.checkpoints import Checkpoint
@@ -44,6 +47,42 @@ class Score(NamedTuple):
     def is_clearly_above(self, other: "Score") -> bool:
         noise = _CLEAR_ERRORS * math.hypot(self.error, other.error)
         return self.mean - other.mean > max(noise, _CLEAR_SHARE * abs(other.mean))
+
+
+def confidence_interval(score: Score, games: int) -> list[float] | None:
+    """That holds the true mean in 95% of evaluations, by Student's t. One game gives none.
+
+    With n degrees of freedom and t = √n · tan θ, the density of θ goes as cos^(n − 1) θ.
+    """
+    if (freedom := games - 1) < 1:
+        return None
+    edges = np.linspace(0, min(np.pi / 2, 10 / freedom**0.5), 10_001)
+    mass = np.cumsum(np.cos((edges[1:] + edges[:-1]) / 2) ** (freedom - 1))
+    margin = score.error * freedom**0.5 * math.tan(np.interp(0.95 * mass[-1], mass, edges[1:]))
+    return [score.mean - margin, score.mean + margin]
+
+
+class SceneStatistics:
+    """One value for each name that a scene gives to StatsRecorder, in the way that it asks for."""
+
+    def __init__(self) -> None:
+        self._totals: dict[str, tuple[float, int, Statistic]] = {}  # sum, count and the latest
+
+    def add(self, reported: Iterable[Statistic]) -> None:
+        for each in (each for each in reported if math.isfinite(each.value)):
+            total, count, _ = self._totals.get(each.name, (0.0, 0, each))
+            self._totals[each.name] = total + each.value, count + 1, each
+
+    def merge(self, later: "SceneStatistics") -> None:
+        for name, (total, count, last) in later._totals.items():
+            before = self._totals.get(name, (0.0, 0))
+            self._totals[name] = before[0] + total, before[1] + count, last
+
+    def values(self) -> dict[str, float]:
+        return {
+            name: {"latest": last.value, "sum": total}.get(last.aggregation, total / count)
+            for name, (total, count, last) in self._totals.items()
+        }
 
 
 def sample_of(returns: list[T], most: int) -> list[T]:
@@ -97,12 +136,16 @@ class Scores:
 
     def restart(self, step: int) -> None:
         """From this step on, the game or the lesson is another, so earlier scores say nothing."""
-        self.since = step
-        self._earlier_evaluations = len(self._all_evaluations)
-        self.evaluation_error = 0.0  # of the latest
+        self.rank_from(step)
         self.own, self.groups, self.noise_free = (Returns(self.window) for _ in range(3))
         self._is_warmup = False
         self._reached: float | None = None  # the highest target, once it has been worked out
+
+    def rank_from(self, step: int) -> None:
+        """Earlier checkpoints and evaluations cannot be compared with those from this step on."""
+        self.since = step
+        self._earlier_evaluations = len(self._all_evaluations)
+        self.evaluation_error = 0.0  # of the latest
 
     def add(self, episodes: list[Episode], noise_free: list[Episode], step: int) -> None:
         """Those of warm-up serve only until the policy has played one of its own."""

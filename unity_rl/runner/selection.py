@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -84,12 +85,13 @@ class Selection:
 
 
 def select_checkpoints(run: Path, choice: str | None) -> list[Selection]:
-    """For each behaviour the shipped one, ``best`` or ``latest``; or the file that is named.
+    """For each behaviour the shipped one, ``best`` or ``latest``; or the one of a step; or the
+    file that is named.
 
     One of mlagents-learn's is an outline, which ``converting.for_scene`` completes.
     """
     if choice is not None and choice.lower() not in ("best", "latest"):
-        return [_select_file(run, choice)]
+        return [_select_file(run, each) for each in _files_of_step(run, choice) or [choice]]
     if selections := _select_in(run, sorted(run.glob("*/")), choice):
         return selections
     mlagents.refuse_tensorflow(run)
@@ -223,13 +225,40 @@ def _was_rebuilt(settings: RunSettings, checkpoint: Path) -> bool:
         return True
 
 
+def _files_of_step(run: Path, choice: str) -> list[str]:
+    """Empty if the choice is no step. A behaviour's folder may have a number for its name."""
+    if (
+        not re.fullmatch(r"\d[\d,_]*(\.\d+)?(e\+?\d{1,2})?", choice, re.I)
+        or (run / choice).exists()
+    ):
+        return []
+    step, kept = float(re.sub("[,_]", "", choice)), {}
+    for folder in sorted(run.glob("*/")):
+        names = ((re.search(r"-(\d+)$", p.stem), p) for p in mlagents.checkpoint_paths(folder))
+        kept[folder] = {int(match[1]): path for match, path in names if match}
+        kept[folder] |= {step_of(path): path for path in ranked(folder)}
+    # A checkpoint is saved a few steps after its round number, when a round of decisions ends.
+    found = [
+        str(own[closest].absolute())
+        for own in filter(None, kept.values())
+        if abs((closest := min(own, key=lambda each: abs(each - step))) - step) <= 0.01 * step
+    ]
+    if found:
+        return found
+    steps = sorted({each for own in kept.values() for each in own})
+    raise InputError(
+        f"{run} has kept no checkpoint of step {choice}. It has those of the steps "
+        f"{', '.join(map(str, steps)) or 'none'}."
+    )
+
+
 def _select_file(run: Path, name: str) -> Selection:
     inside = (folder / name for folder in (run, *sorted(run.glob("*/"))))
     path = next((each for each in (user_path(name), *inside) if each.is_file()), None)
     if path is None:
         for selection in _select_in(run, [run / name], None) if Path(name).name == name else ():
             return selection  # it is a behaviour's folder
-        raise InputError(f"There is no checkpoint '{name}'. Use best, latest or a file's path.")
+        raise InputError(f"There is no checkpoint '{name}'. Use best, latest, a step or a file.")
     if mlagents.is_from_mlagents(path) and path.suffix == ".pt":
         return _of_mlagents(mlagents.read_checkpoint(path))
     checkpoint = load_checkpoint(path)

@@ -5,6 +5,7 @@ import statistics
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from pathlib import PureWindowsPath
 from typing import Any, Protocol
 
 import numpy as np
@@ -14,7 +15,9 @@ from unity_rl.models.policy import Policy
 from unity_rl.pools.base import Workers
 from unity_rl.rollout.collector import Controller, Experience, TeamSplitter, behavior_of
 from unity_rl.rollout.transitions import Episode
+from unity_rl.runner.fixed_opponents import MixedOpponent
 from unity_rl.settings.algorithms import SelfPlaySettings
+from unity_rl.types import Spec
 
 # In a game of turns, the second team is heard from only once the first has moved.
 EXCHANGES_TO_FIND_TEAMS = 500
@@ -26,14 +29,16 @@ logger = logging.getLogger(__name__)
 
 @dataclass
 class Snapshot:
-    weights: Tensor
+    weights: Tensor  # empty for a fixed opponent
     elo: float
 
 
 class OpponentPool:
     """One behaviour's snapshots, the one that it now plays against, and their Elo ratings."""
 
-    def __init__(self, policy: Policy, settings: SelfPlaySettings, seed: list[int]) -> None:
+    def __init__(
+        self, policy: Policy, spec: Spec, settings: SelfPlaySettings, seed: list[int]
+    ) -> None:
         self.settings = settings
         self.elo = settings.initial_elo
         self.snapshots = deque([Snapshot(policy.flat_weights(), self.elo)], maxlen=settings.window)
@@ -46,10 +51,13 @@ class OpponentPool:
         self._playing: Snapshot | None = None  # or it is the latest weights
         self._random = np.random.default_rng(seed)
         self._steps_since_snapshot = self._steps_since_swap = 0
+        paths = settings.fixed_opponents
+        self.fixed = [Snapshot(Tensor(), self.elo) for _ in paths]
+        self._mixed = MixedOpponent(self._opponent, paths, spec, seed[0]) if paths else None
 
     def controller(self) -> Controller:
         """For the agents of every team but the one that learns."""
-        return Controller(self._opponent, explore=self._opponent.form != "deterministic")
+        return Controller(self._mixed or self._opponent, self._opponent.form != "deterministic")
 
     @property
     def plays_latest(self) -> bool:
@@ -79,6 +87,12 @@ class OpponentPool:
 
     def swap(self) -> None:
         self._steps_since_swap, self._playing = 0, None
+        if self._mixed:
+            self._mixed.choice = -1
+            if self._random.random() < self.settings.fixed_opponent_ratio:
+                self._mixed.choice = int(self._random.integers(len(self.fixed)))
+                self._playing = self.fixed[self._mixed.choice]
+                return
         if self._random.random() >= self.settings.play_against_latest_model_ratio:
             self._playing = self.snapshots[self._random.integers(len(self.snapshots))]
         weights = self._playing.weights if self._playing else self._policy.flat_weights()
@@ -91,7 +105,9 @@ class OpponentPool:
             "turn": self.turn,
             "steps_in_turn": self.steps_in_turn,
             "steps_since_snapshot": self._steps_since_snapshot,
-        }
+        } | (
+            {"fixed": {name: each.elo for name, each in self._named_fixed()}} if self.fixed else {}
+        )
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.elo = state["elo"]
@@ -99,7 +115,14 @@ class OpponentPool:
         self._steps_since_snapshot = state["steps_since_snapshot"]
         self.snapshots.clear()
         self.snapshots.extend(Snapshot(**each) for each in state["snapshots"])
+        for name, each in self._named_fixed():
+            each.elo = state.get("fixed", {}).get(name, self.elo)
         self.swap()
+
+    def _named_fixed(self) -> Iterable[tuple[str, Snapshot]]:
+        """Not by whole paths, which are private."""
+        names = (PureWindowsPath(path).name for path in self.settings.fixed_opponents)
+        return zip(names, self.fixed, strict=True)
 
 
 def elo_change(rating: float, opponent: float, final_reward: float) -> float:

@@ -21,13 +21,14 @@ from unity_rl.rollout.collector import Controller, Experience
 from unity_rl.rollout.episode_scores import EpisodeScores, TargetWindow
 from unity_rl.rollout.transitions import Episode, Transitions, group_returns
 from unity_rl.runner.curriculum import Curriculum
+from unity_rl.runner.diagnostics import diagnostics_for
 from unity_rl.runner.hardware import UpdateKernels
 from unity_rl.runner.metrics import Metrics, MetricsRecorder
 from unity_rl.runner.scores import Score, Scores
 from unity_rl.runner.self_play import OpponentPool
 from unity_rl.settings.run import RunSettings
 from unity_rl.storage.checkpoints import Checkpoint
-from unity_rl.storage.events import SECONDS_TAG
+from unity_rl.storage.events import ELO_TAG, LESSON_PREFIX, SECONDS_TAG
 from unity_rl.storage.folder import INFERENCE, RunFolder
 from unity_rl.storage.ranking import checkpoint_name
 from unity_rl.storage.saving import ReplayFiles, Saver
@@ -39,6 +40,8 @@ _RETRY_PAUSES = (0, 0.5, 2.5)  # seconds before each try at the last save
 
 class Callback:
     """Hears what happens in a run. The methods are in the order of their first calls."""
+
+    run: Any  # for a user's callback, its RunControl
 
     def on_training_start(self) -> None:
         """Before the first step."""
@@ -65,6 +68,9 @@ class Callback:
 
     def on_behavior_end(self, trainer: "BehaviorTrainer") -> None:
         """After the export, when the behaviour has no more metrics to give."""
+
+    def on_run_end(self, summary: Mapping[str, Any]) -> None:
+        """Last of all, with what ``train`` returns."""
 
 
 class BehaviorTrainer:
@@ -122,7 +128,8 @@ class BehaviorTrainer:
 
         replay = algorithm.replay if isinstance(algorithm, OffPolicyAlgorithm) else None
         replay = replay if self.settings.save_replay and self.learns else None
-        self.saver = Saver(run, self.folder, self.settings.keep_checkpoints, replay)
+        kept = self.settings.keep_checkpoints, self.settings.keep_spread
+        self.saver = Saver(run, self.folder, *kept, replay)
         # The saver must take what this adds to replay as new, and self-play must start from it.
         if not self.is_frozen:
             algorithm.learn_from_recordings()
@@ -130,9 +137,15 @@ class BehaviorTrainer:
         self.opponents: OpponentPool | None = None
         if self.settings.self_play:
             seed = [algorithm.context.noise_seed, self.steps]
-            self.opponents = OpponentPool(algorithm.policy, self.settings.self_play, seed)
+            self.opponents = OpponentPool(
+                algorithm.policy, self.spec, self.settings.self_play, seed
+            )
             if resumed and resumed.self_play:
                 self.opponents.load_state_dict(resumed.self_play)
+        is_untrained = not (self.steps or self.settings.initialize_from or self.is_frozen)
+        self.diagnostics = diagnostics_for(
+            name, self.spec, settings, self.scores, is_untrained and self.learns
+        )
         self._launched = time.monotonic()
 
     @property
@@ -265,6 +278,7 @@ class BehaviorTrainer:
         self.steps += experience.steps
         self.awaits_outcomes = self.progress >= 1
         self._add_episodes(experience)
+        self.diagnostics.add(experience)
         transitions = experience.transitions
         if self._run_settings.noise_free_worker and self.algorithm.on_policy:
             # Its actions were not drawn from the policy.
@@ -290,7 +304,12 @@ class BehaviorTrainer:
         """The game or its lesson has changed."""
         self.scores.restart(self.steps + (self.last_saved is not None))
         self.episode_scores.restart()
-        self._evaluated_at = None
+        self._evaluated_at = self.diagnostics.trends = None
+
+    def note_new_parameters(self) -> None:
+        """From a callback. That may be often, so its recent returns stay."""
+        self.scores.rank_from(self.steps + (self.last_saved is not None))
+        self._evaluated_at = self.diagnostics.trends = None
 
     def log_and_save(self) -> None:
         """Do whatever the last ``learn`` has made due."""
@@ -392,6 +411,8 @@ class BehaviorTrainer:
             summary |= _of_target(
                 self.episode_scores.window.reached_at, self.settings.target_window
             )
+        if self.metrics.statistics:
+            summary["statistics"] = dict(self.metrics.statistics)
         return summary | {"frozen": True} if self.is_frozen else summary
 
     @property
@@ -417,9 +438,9 @@ class BehaviorTrainer:
         if is_periodic and self._run_settings.mlagents_logs:
             step -= step % self.settings.log_interval
         lessons = self._curriculum.lessons.items()
-        scalars: dict[str, float] = {f"Environment/Lesson Number/{n}": each for n, each in lessons}
+        scalars: dict[str, float] = {LESSON_PREFIX + n: each for n, each in lessons}
         if self.opponents:
-            scalars["Self-play/ELO"] = self.opponents.elo
+            scalars[ELO_TAG] = self.opponents.elo
         scalars |= {**learning, **more, SECONDS_TAG: self.seconds}
         self._has_logged = True
         metrics = self.metrics.take(step, scalars, is_periodic)

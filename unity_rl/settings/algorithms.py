@@ -368,6 +368,16 @@ class SelfPlaySettings(Section):
         "The chance that the opponents' next policy is the present one, and not a snapshot. Higher "
         "values give harder opponents and less steady learning.",
     )
+    fixed_opponents: tuple[Annotated[str, Field(min_length=1)], ...] = setting(
+        (),
+        "The paths of `.onnx` models that play as opponents too, such as the bot that you shipped "
+        "last. They never change, and must have this behaviour's sensors and actions.",
+    )
+    fixed_opponent_ratio: Fraction = setting(
+        0.25,
+        "The chance that the opponents' next policy is one of those models.",
+        When("there are `fixed_opponents`", lambda s: s.section.fixed_opponents),
+    )
     initial_elo: float = setting(
         1200.0, "The Elo rating at which a new run starts. It changes only what is reported."
     )

@@ -110,6 +110,9 @@ CHANGES: dict[int, list[Change]] = {
         Added("auto_choices", {}),
         Added("device_choices", {}),
         Added("frozen", False),
+        Added("keep_spread", 5),  # older runs gain it too
+        Added("self_play.fixed_opponents", []),
+        Added("self_play.fixed_opponent_ratio", 0.25),
         Added("target_window", 100),
         Added("average_over_agents", False),
         Added("renamed_sensors", {}),

@@ -41,7 +41,8 @@ _KINDS = {"env": "env", "env_path": "env", "env_args": "env_args"} | dict.fromke
 _USERS_OWN_NAMES = {"environment_parameters", "renamed_sensors", "options"}
 # What only shapes a stand-in's scene. Its other options name files or ports.
 _STANDIN_OPTIONS = re.compile(
-    r"(--(agents|areas)[ =]\d+ |--(legacy|asymmetric) |--opponent[ =](trainer|random|perfect) )*"
+    r"(--(agents|areas)[ =]\d+ |--(legacy|asymmetric) |--opponent[ =](trainer|random|perfect) "
+    r"|--fault[ =][a-z][a-z-]* )*"
 )
 
 logger = logging.getLogger(__name__)

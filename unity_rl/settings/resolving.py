@@ -17,6 +17,7 @@ from unity_rl.settings.explaining import describe_value, is_typo
 from unity_rl.settings.fields import Scope, unused_settings
 from unity_rl.settings.loading import load_settings, settings_from, warn_of_unused
 from unity_rl.settings.mlagents.translating import NOT_FROM_THE_FILE
+from unity_rl.settings.parameters import Parameter
 from unity_rl.settings.run import (
     GYM_COPIES,
     RESTART_SETTINGS,
@@ -44,6 +45,17 @@ def env_settings(base: dict[str, Any], overrides: Mapping[str, Any]) -> EnvSetti
     settings = settings_from(EnvSettings, base, overrides)
     warn_of_unused(settings)
     return settings
+
+
+def fixed_parameters(parameters: Mapping[str, Any]) -> dict[str, Parameter]:
+    """What a program gives to ``set_parameters``."""
+    checked = env_settings({"environment_parameters": dict(parameters)}, {}).environment_parameters
+    if any(each.curriculum for each in checked.values()):
+        raise InputError(
+            "set_parameters takes numbers and samplers, not a curriculum. Only the config of "
+            "unity_rl.train can have lessons."
+        )
+    return checked
 
 
 def take_epsilon(overrides: dict[str, Any]) -> float | None:

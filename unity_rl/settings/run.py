@@ -367,6 +367,12 @@ class BehaviorSettings(Section):
     keep_checkpoints: Count = setting(
         3, "How many of the latest checkpoints are kept, besides the best. 0 keeps them all."
     )
+    keep_spread: Count = setting(
+        5,
+        "How many earlier checkpoints are kept too, spread over the whole run. They make [weaker "
+        "opponents](bots.md) for your players. 0 keeps none.",
+        When("`keep_checkpoints` is above 0", lambda s: s.section.keep_checkpoints),
+    )
     save_replay: bool = setting(
         True,
         "Save replay, or an unfinished rollout, so that a resumed run still has those steps. Turn "

@@ -27,6 +27,8 @@ RETURN_TAG = "Environment/Cumulative Reward"
 GROUP_RETURN_TAG = "Environment/Group Cumulative Reward"
 LENGTH_TAG = "Environment/Episode Length"
 EVALUATION_TAG = "Evaluation/Mean Return"
+ELO_TAG = "Self-play/ELO"
+LESSON_PREFIX = "Environment/Lesson Number/"
 SECONDS_TAG = "Time/Seconds"
 
 _HISTOGRAM_BINS = 30

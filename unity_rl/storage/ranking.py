@@ -115,18 +115,35 @@ def latest_step(folder: Path) -> int:
 
 
 def prune_checkpoints(
-    folder: Path, keep: int, interim: Collection[Path] = (), spared: Collection[Path] = ()
+    folder: Path,
+    keep: int,
+    spread: int = 0,
+    interim: Collection[Path] = (),
+    spared: Collection[Path] = (),
 ) -> None:
-    """Keep the latest few, and the ``spared``. 0 keeps them all.
+    """Keep the latest few, a ``spread`` of earlier ones, and the ``spared``. 0 keeps them all.
 
     Those in ``interim`` only guard against a crash. They do not count, and soon go.
     """
     paths = ranked(folder)
-    surplus = [path for path in paths if path not in interim][:-keep]
+    lasting = [path for path in paths if path not in interim]
+    surplus = _thinned_out(lasting[:-keep], lasting[-keep], spread) if lasting[:-keep] else []
     surplus += (path for path in paths[:-2] if path in interim)
     for path in set(surplus) - set(spared):
         with contextlib.suppress(OSError):  # Windows refuses while an evaluation has it open
             path.unlink()
+
+
+def _thinned_out(paths: list[Path], following: Path, count: int) -> list[Path]:
+    """Those to remove so that ``count`` are left: each time the one that leaves the smallest gap.
+
+    Gaps are measured in the square root of the step, since a policy changes fastest at first.
+    """
+    kept, removed = list(paths), []
+    while len(kept) > count:
+        places = [0.0, *(step_of(path) ** 0.5 for path in (*kept, following))]
+        removed.append(kept.pop(min(range(len(kept)), key=lambda i: places[i + 2] - places[i])))
+    return removed
 
 
 def set_aside_later_than(sound: Path) -> None:

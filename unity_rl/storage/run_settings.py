@@ -197,6 +197,13 @@ def stored_settings(run: Path, copy: str | None = None) -> RunSettings | None:
         return None
 
 
+def settings_to_show(run: Path) -> RunSettings | None:
+    """Also of a run of mlagents-learn whose checkpoints are gone."""
+    if mlagents.is_from_mlagents(path := run / CONFIGURATION) and not holds_checkpoints(run):
+        return load_settings(_of_mlagents(path, dict))
+    return stored_settings(run)
+
+
 def checkpoints_with_lost_config(run: Path) -> dict[Path, "Checkpoint"]:
     """The latest of each behaviour if the configuration is missing or cut short, or else none."""
     if _END_OF_CONFIGURATION.search(text := _text_of(run / CONFIGURATION)):

@@ -99,12 +99,12 @@ class Saver:
     """The thread changes its members only between ``_submit`` and ``wait``."""
 
     def __init__(
-        self, run: RunFolder, folder: Path, keep: int, replay: ReplayBuffer | None
+        self, run: RunFolder, folder: Path, keep: int, spread: int, replay: ReplayBuffer | None
     ) -> None:
         """``replay`` is None if none is to be saved. What it already holds came from the folder."""
         self._run = run
         self._folder = folder
-        self._keep = keep
+        self._keep, self._spread = keep, spread
         self._interim: set[Path] = set()
         self._comparable_since = 0
         resumed = ranked(folder) if run.resumed else []
@@ -259,7 +259,7 @@ class Saver:
     def _prune(self, spared: list[Path]) -> None:
         """A model goes with its checkpoint, unless the user has deleted that."""
         steps = set(map(step_of, ranked(self._folder)))
-        prune_checkpoints(self._folder, self._keep, self._interim, spared)
+        prune_checkpoints(self._folder, self._keep, self._spread, self._interim, spared)
         for step in steps.difference(map(step_of, ranked(self._folder))):
             if is_our_model(model := numbered_model_path(self._folder, step)):
                 with contextlib.suppress(OSError):

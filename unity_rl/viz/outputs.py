@@ -141,6 +141,12 @@ class FrameFiles:
             logger.info("Wrote %d frames to %s", self._count, self._folder)
 
 
+def write_picture(pixels: np.ndarray, path: Path) -> None:
+    with _writing(path, InputError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels).save(path)
+
+
 class Window:
     """Paces the frames, and so the environment, at normal speed."""
 

@@ -1,15 +1,15 @@
 """Drawing the curves of several runs on one figure."""
 
 import contextlib
-import json
+import fnmatch
 import logging
 import textwrap
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import matplotlib
 import numpy as np
@@ -30,12 +30,14 @@ from unity_rl.storage.events import (
     EVALUATION_TAG,
     GROUP_RETURN_TAG,
     LENGTH_TAG,
+    LESSON_PREFIX,
     RETURN_TAG,
     SECONDS_TAG,
     Point,
     read_scalars,
 )
-from unity_rl.storage.folder import EPISODES, EVENTS_PREFIX, SUMMARY, is_folder_of, replacing
+from unity_rl.storage.folder import EPISODES, EVENTS_PREFIX, is_folder_of, replacing
+from unity_rl.storage.listing import find_runs, read_summary
 from unity_rl.storage.ranking import ranked
 from unity_rl.storage.run_settings import stored_settings
 
@@ -46,6 +48,8 @@ _SHARED_POINTS = 500
 _TITLES = {RETURN_TAG: "Return", EVALUATION_TAG: "Evaluation return", LENGTH_TAG: "Episode length"}
 _AXES = {"steps": "Steps", "time": "Seconds", "episodes": "Episodes, averaged over the agents"}
 _COLUMNS = 3
+_MOST_PANELS = 60
+_MOST_LESSONS_NAMED = 12
 _NAMED_SEEDS = 3
 _AXIS_POINTS = 32  # the height of the ticks and the label under a panel
 
@@ -61,35 +65,53 @@ class RunCurves:
     solved_at: dict[str, int] = field(default_factory=dict)  # an episode, by behaviour
 
 
-def write_plot(runs: Sequence[Path], out: Path, against: str, smoothing: float) -> list[RunCurves]:
+def write_plot(
+    runs: Sequence[Path], out: Path, against: str, smoothing: float, tags: Sequence[str] = ()
+) -> list[RunCurves]:
     kind = out.suffix.lower().lstrip(".")
     if kind not in FigureCanvasBase.get_supported_filetypes() or kind == "pgf":  # that runs LaTeX
         raise InputError(f"--out is {out}. End its name with .png, .svg or .pdf.")
-    curves = [read_run(run, against) for run in runs]
-    # A $ in a name is not mathematics, and no name may reach LaTeX.
-    with matplotlib.rc_context({"text.parse_math": False, "text.usetex": False}):
-        figure = draw(curves, against, smoothing)
+    curves = []
+    for run in find_runs(runs):
         try:
-            out.parent.mkdir(parents=True, exist_ok=True)
-            with replacing(out) as file:
-                figure.savefig(file, format=kind, dpi=120)
-        except OSError as error:
-            problem = windows.explained(error, "Choose another --out.")
-            raise InputError(f"Cannot write {out}: {problem}") from error
+            curves.append(read_run(run, against))
+        except InputError as error:
+            if run in runs:
+                raise
+            logger.warning("A run is left out. %s", error)
+    with plain_text():
+        figure = draw(curves, against, smoothing, tags)
+        write_output(out, lambda file: figure.savefig(file, format=kind, dpi=120))
     return curves
 
 
-def draw(runs: Sequence[RunCurves], against: str, smoothing: float) -> Figure:
+def plain_text() -> contextlib.AbstractContextManager[None]:
+    """A $ in a name is not mathematics, and no name may reach LaTeX."""
+    return matplotlib.rc_context({"text.parse_math": False, "text.usetex": False})
+
+
+def write_output(out: Path, write: Callable[[IO[bytes]], object]) -> None:
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(out) as file:
+            write(file)
+    except OSError as error:
+        problem = windows.explained(error, "Choose another --out.")
+        raise InputError(f"Cannot write {out}: {problem}") from error
+
+
+def draw(
+    runs: Sequence[RunCurves], against: str, smoothing: float, tags: Sequence[str] = ()
+) -> Figure:
     """A panel for each behaviour and quantity. Runs that differ only in seed share a colour."""
-    groups = group_seeds(runs)
-    names = _names([run.path for seeds in groups for run in seeds])
-    _explain_split(groups, names)
-    panels = _panels(runs)
-    if not panels:
+    if not (panels := _panels(runs, tags)):
         raise InputError(
             "These runs have finished no episode and no update, so there is nothing to plot. "
             "Train for longer."
         )
+    groups = group_seeds(runs)
+    names = short_names([run.path for seeds in groups for run in seeds])
+    _explain_split(groups, names)
     columns = min(len(panels), 2 if against == "episodes" else _COLUMNS)
     rows = -(-len(panels) // columns)
     width, height = (6.5, 4.2) if against == "episodes" else (4.5, 3.2)
@@ -107,6 +129,7 @@ def draw(runs: Sequence[RunCurves], against: str, smoothing: float) -> Figure:
             if logged := [run for run in seeds if tag in run.behaviors.get(behavior, {})]:
                 _draw_group(axes, logged, behavior, tag, f"C{colour}", against, smoothing)
                 _mark_target(axes, logged, behavior, tag, f"C{colour}", names)
+                _mark_lessons(axes, logged, behavior, f"C{colour}")
         if axes.get_legend_handles_labels()[0]:
             # Under the axis's label, since a curve may lie anywhere in the panel.
             below = offset_copy(axes.transAxes, figure, y=-_AXIS_POINTS, units="points")
@@ -139,7 +162,7 @@ def read_run(run: Path, against: str) -> RunCurves:
             "as results/reacher."
         )
     behaviors = {name: _curves(scalars, against) for name, scalars in logged.items() if scalars}
-    path, summary = absolute_path(str(run)), _summary(run)
+    path, summary = absolute_path(str(run)), read_summary(run)
     has_ended = summary.get("status") in ("finished", "solved")
     settings = stored_settings(run)
     own = {folder.name: _settings_of(folder, settings) for folder in folders}
@@ -257,14 +280,6 @@ def _settings_of(folder: Path, settings: RunSettings | None) -> BehaviorSettings
     return next(listed, settings)
 
 
-def _summary(run: Path) -> dict[str, Any]:
-    """A run that is under way, or was killed, has none."""
-    try:
-        return dict(json.loads((run / SUMMARY).read_bytes()))
-    except (OSError, ValueError, TypeError):
-        return {}
-
-
 def _game(settings: RunSettings, summary: dict[str, Any], folders: list[Path]) -> str | None:
     """The fingerprint that the run recorded. Today's files may be those of a later build."""
     if settings.kind in ("gym", "standin") and str(settings.env).count(":") == 1:
@@ -279,17 +294,50 @@ def _game(settings: RunSettings, summary: dict[str, Any], folders: list[Path]) -
     return None
 
 
-def _panels(runs: Sequence[RunCurves]) -> list[tuple[str, str]]:
+def _panels(runs: Sequence[RunCurves], wanted: Sequence[str]) -> list[tuple[str, str]]:
     tags: dict[str, set[str]] = defaultdict(set)
     for run in runs:
         for behavior, curves in run.behaviors.items():
             tags[behavior] |= curves.keys()
-    return [
-        (behavior, tag)
-        for behavior, logged in tags.items()
-        for tag in (*_TITLES, *sorted(each for each in logged if each.startswith("Losses/")))
-        if tag in logged
+    known = sorted(set().union(*tags.values()))
+    chosen = [*_TITLES, *(each for each in known if each.startswith("Losses/"))]
+    if wanted:
+        chosen = list(dict.fromkeys(tag for text in wanted for tag in _tags_like(text, known)))
+    panels = [(name, tag) for name, logged in tags.items() for tag in chosen if tag in logged]
+    if len(panels) > _MOST_PANELS:
+        logger.warning("Of %d curves, only the first %d are drawn.", len(panels), _MOST_PANELS)
+    return panels[:_MOST_PANELS]
+
+
+def _tags_like(text: str, known: list[str]) -> list[str]:
+    """The tag itself; or else in any letter case, by its last part, or with * for any text."""
+    pattern = text.casefold().replace("[", "[[]")
+    found = [tag for tag in known if tag == text] or [
+        tag
+        for tag in known
+        if any(fnmatch.fnmatchcase(tag.casefold(), start + pattern) for start in ("", "*/"))
     ]
+    if not found:
+        raise InputError(f"No curve has the tag '{text}'. These runs have: {', '.join(known)}.")
+    return found
+
+
+def _mark_lessons(axes: Axes, seeds: list[RunCurves], behavior: str, colour: str) -> None:
+    """A dotted line at the first point that was logged in each new lesson."""
+    for run in seeds:
+        curves = run.behaviors[behavior]
+        lessons = {tag: each for tag, each in curves.items() if tag.startswith(LESSON_PREFIX)}
+        starts: dict[float, list[str]] = defaultdict(list)
+        for tag, (x, y) in lessons.items():
+            name = "lesson" if len(lessons) == 1 else tag.removeprefix(LESSON_PREFIX)[:20]
+            for point in np.flatnonzero(np.diff(y.round())) + 1:
+                starts[x[point]].append(f"{name} {y[point]:.0f}")
+        for place, names in starts.items():
+            axes.axvline(place, color=colour, linestyle=":", linewidth=1, alpha=0.7)
+            if len(seeds) == 1 and len(starts) <= _MOST_LESSONS_NAMED:
+                look = {"rotation": 90, "ha": "right", "va": "bottom", "size": "x-small"}
+                at = {"transform": axes.get_xaxis_transform(), "color": colour}
+                axes.text(place, 0.02, printable(", ".join(names)), look | at)
 
 
 def _draw_group(
@@ -341,7 +389,7 @@ def _mark_target(
         line.set_label(textwrap.fill(label))
 
 
-def _names(paths: list[Path]) -> dict[Path, str]:
+def short_names(paths: list[Path]) -> dict[Path, str]:
     """Each folder's name, with as much of its path as tells it from the others."""
     names: dict[Path, str] = {}
     for depth in range(max(len(path.parts) for path in paths), 0, -1):

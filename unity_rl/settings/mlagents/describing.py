@@ -116,6 +116,8 @@ def _renamed(data: dict[str, Any], names: Mapping[str, tuple[str, ...]]) -> dict
 def _their_value(name: str, value: Any) -> Any:
     if name in ("hidden_units", "num_layers"):
         return (value[0] if name == "hidden_units" else len(value)) if value else None
+    if name == "self_play" and value:  # it has no fixed opponents, and their paths are private
+        return {key: each for key, each in value.items() if not key.startswith("fixed_")}
     if name == "no_graphics":
         return value is False
     if name == "vis_encode_type":

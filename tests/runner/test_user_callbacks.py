@@ -1,0 +1,150 @@
+"""A program's own callbacks, Ctrl+C in a program, ``load``, and the examples of docs/python.md."""
+
+import re
+import signal
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+import pytest
+from scripted_pool import STILL, Behavior
+from shared_files import ROOT
+from support import TINY, logged_scalars, read_summary, train_pendulum
+
+import unity_rl
+from unity_rl import InputError
+from unity_rl.adapters import UnityVectorEnv
+from unity_rl.onnx_export.runtime import OnnxModel, OnnxPolicy
+from unity_rl.storage.ranking import latest_step
+
+PAGE = (ROOT / "docs" / "python.md").read_text(encoding="utf-8")
+
+
+def example(word):
+    (code,) = [each for each in re.findall(r"(?s)```python\n(.*?)```", PAGE) if word in each]
+    return code
+
+
+class At(unity_rl.Callback):
+    def __init__(self, step, act):
+        self.step, self.act = step, act
+
+    def on_step(self, trainers):
+        if any(each.steps == self.step for each in trainers.values()):
+            self.act(self.run)
+
+
+def test_a_callback_stops_a_run_with_a_normal_save(run):
+    summary = train_pendulum(callbacks=[At(60, lambda run: run.stop())], max_steps=1000)
+    assert (summary["status"], latest_step(run / "Pendulum-v1")) == ("stopped", 60)
+    assert Path(summary["models"]["Pendulum-v1"]).exists()
+    assert train_pendulum(resume=True, max_steps=80)["behaviors"]["Pendulum-v1"]["steps"] == 80
+
+
+@pytest.mark.parametrize("hook", ["on_metrics", "on_save", "on_step", "on_training_end"])
+def test_a_failing_callback_loses_nothing_and_its_own_error_is_raised(hook, run):
+    def fail(*_):
+        raise FileNotFoundError("mine")
+
+    callback = type("Failing", (unity_rl.Callback,), {hook: fail})()
+    with pytest.raises(FileNotFoundError, match="mine"):
+        train_pendulum(callbacks=[callback], overrides=TINY | {"log_interval": 60})
+    summary = read_summary(run)
+    assert summary["status"] == "failed" and (run / "Pendulum-v1.onnx").exists()
+    assert latest_step(run / "Pendulum-v1") == summary["behaviors"]["Pendulum-v1"]["steps"] > 0
+
+
+def test_parameters_of_a_callback_reach_the_game_and_outlast_the_run(scene):
+    scene["A"] = Behavior(reward=lambda turn: turn.parameters.get("size", 0))
+    callback = At(200, lambda run: run.set_parameters({"size": 7}))
+    summary = unity_rl.train(
+        {"algorithm": STILL}, env="standin:nim", max_steps=600, callbacks=[callback]
+    )
+    assert summary["behaviors"]["A"]["mean_return"] == 7
+    assert unity_rl.evaluate(summary["run"], episodes=4)["behaviors"]["A"]["mean_return"] == 7
+    unity_rl.train({"algorithm": STILL}, max_steps=700, resume=True)
+    assert scene.pools[-1].parameters == {"size": 7}
+
+
+def test_what_a_callback_cannot_do_is_refused(scene):
+    lessons = [
+        {
+            "value": 1,
+            "completion_criteria": {"measure": "progress", "behavior": "A", "threshold": 2},
+        }
+    ]
+    config = {"environment_parameters": {"size": {"curriculum": [*lessons, {"value": 2}]}}}
+    lessons[0]["completion_criteria"]["threshold"] = 0.9
+    callback = At(40, lambda run: run.set_parameters({"size": 7}))
+    with pytest.raises(InputError, match="follows a curriculum"):
+        unity_rl.train(config | {"algorithm": STILL}, env="standin:nim", callbacks=[callback])
+    with pytest.raises(InputError, match=r"subclass of unity_rl\.Callback"):
+        train_pendulum(callbacks=[At])
+    with pytest.raises(InputError, match="on_metric would never be called"):
+        train_pendulum(callbacks=[type("Typo", (unity_rl.Callback,), {"on_metric": print})()])
+
+
+@pytest.mark.parametrize("step", [60, 100])  # the last is after the last check for a signal
+def test_ctrl_c_saves_and_then_ends_a_loop_of_runs(step, tmp_path):
+    interrupt = At(step, lambda run: signal.raise_signal(signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt):
+        for seed in range(2):
+            train_pendulum(seed=seed, run_id=f"r{seed}", callbacks=[interrupt])
+    (run,) = (tmp_path / "results").iterdir()
+    assert latest_step(run / "Pendulum-v1") == step and (run / "Pendulum-v1.onnx").exists()
+
+
+def test_a_loaded_policy_acts_as_the_exported_model_in_the_tasks_own_units(run):
+    train_pendulum(max_steps=500)
+    policy = unity_rl.load(run, deterministic=True)
+    seen = np.random.default_rng(0).normal(size=(5, 3)).astype(np.float32)
+    model = OnnxModel(run / "Pendulum-v1.onnx")
+    unit = OnnxPolicy(model, policy.spec, "deterministic").act(
+        (seen,), np.zeros((5, 0), bool), False
+    )
+    assert policy(seen) == pytest.approx(2 * unit.continuous, abs=1e-5)
+    assert gymnasium.make("Pendulum-v1").action_space.contains(policy(seen[0]))
+    assert policy(seen[0].tolist()) == pytest.approx(policy([seen])[0], abs=1e-6)
+    steps, values = policy.curves["Losses/Q1 Loss"]
+    assert (
+        dict(zip(steps, values, strict=True))
+        == logged_scalars(run / "Pendulum-v1")["Losses/Q1 Loss"]
+    )
+    for wrong in np.zeros(4), np.zeros((2, 2, 3)), {"eyes": seen}, "text":
+        with pytest.raises(InputError, match="an array for each sensor"):
+            policy(wrong)
+
+
+@pytest.mark.slow
+def test_a_loaded_policy_takes_an_adapters_observations_and_keeps_masks_and_memory():
+    config = {"algorithm": STILL | {"memory": {"size": 4}}}
+    policy = unity_rl.load(unity_rl.train(config, env="standin:camera", max_steps=16)["run"])
+    game = UnityVectorEnv("standin:camera")
+    seen, info = game.reset(seed=0)
+    game.close()
+    only = np.arange(4) != np.arange(16)[:, None] % 4
+    assert policy(seen, only).tolist() == [0, 1, 2, 3] * 4
+    with pytest.raises(InputError, match="remembers 16 agents"):
+        policy(seen[0])
+    policy.reset()
+    assert info["action_mask"][0, policy(np.moveaxis(seen[0], 0, -1), info["action_mask"][0] == 0)]
+
+
+def test_a_run_of_mlagents_learn_loads():
+    policy = unity_rl.load(ROOT / "tests" / "stored" / "mlagents" / "ppo_ball", checkpoint=25_000)
+    assert (policy.step, policy(np.zeros(8)).shape) == (24_937, (2,))
+
+
+@pytest.mark.slow
+def test_the_example_of_a_callback_runs():
+    names = {}
+    exec(example("class Harder"), names)
+    assert names["summary"]["status"] == "stopped"
+    assert unity_rl.evaluate(names["summary"]["run"], episodes=1)["parameters"] == {"mass": 3}
+
+
+@pytest.mark.slow
+def test_the_example_of_load_runs():
+    names = {}
+    exec(example("unity_rl.load("), names)
+    assert names["total"] > -1200 and len(names["returns"]) > 1

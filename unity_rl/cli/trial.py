@@ -1,0 +1,107 @@
+"""The program that trains one trial of ``tune``: a job comes in, and a result goes out, as JSON."""
+
+import _thread
+import json
+import math
+import os
+import signal
+import statistics
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import unity_rl
+from unity_rl.errors import IS_COMMAND_LINE, InputError, UnityRLError
+from unity_rl.runner.trainer import BehaviorTrainer, Callback
+
+
+class Stages(Callback):
+    """Notes the score at equal times, and stops a trial that is below its bar at one of them."""
+
+    def __init__(self, seconds: float, bars: list[float | None]) -> None:
+        self.scores: list[float | None] = []
+        self.is_pruned = False
+        self._seconds, self._bars = seconds, bars
+        self._started = math.inf
+        self._trainers: Mapping[str, BehaviorTrainer] = {}
+
+    def on_step(self, trainers: Mapping[str, BehaviorTrainer]) -> None:
+        self._trainers, now = trainers, time.monotonic()
+        self._started = min(self._started, now)
+        stage, count = len(self.scores), len(self._bars)
+        if now - self._started >= self._seconds * (stage + 1) / count:
+            self.scores.append(score := self.score())
+            bar = self._bars[stage]
+            self.is_pruned = score is not None and bar is not None and score < bar
+            if self.is_pruned or stage + 1 == count:
+                self.run.stop()
+
+    @property
+    def plays_itself(self) -> bool:
+        return any(each.elo is not None for each in self._trainers.values())
+
+    def score(self) -> float | None:
+        """Returns in different lessons cannot be compared, so a later lesson beats any return."""
+        learning = (each for each in self._trainers.values() if not each.is_frozen)
+        returns = [each.mean_return for each in learning if each.mean_return is not None]
+        mean = statistics.fmean(returns) if returns and not self.plays_itself else None
+        if not (lessons := self.run.lessons) or self.plays_itself:
+            return mean
+        return sum(lessons.values()) + (0 if mean is None else 0.5 + math.atan(mean / 10) / math.pi)
+
+
+def train(job: dict[str, Any], results: str) -> dict[str, Any]:
+    stages = Stages(job["seconds"], job["bars"])
+    summary = unity_rl.train(
+        job["config"],
+        run_id="trial",
+        results_dir=results,
+        seed=job["seed"],
+        overrides=job["overrides"],
+        force=True,
+        callbacks=[stages],
+        progress=False,
+    )
+    if summary["status"] == "stopped" and not stages.run.is_stopping:
+        raise KeyboardInterrupt
+    if not stages.is_pruned:  # it may have reached max_steps or its target
+        stages.scores += [stages.score()] * (len(job["bars"]) - len(stages.scores))
+    result = {"stages": stages.scores, "is_pruned": stages.is_pruned}
+    if job["evaluates"] or stages.plays_itself:
+        played = unity_rl.evaluate(summary["run"], lesson="last" if stages.run.lessons else None)
+        result["played"] = statistics.fmean(each["score"] for each in played["behaviors"].values())
+    return result | {"warnings": summary["warnings"]}
+
+
+def main() -> None:
+    replies = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # a game may print
+    # Not through sys.stdin, whose lock a waiting thread would hold as Python exits.
+    jobs = os.fdopen(os.dup(0), "rb", buffering=0)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    job = json.loads(jobs.readline())
+
+    def stop_with_the_search() -> None:
+        jobs.read()
+        _thread.interrupt_main()
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's & has it ignored
+    threading.Thread(target=stop_with_the_search, daemon=True).start()
+    IS_COMMAND_LINE.set(job["is_command_line"])
+    with tempfile.TemporaryDirectory(prefix="unity-rl-trial-", ignore_cleanup_errors=True) as place:
+        os.environ["UNITY_RL_PRIVATE_DIR"] = place  # or each trial would leave a record for good
+        try:
+            result = train(job, place)
+        except UnityRLError as error:
+            result = {"error": str(error), "is_input": isinstance(error, InputError)}
+    print(json.dumps(result), file=replies, flush=True)
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except (KeyboardInterrupt, BrokenPipeError):
+        sys.exit(1)

@@ -1,0 +1,118 @@
+"""Finding actions that change nothing: a test of whether what follows a decision depends on it.
+
+Let e be the part of an action that the observation does not explain, f the like part of one
+outcome, such as the change of one input, and c either 1 or one input. If the action has no effect,
+e·c·f has the mean 0, and z = Σ e·c·f / √Σ (e·c·f)² is close to a standard normal, in any units.
+The factor c finds effects whose sign depends on the state, as a throttle's does on the heading.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from unity_rl.rollout.transitions import Transitions
+from unity_rl.types import Spec
+
+ENOUGH_STEPS = 16_000
+_CLEAR_Z = 5.5  # which chance passes about once in 25 million
+_MOST_INPUTS, _MOST_CONTEXTS = 512, 32
+# Puzzles and games of memory hide what an action did. They are short, or have few states.
+_LEAST_EPISODE_LENGTH, _LEAST_DISTINCT_CHANGES = 20, 100
+_LEAST_DEVIATION = 0.1  # of an action that has really been tried
+_RIDGE = 1e-4
+
+
+class Action(NamedTuple):
+    is_continuous: bool
+    number: int  # among the continuous actions, or among the branches
+
+    def __str__(self) -> str:
+        return f"{'continuous action' if self.is_continuous else 'discrete branch'} {self.number}"
+
+
+class ActionEffects:
+    def __init__(self, spec: Spec) -> None:
+        self.steps = 0
+        self._spec = spec
+        count, branches = spec.continuous_actions, spec.discrete_branches
+        actions = [Action(True, number) for number in range(count)]
+        # Beside others, a choice of two is mostly a trigger, such as to shoot, which seldom hits.
+        is_alone = count + len(branches) == 1
+        actions += [Action(False, n) for n, size in enumerate(branches) if size > 2 - is_alone]
+        # What an action does may show only in an image or a list, which this test cannot read.
+        is_readable = all(len(each.shape) == 1 for each in spec.sensors)
+        is_readable &= 0 < sum(each.size for each in spec.sensors) <= _MOST_INPUTS
+        # For each action that has shown no effect so far: Σ e·c·f and Σ (e·c·f)².
+        self._sums = {each: np.zeros((2, 1, 1)) for each in actions if is_readable}
+        self._tried = dict.fromkeys(self._sums, 0)  # steps
+        self._contexts = np.zeros(0, int)  # the inputs that serve as c
+
+    @property
+    def is_open(self) -> bool:
+        """Whether more steps could change the verdict."""
+        return bool(self._sums)
+
+    @property
+    def useless(self) -> list[Action]:
+        return [each for each in self._sums if self._tried[each] >= ENOUGH_STEPS]
+
+    def add(self, batch: Transitions) -> None:
+        """A thousand or more, in order."""
+        count = len(self._spec.sensors)  # which leaves out memory
+        seen, later = (
+            np.hstack(each[:count], dtype=np.float32)
+            for each in (batch.observations, batch.next_observations)
+        )
+        changes, ended = later - seen, batch.terminated | batch.truncated
+        if not self.steps:
+            distinct = len(np.unique(changes @ np.cos(np.arange(changes.shape[1]))))
+            is_short = ended.mean() * _LEAST_EPISODE_LENGTH > 1
+            if is_short or 1 < distinct < _LEAST_DISTINCT_CHANGES:
+                self._sums.clear()
+                return
+        # Most actions show their effect at once, so the first batch gets a cheaper test.
+        is_first, self.steps = not self.steps, self.steps + len(batch)
+        inputs, contexts = _standardized(seen), np.ones((len(batch), 1), np.float32)
+        gram = inputs.T @ inputs + _RIDGE * len(batch) * np.eye(inputs.shape[1])
+        inverse = np.linalg.inv(gram).astype(np.float32)
+
+        def unexplained(values: np.ndarray) -> np.ndarray:
+            values = values - values.mean(axis=0)
+            return values - inputs @ (inverse @ (inputs.T @ values))
+
+        # A root keeps rare jumps, as when a ray meets another wall, from drowning small changes.
+        outcomes = np.column_stack([changes, batch.rewards, batch.terminated])
+        roots = np.sqrt(np.abs(outcomes))
+        outcomes = _standardized(np.hstack([np.copysign(roots, outcomes), roots]))
+        if is_first:
+            self._contexts = np.argsort(-np.abs(inputs).mean(axis=0))[:_MOST_CONTEXTS]
+        else:
+            outcomes = unexplained(outcomes)
+            contexts = np.hstack([contexts, inputs[:, self._contexts]])
+        squared = outcomes**2
+        before = np.searchsorted(batch.numbers, batch.previous).clip(max=len(batch) - 1)
+        has_before = (batch.numbers[before] == batch.previous)[:, None]
+        for action in list(self._sums):
+            parts = unexplained(self._values(action, batch))
+            tried = parts[:, :1] if action.is_continuous else parts
+            self._tried[action] += len(batch) * (tried.std(axis=0).min() >= _LEAST_DEVIATION)
+            parts = np.hstack([parts, parts[before] * has_before])  # an effect may come a step late
+            weights = (parts[:, :, None] * contexts[:, None, :]).reshape(len(batch), -1).T
+            sums = self._sums[action] + [weights @ outcomes, weights**2 @ squared]
+            if (sums[0] ** 2 > _CLEAR_Z**2 * sums[1] + 1e-6).any():
+                del self._sums[action]
+            elif not is_first:
+                self._sums[action] = sums
+
+    def _values(self, action: Action, batch: Transitions) -> np.ndarray:
+        if action.is_continuous:
+            value = batch.continuous_actions[:, action.number].clip(-1, 1)
+            return np.column_stack([value, np.abs(value)])
+        choices = np.eye(self._spec.discrete_branches[action.number], dtype=np.float32)
+        return choices[batch.discrete_actions[:, action.number]]
+
+
+def _standardized(values: np.ndarray) -> np.ndarray:
+    centred = values - values[0]  # exactly 0 where nothing varies
+    centred -= centred.mean(axis=0)
+    return centred / np.maximum(centred.std(axis=0), 1e-9)
