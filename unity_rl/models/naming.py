@@ -16,6 +16,7 @@ from unity_rl.models.critics import Critics, MLAgentsCritics, SignalHeads
 from unity_rl.models.encoders import AnyImageEncoder, Encoder
 from unity_rl.models.layers import MLP
 from unity_rl.models.policy import Policy
+from unity_rl.models.traced_encoder import TracedEncoder
 from unity_rl.models.value_networks import Critic, GroupCritic, MLAgentsGroupCritic
 from unity_rl.types import Sensor, Spec
 
@@ -153,6 +154,8 @@ class Names:
         self.context = _joined(parts.values())
         self.goals = _joined(self.context[columns] for columns in encoder.goal_columns)
         self.sensed = list(self.context)
+        if isinstance(encoder, TracedEncoder):
+            self.sensed = _numbered(encoder.size, "traced")
         if encoder.entities is not None:
             is_shared = any(isinstance(key, int) for key in self.lists)
             self.sensed += _numbered(encoder.entities.attention.size, "attention", is_shared)

@@ -16,6 +16,7 @@ from unity_rl.buffers.sequences import Windows
 from unity_rl.models import mlagents
 from unity_rl.models.encoders import Encoder
 from unity_rl.models.layers import MLP, Memory, Recurrence
+from unity_rl.models.traced_encoder import TracedEncoder
 from unity_rl.settings.algorithms import LearningSettings
 from unity_rl.tape import FastStep
 from unity_rl.types import Actions, Spec
@@ -118,7 +119,8 @@ class Policy(nn.Module):
             self.feature_size, self.log_deviation_range = body.size, _MLAGENTS_RANGES[form]
             self.action_scale = mlagents.ACTION_SCALE if form == "clipped" else 1
         else:
-            self.encoder = Encoder(spec, settings) if encoder is None else encoder
+            kind = TracedEncoder if settings.encoder else Encoder
+            self.encoder = kind(spec, settings) if encoder is None else encoder
             self.dense = None
             self.memory = Memory(self.encoder.size, self.memory_size) if self.memory_size else None
             self.feature_size = self.encoder.size + self.memory_size // 2

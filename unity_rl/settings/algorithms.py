@@ -28,6 +28,11 @@ MLAgentsEncoder = Literal["small", "nature", "resnet", "match3", "fully_connecte
 VisualEncoder = Literal[MLAgentsEncoder, "keypoints", "keypoints_and_map"]
 AttentionSize = Annotated[PositiveCount, Field(le=4096, multiple_of=4)]
 Tau = Annotated[float, Field(gt=0, le=1)]
+MOST_OPERATIONS = 500
+# The lines of a user's encoder, which models/trace.py reads.
+TraceLines = Annotated[
+    tuple[Annotated[str, Field(max_length=1000)], ...], Field(max_length=MOST_OPERATIONS)
+]
 
 
 def _behavior_has(what: str, test: Callable[[Spec], Any]) -> When:
@@ -44,6 +49,9 @@ _STARTS_UNTRAINED = When(
 )
 _EXPLORES = When("`deterministic` is false", lambda s: not s.behavior.deterministic)
 _IS_STANDARD = When("`architecture` is `standard`", lambda s: s.section.architecture == "standard")
+_HAS_BUILT_IN_ENCODER = When(
+    "the behaviour has no `encoder` of your own", lambda s: not s.section.encoder, in_scene=True
+)
 _LEARNS_TEMPERATURE = When("`learn_temperature` is true", lambda s: s.section.learn_temperature)
 
 
@@ -61,7 +69,8 @@ def _has_sensor(what: str, test: Callable[[Sensor], bool]) -> When:
 
 def _uses_attention(scope: Scope) -> bool:
     own, has_lists = scope.section, any(each.role == "entities" for each in scope.spec.sensors)
-    return own.name == "poca" or (has_lists and own.entity_encoder == "attention")
+    attends = own.entity_encoder == "attention" and not own.encoder
+    return own.name == "poca" or (has_lists and attends)
 
 
 def _keeps_reward_scale(scope: Scope) -> bool:
@@ -418,6 +427,11 @@ class LearningSettings(Section):
         When("the algorithm is not `dqn` or `softq`", lambda s: not s.section.policy_is_critic),
         _IS_STANDARD,
     )
+    encoder: TraceLines = setting(
+        (),
+        "The operations of [an encoder of your own](encoder.md), as a checkpoint stores them. Do "
+        "not set this: give your module to `unity_rl.train`.",
+    )
     visual_encoder: VisualEncoder = setting(
         "small",
         "The network that reads each image. `nature` and `resnet` are larger and slower than "
@@ -425,12 +439,14 @@ class LearningSettings(Section):
         "gives the places of a few objects, and learns from those much sooner. "
         "`keypoints_and_map` also copes with dozens of objects.",
         _has_sensor("an image sensor", lambda sensor: sensor.is_image),
+        _HAS_BUILT_IN_ENCODER,
     )
     entity_encoder: Literal["attention", "flat"] = setting(
         "attention",
         "How BufferSensors are read. `attention` ignores the order of their rows. `flat` reads "
         "them as one long vector, which is quicker for a few rows in a fixed order.",
         _has_sensor("a BufferSensor", lambda sensor: sensor.role == "entities"),
+        _HAS_BUILT_IN_ENCODER,
     )
     attention_size: AttentionSize = setting(
         64,
@@ -451,6 +467,7 @@ class LearningSettings(Section):
         "how everything else is read. They also scale what is seen in images. `none` leaves both "
         "out.",
         _has_sensor("a goal sensor", lambda sensor: sensor.role == "goal"),
+        _HAS_BUILT_IN_ENCODER,
     )
     normalize_observations: bool = setting(
         True,
@@ -560,6 +577,8 @@ class LearningSettings(Section):
             raise ValueError(
                 "with the architecture mlagents, hidden_sizes needs at least one layer"
             )
+        if self.architecture == "mlagents" and self.encoder:
+            raise ValueError("the architecture mlagents has no place for an encoder of your own")
         if self.architecture == "mlagents" and self.has_keypoints:
             raise ValueError(
                 f"mlagents-learn has no visual_encoder {self.visual_encoder}: use small, or set "
@@ -1062,7 +1081,7 @@ class CustomSettings(LearningSettings):
             lambda _: False,
             exempt=(
                 *("name", "options", "hidden_sizes", "activation", "visual_encoder"),
-                *("entity_encoder", "attention_size", "goal_conditioning"),
+                *("entity_encoder", "attention_size", "goal_conditioning", "encoder"),
                 *("normalize_observations", "actor_layer_norm", "reward_clip", "reward_scale"),
             ),
         ),

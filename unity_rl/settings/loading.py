@@ -418,7 +418,7 @@ def _path_in(data: dict[str, Any], key: str) -> KeyPath:
 def _key_path(key: str) -> KeyPath:
     """The name of a behaviour, a parameter or a sensor may hold dots of its own."""
     section, _, rest = key.partition(".")
-    if rest and section in ("renamed_sensors", "device_choices"):
+    if rest and section in ("renamed_sensors", "device_choices", "encoders"):
         return section, rest
     if rest and section in ("environment_parameters", "per_behavior", "auto_choices"):
         parts = rest.split(".")

@@ -109,6 +109,8 @@ CHANGES: dict[int, list[Change]] = {
         Added("algorithm.weight_averaging", 0.0),  # for a user's own algorithm
         Added("auto_choices", {}),
         Added("device_choices", {}),
+        Added("encoders", {}),
+        Added("algorithm.encoder", []),
         Added("frozen", False),
         Added("keep_spread", 5),  # older runs gain it too
         Added("self_play.fixed_opponents", []),

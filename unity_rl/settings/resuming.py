@@ -361,6 +361,7 @@ def _with_mlagents_edits(
     data = merge(None) | {"per_behavior": {n: merge(n) for n in (*now.per_behavior, *names)}}
     data["auto_choices"] = old.to_dict()["auto_choices"]
     data["device_choices"] = old.device_choices | now.device_choices
+    data["encoders"] = old.encoders
     data["seed"] = old.seed if now.seed is None else now.seed
     for key in _SENSOR_SETTINGS:
         data[key] = getattr(now if key in now.model_fields_set else old, key)

@@ -13,6 +13,7 @@ from unity_rl.settings.algorithms import (
     OffPolicySettings,
     SACSettings,
     SelfPlaySettings,
+    TraceLines,
     algorithm_name,
 )
 from unity_rl.settings.fields import (
@@ -524,8 +525,21 @@ class RunSettings(BehaviorSettings, EnvSettings):
         "so that a resume or a repeat does not choose again.",
     )
 
+    encoders: dict[str, TraceLines] = setting(
+        {},
+        "The operations of [an encoder of your own](encoder.md) for each behaviour, by name. A run "
+        "writes this itself, so that no later command needs your code.",
+    )
+
     def for_behavior(self, name: str) -> BehaviorSettings:
-        """With what ``auto`` has chosen, once it has."""
+        """With what ``auto`` has chosen and with a user's encoder, once those are known."""
+        own = self._with_choice(name)
+        if name not in self.encoders:
+            return own
+        algorithm = own.algorithm.model_copy(update={"encoder": self.encoders[name]})
+        return own.model_copy(update={"algorithm": algorithm})
+
+    def _with_choice(self, name: str) -> BehaviorSettings:
         own, choice = self.per_behavior.get(name, self), self.auto_choices.get(name)
         if not (choice and isinstance(own.algorithm, AutoSettings)):
             return own
