@@ -56,11 +56,11 @@ def silu(graph: Graph, value: str) -> str:
     return graph.apply("Mul", value, graph.apply("Sigmoid", value))
 
 
-def layer_norm(graph: Graph, value: str) -> str:
+def layer_norm(graph: Graph, value: str, epsilon: float = _LAYER_NORM_EPSILON) -> str:
     """(x − mean) / √(variance + ε)"""
     centred = graph.apply("Sub", value, graph.apply("ReduceMean", value, axes=[1], keepdims=1))
     variance = graph.apply("ReduceMean", graph.apply("Mul", centred, centred), axes=[1], keepdims=1)
-    deviation = graph.apply("Sqrt", graph.apply("Add", variance, _LAYER_NORM_EPSILON))
+    deviation = graph.apply("Sqrt", graph.apply("Add", variance, epsilon))
     return graph.apply("Div", centred, deviation)
 
 

@@ -14,6 +14,7 @@ from onnx import TensorProto
 
 from unity_rl.errors import InputError
 from unity_rl.models.policy import Policy
+from unity_rl.models.traced_encoder import TracedEncoder
 from unity_rl.onnx_export.graph import EarlyBarracudaGraph, Graph, Operand
 from unity_rl.onnx_export.layers import (
     dense,
@@ -29,6 +30,7 @@ from unity_rl.onnx_export.packages import (
     parse_package,
     unsupported,
 )
+from unity_rl.onnx_export.traced import encode_traced, first_package, unsupported_operation
 from unity_rl.types import Spec
 
 _FORBIDDEN_PENALTY = 1e30
@@ -155,7 +157,15 @@ def build_model(
     stochastic = not deterministic and policy.form != "deterministic"
 
     graph = EarlyBarracudaGraph() if package.has_early_barracuda else Graph()
-    features = encode(graph, policy.encoder, spec, read_sensors(graph, spec, package))
+    inputs = read_sensors(graph, spec, package)
+    if isinstance(policy.encoder, TracedEncoder):
+        operations = policy.encoder.module.operations
+        if reason := unsupported_operation(operations, spec):
+            raise InputError(reason)
+        metadata = {**metadata, "encoder_needs": first_package(operations, spec)}
+        features = encode_traced(graph, policy.encoder, spec, inputs)
+    else:
+        features = encode(graph, policy.encoder, spec, inputs)
     if policy.dense is not None:
         features = dense_layers(graph, policy.dense, features)
     if policy.memory is not None:

@@ -35,6 +35,8 @@ class Package(NamedTuple):
 DEFAULT_PACKAGE = Package(3, 0)
 FIRST_WITH_HYBRID_ACTIONS = Package(1, 7)
 FIRST_WITH_TABLES = Package(1, 9)
+# From each of these on, a package runs other models than the one before it.
+FIRSTS = Package(1, 0), FIRST_WITH_HYBRID_ACTIONS, FIRST_WITH_TABLES, Package(2, 0), DEFAULT_PACKAGE
 
 
 class Layout(NamedTuple):
@@ -45,6 +47,7 @@ class Layout(NamedTuple):
     has_single_action_output: bool  # ``action``, which every 1.x package reads
     tables_for_barracuda: bool
     tables_for_sentis: bool
+    first_for_encoder: Package | None = None  # that can be trusted with a user's encoder
 
     def problem_with(self, package: Package) -> str | None:
         """What that package does wrong with the model."""
@@ -56,15 +59,14 @@ class Layout(NamedTuple):
             return "does not know this model's action outputs"
         if package < FIRST_WITH_TABLES and (self.tables_for_barracuda or self.tables_for_sentis):
             return "cannot feed a model a BufferSensor"
+        if self.first_for_encoder and package < self.first_for_encoder:
+            return "may misread the operators of this model's encoder"
         if self.tables_for_sentis if package.uses_barracuda else self.tables_for_barracuda:
             return "hands a model the values of a BufferSensor in another order than this one reads"
         return None
 
     def compatible_packages(self) -> str:
-        firsts = [Package(1, 0), FIRST_WITH_HYBRID_ACTIONS, FIRST_WITH_TABLES]
-        compatible = [
-            p for p in (*firsts, Package(2, 0), DEFAULT_PACKAGE) if not self.problem_with(p)
-        ]
+        compatible = [each for each in FIRSTS if not self.problem_with(each)]
         if not compatible:
             return "none"
         last = "and later" if compatible[-1] == DEFAULT_PACKAGE else f"to {compatible[-1].major}.x"

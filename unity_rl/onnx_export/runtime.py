@@ -89,6 +89,7 @@ class OnnxModel:
             and not (self._continuous and self._choices),
             tables_for_barracuda=bool(self._for_barracuda),
             tables_for_sentis=len(tables) > len(self._for_barracuda),
+            first_for_encoder=packages.parse_package(self.metadata.get("encoder_needs", "")),
         )
         unity_samples = self.format_version == 2 and self._choices
         is_stochastic = is_random(graph, self._default_outputs) or (
