@@ -22,6 +22,7 @@ from unity_rl.models.memory_use import network_needs, with_filled_slots
 from unity_rl.models.normalizers import BACKGROUND_BATCHES, NORMALIZER_BATCHES
 from unity_rl.models.optimizers import Optimizer, WeightAverage
 from unity_rl.models.policy import Policy
+from unity_rl.models.traced_encoder import TracedEncoder
 from unity_rl.rewards.episodes import EpisodeRewards
 from unity_rl.rewards.mixing import RewardSignals
 from unity_rl.rewards.scaling import RewardHistory, RewardScaler
@@ -88,6 +89,7 @@ class Context:
     tape: bool = False
     recordings: Recordings = dataclasses.field(default_factory=Recordings)
     behavior: str = ""  # for messages
+    encoder_weights: Mapping[str, Tensor] | None = None  # the first ones of a user's encoder
 
 
 class Algorithm(ABC):
@@ -106,6 +108,8 @@ class Algorithm(ABC):
         self.context = context
         self.settings = settings
         self.policy = self.make_policy(context.spec, settings).to(context.device)
+        if isinstance(self.policy.encoder, TracedEncoder):  # before critics and signals copy it
+            self.policy.encoder.module.load_state_dict(context.encoder_weights or {})
         self.fast_step = FastStep(context.tape)
         self.policy.fast_step = FastStep(context.tape)
         self._average = WeightAverage(self.policy, settings.weight_averaging)

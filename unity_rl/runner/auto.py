@@ -80,7 +80,9 @@ class AutoChooser:
         if not isinstance(given, AutoSettings):
             return
         survey = self._surveys.get(name, Survey())
-        settings.auto_choices[name], reasons = choose(spec, survey, given, self._trained(name))
+        trained = self._trained(name)
+        has_encoder = bool(self._context.options.encoder or (trained and trained.encoder))
+        settings.auto_choices[name], reasons = choose(spec, survey, given, trained, has_encoder)
         if problem := settings.choice_problem(name):
             del settings.auto_choices[name]
             raise InputError(f"{problem}.")

@@ -20,6 +20,7 @@ from unity_rl.runner import hardware
 from unity_rl.runner.auto import AutoChooser
 from unity_rl.runner.context import RunContext
 from unity_rl.runner.devices import DeviceChooser
+from unity_rl.runner.encoders import OwnEncoders
 from unity_rl.runner.resuming import ResumedCheckpoints
 from unity_rl.runner.trainer import BehaviorTrainer, Callback, InferenceRunner, summarize_stored
 from unity_rl.runner.warm_start import WarmStarts
@@ -49,6 +50,7 @@ class TrainerFactory:
         self._checkpoints = ResumedCheckpoints(context)
         self.warm_starts = WarmStarts(context, self._checkpoints.stored)
         self.auto = AutoChooser(context, self.warm_starts.trained_settings)
+        self._encoders = OwnEncoders(context)
         self.to_resume = self._checkpoints.stored  # of the behaviours that have yet to appear
         context.curriculum.load(each.curriculum for each in self.to_resume.values())
         if not folder.holds_earlier_run:
@@ -64,6 +66,7 @@ class TrainerFactory:
             if not is_under_way:
                 known = [*self._pool.specs, *checkpoints.stored]
                 refuse_misspelt_behavior(each, known, settings.per_behavior, curriculum.watched)
+                self._encoders.trace(each, self._pool.specs[each])
         checkpoints.refuse_other_scene(name, self._pool.specs)
         for each in self._pool.specs.keys() - self.trainers.keys():
             checkpoints.refuse_model_without_checkpoint(each)
@@ -83,7 +86,8 @@ class TrainerFactory:
             logger.warning(
                 "'renamed_sensors' has no effect on '%s': it has no earlier weights.", name
             )
-        algorithm, kernels = self._make_algorithm(name, spec, first)
+        encoder_weights = self._encoders.choose(name, spec, source)
+        algorithm, kernels = self._make_algorithm(name, spec, first, encoder_weights)
         resumed = checkpoints.whole(name, algorithm)
         if start:
             self.warm_starts.load(name, start, algorithm)
@@ -186,7 +190,11 @@ class TrainerFactory:
         )
 
     def _make_algorithm(
-        self, name: str, spec: Spec, first: Steps | None
+        self,
+        name: str,
+        spec: Spec,
+        first: Steps | None,
+        encoder_weights: dict[str, torch.Tensor] | None,
     ) -> tuple[Algorithm, hardware.UpdateKernels]:
         settings = self._settings
         own = settings.for_behavior(name)
@@ -214,6 +222,7 @@ class TrainerFactory:
                 tape=hardware.choose_tape(settings, name, spec, device),
                 recordings=self._context.recordings,
                 behavior=name,
+                encoder_weights=encoder_weights,
             )
             algorithm = algorithm_type(context, learning)
             return algorithm, self._choose_kernels(algorithm)

@@ -194,6 +194,11 @@ def warn_of_starting_values(checkpoint: Checkpoint, settings: LearningSettings) 
 
 
 def refuse_other_networks(checkpoint: Checkpoint, settings: LearningSettings, path: Path) -> None:
+    if checkpoint.settings.encoder != settings.encoder:
+        raise InputError(
+            f"{path} was trained with another encoder than this run's settings give under "
+            "'encoders'. Put those back as the run wrote them, or start a new run."
+        )
     both = checkpoint.settings, settings
     old, new = (dotted(each.model_dump(mode="json").items()) for each in both)
     keys = [*_STRUCTURE, *["attention_size"] * (settings.name == "poca")]

@@ -184,6 +184,8 @@ class WarmStarts:
                 f"Nothing in {path} fits: it was trained with {checkpoint.spec}, and '{name}' has "
                 f"{spec}. If a sensor was renamed, give its new name in renamed_sensors."
             )
+        if checkpoint.settings.encoder:
+            _refuse_other_sensors(checkpoint.spec, spec, matches, path)
         trained = stored_settings(path.parent.parent, checkpoint.settings_files.get(CONFIGURATION))
         frames = None
         if settings.kind == "gym" and trained:
@@ -269,6 +271,16 @@ def _with_roles(spec: Spec, source: Source, path: Path) -> Spec:
                 *(sensor.name, sensor.role, role, path),
             )
     return dataclasses.replace(spec, sensors=tuple(sensors))
+
+
+def _refuse_other_sensors(old: Spec, new: Spec, matches: Mapping[int, int], path: Path) -> None:
+    """Nothing tells what the weights of a user's encoder read, so they cannot be moved."""
+    is_in_order = all(matches.get(place) == place for place in range(len(new.sensors)))
+    if not is_in_order or [x.shape for x in old.sensors] != [x.shape for x in new.sensors]:
+        raise InputError(
+            f"{path} has an encoder of your own, which fits only the same sensors in the same "
+            f"order. It was trained with {old}, and this scene has {new}. Train afresh."
+        )
 
 
 def _has_other_sizes(start: WarmStart) -> bool:

@@ -34,7 +34,11 @@ class Survey:
 
 
 def choose(
-    spec: Spec, survey: Survey, given: AutoSettings, trained: LearningSettings | None = None
+    spec: Spec,
+    survey: Survey,
+    given: AutoSettings,
+    trained: LearningSettings | None = None,
+    has_own_encoder: bool = False,
 ) -> tuple[AutoChoice, list[str]]:
     """With the reasons, as clauses. ``trained`` is what its starting weights were trained with."""
     name, reason = _choose_algorithm(spec, survey, given, trained)
@@ -44,11 +48,11 @@ def choose(
     values = sum(sensor.size for sensor in sensors)
     width = 256 if spec.continuous_actions >= 10 else 64 if values <= 16 else 128
     algorithm: dict[str, Any] = {"name": name, "hidden_sizes": [width, width]}
-    if has_images:
+    if has_images and not has_own_encoder:
         is_busy = survey.objects >= MANY_OBJECTS
         algorithm["visual_encoder"] = "keypoints_and_map" if is_busy else "keypoints"
         reasons.append(f"its images show {'many' if is_busy else 'few'} objects")
-    if any(sensor.role == "entities" for sensor in sensors):
+    if any(sensor.role == "entities" for sensor in sensors) and not has_own_encoder:
         algorithm["attention_size"] = 32
 
     if name in ("ppo", "poca"):
@@ -138,7 +142,7 @@ def _steps_per_update(
     fixed, passes = _UPDATE_COSTS[algorithm["name"]]
     batch_size = given.batch_size or algorithm["batch_size"]
     seconds = fixed + passes * batch_size * multiply_adds / _MULTIPLY_ADDS_PER_SECOND
-    most = 8 if "visual_encoder" in algorithm else 4 if _is_body(spec) else 16
+    most = 8 if any(each.is_image for each in spec.sensors) else 4 if _is_body(spec) else 16
     if given.memory:  # each step of a sequence is a few more operations
         seconds, most = seconds + 0.1e-3 * given.memory.sequence_length, 4 * most
     rate = seconds / max(survey.seconds_per_step, 1e-9)
