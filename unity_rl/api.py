@@ -8,7 +8,7 @@ import importlib.util
 import logging
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from numbers import Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -85,6 +85,7 @@ def train(
     ray: str | None = None,
     side_channels: Sequence[Any] = (),
     callbacks: Sequence[Any] = (),
+    encoder: Callable[..., Any] | None = None,
     progress: bool = True,
 ) -> dict[str, Any]:
     """Train, and return the run's summary; its ``run`` is the run's folder.
@@ -152,15 +153,8 @@ def train(
     if lesson and not any(each.curriculum for each in settings.environment_parameters.values()):
         logger.warning("--lesson has no effect, since there is no curriculum.")
     options = RunOptions(
-        resume,
-        force,
-        inference,
-        limit,
-        SideChannelRouter(side_channels),
-        progress,
-        ray,
-        lesson,
-        callbacks,
+        *(resume, force, inference, limit, SideChannelRouter(side_channels), progress, ray, lesson),
+        *(callbacks, encoder),
     )
     with worded_by(wording_of_run(settings, record, given, changes)):
         if not inference:
