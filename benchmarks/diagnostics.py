@@ -23,7 +23,7 @@ GYM = [
     *("Pendulum-v1", "CartPole-v1", "Acrobot-v1", "MountainCar-v0", "FrozenLake8x8-v1"),
     *("Taxi-v4", "unity_rl.envs.couriers:Couriers-v0"),
 ]
-CHEAP_SCENES = ["standin:3dball", "standin:racer", "gym:Pendulum-v1", "standin:pushblock"]
+CHEAP_SCENES = ["standin:3dball", "standin:racer", "gym:Pendulum-v1", "standin:soccertwos"]
 
 
 def run(preset: str, env: str, words: list[str], seed: int, steps: int, seconds: float) -> dict:

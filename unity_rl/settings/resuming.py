@@ -105,8 +105,9 @@ def resumed_settings(
         }
         settings = settings.model_copy(update=trusted_launch(earlier.as_stored, chosen))
     stated = dotted(given.document.data.items()) | dotted(overrides.items())
-    if not any(key.endswith("keep_checkpoints") for key in stated):
-        settings = _keeping_checkpoints(settings, old)
+    for name in "keep_checkpoints", "keep_spread":
+        if not any(key.endswith(name) for key in stated):
+            settings = _keeping_checkpoints(settings, old, name)
     return settings, new_record
 
 
@@ -128,12 +129,12 @@ def _is_same_path(stored: Any, named: Any) -> bool:
     return is_path and stored in (named, str(absolute_path(named)))
 
 
-def _keeping_checkpoints(settings: RunSettings, old: RunSettings) -> RunSettings:
-    """A default must not delete what the run was told to keep. 0 keeps all."""
+def _keeping_checkpoints(settings: RunSettings, old: RunSettings, key: str) -> RunSettings:
+    """A default must not delete what the run was told to keep. A keep_checkpoints of 0 is all."""
 
     def most(own: BehaviorSettings, before: BehaviorSettings) -> dict[str, int]:
-        counts = own.keep_checkpoints, before.keep_checkpoints
-        return {"keep_checkpoints": min(counts) and max(counts)}
+        counts = getattr(own, key), getattr(before, key)
+        return {key: 0 if key == "keep_checkpoints" and 0 in counts else max(counts)}
 
     behaviors = {
         name: each.model_copy(update=most(each, old.for_behavior(name)))
