@@ -40,7 +40,7 @@ def search(scene: str, seed: int, budget: str) -> dict:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--budget", default="150s")
+    parser.add_argument("--budget", default="2m")
     budget = parser.parse_args().budget
     print(f"{describe_machine()}\n| Scene | Trials | The file | Tuned |\n|---|---|---|---|")
     with ThreadPoolExecutor(2) as pool:

@@ -467,6 +467,10 @@ def _check_inputs(settings: RunSettings) -> None:
     for source in {each.initialize_from or "" for each in settings.every_behavior} - {""}:
         if not any(user_path(Path(place, source)).exists() for place in ("", settings.results_dir)):
             logger.warning("initialize_from is %s, which is missing.", source)
+    pools = filter(None, (each.self_play for each in settings.every_behavior))
+    for model in sorted({path for each in pools for path in each.fixed_opponents}):
+        if not user_path(model).is_file():
+            logger.warning("self_play.fixed_opponents has %s, which is missing.", model)
     load_demonstrations(settings, may_be_missing=True)
 
 

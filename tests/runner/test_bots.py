@@ -160,6 +160,9 @@ def test_a_fixed_model_joins_the_opponents(memory, monkeypatch):
     assert checkpoint.self_play["fixed"]["old bot.onnx"] > 1200
     assert str(Path.cwd()) not in (run / "configuration.yaml").read_text()
     unity_rl.train(config, max_steps=4100, resume=True)
+    monkeypatch.setenv("UNITY_RL_PRIVATE_DIR", "stranger")
+    with pytest.raises(InputError, match=r"fixed_opponents' is 'old bot\.onnx'"):
+        unity_rl.train(run / "configuration.yaml", max_steps=4200, resume=True)
 
     mixed = MixedOpponent(load_policy(checkpoint), ["old bot.onnx"], checkpoint.spec, 0)
     replica, mixed.choice = mixed.replica(), 0

@@ -6,7 +6,7 @@ import json
 import numpy as np
 import pytest
 from PIL import Image
-from support import read_summary
+from support import read_summary, track, vector_spec
 
 import unity_rl
 from unity_rl.envs import racer
@@ -68,7 +68,7 @@ def diagnose(scene_type, steps, policy=at_random, **options):
         split = spec.continuous_actions
         actions = Actions(chosen[:, :split].astype(np.float32), chosen[:, split:].astype(int))
         outcomes = tracker.record(told, tracker.match(told), actions)
-        diagnostics.add(Experience(len(chosen), *outcomes, open_episodes=tracker.open_episodes))
+        diagnostics.add(Experience(len(chosen), *outcomes, agents=tracker.agents.counts))
 
     rewards = np.zeros(AGENTS)
     for step in range(0, steps, AGENTS):
@@ -149,6 +149,16 @@ def test_a_late_reward_withdraws_the_warning(caplog):
     caplog.set_level("INFO")
     assert not diagnose(racer.NoReward, 75_000, pays_late).findings
     assert ["no longer holds" in each.message for each in caplog.records] == [False, True]
+
+
+def test_agents_are_counted_over_workers_that_report_apart():
+    """As under Ray. Each of 8 workers' agents makes 1,000 decisions."""
+    spec = vector_spec()
+    tracker, diagnostics = Tracker(spec), Diagnostics("Arm", spec)
+    for step in range(8000):
+        outcomes = track(tracker, [(0, step, 1, None)])
+        diagnostics.add(Experience(1, *outcomes, open_episodes=1, agents={step % 8: 1}))
+    assert not diagnostics.findings
 
 
 def test_a_flag_that_stays_off_for_long_is_not_warned_of():

@@ -273,15 +273,15 @@ class _Search:
         state = self.state
         first = [{}, self._usual] if self._usual else [{}]
         waiting = [each for each in first if all(each != old.values for old in state.trials)]
-        is_first = len(state.trials) < 2
+        owed = 2 - len(state.trials)  # one besides the config's own runs on any budget
         while True:
             whole = [each.seconds for each in state.trials if each.state == "complete"]
             each_takes = statistics.median(whole or [state.trial_seconds + _USUAL_LAUNCH_SECONDS])
             for_checks = -(-2 * CHECK_SEEDS // parallel) * 1.1 * each_takes
             has_time = time.monotonic() - self._started + each_takes + for_checks <= budget
-            if not (waiting or has_time or (is_first and not self._usual)):
+            if not (waiting or has_time or owed > 0):
                 return
-            is_first = is_first and bool(waiting)
+            owed -= 1
             values = waiting.pop(0) if waiting else self._suggest()
             # The config as it is must be known whole, to be compared with.
             bars = [self._bar(stage) if values else None for stage in range(_STAGES)]

@@ -93,6 +93,7 @@ class Diagnostics:
         is_countable = all(len(each.shape) == 1 for each in spec.sensors)
         self._visits = Counter[float]() if needs_rewards and is_countable else None  # by state
         self._agents = 1
+        self._agents_by_worker: dict[int, int] = {}  # under Ray, a batch has only some workers
         self._episodes = 0
         # The sensors that have not changed, with their first values.
         self._unchanged: dict[int, np.ndarray | None] = {
@@ -137,7 +138,7 @@ class Diagnostics:
         if not (count := len(batch.rewards)):
             return
         self.steps += count
-        self._agents = max(self._agents, experience.open_episodes)
+        self._agents_by_worker.update(experience.agents)
         self._ended += experience.episodes
         self._rows.append(
             (
@@ -156,6 +157,7 @@ class Diagnostics:
         if not self._rows:
             return
         rows = Rows(*map(np.concatenate, zip(*self._rows, strict=True)))
+        self._agents = max(1, sum(self._agents_by_worker.values()))
         self._is_unpaid &= not rows.rewards.any()
         self._is_endless &= not self._ended
         self._episodes += len(self._ended)

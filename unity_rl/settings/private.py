@@ -130,9 +130,11 @@ def without_references(config: dict[str, Any], unneeded: Collection[str]) -> dic
             return []
         if path == ("results_dir",):
             return "results"
+        is_listed = path[-2:-1] == ("fixed_opponents",)
+        key, form = ".".join(path[: len(path) - is_listed]), "[PATH]" if is_listed else "PATH"
         raise InputError(
-            f"'{'.'.join(path)}' is {_name_in(value)}, but a run does not record such paths for "
-            f"other users or machines. Add --set {'.'.join(path)}=PATH with the path of your copy."
+            f"'{key}' is {_name_in(value)}, but a run does not record such paths for other users "
+            f"or machines. Add --set {key}={form} with the path of your copy."
         )
 
     return _map_values(config, default)
@@ -236,6 +238,8 @@ def _map_values(data: Any, change: Callable[[KeyPath, Any], Any], path: KeyPath 
 
 def _kind_of(path: KeyPath) -> str:
     *sections, key = ".".join(path).split(".")  # flags are stored with dotted keys
+    if sections[-1:] == ["fixed_opponents"]:  # a list of paths
+        key = "path"
     return _KINDS.get(key, "") if _USERS_OWN_NAMES.isdisjoint(sections) else ""
 
 
