@@ -26,7 +26,7 @@ behaviors:
     max_steps: 5000000
 """,
     "racer": """\
-algorithm: {name: sac, learning_rate: 0.05, gamma: 0.3, batch_size: 1024, tau: 0.001}
+algorithm: {name: sac, learning_rate: 0.00001, gamma: 0.3, batch_size: 2048, steps_per_update: 500}
 """,
 }
 
@@ -41,10 +41,11 @@ def search(scene: str, seed: int, budget: str) -> dict:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--budget", default="2m")
-    budget = parser.parse_args().budget
+    parser.add_argument("--only", nargs="+", choices=FILES, default=list(FILES))
+    budget, names = vars(parser.parse_args()).values()
     print(f"{describe_machine()}\n| Scene | Trials | The file | Tuned |\n|---|---|---|---|")
     with ThreadPoolExecutor(2) as pool:
-        jobs = {name: [pool.submit(search, name, seed, budget) for seed in SEEDS] for name in FILES}
+        jobs = {name: [pool.submit(search, name, seed, budget) for seed in SEEDS] for name in names}
         for scene, searches in jobs.items():
             results = [each.result() for each in searches]
             cells = [spread([len(each["trials"]) for each in results])]

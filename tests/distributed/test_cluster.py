@@ -363,7 +363,7 @@ def test_a_lost_node_is_replaced_and_the_run_finishes(head, build):
 def test_a_fixed_opponent_plays_in_the_actors(head):
     model = ROOT / "tests" / "stored" / "mlagents" / "nim" / "Nim.onnx"
     self_play = {"fixed_opponents": [str(model)], "fixed_opponent_ratio": 1, "swap_steps": 50}
-    algorithm = {"name": "ppo", "hidden_sizes": [8], "rollout_size": 10**6}
+    algorithm = {"name": "ppo", "hidden_sizes": [8], "rollout_size": 256, "learning_rate": 1e-9}
     head.run(
         *command(ADDRESS, "standin:nim", self_play=self_play, algorithm=algorithm, max_steps=4000)
     )
