@@ -27,7 +27,10 @@ CHEAP_SCENES = ["standin:3dball", "standin:racer", "gym:Pendulum-v1", "standin:s
 
 
 def run(preset: str, env: str, words: list[str], seed: int, steps: int, seconds: float) -> dict:
-    """The step of each kind's first warning, and the checks' share of the time of training."""
+    """The step of each kind's first warning, and the checks' share of the time of training.
+
+    A broken game, which has ``words``, ends at its first warning.
+    """
     logging.disable()
     first, clock, add = {}, {"checks": 0.0}, Diagnostics.add
 
@@ -38,7 +41,7 @@ def run(preset: str, env: str, words: list[str], seed: int, steps: int, seconds:
         clock["checks"] += clock["last"] - started
         clock["steps"] = self.steps
         first.update({each.kind: self.steps for each in self.findings if each.kind not in first})
-        if started - clock.setdefault("first", started) > seconds:
+        if started - clock.setdefault("first", started) > seconds or (first and words):
             raise unity_rl.errors.StoppedError
 
     Diagnostics.add = timed
