@@ -36,6 +36,7 @@ def test_a_wheel_holds_presets_and_stand_ins_but_no_builds_and_trains(tmp_path):
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         assert not any("Game" in name for name in wheel.namelist())
         assert "unity_rl/envs/scenes/pushblock.py" in wheel.namelist()
+        assert "unity_rl/viz/report.html" in wheel.namelist()
         wheel.extractall(tmp_path / "site")
     environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
     where = python("-c", "import unity_rl.envs as e; print(e.__file__)", env=environment)
@@ -47,7 +48,7 @@ def test_a_wheel_holds_presets_and_stand_ins_but_no_builds_and_trains(tmp_path):
 
 def _all_but_source(folder, names):
     def is_source(path):
-        return path.suffix in (".py", ".yaml") or (path / "__init__.py").exists()
+        return path.suffix in (".py", ".yaml", ".html") or (path / "__init__.py").exists()
 
     return [name for name in names if not is_source(Path(folder, name))]
 

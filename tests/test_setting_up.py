@@ -35,6 +35,7 @@ def script(tmp_path):
         ("train game.yaml --ray=local", {"scenes", "ray"}),
         ("train plain.YAML --env standin:pushblock", {"scenes"}),
         ("eval results/x", {"scenes"}),
+        ("tune game.yaml", {"scenes", "tune"}),
         ("pull ada/x", {"hub"}),
         ("test -k ray", {"test"}),
         ("", set()),
