@@ -19,7 +19,7 @@ _MOST_INPUTS, _MOST_CONTEXTS = 512, 32
 # Puzzles and games of memory hide what an action did. They are short, or have few states.
 _LEAST_EPISODE_LENGTH, _LEAST_DISTINCT_CHANGES = 20, 100
 _LEAST_DEVIATION = 0.1  # of an action that has really been tried
-_RIDGE = 1e-4
+_HIDDEN_UNITS, _RIDGE = 96, 1e-4
 
 
 class Action(NamedTuple):
@@ -73,12 +73,17 @@ class ActionEffects:
         # Most actions show their effect at once, so the first batch gets a cheaper test.
         is_first, self.steps = not self.steps, self.steps + len(batch)
         inputs, contexts = _standardized(seen), np.ones((len(batch), 1), np.float32)
-        gram = inputs.T @ inputs + _RIDGE * len(batch) * np.eye(inputs.shape[1])
+        # Neither a policy nor a game is linear, and what both owe to the state is no effect.
+        random, width = np.random.default_rng(0), inputs.shape[1]
+        mixing = random.standard_normal((width + 1, _HIDDEN_UNITS), np.float32)
+        hidden = np.maximum(inputs @ mixing[1:] / width**0.5 + mixing[0], 0)
+        basis = np.hstack([inputs, hidden - hidden.mean(axis=0)])
+        gram = basis.T @ basis + _RIDGE * len(batch) * np.eye(basis.shape[1])
         inverse = np.linalg.inv(gram).astype(np.float32)
 
         def unexplained(values: np.ndarray) -> np.ndarray:
             values = values - values.mean(axis=0)
-            return values - inputs @ (inverse @ (inputs.T @ values))
+            return values - basis @ (inverse @ (basis.T @ values))
 
         # A root keeps rare jumps, as when a ray meets another wall, from drowning small changes.
         outcomes = np.column_stack([changes, batch.rewards, batch.terminated])
