@@ -88,7 +88,7 @@ class Endless(Racer):
 
 
 class TimePenalty(Racer):
-    tick_cost = 0.5
+    tick_cost, crash_cost = 0.5, 0.0
 
 
 class CrashPenalty(Racer):
@@ -105,18 +105,13 @@ class WeakSteering(Racer):
     lock, least_speed = 0.01, 0.3
 
 
-class PaidKey(Racer):
-    """It is driven with keys, and the brake is rewarded by mistake."""
+class WeakKeys(WeakSteering):
+    """The same, driven with keys: left, right or none."""
 
-    behavior = dataclasses.replace(Racer.behavior, continuous_actions=0, discrete_branches=(5,))
-    _KEYS = np.array([(0, -1), (0, 1), (-1, 0), (1, 0), (0, 0)])
+    behavior = dataclasses.replace(Racer.behavior, continuous_actions=0, discrete_branches=(3,))
 
     def controls(self, actions: np.ndarray) -> np.ndarray:
-        return self._KEYS[actions[:, 0].astype(int)].T
-
-    def act(self, actions: np.ndarray) -> Outcome:
-        rewards, crashed = super().act(actions)
-        return Outcome(rewards + 0.1 * (actions[:, 0] == 0), crashed)
+        return np.stack([np.array([1, -1, 0])[actions[:, 0].astype(int)], 0 * actions[:, 0]])
 
 
 FAULTS = {
@@ -128,7 +123,7 @@ FAULTS = {
     "crash-penalty": CrashPenalty,
     "dead-steering": DeadSteering,
     "weak-steering": WeakSteering,
-    "paid-key": PaidKey,
+    "weak-keys": WeakKeys,
 }
 
 if __name__ == "__main__":

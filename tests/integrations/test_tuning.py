@@ -41,7 +41,7 @@ def jobs(monkeypatch):
             score = -abs(math.log10(algorithm.learning_rate / 3e-3))
             is_pruned = job["bars"][0] is not None and score < job["bars"][0]
             result = {"stages": [score] * (1 if is_pruned else 4), "is_pruned": is_pruned}
-            results.append((number, result | ({"played": score} if job["evaluates"] else {})))
+            results.append((number, result | ({} if is_pruned else {"played": score})))
 
         def receive(self):
             return results.pop(0)
@@ -77,8 +77,25 @@ def test_the_search_finds_the_best_prunes_checks_and_keeps_the_files_form(jobs):
     assert 2e-3 < rate < 4.5e-3 and result["is_better"] and 35 <= len(jobs) <= 40
     assert any(each["state"] == "pruned" for each in result["trials"])
     assert Path(result["config"]).read_text() == THEIRS.replace("1.0e-6", str(rate))
-    seeds = [job["seed"] for job in jobs if job["evaluates"]]
+    seeds = [job["seed"] for job in jobs if job["seed"]]
     assert len(seeds) == 6 and len(set(seeds) - {0}) == 3
+
+
+def test_no_values_are_tried_twice(jobs):
+    search = ["algorithm.gamma=0.8,0.9", "algorithm.n_step=1..2"]
+    trials = unity_rl.tune("sac", budget=100, search=search, **GAME)["trials"]
+    assert len(trials) == len({str(each["values"]) for each in trials}) == 5
+
+
+def test_a_default_for_ppo_does_not_shrink_the_replay_of_a_behaviour_with_sac():
+    behaviors = {"A": {"trainer_type": "ppo"}, "B": {"trainer_type": "sac"}}
+    config = read_config(
+        data := {"default_settings": {"trainer_type": "ppo"}, "behaviors": behaviors}
+    )
+    before = load_settings(config)
+    SearchSpace(config, before, [], []).apply(data, {"hyperparameters.buffer_size": 1024})
+    after = load_settings(data).per_behavior
+    assert (after["A"].algorithm.rollout_size, after["B"]) == (1024, before.per_behavior["B"])
 
 
 def test_a_larger_budget_goes_on_and_another_config_does_not(jobs):
@@ -99,6 +116,8 @@ def test_a_larger_budget_goes_on_and_another_config_does_not(jobs):
         ({"search": ["algorithm.gamma=0.9..2"]}, "gamma"),
         ({"search": ["algorithm.gamma=0.9"]}, "KEY=LOW..HIGH"),
         ({"search": ["algorithm.tau=0.1,0.2"], "overrides": {"algorithm.tau": 1}}, "Choose one"),
+        ({"search": ["seed=1,2"]}, "changes no setting"),
+        ({"overrides": {"algorithm.name": "td3"}}, "choose the algorithm there"),
         ({"env": "editor"}, "needs a build"),
         ({"out": "tuned.txt"}, "ends with .yaml"),
         ({"resume": True}, "no search to resume"),

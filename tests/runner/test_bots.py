@@ -39,7 +39,7 @@ def test_a_thin_spread_covers_the_whole_run(saves, tmp_path):
 @pytest.mark.parametrize(("games", "t"), [(2, 12.706), (3, 4.303), (20, 2.093), (10**5, 1.960)])
 def test_the_interval_is_students(games, t):
     assert confidence_interval(Score(10, 2), games) == pytest.approx([10 - 2 * t, 10 + 2 * t], 2e-3)
-    assert confidence_interval(Score(10, 2), 1) is None
+    assert confidence_interval(Score(10, 2), 1) is confidence_interval(Score(1, 0), 5) is None
 
 
 def test_statistics_are_summed_up_as_the_scene_asks():
@@ -81,6 +81,16 @@ def test_any_kept_step_can_be_played_and_exported(stepped, cli):
     assert OnnxModel(Path("easy.onnx")).metadata["step"] == str(first)
     with pytest.raises(InputError, match=rf"no checkpoint of step 50\. .* steps {first}, .*1000"):
         unity_rl.evaluate(stepped, checkpoint=50)
+
+
+def test_a_step_that_only_one_behaviour_has_kept_needs_that_ones_folder(scene):
+    scene["B"] = Behavior()
+    own = {"B": {"checkpoint_interval": 300}}
+    config = {"algorithm": STILL, "checkpoint_interval": 200, "per_behavior": own}
+    run = Path(unity_rl.train(config, env="standin:nim", max_steps=600)["run"])
+    with pytest.raises(InputError, match="B has kept no checkpoint of step 200"):
+        unity_rl.evaluate(run, checkpoint=200)
+    assert unity_rl.evaluate(run / "A", checkpoint=200)["behaviors"]["A"]["step"] == 200
 
 
 def test_min_return_sets_the_exit_status(stepped, cli, scene):

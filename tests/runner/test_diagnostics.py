@@ -22,7 +22,7 @@ AGENTS = 64
 
 def at_random(scene, random, step):
     if scene.behavior.discrete_branches:
-        return random.integers(5, size=(AGENTS, 1))
+        return random.integers(3, size=(AGENTS, 1))
     return random.uniform(-1, 1, (AGENTS, 2))
 
 
@@ -94,10 +94,10 @@ def kinds(diagnostics):
         ("black-camera", 34_000, at_random, "blank_camera", "a black picture"),
         ("endless", 325_000, at_random, "no_ending", "Max Step"),
         ("dead-steering", 20_000, at_random, "no_effect", "ContinuousActions[0]"),
-        ("time-penalty", 40_000, constant(-1, 1), "ends_early", "fail as soon as it can"),
+        ("time-penalty", 40_000, constant(-1, 1), "ends_early", "end its episodes as soon"),
         ("crash-penalty", 110_000, constant(0, -1), "does_nothing", "0% of the rewards"),
         ("weak-steering", 110_000, constant(1, 0), "stuck_action", "action 0 near its limit of 1"),
-        ("paid-key", 130_000, constant(0), "entropy_collapse", "stopped exploring"),
+        ("weak-keys", 130_000, constant(0), "entropy_collapse", "stopped exploring"),
     ],
 )
 @pytest.mark.slow
@@ -130,15 +130,38 @@ def test_a_dead_branch_is_found_beside_a_live_one_but_a_trigger_is_not_suspected
     assert ["DiscreteActions[0]" in each.message for each in found.findings] == [True]
 
 
-def test_an_effect_that_comes_a_step_late_counts():
-    class Late(racer.Racer):
-        pending = np.zeros((AGENTS, 2))
+def test_an_effect_that_comes_late_counts():
+    pending = [np.zeros((AGENTS, 2))] * 5
 
+    class Late(racer.Racer):
         def controls(self, actions):
-            now, self.pending = self.pending, actions
-            return now.T
+            pending.append(actions)
+            return pending.pop(0).T
 
     assert not diagnose(Late, 20_000).findings
+
+
+def test_an_action_that_serves_only_in_rare_moments_is_not_warned_of():
+    class Horn(racer.Racer):
+        behavior = dataclasses.replace(racer.Racer.behavior, continuous_actions=3)
+
+        def act(self, actions):
+            rewards, crashed = super().act(actions[:, :2])
+            is_heard = (self._random.random(AGENTS) < 0.001) & (actions[:, 2] > 0)
+            return rewards + 10 * is_heard, crashed
+
+    found = diagnose(Horn, 24_000, lambda _, random, __: random.uniform(-1, 1, (AGENTS, 3)))
+    assert (found.findings, found.doubts) == ([], ["continuous action 2 has an effect"])
+
+
+@pytest.mark.slow
+def test_a_game_that_one_action_wins_is_not_warned_of():
+    class Drag(racer.Racer):
+        def act(self, actions):
+            super().act(actions)
+            return self.speeds + actions[:, 0], np.zeros(AGENTS, bool)
+
+    assert not diagnose(Drag, 220_000, constant(1, 1)).findings
 
 
 def test_a_late_reward_withdraws_the_warning(caplog):
@@ -178,6 +201,9 @@ def test_a_warning_is_repeated_at_the_end_in_place_of_the_tip_on_speed(cli, tmp_
     assert (status, warning["behavior"], warning["kind"]) == (0, "Racer", "constant_sensor")
     assert output.count(warning["message"]) == errors.count(warning["message"]) == 1
     assert "To go faster" not in errors
+    assert warning["message"] in cli("train", "ppo", "--resume", "--max-steps", 12_000)[1]
+    repaired = "--resume", "--max-steps", 13_000, "--env-args", "--agents", 16
+    assert "warning:" not in cli("train", "ppo", *repaired)[1]
 
 
 @pytest.mark.slow

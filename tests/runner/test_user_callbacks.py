@@ -54,15 +54,16 @@ def test_a_failing_callback_loses_nothing_and_its_own_error_is_raised(hook, run)
     assert latest_step(run / "Pendulum-v1") == summary["behaviors"]["Pendulum-v1"]["steps"] > 0
 
 
-def test_parameters_of_a_callback_reach_the_game_and_outlast_the_run(scene):
+@pytest.mark.parametrize(
+    "config", [{"algorithm": STILL}, {"behaviors": {"A": {"trainer_type": "ppo"}}}]
+)
+def test_parameters_of_a_callback_reach_the_game_and_outlast_the_run(config, scene):
     scene["A"] = Behavior(reward=lambda turn: turn.parameters.get("size", 0))
     callback = At(200, lambda run: run.set_parameters({"size": 7}))
-    summary = unity_rl.train(
-        {"algorithm": STILL}, env="standin:nim", max_steps=600, callbacks=[callback]
-    )
+    summary = unity_rl.train(config, env="standin:nim", max_steps=600, callbacks=[callback])
     assert summary["behaviors"]["A"]["mean_return"] == 7
     assert unity_rl.evaluate(summary["run"], episodes=4)["behaviors"]["A"]["mean_return"] == 7
-    unity_rl.train({"algorithm": STILL}, max_steps=700, resume=True)
+    unity_rl.train(config, env="standin:nim", max_steps=700, resume=True)
     assert scene.pools[-1].parameters == {"size": 7}
 
 
@@ -92,6 +93,15 @@ def test_ctrl_c_saves_and_then_ends_a_loop_of_runs(step, tmp_path):
             train_pendulum(seed=seed, run_id=f"r{seed}", callbacks=[interrupt])
     (run,) = (tmp_path / "results").iterdir()
     assert latest_step(run / "Pendulum-v1") == step and (run / "Pendulum-v1.onnx").exists()
+
+
+def test_a_keyboard_interrupt_that_a_callback_raises_is_raised_again(run):
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        train_pendulum(callbacks=[At(60, interrupt)])
+    assert (read_summary(run)["status"], latest_step(run / "Pendulum-v1")) == ("stopped", 60)
 
 
 def test_a_loaded_policy_acts_as_the_exported_model_in_the_tasks_own_units(run):

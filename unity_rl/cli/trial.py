@@ -70,10 +70,25 @@ def train(job: dict[str, Any], results: str) -> dict[str, Any]:
     if not stages.is_pruned:  # it may have reached max_steps or its target
         stages.scores += [stages.score()] * (len(job["bars"]) - len(stages.scores))
     result = {"stages": stages.scores, "is_pruned": stages.is_pruned}
-    if job["evaluates"] or stages.plays_itself:
-        played = unity_rl.evaluate(summary["run"], lesson="last" if stages.run.lessons else None)
-        result["played"] = statistics.fmean(each["score"] for each in played["behaviors"].values())
+    if not stages.is_pruned and any(each["episodes"] for each in summary["behaviors"].values()):
+        result["played"] = play(summary, stages)
     return result | {"warnings": summary["warnings"]}
+
+
+def play(summary: dict[str, Any], stages: Stages) -> float:
+    """The score of the exported models. Training's returns lag, and depend on the lesson."""
+    settings = stages.run.settings
+    options: dict[str, Any] = {}
+    if stages.plays_itself and len(summary["behaviors"]) > 1:  # or their scores would cancel out
+        options["opponent"] = "random"
+    if stages.run.lessons:
+        options["lesson"] = "last"
+    is_unlimited = not (settings["max_episode_steps"] or settings["env"].startswith("gym:"))
+    limit = (
+        {"max_episode_steps": settings["evaluation"]["max_episode_steps"]} if is_unlimited else {}
+    )
+    played = unity_rl.evaluate(summary["run"], overrides=limit, **options)
+    return statistics.fmean(each["score"] for each in played["behaviors"].values())
 
 
 def main() -> None:

@@ -11,6 +11,8 @@ import hashlib
 import io
 import json
 import logging
+import math
+import re
 import secrets
 import statistics
 import time
@@ -39,7 +41,7 @@ from unity_rl.pools.opening import game_fingerprint, player_program
 from unity_rl.runner.context import deferred_signals
 from unity_rl.runner.hardware import usable_cores
 from unity_rl.settings.loading import LoadedConfig, load_settings, newer_format, read_quietly
-from unity_rl.settings.run import RunSettings
+from unity_rl.settings.run import BehaviorSettings, RunSettings
 from unity_rl.settings.search import Dimension, Range, SearchSpace
 from unity_rl.storage.folder import write_bytes
 
@@ -64,6 +66,12 @@ class Trial(BaseModel):
     stages: list[float | None] = []  # its scores at equal times
     score: float | None = None
     seconds: float = 0.0  # with its launch
+
+    @property
+    def objective(self) -> float:
+        """Of two trials that end with the same score, the one that learned sooner wins."""
+        earlier = statistics.fmean([each for each in self.stages if each is not None] or [0])
+        return (self.score or 0) + 1e-6 * math.atan(earlier)
 
 
 class Check(BaseModel):
@@ -168,8 +176,15 @@ class _Search:
         """A misspelt key, or an end of a range that is not allowed, would fail in every trial."""
         usual = {e.key: e.usual for e in self._space.dimensions if e.usual is not None}
         for each in (each for each in self._space.dimensions if each.usual is None):
-            if len({self._settings_with({each.key: v}).model_dump_json() for v in each.values}) < 2:
-                raise InputError(f"--search {each.key} changes no setting. Check its name.")
+            tried = (self._settings_with({each.key: value}).every_behavior for value in each.values)
+            own = set(BehaviorSettings.model_fields)
+            if (
+                len({repr([b.model_dump(include=own) for b in behaviors]) for behaviors in tried})
+                < 2
+            ):
+                raise InputError(
+                    f"--search {each.key} changes no setting of a behaviour's learning."
+                )
         self._usual = usual
 
     def open(self, options: TuneOptions, parallel: int) -> None:
@@ -200,6 +215,9 @@ class _Search:
             seed=self.state.seed + len(self.state.trials), n_startup_trials=_RANDOM_TRIALS
         )
         self._study = optuna.create_study(direction="maximize", sampler=sampler)
+        self._at_random = optuna.create_study(
+            sampler=optuna.samplers.RandomSampler(self.state.seed)
+        )
         for trial in self.state.trials:
             self._tell(trial)
         self.save()
@@ -272,7 +290,8 @@ class _Search:
         """The config as it is, the usual values, and then what Optuna suggests."""
         state = self.state
         first = [{}, self._usual] if self._usual else [{}]
-        waiting = [each for each in first if all(each != old.values for old in state.trials)]
+        tried = [each.values for each in state.trials]
+        waiting = [each for each in first if each not in tried]
         owed = 2 - len(state.trials)  # one besides the config's own runs on any budget
         while True:
             whole = [each.seconds for each in state.trials if each.state == "complete"]
@@ -282,7 +301,9 @@ class _Search:
             if not (waiting or has_time or owed > 0):
                 return
             owed -= 1
-            values = waiting.pop(0) if waiting else self._suggest()
+            if (values := waiting.pop(0) if waiting else self._suggest(tried)) is None:
+                return
+            tried.append(values)
             # The config as it is must be known whole, to be compared with.
             bars = [self._bar(stage) if values else None for stage in range(_STAGES)]
             job = {"config": self._data_with(values), "seed": state.seed, "bars": bars}
@@ -303,7 +324,7 @@ class _Search:
                         logger.warning("A check failed. %s", result["error"])
                     state.checks.append(Check(trial=number, seed=seed, score=result.get("played")))
 
-                yield {"config": config, "seed": seed, "evaluates": True}, record
+                yield {"config": config, "seed": seed}, record
 
     def _job(self, parallel: int) -> dict[str, Any]:
         quick = {"final_evaluation_seconds": 0, "save_replay": False, "base_port": None}
@@ -311,30 +332,29 @@ class _Search:
             "overrides": quick | ({"threads": 1} if parallel > 1 else {}) | self._overrides,
             "seconds": self.state.trial_seconds,
             "bars": [None] * _STAGES,
-            "evaluates": False,
             "folder": str(Path.cwd()),
             "is_command_line": IS_COMMAND_LINE.get(),
         }
 
-    def _suggest(self) -> dict[str, Any]:
-        """Values that do not go together, such as a batch above its rollout, are drawn again."""
-        for attempt in range(100, 0, -1):
-            asked = self._study.ask(self._distributions)
-            self._study.tell(asked, state=TrialState.FAIL)  # its result is added by _tell
+    def _suggest(self, tried: list[dict[str, Any]]) -> dict[str, Any] | None:
+        """New values that go together, unlike a batch above its rollout. None if none are left."""
+        for attempt in range(200):
+            study = self._study if attempt < 5 else self._at_random
+            study.tell(asked := study.ask(self._distributions), state=TrialState.FAIL)  # see _tell
             values = {e.key: _value(e, asked.params[e.key]) for e in self._space.dimensions}
-            try:
-                self._settings_with(values)
-                break
-            except InputError:
-                if attempt == 1:
-                    raise
-        return values
+            with contextlib.suppress(InputError):
+                if values not in tried and self._settings_with(values):
+                    return values
+        return None
 
     def _bar(self, stage: int) -> float | None:
         """The median of the earlier trials at that stage."""
         scores = [each.stages[stage] for each in self.state.trials if len(each.stages) > stage]
         known = [each for each in scores if each is not None]
         is_comparable = stage < _STAGES - 1 and len(known) >= _LEAST_TO_COMPARE
+        # Such a lesson comes by steps alone, so it would favour speed over learning.
+        for parameter in self._settings.environment_parameters.values():
+            is_comparable &= all(each.measure != "progress" for each in parameter.criteria)
         return statistics.median(known) if is_comparable else None
 
     def _record(self, trial: Trial, result: Mapping[str, Any], seconds: float) -> None:
@@ -349,7 +369,7 @@ class _Search:
         else:
             self._failures, trial.stages = 0, result["stages"]
             trial.state = "pruned" if result["is_pruned"] else "complete"
-            trial.score = result.get("played", _weighted_mean(trial.stages))
+            trial.score = result.get("played")
             outcome = "finished no episode" if trial.score is None else f"scored {trial.score:.4g}"
             outcome = "was stopped early, since it lagged" if result["is_pruned"] else outcome
         for each in result.get("warnings", ()):
@@ -374,7 +394,7 @@ class _Search:
             optuna.trial.create_trial(
                 # A failure counts as the worst result, or the search would go back to it.
                 state=TrialState.COMPLETE if is_complete else TrialState.PRUNED,
-                value=trial.score if is_complete else None,
+                value=trial.objective if is_complete else None,
                 params={e.key: _parameter(e, trial.values[e.key]) for e in self._space.dimensions},
                 distributions=self._distributions,
                 intermediate_values={n: s for n, s in enumerate(trial.stages) if s is not None},
@@ -383,7 +403,7 @@ class _Search:
 
     def _best(self) -> int | None:
         scores = {
-            number: each.score
+            number: each.objective
             for number, each in enumerate(self.state.trials)
             if each.state == "complete" and each.score is not None
         }
@@ -401,12 +421,6 @@ class _Search:
         data = self._data_with(values)
         config = read_quietly(data) if self._config.mlagents_file else data
         return load_settings(config, self._overrides)
-
-
-def _weighted_mean(stages: Sequence[float | None]) -> float | None:
-    """Later stages weigh more. Of two trials that end alike, the quicker one wins."""
-    known = {n: score for n, score in enumerate(stages, 1) if score is not None}
-    return statistics.fmean(list(known.values()), list(known)) if known else None
 
 
 def _distribution(dimension: Dimension) -> BaseDistribution:
@@ -440,6 +454,8 @@ def _edited(
     editor.preserve_quotes, editor.default_flow_style, editor.width = True, None, 4096
     data = copy.deepcopy(config.document.data)
     if text is not None:
+        step = len(indented[1]) if (indented := re.search(r"(?m)^( +)\w", text)) else 2
+        editor.indent(mapping=step, sequence=step + 2, offset=step)
         try:
             data = editor.load(text.replace("\r\n", "\n"))
         except ruamel.yaml.YAMLError:  # as for a repeated key, which mlagents-learn allows

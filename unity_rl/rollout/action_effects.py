@@ -18,6 +18,7 @@ _CLEAR_Z = 5.5  # which chance passes about once in 25 million
 _MOST_INPUTS, _MOST_CONTEXTS = 512, 32
 # Puzzles and games of memory hide what an action did. They are short, or have few states.
 _LEAST_EPISODE_LENGTH, _LEAST_DISTINCT_CHANGES = 20, 100
+_MOST_DELAY = 8  # decisions, from an action to its effect
 _LEAST_DEVIATION = 0.1  # of an action that has really been tried
 _HIDDEN_UNITS, _RIDGE = 96, 1e-4
 
@@ -33,6 +34,7 @@ class Action(NamedTuple):
 class ActionEffects:
     def __init__(self, spec: Spec) -> None:
         self.steps = 0
+        self.has_found_any = False
         self._spec = spec
         count, branches = spec.continuous_actions, spec.discrete_branches
         actions = [Action(True, number) for number in range(count)]
@@ -51,6 +53,10 @@ class ActionEffects:
     def is_open(self) -> bool:
         """Whether more steps could change the verdict."""
         return bool(self._sums)
+
+    @property
+    def unproven(self) -> list[Action]:
+        return list(self._sums)
 
     @property
     def useless(self) -> list[Action]:
@@ -101,11 +107,14 @@ class ActionEffects:
             parts = unexplained(self._values(action, batch))
             tried = parts[:, :1] if action.is_continuous else parts
             self._tried[action] += len(batch) * (tried.std(axis=0).min() >= _LEAST_DEVIATION)
-            parts = np.hstack([parts, parts[before] * has_before])  # an effect may come a step late
-            weights = (parts[:, :, None] * contexts[:, None, :]).reshape(len(batch), -1).T
+            columns = [(parts[:, :, None] * contexts[:, None, :]).reshape(len(batch), -1)]
+            for _ in range(_MOST_DELAY):
+                columns.append(parts := parts[before] * has_before)
+            weights = np.hstack(columns).T
             sums = self._sums[action] + [weights @ outcomes, weights**2 @ squared]
             if (sums[0] ** 2 > _CLEAR_Z**2 * sums[1] + 1e-6).any():
                 del self._sums[action]
+                self.has_found_any = True
             elif not is_first:
                 self._sums[action] = sums
 

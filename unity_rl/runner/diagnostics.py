@@ -8,8 +8,8 @@ import logging
 import math
 import statistics
 from collections import Counter, deque
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -31,7 +31,10 @@ _LONGEST_EPISODE = 5000  # decisions: the largest Max Step of Unity's examples, 
 _FEW_VALUES = 4
 _FEW_STATES, _RARELY = 2000, 0.02  # the latter of the mean number of visits
 _DARKEST = 3  # of 255
-_STEPS_TO_SEEK_EFFECTS = 2 * ENOUGH_STEPS
+_EFFECTS_EVERY = 8  # chunks, once that test has had enough steps
+_RARE_BONUS = 5  # times the size of all but a hundredth of the rewards
+_UNUSED_WITHOUT_OUTCOMES = 100_000
+_MOTION_EVERY = 16  # rounds of decisions
 
 # How learning goes is judged by the latest periods, beside the start of the run.
 _FIRST_DECISIONS = 64  # of each agent
@@ -42,6 +45,7 @@ _AT_LIMIT = 0.8  # on average, since exploration pulls an action back from ±1
 _COLLAPSED_ENTROPY = 0.05  # of the largest
 _COLLAPSED_DEVIATION = 0.05
 
+_OF_LEARNING = ("ends_early", "does_nothing", "stuck_action", "entropy_collapse")
 _EXPLORATION = {  # by a setting that only such algorithms have
     "entropy_weight": "entropy_weight",
     "temperature": "target_entropy_per_action or target_entropy_fraction",
@@ -51,6 +55,9 @@ _EXPLORATION = {  # by a setting that only such algorithms have
 }
 
 logger = logging.getLogger(__name__)
+
+
+Key = tuple[str, str]  # a finding's kind, and its sensor or action
 
 
 class Finding(NamedTuple):
@@ -82,7 +89,10 @@ class Diagnostics:
         sees_images: bool = True,
         logs: bool = True,
         trends: "Trends | None" = None,
+        earlier: Mapping[Key, str] = {},
+        has_improved: Callable[[], bool] = lambda: False,
     ) -> None:
+        """``earlier`` stood when the run was resumed, and do until they are disproved."""
         self.steps = 0
         self.trends = trends
         self._name = name
@@ -106,31 +116,21 @@ class Diagnostics:
         self._rows: list[tuple[np.ndarray, ...]] = []
         self._batches: list[Transitions] = []
         self._ended: list[Episode] = []
-        self._standing: dict[tuple[str, str], str] = {}  # by kind and subject
-        self._said: set[tuple[str, str]] = set()
+        self._has_rare_bonus = False
+        self._rounds = self._chunks = 0
+        self._motion: list[tuple[tuple[np.ndarray, ...], ...]] = []
+        self._earlier, self._has_improved = dict(earlier), has_improved
+        self.standing = dict(earlier)
+        self._said = set(earlier)
 
     @property
     def findings(self) -> list[Finding]:
-        return [Finding(self._name, kind, text) for (kind, _), text in self._standing.items()]
+        return [Finding(self._name, kind, text) for (kind, _), text in self.standing.items()]
 
     @property
     def doubts(self) -> list[str]:
         """What has looked wrong so far, but not yet for long enough."""
-        unchanged = (f"'{self._spec.sensors[i].name}' changes" for i in self._unchanged)
-        untested = self._seeks_effects and not self._effects.useless
-        return [
-            text
-            for key, text, is_open in (
-                (("no_reward", ""), "there is any reward", self._is_unpaid),
-                (("no_ending", ""), "episodes end", self._is_endless),
-                (("no_effect", "?"), "every action has an effect", untested),
-                *(
-                    (self._sensor_key(index), text, True)
-                    for index, text in zip(self._unchanged, unchanged, strict=True)
-                ),
-            )
-            if is_open and key not in self._standing
-        ]
+        return [text for key, text in self._open_questions().items() if key not in self.standing]
 
     def add(self, experience: Experience) -> None:
         """This runs in every round of decisions, so it only keeps what the next check needs."""
@@ -148,6 +148,9 @@ class Diagnostics:
         )
         if self._seeks_effects or self._visits is not None:
             self._batches.append(batch)
+        self._rounds += 1
+        if self.trends and not self._rounds % _MOTION_EVERY:
+            self._motion.append(self.trends.vectors_of(batch))
         if self._unchanged:
             self._watch_sensors(batch)
         if self.steps >= self._next_check:
@@ -167,27 +170,57 @@ class Diagnostics:
             self._count_visits(batch)
             if self._seeks_effects:
                 self._effects.add(batch)
+        if self._effects.is_open:
+            usual = np.quantile(abs(rows.rewards), 0.99)
+            self._has_rare_bonus |= bool(rows.rewards.max() > _RARE_BONUS * usual)
         if self.trends:
-            self.trends.add(rows, self._ended, self._agents)
-        self._rows, self._batches, self._ended = [], [], []
+            self.trends.add(rows, self._ended, self._motion, self._agents)
+        self._rows, self._batches, self._ended, self._motion = [], [], [], []
+        self._chunks += 1
         self._next_check = self.steps + CHUNK_STEPS
 
         found = dict(self._faults_of_the_game())
         if self.trends and not found:  # a fault of the game would explain the rest
             found = self.trends.findings
-        before, self._standing = (
-            self._standing,
-            {k: f"'{self._name}' {v}" for k, v in found.items()},
-        )
+        still_open, has_improved = self._open_questions(), self._earlier and self._has_improved()
+        self._earlier = {
+            key: text
+            for key, text in self._earlier.items()
+            if key in still_open or (key[0] in _OF_LEARNING and not has_improved)
+        }
+        found = self._earlier | {key: f"'{self._name}' {text}" for key, text in found.items()}
+        before, self.standing = self.standing, found
         for key in before.keys() - found.keys() if self._logs else ():
             logger.info("This earlier warning no longer holds: %s.", before[key].split(". ")[0])
         for key in (key for key in found if key not in self._said and self._logs):
             self._said.add(key)
-            logger.warning("%s", self._standing[key])
+            logger.warning("%s", self.standing[key])
 
     @property
     def _seeks_effects(self) -> bool:
-        return self._effects.is_open and self.steps <= _STEPS_TO_SEEK_EFFECTS
+        is_due = self._effects.steps < ENOUGH_STEPS or not self._chunks % _EFFECTS_EVERY
+        return self._effects.is_open and is_due
+
+    def _open_questions(self) -> dict[Key, str]:
+        questions = {
+            self._sensor_key(index): f"'{self._spec.sensors[index].name}' changes"
+            for index in self._unchanged
+        }
+        if self._is_unpaid:
+            questions["no_reward", ""] = "there is any reward"
+        if self._is_endless:
+            questions["no_ending", ""] = "episodes end"
+        for action in self._effects.unproven:
+            questions["no_effect", str(action)] = f"{action} has an effect"
+        return questions
+
+    @property
+    def _has_seen_every_use(self) -> bool:
+        """Beside actions that move the agent, one may serve only rarely, as to grab or to hit."""
+        if not self._effects.has_found_any:
+            return True
+        has_waited = self._has_outcomes or self.steps >= _UNUSED_WITHOUT_OUTCOMES
+        return has_waited and not (self._is_unpaid or self._has_rare_bonus)
 
     def _watch_sensors(self, batch: Transitions) -> None:
         for index, first in list(self._unchanged.items()):
@@ -219,11 +252,11 @@ class Diagnostics:
         has_played = self.steps >= decisions * self._agents or self._episodes >= 20 * self._agents
         return self.steps >= steps and has_played
 
-    def _sensor_key(self, index: int) -> tuple[str, str]:
+    def _sensor_key(self, index: int) -> Key:
         kind = "blank_camera" if self._spec.sensors[index].is_image else "constant_sensor"
         return kind, str(index)
 
-    def _faults_of_the_game(self) -> Iterator[tuple[tuple[str, str], str]]:
+    def _faults_of_the_game(self) -> Iterator[tuple[Key, str]]:
         so_far = f"{self.steps:,} steps"
         if self._is_unpaid and self._should_have_paid:
             yield (
@@ -249,25 +282,27 @@ class Diagnostics:
                 "agent. So there is no score, and an agent that is stuck stays stuck. Set Max Step "
                 "in the agent's Inspector, or call EndEpisode when it wins or fails.",
             )
-        for action in () if lacks_sight else self._effects.useless:  # which it could not see
+        can_judge = self._has_seen_every_use and not lacks_sight
+        for action in self._effects.useless if can_judge else ():
             values = "ContinuousActions" if action.is_continuous else "DiscreteActions"
             yield (
                 ("no_effect", str(action)),
                 f"has an action that does nothing: in {self._effects.steps:,} steps, {action} made "
                 "no difference to any observation or reward that followed. Check that "
                 f"OnActionReceived uses {values}[{action.number}], and that no constraint of the "
-                "Rigidbody undoes it. If it does work, let the agent observe what it changes.",
+                "Rigidbody undoes it. If it matters only in rare moments, it may work after all.",
             )
 
 
 def diagnostics_for(
-    name: str, spec: Spec, run: RunSettings, scores: Scores, is_untrained: bool
+    name: str, spec: Spec, run: RunSettings, scores: Scores, is_untrained: bool, earlier: list[Any]
 ) -> Diagnostics:
-    """With the checks that suit a behaviour's training. ``scores`` are from earlier launches."""
+    """With the checks that suit a behaviour's training. ``scores`` and the ``earlier`` findings, as
+    rows of ``standing``, are from the launch before."""
     own = run.for_behavior(name)
     algorithm, has_paid = own.algorithm, any([*scores.own.values, *scores.groups.values])
     imitates = bool(algorithm.recordings.keys() & {"gail", "cloning"})
-    trends = None
+    trends, then = None, scores.training
     # Under self-play the return is level by design.
     if is_untrained and algorithm.reward_scale and not (imitates or own.self_play):
         key = next(filter(lambda each: hasattr(algorithm, each), _EXPLORATION), None)
@@ -279,6 +314,10 @@ def diagnostics_for(
         needs_rewards=bool(algorithm.reward_scale) and not (imitates or has_paid),
         needs_endings=not (run.max_episode_steps or scores.ends_episodes),
         trends=trends,
+        earlier={(kind, subject): text for kind, subject, text in earlier},
+        has_improved=lambda: bool(
+            then and scores.training and scores.training.is_clearly_above(then)
+        ),
     )
 
 
@@ -315,8 +354,12 @@ class Period:
         self._spec = spec
         self._moments = np.zeros((2, spec.continuous_actions))
         self._choices = np.zeros(sum(spec.discrete_branches))
+        # Over a sample of steps, for each input: how far it moved, how often, and the count.
+        self._motion = np.zeros((3, 1))
 
-    def add(self, rows: Rows, episodes: list[Episode]) -> None:
+    def add(self, rows: Rows, episodes: list[Episode], moves: np.ndarray) -> None:
+        if moves.size:
+            self._motion = self._motion + [f.sum(axis=0) for f in (moves, moves > 0, moves >= 0)]
         rewards, actions = rows.rewards.astype(np.float64), rows.continuous.clip(-1, 1)
         self.steps += len(rewards)
         self.episodes += episodes
@@ -336,6 +379,18 @@ class Period:
         """Of one step."""
         mean = (self.gains - self.penalties) / self.steps
         return Score(mean, math.sqrt(max(self._squares / self.steps - mean**2, 0) / self.steps))
+
+    def is_stiller_than(self, other: "Period") -> bool:
+        """Whether an input that moved in most steps then, such as a speed, moves much less."""
+        if not (self._motion[2].all() and other._motion[2].all()):
+            return False
+        (far, often), now = other._motion[:2] / other._motion[2], self._motion[0] / self._motion[2]
+        return bool(((often > 0.5) & (now < far / 2)).any())
+
+    @property
+    def endings(self) -> float:
+        """The share of episodes that the game ended, without a reward for it."""
+        return statistics.fmean(not e.truncated and e.final_reward <= 0 for e in self.episodes)
 
     @property
     def length(self) -> float:
@@ -374,10 +429,11 @@ class Trends:
 
     def __init__(self, spec: Spec, knows_probabilities: bool, remedy: str) -> None:
         """``remedy`` names the setting that makes this algorithm explore more."""
-        self.findings: dict[tuple[str, str], str] = {}
+        self.findings: dict[Key, str] = {}
         self._spec = spec
         self._knows_probabilities = knows_probabilities
         self._remedy = remedy
+        self._vectors = [index for index, each in enumerate(spec.sensors) if len(each.shape) == 1]
         self._start, self._open = Period(spec), Period(spec)
         self._first: Period | None = None
         self._latest = deque[Period](maxlen=_PERIODS)
@@ -385,11 +441,24 @@ class Trends:
         self._longest = 0.0  # of any period's mean lengths
         self._score_when_found = Score(math.inf)
 
-    def add(self, rows: Rows, episodes: list[Episode], agents: int) -> None:
+    def vectors_of(self, batch: Transitions) -> tuple[tuple[np.ndarray, ...], ...]:
+        """Before and after each step."""
+        pair = batch.observations, batch.next_observations
+        return tuple(tuple(each[index] for index in self._vectors) for each in pair)
+
+    def add(self, rows: Rows, episodes: list[Episode], sample: list[Any], agents: int) -> None:
+        """``sample`` is of ``vectors_of``."""
+        moves = np.zeros(0)
+        if sample and self._vectors:
+            before, after = (
+                np.hstack([np.concatenate(each) for each in zip(*side, strict=True)])
+                for side in zip(*sample, strict=True)
+            )
+            moves = abs(after - before)
         if self._start.steps < _FIRST_DECISIONS * agents:
-            self._start.add(rows, episodes)
+            self._start.add(rows, episodes, moves)
         period = self._open
-        period.add(rows, episodes)
+        period.add(rows, episodes, moves)
         # The first episodes to end are the shortest, so each agent should have had one.
         has_enough = len(period.episodes) >= max(_PERIOD_EPISODES, agents)
         if not has_enough or period.steps < (_PERIOD_STEPS if self._first else CHUNK_STEPS):
@@ -408,7 +477,7 @@ class Trends:
         elif earns_more and score.is_clearly_above(self._score_when_found):
             self.findings = {}
 
-    def _find(self, first: Period) -> Iterator[tuple[tuple[str, str], str]]:
+    def _find(self, first: Period) -> Iterator[tuple[Key, str]]:
         start, latest, last = self._start, list(self._latest), self._latest[-1]
         span = f"{sum(each.steps for each in latest):,} steps"
         score = self._scores[-1]
@@ -418,19 +487,28 @@ class Trends:
         has_gained = score.is_clearly_above(_score([first]))
 
         always_fails = all(each.failures >= _NEARLY_ALWAYS for each in latest)
-        ends_early = always_fails and all(2 * each.length <= self._longest for each in latest)
+        # Without a penalty at the end, a crash looks like reaching a goal. But random play seldom
+        # reaches goals, and where that is all that counts, no small reward lies under the penalty.
+        hides_reward = (
+            gain > 0 or 0.001 < start.reward.error * start.steps**0.5 / (penalty or 1) < 0.2
+        )
+        is_easy_to_end = hides_reward and all(e.endings >= 0.9 for e in (first, *latest))
+        is_shorter = all(2 * each.length <= self._longest for each in latest)
+        ends_early = is_shorter and (always_fails or is_easy_to_end)
         if is_dwarfed and has_gained and ends_early and gain_now <= 2 * gain:
+            beside = f"beside rewards of {gain:.3g}" if gain else "and hid any reward"
             yield (
                 ("ends_early", ""),
-                "has learned to fail as soon as it can. Its episodes have shrunk from "
+                "has learned to end its episodes as soon as it can. They have shrunk from "
                 f"{self._longest:,.0f} to {last.length:,.0f} decisions, and its return rose to "
-                f"{score.mean:.3g} because that cuts its penalties short: they are {penalty:.3g} a "
-                f"step, beside rewards of {gain:.3g}. Lower the penalty for each step, or make "
+                f"{score.mean:.3g} because that cuts its penalties short: they were {penalty:.3g} "
+                f"a step, {beside}. If ending is failing, lower the penalty for each step, or make "
                 "failing cost more than a whole episode of it.",
             )
             return
         avoids_penalties = all(each.penalties / each.steps <= penalty / 3 for each in latest)
-        if is_dwarfed and avoids_penalties and gain_now < gain:
+        is_idle = last.is_uniform or last.is_stiller_than(start)
+        if is_dwarfed and avoids_penalties and is_idle and gain_now < gain:
             yield (
                 ("does_nothing", ""),
                 "has learned to do nothing. At first its penalties were "
@@ -446,9 +524,7 @@ class Trends:
         has_gained |= last.reward.is_clearly_above(start.reward)
         is_failing = always_fails and last.length <= 2 * first.length
         is_uniform = all(each.is_uniform for each in latest)
-        if is_uniform:
-            is_level = not _score(latest[2:]).is_clearly_above(_score(latest[:2]))
-        if not is_level or (has_gained and not (is_failing or is_uniform)):
+        if not is_level or (has_gained and not is_failing):
             return
         level = f"for {span}, and its return has stayed near {score.mean:.3g}"
         limits = np.array([each.limits for each in latest])
@@ -464,7 +540,7 @@ class Trends:
             yield (
                 ("entropy_collapse", ""),
                 "has stopped exploring. Its entropy, which is how much its actions vary, has been "
-                f"nearly 0 {level}. See that no reward can be had by repeating one action. Then "
+                f"nearly 0 {level}. See that the actions can do what the task needs. Then "
                 f"{self._remedy}, or lower algorithm.learning_rate.",
             )
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from unity_rl._version import __version__
 from unity_rl.distributed.actor_group import open_actor_group
-from unity_rl.errors import InputError, RunError, StoppedError, is_out_of_memory
+from unity_rl.errors import IS_COMMAND_LINE, InputError, RunError, StoppedError, is_out_of_memory
 from unity_rl.files import absolute_path
 from unity_rl.pools.base import Workers
 from unity_rl.pools.opening import game_fingerprint, open_pool
@@ -102,6 +102,8 @@ def run_training(
         except (StoppedError, KeyboardInterrupt) as stop:
             logger.info("%s", str(stop) or "Interrupted.")
             status = "stopped"
+            if isinstance(stop, KeyboardInterrupt) and not IS_COMMAND_LINE.get():
+                raise
         except Exception as error:
             if is_out_of_memory(error):
                 raise RunError(_OUT_OF_MEMORY) from error

@@ -50,11 +50,11 @@ class Score(NamedTuple):
 
 
 def confidence_interval(score: Score, games: int) -> list[float] | None:
-    """That holds the true mean in 95% of evaluations, by Student's t. One game gives none.
+    """That holds the true mean in 95% of evaluations, by Student's t. Equal results give none.
 
     With n degrees of freedom and t = √n · tan θ, the density of θ goes as cos^(n − 1) θ.
     """
-    if (freedom := games - 1) < 1:
+    if (freedom := games - 1) < 1 or not score.error:
         return None
     edges = np.linspace(0, min(np.pi / 2, 10 / freedom**0.5), 10_001)
     mass = np.cumsum(np.cos((edges[1:] + edges[:-1]) / 2) ** (freedom - 1))

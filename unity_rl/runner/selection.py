@@ -34,7 +34,7 @@ from unity_rl.storage.ranking import (
     result_of,
     step_of,
 )
-from unity_rl.storage.run_settings import is_behavior_folder, led_by_mlagents, stored_settings
+from unity_rl.storage.run_settings import STEP, is_behavior_folder, led_by_mlagents, stored_settings
 from unity_rl.types import Spec
 from unity_rl.unity.builds import built_files, find_executable
 
@@ -226,30 +226,25 @@ def _was_rebuilt(settings: RunSettings, checkpoint: Path) -> bool:
 
 
 def _files_of_step(run: Path, choice: str) -> list[str]:
-    """Empty if the choice is no step. A behaviour's folder may have a number for its name."""
-    if (
-        not re.fullmatch(r"\d[\d,_]*(\.\d+)?(e\+?\d{1,2})?", choice, re.I)
-        or (run / choice).exists()
-    ):
+    """For each behaviour, or for the one whose folder precedes the step. Empty if the choice is no
+    step: a behaviour's folder may have a number for its name."""
+    given = Path(choice)
+    if not STEP.fullmatch(given.name) or (run / given).exists():
         return []
-    step, kept = float(re.sub("[,_]", "", choice)), {}
-    for folder in sorted(run.glob("*/")):
+    step, found = float(re.sub("[,_]", "", given.name)), []
+    for folder in [given.parent] if given.name != choice else sorted(run.glob("*/")):
         names = ((re.search(r"-(\d+)$", p.stem), p) for p in mlagents.checkpoint_paths(folder))
-        kept[folder] = {int(match[1]): path for match, path in names if match}
-        kept[folder] |= {step_of(path): path for path in ranked(folder)}
-    # A checkpoint is saved a few steps after its round number, when a round of decisions ends.
-    found = [
-        str(own[closest].absolute())
-        for own in filter(None, kept.values())
-        if abs((closest := min(own, key=lambda each: abs(each - step))) - step) <= 0.01 * step
-    ]
-    if found:
-        return found
-    steps = sorted({each for own in kept.values() for each in own})
-    raise InputError(
-        f"{run} has kept no checkpoint of step {choice}. It has those of the steps "
-        f"{', '.join(map(str, steps)) or 'none'}."
-    )
+        kept = {int(match[1]): path for match, path in names if match}
+        if kept := kept | {step_of(path): path for path in ranked(folder)}:
+            # Saves come a few steps after a round number, when a round of decisions ends.
+            if abs((closest := min(kept, key=lambda each: abs(each - step))) - step) > 0.01 * step:
+                raise InputError(
+                    f"{folder} has kept no checkpoint of step {given.name}. It has those of the "
+                    f"steps {', '.join(map(str, sorted(kept)))}. To choose the step of only one "
+                    "behaviour, give its folder in place of the run's."
+                )
+            found.append(str(kept[closest].absolute()))
+    return found
 
 
 def _select_file(run: Path, name: str) -> Selection:

@@ -143,8 +143,10 @@ class BehaviorTrainer:
             if resumed and resumed.self_play:
                 self.opponents.load_state_dict(resumed.self_play)
         is_untrained = not (self.steps or self.settings.initialize_from or self.is_frozen)
+        is_same_game = resumed and resumed.game == game and settings.kind != "editor"
+        findings = resumed.findings if resumed and is_same_game else []
         self.diagnostics = diagnostics_for(
-            name, self.spec, settings, self.scores, is_untrained and self.learns
+            name, self.spec, settings, self.scores, is_untrained and self.learns, findings
         )
         self._launched = time.monotonic()
 
@@ -376,6 +378,7 @@ class BehaviorTrainer:
             curriculum=self._curriculum.state_dict(),
             self_play=self.opponents.state_dict() if self.opponents else {},
             episode_scores=self.episode_scores.state_dict(),
+            findings=[[*key, text] for key, text in self.diagnostics.standing.items()],
             game=self._game,
             settings_files=dict(self._run.settings_files),
             **self.scores.checkpoint_fields(),

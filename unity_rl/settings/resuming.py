@@ -363,6 +363,12 @@ def _with_mlagents_edits(
     data["auto_choices"] = old.to_dict()["auto_choices"]
     data["device_choices"] = old.device_choices | now.device_choices
     data["encoders"] = old.encoders
+    if before:  # those that neither the file nor a flag gave came from a callback
+        stored = old.to_dict()["environment_parameters"]
+        added = {
+            name: stored[name] for name in stored.keys() - before.environment_parameters.keys()
+        }
+        data["environment_parameters"] = added | data["environment_parameters"]
     data["seed"] = old.seed if now.seed is None else now.seed
     for key in _SENSOR_SETTINGS:
         data[key] = getattr(now if key in now.model_fields_set else old, key)

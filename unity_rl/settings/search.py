@@ -1,5 +1,6 @@
 """Which settings ``tune`` varies, over which values, and how they are put into a config."""
 
+import copy
 import math
 import re
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
@@ -87,6 +88,9 @@ class SearchSpace:
         if unknown := names - set(_ALL):
             raise InputError(f"tune knows only the built-in algorithms, and not '{min(unknown)}'.")
         fixed = {name for key in overridden for name in _our_names(key)}
+        if "algorithm.name" in fixed:
+            raise InputError("tune writes your config again, so choose the algorithm there.")
+        self._names = names
         self.dimensions = list(map(_parse_dimension, chosen))
         for each in (each for each in self.dimensions if fixed & _our_names(each.key)):
             raise InputError(f"'{each.key}' is given to both --set and --search. Choose one.")
@@ -104,7 +108,9 @@ class SearchSpace:
         """Give every behaviour that learns these values, by their keys."""
         for section, own in self._behaviors(data):
             for each in (each for each in self.dimensions if each.key in values):
-                if own.algorithm.name in each.algorithms:
+                # In their files, behaviours inherit the defaults whatever their trainer_type.
+                is_inherited = self._file and own is self._settings
+                if (self._names if is_inherited else {own.algorithm.name}) <= set(each.algorithms):
                     for key in (each.key, *each.followers):
                         self._assign(section, key, values[each.key])
 
@@ -116,7 +122,7 @@ class SearchSpace:
             if not isinstance(section.get(name), MutableMapping):
                 section[name] = {}
             section = section[name]
-        section[last] = value
+        section[last] = copy.copy(value)  # or YAML would write a list once, with aliases
 
     def _behaviors(self, data: Any) -> Iterator[tuple[Any, BehaviorSettings]]:
         """The sections of the config that hold a learning behaviour's settings."""

@@ -59,6 +59,7 @@ class Checkpoint:
     # Format 4 has none of these.
     scoring: dict[str, Any] = field(default_factory=dict)  # see runner.scores
     episode_scores: dict[str, Any] = field(default_factory=dict)  # see rollout.episode_scores
+    findings: list[list[str]] = field(default_factory=list)  # see runner.diagnostics
     game: str | None = None  # its fingerprint
     settings_files: dict[str, str] = field(default_factory=dict)  # a copy of the run's
 

@@ -36,6 +36,7 @@ from unity_rl.unity.images import order_matters
 if TYPE_CHECKING:
     from unity_rl.storage.checkpoints import Checkpoint
 
+STEP = re.compile(r"\d[\d,_]*(\.\d+)?(e\+?\d{1,2})?", re.IGNORECASE)  # as --checkpoint takes it
 _END_OF_CONFIGURATION = re.compile(r"\n(format_version: \d+|per_behavior: \{\})\s*$")
 
 logger = logging.getLogger(__name__)
@@ -133,7 +134,7 @@ def find_run(path: Path, choice: str | None) -> tuple[Path, str | None]:
         raise InputError(f"--checkpoint chooses within a run folder, and {path} is a checkpoint.")
     path = absolute_path(path)
     if not is_file:
-        is_own_file = choice and (path / choice).is_file()
+        is_own_file = choice and ((path / choice).is_file() or STEP.fullmatch(choice))
         return path.parent, str(path / choice) if choice and is_own_file else choice or path.name
     run = path.parent.parent
     is_in_run = (run / CONFIGURATION).exists() or (run / LOGS).is_dir()

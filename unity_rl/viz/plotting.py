@@ -48,7 +48,7 @@ _SHARED_POINTS = 500
 _TITLES = {RETURN_TAG: "Return", EVALUATION_TAG: "Evaluation return", LENGTH_TAG: "Episode length"}
 _AXES = {"steps": "Steps", "time": "Seconds", "episodes": "Episodes, averaged over the agents"}
 _COLUMNS = 3
-_MOST_PANELS = 60
+MOST_PANELS = 60
 _MOST_LESSONS_NAMED = 12
 _NAMED_SEEDS = 3
 _AXIS_POINTS = 32  # the height of the ticks and the label under a panel
@@ -79,6 +79,10 @@ def write_plot(
             if run in runs:
                 raise
             logger.warning("A run is left out. %s", error)
+    if not curves:
+        raise InputError(
+            "None of these runs can be plotted. Give the folder of one that has trained."
+        )
     with plain_text():
         figure = draw(curves, against, smoothing, tags)
         write_output(out, lambda file: figure.savefig(file, format=kind, dpi=120))
@@ -110,7 +114,7 @@ def draw(
             "Train for longer."
         )
     groups = group_seeds(runs)
-    names = short_names([run.path for seeds in groups for run in seeds])
+    names = _names([run.path for seeds in groups for run in seeds])
     _explain_split(groups, names)
     columns = min(len(panels), 2 if against == "episodes" else _COLUMNS)
     rows = -(-len(panels) // columns)
@@ -304,9 +308,9 @@ def _panels(runs: Sequence[RunCurves], wanted: Sequence[str]) -> list[tuple[str,
     if wanted:
         chosen = list(dict.fromkeys(tag for text in wanted for tag in _tags_like(text, known)))
     panels = [(name, tag) for name, logged in tags.items() for tag in chosen if tag in logged]
-    if len(panels) > _MOST_PANELS:
-        logger.warning("Of %d curves, only the first %d are drawn.", len(panels), _MOST_PANELS)
-    return panels[:_MOST_PANELS]
+    if len(panels) > MOST_PANELS:
+        logger.warning("Of %d curves, only the first %d are drawn.", len(panels), MOST_PANELS)
+    return panels[:MOST_PANELS]
 
 
 def _tags_like(text: str, known: list[str]) -> list[str]:
@@ -389,7 +393,7 @@ def _mark_target(
         line.set_label(textwrap.fill(label))
 
 
-def short_names(paths: list[Path]) -> dict[Path, str]:
+def _names(paths: list[Path]) -> dict[Path, str]:
     """Each folder's name, with as much of its path as tells it from the others."""
     names: dict[Path, str] = {}
     for depth in range(max(len(path.parts) for path in paths), 0, -1):

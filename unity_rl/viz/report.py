@@ -1,6 +1,7 @@
 """One HTML page on some runs, which needs no other file and runs no script."""
 
 import base64
+import dataclasses
 import io
 import json
 from collections.abc import Mapping, Sequence
@@ -12,8 +13,9 @@ import jinja2
 
 from unity_rl._version import __version__
 from unity_rl.errors import InputError
+from unity_rl.files import absolute_path
 from unity_rl.storage.listing import differing_keys
-from unity_rl.viz.plotting import RunCurves, draw, plain_text, short_names, write_output
+from unity_rl.viz.plotting import MOST_PANELS, RunCurves, draw, plain_text, write_output
 
 
 class Clip(NamedTuple):
@@ -28,15 +30,20 @@ def write_report(
     out: Path,
 ) -> None:
     """``rows`` come from ``list_runs``, and ``clips`` are by their ``run``."""
-    paths = {row["run"]: Path(row["run"]).absolute() for row in rows}
-    short = short_names(list(paths.values()))
+    names: dict[str, str] = {}  # without the folders above a run, which are private
+    for run in dict.fromkeys(row["run"] for row in rows):
+        name = absolute_path(run).name
+        names[run] = f"{name} ({len(names) + 1})" if name in names.values() else name
+    by_path = {absolute_path(run): name for run, name in names.items()}
+    curves = [dataclasses.replace(each, path=Path(by_path[each.path])) for each in curves]
     pages = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     pages.filters |= {"data": _data, "setting": _setting}
     template = resources.files("unity_rl.viz").joinpath("report.html").read_text("utf-8")
     page = pages.from_string(template).render(
         version=__version__,
         rows=rows,
-        names={run: short[path] for run, path in paths.items()},
+        names=names,
+        most_panels=MOST_PANELS,
         differing=differing_keys(rows),
         clips=clips,
         main_curves=_picture(curves, ()),
