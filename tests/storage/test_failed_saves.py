@@ -421,7 +421,8 @@ def test_force_keeps_a_run_of_mlagents_learn_until_it_has_learned(scene, at_step
     ):
         (X / name).write_text("theirs")
     before, at_step[8] = contents(X), raising(KeyboardInterrupt())
-    unity_rl.train(config(max_steps=40), force=True)
+    with pytest.raises(KeyboardInterrupt):
+        unity_rl.train(config(max_steps=40), force=True)
     assert contents(X).items() >= before.items()
     unity_rl.train(config(max_steps=40), force=True)
     assert (len(list(X.glob("A/events*"))), (X / "A" / "checkpoint.pt").exists()) == (1, False)
