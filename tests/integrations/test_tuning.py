@@ -81,6 +81,16 @@ def test_the_search_finds_the_best_prunes_checks_and_keeps_the_files_form(jobs):
     assert len(seeds) == 6 and len(set(seeds) - {0}) == 3
 
 
+@pytest.mark.parametrize(
+    "text", [THEIRS.replace("type: ", "type:\xa0"), f"{THEIRS}    max_steps: 1e6\n"]
+)
+def test_a_file_that_only_our_reader_takes_is_written_too(text, jobs):
+    Path("my.yaml").write_text(text, "utf-8")
+    result = unity_rl.tune("my.yaml", budget=1, **GAME)
+    racer = yaml.safe_load(Path(result["config"]).read_text())["behaviors"]["Racer"]
+    assert (racer["hyperparameters"]["learning_rate"], racer["max_steps"]) == (1e-3, 1e6)
+
+
 def test_no_values_are_tried_twice(jobs):
     search = ["algorithm.gamma=0.8,0.9", "algorithm.n_step=1..2"]
     trials = unity_rl.tune("sac", budget=100, search=search, **GAME)["trials"]

@@ -23,7 +23,6 @@ from typing import Any, Literal, NamedTuple
 import filelock
 import optuna
 import ruamel.yaml
-import yaml
 from optuna.distributions import (
     BaseDistribution,
     CategoricalDistribution,
@@ -42,7 +41,7 @@ from unity_rl.runner.context import deferred_signals
 from unity_rl.runner.hardware import usable_cores
 from unity_rl.settings.loading import LoadedConfig, load_settings, newer_format, read_quietly
 from unity_rl.settings.run import BehaviorSettings, RunSettings
-from unity_rl.settings.search import Dimension, Range, SearchSpace
+from unity_rl.settings.search import Dimension, Range, SearchSpace, typed
 from unity_rl.storage.folder import write_bytes
 
 FORMAT_VERSION = 1
@@ -449,20 +448,26 @@ def _parameter(dimension: Dimension, value: Any) -> Any:
 def _edited(
     text: str | None, config: LoadedConfig, space: SearchSpace, values: Mapping[str, Any]
 ) -> str:
-    """The user's file with these values, and with its comments and order."""
+    """The user's file with these values, and with its comments and order.
+
+    Our reader forgives what YAML does not, such as a repeated key. Such a file loses its comments.
+    """
     editor, edited = ruamel.yaml.YAML(), io.StringIO()
     editor.preserve_quotes, editor.default_flow_style, editor.width = True, None, 4096
-    data = copy.deepcopy(config.document.data)
+    data = typed(json.loads(json.dumps(config.document.data, default=str)))
     if text is not None:
         step = len(indented[1]) if (indented := re.search(r"(?m)^( +)\w", text)) else 2
         editor.indent(mapping=step, sequence=step + 2, offset=step)
-        try:
-            data = editor.load(text.replace("\r\n", "\n"))
-        except ruamel.yaml.YAMLError:  # as for a repeated key, which mlagents-learn allows
-            data = yaml.safe_load(text)
+        with contextlib.suppress(ruamel.yaml.YAMLError):
+            written = editor.load(text.replace("\r\n", "\n"))
+            data = written if _keys(written) == _keys(data) else data
     space.apply(data, values)
-    editor.dump(data if text else json.loads(json.dumps(data, default=str)), edited)
+    editor.dump(data, edited)
     return edited.getvalue()
+
+
+def _keys(data: Any) -> Any:
+    return {str(k): _keys(each) for k, each in data.items()} if isinstance(data, Mapping) else None
 
 
 def _is_same(out: Path, path: Path | None) -> bool:

@@ -151,21 +151,23 @@ def _parse_dimension(text: str) -> Dimension:
     key, _, given = (part.strip() for part in text.partition("="))
     low, is_range, high = given.partition("..")
     if key and is_range:
-        ends = _typed(low.strip()), _typed(high.strip())
+        ends = typed(low.strip()), typed(high.strip())
         if all(type(each) in (int, float) for each in ends) and ends[0] < ends[1]:
             return Dimension(key, Range(*ends))
     elif key and given and len(choices := parse_assignment(f"{key}=[{given}]")[1]) > 1:
-        return Dimension(key, tuple(map(_typed, choices)))
+        return Dimension(key, tuple(map(typed, choices)))
     raise InputError(
         "--search takes KEY=LOW..HIGH or KEY=FIRST,SECOND, such as algorithm.gamma=0.9..0.999 or "
         f"algorithm.batch_size=64,256, and not '{text}'."
     )
 
 
-def _typed(value: Any) -> Any:
+def typed(value: Any) -> Any:
     """Our YAML reader leaves values as text, which would be written to the file in quotes."""
+    if isinstance(value, dict):
+        return {key: typed(each) for key, each in value.items()}
     if not isinstance(value, str):
-        return list(map(_typed, value)) if isinstance(value, list) else value
+        return list(map(typed, value)) if isinstance(value, list) else value
     if re.fullmatch(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d{1,2})?", value, re.IGNORECASE):
         return int(value) if value.lstrip("+-").isdecimal() else float(value)
     return {"true": True, "false": False}.get(value.lower(), value)
