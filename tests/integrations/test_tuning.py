@@ -127,7 +127,7 @@ def test_a_larger_budget_goes_on_and_another_config_does_not(jobs):
         ({"search": ["algorithm.gamma=0.9"]}, "KEY=LOW..HIGH"),
         ({"search": ["algorithm.tau=0.1,0.2"], "overrides": {"algorithm.tau": 1}}, "Choose one"),
         ({"search": ["seed=1,2"]}, "changes no setting"),
-        ({"overrides": {"algorithm.name": "td3"}}, "choose the algorithm there"),
+        ({"overrides": {"algorithm.name": "sac"}}, "choose the algorithm there"),
         ({"env": "editor"}, "needs a build"),
         ({"out": "tuned.txt"}, "ends with .yaml"),
         ({"resume": True}, "no search to resume"),
