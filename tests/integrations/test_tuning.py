@@ -2,6 +2,7 @@
 
 import json
 import math
+import time
 from pathlib import Path
 
 import psutil
@@ -178,6 +179,7 @@ def test_a_killed_search_leaves_no_process_and_goes_on(monkeypatch):
     state = Path("results/p-tuning/tuning.json")
     with start_command("tune", "p.yaml", *flags) as search:
         wait_until(lambda: state.exists() and json.loads(state.read_text())["trials"], 120)
+        time.sleep(1)  # so that the next trial is under way
         wait_until(children := lambda: psutil.Process(search.pid).children(recursive=True))
         trials = children()
         search.kill()
