@@ -20,7 +20,6 @@ _NO_TELEMETRY = {
     "WANDB_ERROR_REPORTING": "false",
     "MLFLOW_DISABLE_TELEMETRY": "true",
 }
-_RUN_TAG = "unity_rl.run"
 
 logger = logging.getLogger(__name__)
 
@@ -83,8 +82,8 @@ class WandbCallback(_Logger):
     def on_metrics(self, trainer: BehaviorTrainer, metrics: Metrics) -> None:
         if self._run:
             with self._warning_of_failure():
-                name, values = trainer.name.replace("*", "_"), {"Step": metrics.step}
-                values = {**metrics.scalars, **values}  # type: ignore[dict-item]
+                name = trainer.name.replace("*", "_")
+                values = {**metrics.scalars, "Step": metrics.step}
                 self._run.log({f"{name}/{tag}": value for tag, value in values.items()})
 
     def on_run_end(self, summary: Mapping[str, Any]) -> None:
