@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from scripted_pool import STILL, Behavior
 from shared_files import ROOT
+from support import TINY_FLAGS, read_summary
 
 import unity_rl
 from unity_rl import InputError
@@ -205,3 +206,10 @@ def test_the_pendulum_recipe_passes(cli):
     page = (ROOT / "docs" / "bots.md").read_text(encoding="utf-8")
     commands = re.findall(r"(?m)^unity-rl (.*pendulum.*)$", page)
     assert [cli(*each.split())[0] for each in commands] == [0, 0]
+
+
+def test_the_scenes_statistics_reach_the_console(cli, build):
+    flags = "--env", build, "--max-steps", 200, "--set", "log_interval=40", *TINY_FLAGS
+    output = cli("train", "sac", *flags, "--env-args", "--statistics")[1]
+    first = next(iter(read_summary(Path("results/sac"))["behaviors"]["Fake"]["statistics"]))
+    assert f"steps/s, {first} " in output and f"Statistic '{first}'" in output
