@@ -152,7 +152,8 @@ def sections() -> dict[str, list[str]]:
 
 def algorithm(name: str, base: type[Section], *inline: str) -> list[str]:
     model = a.SETTINGS_OF[name]
-    opening = f"[{name.upper()}](algorithms/{name}.md) also has these under `algorithm`."
+    title = model.__name__.removesuffix("Settings")
+    opening = f"[{title}](algorithms/{name}.md) also has these under `algorithm`."
     return [f"{opening} {other_defaults(model, base)}", table(model, base, inline=inline)]
 
 
@@ -193,8 +194,9 @@ def shared_conditions(model: type[Section], subject: str = "These") -> Iterator[
 def row(model: type[Section], name: str, prefix: str = "") -> str:
     field, declared = model.model_fields[name], model.declaration(name)
     sentences = [declared.meaning]
-    allowed = ", ".join(limits(field))
-    if allowed not in ("", "above 0", "at least 0"):  # those go without saying
+    allowed = ", ".join(limits(field)).replace("at least 0, above 0", "above 0")
+    is_algorithm = name == "name" and issubclass(model, a.LearningSettings)  # its meaning lists all
+    if allowed not in ("", "above 0", "at least 0") and not is_algorithm:  # those go without saying
         sentences.append(f"Allowed: {allowed}.")
     if declared.usual:
         sentences.append(f"Usual range: {declared.usual}.")
@@ -214,7 +216,7 @@ def limits(kind: Any) -> Iterator[str]:
         for each in (kind.annotation, *kind.metadata):
             yield from limits(each)
     elif get_origin(kind) is Literal:
-        yield from (f"`{each}`" for each in get_args(kind) if each not in a.SETTINGS_OF)
+        yield from (f"`{each}`" for each in get_args(kind))
     elif get_origin(kind) not in (None, tuple, dict):  # optional, or annotated
         for each in get_args(kind):
             yield from limits(each)
