@@ -19,7 +19,7 @@ from torch.nn import functional
 
 import unity_rl
 from unity_rl.errors import InputError
-from unity_rl.models import trace
+from unity_rl.models import trace, traced_encoder
 from unity_rl.models.policy import Policy
 from unity_rl.models.traced_encoder import weights_in
 from unity_rl.models.tracing import trace_encoder
@@ -83,6 +83,13 @@ def frozen_start(m, x):
     return m.layers[1](hidden) + (x * m.gain).detach() + x * m.gain
 
 
+def masked_without_gradient(m, x):
+    hidden = x * m.gain
+    with torch.no_grad():
+        mask = hidden.float() > 0
+    return hidden * mask
+
+
 def attention(m, people):
     queries, keys, values = m.layers[0](people).chunk(3, dim=-1)
     is_empty = people.abs().sum(-1) == 0
@@ -119,6 +126,11 @@ def randomized(layer):
     return layer
 
 
+def without_bias(layer):
+    nn.init.zeros_(layer.bias)
+    return layer
+
+
 ACTIVATIONS = [
     *(nn.ReLU(), nn.ReLU(inplace=True), nn.LeakyReLU(0.2), nn.ReLU6(), nn.ELU(0.5), nn.GELU()),
     *(nn.GELU("tanh"), nn.SiLU(), nn.Mish(), nn.Softplus(), nn.Tanh(), nn.Hardtanh()),
@@ -143,6 +155,11 @@ ENCODERS = {
     "reflected": on_rays(lambda m, x: 2 / (x.square() + 1).sqrt() + (x.abs() + 1).log().exp()),
     "bounds": on_rays(lambda m, x: torch.max(x, m.gain) + torch.minimum(x.clamp(max=0.3), -x)),
     "masks": on_rays(lambda m, x: torch.where((x > 0) & ~(x >= 1) | (x < -1), x * m.gain, 0.5)),
+    "sums of masks": on_rays(lambda m, x: ((x > 0) + (x > 1)) * 1.0 + ((x > 0) + 1) * x),
+    "where as a method": on_rays(lambda m, x: x.where(x > 0, m.gain)),
+    "any and all of numbers": on_people(lambda m, x: x.any(2) + 2.0 * x.relu().all(dim=2)),
+    "a mask made without gradient": on_rays(masked_without_gradient),
+    "empty rows at a bound": stack_on(2, without_bias(nn.Linear(4, 3)), nn.ReLU6()),
     "a weight in a comparison": on_rays(lambda m, x: (x <= m.gain).float()),
     "slices": on_rays(lambda m, x: torch.cat([x[:, 1::3], x[..., -2:], x[:, [7, 0]]], -1)),
     "pieces": on_rays(lambda m, x: torch.stack([x[:, 3], *x.split([2, 10], 1)[0].unbind(1)], 1)),
@@ -206,6 +223,11 @@ def test_those_cases_cover_every_operator():
     assert {each.name for operations in traces for each in operations} >= trace.OPERATORS.keys()
 
 
+def test_a_mask_made_without_gradient_leaves_its_source_learning():
+    module = policy_with(ENCODERS["a mask made without gradient"]).encoder.module
+    assert len(list(module.parameters())) == 1
+
+
 def test_a_whole_model_normalizes_its_vectors_and_suits_unity():
     policy = policy_with(ENCODERS["every sensor"])
     ours, floats = observe(6)
@@ -228,8 +250,19 @@ def through_a_view(m, x):
 
 
 def counting(m, x):
-    m.offset += 1
+    m.offset += 1e-5
     return x + m.offset
+
+
+def counting_in_python(m, x):
+    m.calls = getattr(m, "calls", 0) + 1
+    return x + torch.tensor(1e-5 * m.calls)
+
+
+def clipping_its_weight(m, x):
+    with torch.no_grad():
+        m.gain.clamp_(-9, 9)
+    return x * m.gain
 
 
 class Doubled(torch.autograd.Function):
@@ -260,6 +293,13 @@ class Doubled(torch.autograd.Function):
         (on_rays(lambda m, x: x / len(x)), "the same at every call"),
         (on_rays(counting), "the same at every call"),
         (on_rays(lambda m, x: Doubled.apply(x * m.gain) * m.gain), "custom autograd"),
+        (on_rays(lambda m, x: Doubled.apply(x * m.gain)), "custom autograd"),
+        (on_rays(counting_in_python), "keep state"),
+        (on_rays(clipping_its_weight), "change a weight"),
+        (on_rays(lambda m, x: x * m.gain.max(0).indices), "indices of max"),
+        (on_rays(lambda m, x: x * ((x == 1).sum(1, keepdim=True) & 1)), "'and'.*takes masks"),
+        (on_rays(lambda m, x: x * x.bool()), "'bool'.*can use only"),
+        (on_rays(lambda m, x: x.clamp(1, -1)), "'clamp'.*lower bound"),
         (on_rays(through_a_view), "through a view"),
         (stack_on(0, nn.Dropout()), "'dropout'"),
         (stack_on(0, nn.BatchNorm1d(12)), "'batch_norm'.*LayerNorm"),
@@ -335,11 +375,37 @@ def test_a_model_says_which_packages_can_run_its_encoder(name, packages):
         (["v1 = slice(v0, 1, 0, 12, 0)"], "do not fit"),
         (["v1 = sum(v0, 0)"], "mix the agents"),
         (["v1 = sensor(1)", "v2 = max_pool2d(v1, 2, 2, 0, 0, 0, 0)"], "do not fit"),
+        (["v1 = sensor(1)", "v2 = avg_pool2d(v1, 3e4, 3e4, 99, 99, 15e3, 15e3)"], "windows exceed"),
+        (
+            [
+                "v1 = sensor(1)",
+                *(f"v{i} = avg_pool2d(v1, 6e3, 6e3, 99, 99, 3e3, 3e3)" for i in (2, 3)),
+            ],
+            "results exceed",
+        ),
+        (
+            [
+                *("v1 = weight(4e6, 12)", "v2 = weight(4e6)"),
+                *(f"v{i} = linear(v0, v1, v2)" for i in (3, 4)),
+                "v5 = relu(v0)",
+            ],
+            "results exceed",
+        ),
     ],
 )
 def test_a_stored_trace_is_checked_before_anything_is_built(lines, reason):
     with pytest.raises(InputError, match=f"stored encoder.*{reason}"):
         Policy(SPEC, PPOSettings(encoder=["v0 = sensor(0)", *lines]), "clipped")
+
+
+def test_a_batch_that_would_take_too_much_memory_is_taken_in_parts(monkeypatch):
+    encoder = policy_with(ENCODERS["attention"]).encoder
+    observations = list(map(torch.tensor, observe(5)[0]))
+    whole, sizes, values = encoder(observations), [], encoder.module.values
+    monkeypatch.setattr(traced_encoder, "MOST_VALUES", 2 * encoder.module.values_per_agent)
+    monkeypatch.setattr(encoder.module, "values", lambda x: sizes.append(len(x[0])) or values(x))
+    torch.testing.assert_close(encoder(observations), whole)
+    assert sizes == [2, 2, 1]
 
 
 class Small(nn.Module):

@@ -16,8 +16,9 @@ Sizes = int | Sequence[int]
 
 
 class Value:
-    def __init__(self, trace: Trace, place: int) -> None:
-        self.trace, self.place = trace, place
+    def __init__(self, trace: Trace, place: int, is_mask: bool = False) -> None:
+        """``is_mask`` marks an argument that holds booleans in torch."""
+        self.trace, self.place, self.is_mask = trace, place, is_mask
         self.shape, self.is_batched = trace[place].shape, trace[place].is_batched
 
     def apply(self, name: str, *numbers: Any, others: Sequence["Value"] = ()) -> "Value":
@@ -52,6 +53,27 @@ def _unequal(a: Value, b: Operand) -> Value:
     return _add(_less(a, b), _less(b, a))
 
 
+def _are_masks(*operands: Operand) -> bool:
+    return all(x.is_mask if isinstance(x, Value) else isinstance(x, bool) for x in operands)
+
+
+def _plus(a: Operand, b: Operand) -> Value:
+    """In torch, True + True is True."""
+    return _binary("maximum" if _are_masks(a, b) else "add", a, b)
+
+
+def _logical(function: Callable[..., Value]) -> Callable[..., Value]:
+    def checked(*operands: Operand) -> Value:
+        require(_are_masks(*operands), "it takes masks, and not whole numbers")
+        return function(*operands)
+
+    return checked
+
+
+def _nonzero(x: Value) -> Value:
+    return x if x.is_mask else _unequal(x, 0)
+
+
 def _where(mask: Value, a: Operand, b: Operand) -> Value:
     return _add(_mul(mask, a), _mul(_sub(1, mask), b))
 
@@ -66,6 +88,11 @@ def _clamp(x: Value, min: float | None = None, max: float | None = None) -> Valu
     require(Value not in (type(min), type(max)), "its bounds must be plain numbers")
     low = -LARGEST_NUMBER if min is None else min
     return x.apply("clamp", low, LARGEST_NUMBER if max is None else max)
+
+
+def _hardtanh(x: Value, min_val: float = -1, max_val: float = 1, inplace: bool = False) -> Value:
+    """Unlike clamp, it gives no gradient at its bound, where an empty row often lies if it is 0."""
+    return _clamp(x.apply("relu") if min_val == 0 else x, min_val, max_val)
 
 
 def _gelu(x: Value, approximate: str = "none") -> Value:
@@ -321,10 +348,10 @@ def _activation(name: str) -> Callable[..., Value]:
     return lambda x, inplace=False: x.apply(name)
 
 
-def _arithmetic(name: str) -> dict[str, Callable[..., Value]]:
+def _arithmetic(name: str, function: Callable[..., Value]) -> dict[str, Callable[..., Value]]:
     """With the forms for ``x += 2`` and ``2 + x``."""
-    forward = dict.fromkeys([name, f"i{name}"], lambda x, other: _binary(name, x, other))
-    return forward | {f"r{name}": lambda x, other: _binary(name, other, x)}
+    forward = dict.fromkeys([name, f"i{name}"], lambda x, other: function(x, other))
+    return forward | {f"r{name}": lambda x, other: function(other, x)}
 
 
 CASTS = ("float", "to", "type", "type_as")
@@ -349,8 +376,9 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("matmul", "mm", "bmm"), _matmul),
     **dict.fromkeys(("cat", "concat", "concatenate"), _cat),
     **dict.fromkeys(("clamp", "clip", "clamp_min"), _clamp),
-    **dict.fromkeys(("amin", "all"), _least),
-    "any": functools.partial(_reduce, "amax"),
+    "amin": _least,
+    "all": lambda x, dim=None, keepdim=False: _least(_nonzero(x), dim),
+    "any": lambda x, dim=None, keepdim=False: _reduce("amax", _nonzero(x), dim),
     "max": functools.partial(_extreme, "maximum"),
     "min": functools.partial(_extreme, "minimum"),
     "maximum": functools.partial(_binary, "maximum"),
@@ -366,8 +394,8 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "leaky_relu": lambda x, negative_slope=0.01, inplace=False: x.apply(
         "leaky_relu", negative_slope
     ),
-    "hardtanh": lambda x, min_val=-1.0, max_val=1.0, inplace=False: _clamp(x, min_val, max_val),
-    "relu6": lambda x, inplace=False: _clamp(x, 0, 6),
+    "hardtanh": _hardtanh,
+    "relu6": lambda x, inplace=False: _hardtanh(x, 0, 6),
     "neg": lambda x: _mul(x, -1),
     "square": lambda x: _power(x, 2),
     "pow": _power,
@@ -377,9 +405,9 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "ge": lambda a, b: _sub(1, _less(a, b)),
     "ne": _unequal,
     "eq": lambda a, b: _sub(1, _unequal(a, b)),
-    "invert": lambda mask: _sub(1, mask),
-    "and": _mul,
-    "or": functools.partial(_binary, "maximum"),
+    "invert": _logical(functools.partial(_sub, 1)),
+    "and": _logical(_mul),
+    "or": _logical(_plus),
     "where": _where,
     "masked_fill": lambda x, mask, value: _where(mask, value, x),
     "permute": _permute,
@@ -391,9 +419,9 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "chunk": lambda x, chunks, dim=0: _split(x, math.ceil(x.shape[dim] / chunks), dim),
     "unbind": lambda x, dim=0: _split(x, 1, dim),
 }
-_ARITHMETIC = "add", "sub", "mul", "div"
+_ARITHMETIC: dict[str, Callable[..., Value]] = {"add": _plus, "sub": _sub, "mul": _mul, "div": _div}
 ALLOWED = sorted([*FUNCTIONS, *_ARITHMETIC], key=str.lower)
-FUNCTIONS |= {key: each for name in _ARITHMETIC for key, each in _arithmetic(name).items()}
+FUNCTIONS |= {key: each for pair in _ARITHMETIC.items() for key, each in _arithmetic(*pair).items()}
 
 
 def lower(name: str, arguments: Sequence[Any], keywords: dict[str, Any], batch: int) -> list[Value]:

@@ -11,6 +11,7 @@ from torch import Tensor
 from unity_rl.buffers.capacity import Need, observation_bytes
 from unity_rl.models.layers import are_long
 from unity_rl.models.policy import Policy
+from unity_rl.models.traced_encoder import TracedEncoder
 from unity_rl.settings.algorithms import BuiltInSettings, LearningSettings, OffPolicySettings
 from unity_rl.types import Spec
 
@@ -45,6 +46,8 @@ def network_needs(
         kept = _kept_bytes(policy, lambda: policy.encode(rows))
         kept += heads * _kept_bytes(policy, lambda: policy(features))
         kept *= (_TAPE_PEAK if is_taped else _EAGER_PEAK) / len(features)
+        if is_taped and isinstance(policy.encoder, TracedEncoder):  # frozen layers are recorded too
+            kept = max(kept, features.element_size() * policy.encoder.module.values_per_agent)
         weights = sum(each.nbytes for each in policy.parameters())
     row = _COPIES_OF_OBSERVATIONS * observation_bytes(spec)
     networks, size = 2 + len(settings.signals), settings.batch_size

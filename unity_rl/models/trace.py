@@ -20,7 +20,7 @@ from unity_rl.settings.algorithms import MOST_OPERATIONS
 from unity_rl.types import Spec
 
 LARGEST_NUMBER = 3e38  # nearly that of a float32
-_MOST_VALUES = 2**27  # in all the weights, and all that is computed for one agent
+MOST_VALUES = 2**27  # in all the weights, and all that is computed for one agent
 _MOST_FEATURES = 2**16
 _MOST_AXES = 5
 _MOST_PARTS = 100  # that one operation joins
@@ -57,6 +57,11 @@ def require(holds: object, reason: str = _MISFIT) -> None:
 
 
 def _same(x: Operation, *_: float) -> Shape:
+    return x.shape
+
+
+def _clamped(x: Operation, low: float, high: float) -> Shape:
+    require(low <= high, "its lower bound is above its upper one")
     return x.shape
 
 
@@ -138,20 +143,26 @@ def _product(a: Operation, b: Operation) -> Shape:
     return *a.shape[:-1], b.shape[-1]
 
 
-def _windows(x: Operation, spans: Shape, strides: Shape, pads: Shape) -> Shape:
-    require(len(x.shape) == 4 and min(*spans, *strides) > 0)
+def _windows(
+    x: Operation, kernel: Sequence[int], strides: Shape, pads: Shape, dilations: Shape = (1, 1)
+) -> Shape:
+    require(len(x.shape) == 4 and min(*kernel, *strides, *dilations) > 0)
+    spans = [gap * (size - 1) + 1 for gap, size in zip(dilations, kernel, strict=True)]
     require(all(0 <= pad < span for pad, span in zip(pads, spans, strict=True)))
     sides = zip(x.shape[2:], spans, strides, pads, strict=True)
-    return tuple((side + 2 * pad - span) // stride + 1 for side, span, stride, pad in sides)
+    counts = tuple((side + 2 * pad - span) // stride + 1 for side, span, stride, pad in sides)
+    # Some kernels copy the padding, or every window, however small the result is.
+    copied = math.prod(x.shape[:2]) * max(math.prod(spans), math.prod((*counts, *kernel)))
+    require(copied <= MOST_VALUES, f"its windows exceed {MOST_VALUES:,} values")
+    return counts
 
 
 def _convolved(x: Operation, weight: Operation, bias: Operation, *numbers: int) -> Shape:
     """The numbers are two strides, two paddings, two dilations and the groups."""
     _layer(x, weight, bias, 4)
-    (outputs, inputs, *kernel), dilations, groups = weight.shape, numbers[4:6], numbers[6]
-    require(min(dilations) > 0 and x.shape[1] == inputs * groups and outputs % groups == 0)
-    spans = tuple(gap * (size - 1) + 1 for gap, size in zip(dilations, kernel, strict=True))
-    return x.shape[0], outputs, *_windows(x, spans, numbers[:2], numbers[2:4])
+    (outputs, inputs, *kernel), groups = weight.shape, numbers[6]
+    require(x.shape[1] == inputs * groups and outputs % groups == 0)
+    return x.shape[0], outputs, *_windows(x, kernel, numbers[:2], numbers[2:4], numbers[4:6])
 
 
 def _pooled(x: Operation, *numbers: int) -> Shape:
@@ -187,7 +198,7 @@ UNARY = {
     },
     "leaky_relu": Operator(functional.leaky_relu, _same, 1, (float,)),
     "elu": Operator(functional.elu, _same, 1, (float,)),
-    "clamp": Operator(torch.clamp, _same, 1, (float, float)),
+    "clamp": Operator(torch.clamp, _clamped, 1, (float, float)),
 }
 BINARY = {
     **{
@@ -268,8 +279,9 @@ class Trace(list[Operation]):
         require(count in (None, len(inputs)) and len(kinds) == len(numbers), "it has other inputs")
         require(all(0 <= each < len(self) for each in inputs), "it reads no earlier value")
         for kind, number in zip(kinds, numbers, strict=True):
-            require(abs(number) <= LARGEST_NUMBER, f"{number} must be a finite number, such as 1e9")
-            require(kind is float or (number % 1 == 0 and abs(number) <= _MOST_VALUES))
+            reason = f"{number} must be a finite number within ±{LARGEST_NUMBER}, such as 1e9"
+            require(abs(number) <= LARGEST_NUMBER, reason)
+            require(kind is float or (number % 1 == 0 and abs(number) <= MOST_VALUES))
         numbers = tuple(kind(number) for kind, number in zip(kinds, numbers, strict=True))
         operands = [self[each] for each in inputs]
         if operator:
@@ -287,11 +299,19 @@ class Trace(list[Operation]):
 
     def check_whole(self) -> None:
         require(len(self) <= MOST_OPERATIONS, f"it has more than {MOST_OPERATIONS} operations")
-        total = sum(math.prod(each.shape) for each in self)
-        require(total <= _MOST_VALUES, f"its weights and results exceed {_MOST_VALUES:,} values")
+        total = sum(math.prod(each.shape) + self._exported_values(each) for each in self)
+        require(total <= MOST_VALUES, f"its weights and results exceed {MOST_VALUES:,} values")
         *first, size = self[-1].shape or (0,)
         require(self[-1].is_batched and first == [1], "its result is not [batch, features]")
         require(size <= _MOST_FEATURES, f"it gives more than {_MOST_FEATURES:,} features")
+
+    def _exported_values(self, operation: Operation) -> int:
+        """An ONNX model holds a weight once for each use, and an average as a convolution."""
+        if not operation.is_batched:
+            return 0
+        if operation.name == "avg_pool2d":
+            return math.prod((operation.shape[1], *operation.numbers[:2]))
+        return sum(math.prod(self[i].shape) for i in operation.inputs if not self[i].is_batched)
 
     def sources(self, place: int, with_gradient: bool = False) -> set[int]:
         """The operations that this one depends on, and itself."""

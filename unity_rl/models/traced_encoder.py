@@ -1,6 +1,7 @@
 """The encoder that is built from a trace, and takes the place of the user's module."""
 
 import itertools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,8 +12,9 @@ from unity_rl.errors import InputError
 from unity_rl.models.encoders import Encoder
 from unity_rl.models.layers import LARGEST_PIXEL
 from unity_rl.models.normalizers import ObservationNormalizer
-from unity_rl.models.trace import OPERATORS, Trace
+from unity_rl.models.trace import MOST_VALUES, OPERATORS, Trace
 from unity_rl.settings.algorithms import LearningSettings
+from unity_rl.tape import split_rows
 from unity_rl.types import Spec
 
 
@@ -22,6 +24,7 @@ class TracedModule(nn.Module):
     def __init__(self, trace: Trace) -> None:
         super().__init__()
         self.operations = tuple(trace)
+        self.values_per_agent = sum(math.prod(each.shape) for each in trace if each.is_batched)
         learned = trace.sources(len(trace) - 1, with_gradient=True)
         for place, (name, _, numbers, shape, _) in enumerate(trace):
             if name == "weight" and place in learned:
@@ -32,7 +35,12 @@ class TracedModule(nn.Module):
                 self.register_buffer(f"v{place}", torch.tensor(numbers[0]), persistent=False)
 
     def forward(self, observations: Sequence[Tensor]) -> Tensor:
-        return self.values(observations)[-1].contiguous()
+        """A pass holds every result until its end, so a large batch is taken in parts."""
+        rows = MOST_VALUES // self.values_per_agent
+        if len(observations[0]) <= rows:
+            return self.values(observations)[-1].contiguous()
+        # Cloned, since a view would keep the whole of an earlier result.
+        return torch.cat([self.values(x)[-1].clone() for x in split_rows(observations, rows)])
 
     def values(self, observations: Sequence[Tensor]) -> list[Tensor]:
         """The result of each operation."""

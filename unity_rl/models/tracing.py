@@ -1,5 +1,6 @@
 """Running a user's encoder on made-up observations, to get its trace and its starting weights."""
 
+import itertools
 import traceback
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -17,12 +18,15 @@ from unity_rl.types import Spec
 
 # Primes, so that no other axis passes for the batch in both traces.
 _TRACED_BATCHES, _CHECKED_BATCH = (5, 7), 3
-_TOLERANCE = 1e-3  # of the largest value
+_TOLERANCE = 1e-3  # of an agent's largest feature, or of the largest gradient
 _READS_NO_VALUES = {
     *("shape", "size", "dim", "ndim", "ndimension", "numel", "len", "stride", "dtype", "device"),
     *("is_floating_point", "is_contiguous", "is_cuda", "is_cpu", "requires_grad", "repr", "hash"),
 }
-_READS_VALUES = {"bool", "item", "int", "float", "index", "tolist", "numpy", "array"}
+_READS_VALUES = {
+    *("__bool__", "__int__", "__float__", "__index__", "__array__"),
+    *("item", "tolist", "numpy"),
+}
 _REFUSED_MODULES = {
     nn.RNNBase: "Set algorithm.memory to give the policy an LSTM",
     nn.RNNCellBase: "Set algorithm.memory to give the policy an LSTM",
@@ -30,8 +34,9 @@ _REFUSED_MODULES = {
 }
 _NOT_REPEATABLE = (
     "Your encoder does not do the same at every call, so it cannot be exported. Its forward must "
-    "not keep state, make a tensor with a row for each agent (as torch.zeros(len(x), 4) does), "
-    "depend on the size of the batch, or run TorchScript or a custom autograd function."
+    "not keep state, change a weight or a buffer, make a tensor with a row for each agent (as "
+    "torch.zeros(len(x), 4) does), depend on the size of the batch, or run TorchScript or a "
+    "custom autograd function."
 )
 
 
@@ -45,7 +50,8 @@ def trace_encoder(make: Callable[[Spec], Any], spec: Spec) -> Traced:
     module, random = _make_module(make, spec), torch.Generator().manual_seed(0)
     with torch.enable_grad():
         _call(module, _observations(spec, _CHECKED_BATCH, random), spec)  # lazy layers get sizes
-        (trace, tensors), (again, _) = (
+        before = _state(module)
+        (trace, tensors), (again, tensors_again) = (
             _Tracer(spec, batch).run(module, _observations(spec, batch, random))
             for batch in _TRACED_BATCHES
         )
@@ -63,7 +69,9 @@ def trace_encoder(make: Callable[[Spec], Any], spec: Spec) -> Traced:
         observations = _observations(spec, _CHECKED_BATCH, random)
         ours = _with_gradients(rebuilt(observations), list(rebuilt.parameters()))
         learned = [tensors[key] for key, _ in rebuilt.named_parameters()]
-        theirs = _with_gradients(_call(module, observations, spec), learned)
+        features = _call(module, observations, spec)
+        trains_others = _trains_others(features, module, learned)
+        theirs = _with_gradients(features, learned)
         of_zeros = rebuilt(list(map(torch.zeros_like, observations)))
     if not all(each.isfinite().all() for each in (*ours, *theirs, of_zeros)):
         raise InputError(
@@ -71,7 +79,10 @@ def trace_encoder(make: Callable[[Spec], Any], spec: Spec) -> Traced:
             "division, log and sqrt is safe for negative values, zeros and an empty BufferSensor, "
             "even where a mask then drops its result."
         )
-    if trace != again or not all(map(_are_close, ours, theirs)):
+    # Exactly, since a change that is within the tolerance adds up over a run.
+    is_repeated = trace == again and all(tensors[key].equal(x) for key, x in tensors_again.items())
+    is_repeated &= before == _state(module)
+    if trains_others or not (is_repeated and all(map(_are_close, ours, theirs))):
         raise InputError(_NOT_REPEATABLE)
     return Traced(trace, weights)
 
@@ -83,7 +94,7 @@ class _Tracer(TorchFunctionMode):
         super().__init__()
         self._trace, self._batch = Trace(spec), batch
         # By id, with the tensor, so that no id is reused, and its count of changes in place.
-        self._followed: dict[int, tuple[Value, Tensor, int]] = {}
+        self._followed: dict[int, tuple[Value | None, Tensor, int]] = {}
         self._leaves: dict[int, Tensor] = {}  # by place
 
     def run(self, module: nn.Module, observations: list[Tensor]) -> tuple[Trace, dict[str, Tensor]]:
@@ -114,18 +125,23 @@ class _Tracer(TorchFunctionMode):
                 result = func(*args, **kwargs)
                 require(torch.equal(state, torch.get_rng_state()), "it draws random numbers")
                 return result
-            if name in _READS_VALUES and full_name != "float":
+            if full_name in _READS_VALUES:
                 raise OperationError(
                     "it turns a tensor into a Python value, as an `if` on a tensor does, and a "
                     "model always takes the same steps. Use torch.where"
                 )
             require(name in FUNCTIONS, f"an encoder can use only {', '.join(ALLOWED)}")
             arguments, keywords = map_tensors(self._value, (args, kwargs))
+            if func is Tensor.where:  # x.where(mask, y) is torch.where(mask, x, y)
+                arguments = [*arguments[1::-1], *arguments[2:]]
             values = lower(name, arguments, keywords, self._batch)
+            versions = {id(each): each._version for each in tensors}
             result = func(*args, **kwargs)
             require(name not in CASTS or result.dtype == torch.float32, "it must give float32")
-            for tensor, value in zip(tensors_in(result), values, strict=False):  # max has indices
-                self._follow(tensor, self._shaped(value, tensor))
+            for tensor, value in itertools.zip_longest(tensors_in(result), values):
+                # x.float() may be x itself, which keeps its gradient even under no_grad.
+                if versions.get(id(tensor)) != tensor._version or name == "detach":
+                    self._follow(tensor, value and self._shaped(value, tensor))
         except OperationError as error:
             raise InputError(
                 f"Your encoder cannot be exported for Unity, because of the operator '{name}'"
@@ -133,14 +149,17 @@ class _Tracer(TorchFunctionMode):
             ) from error
         return result
 
-    def _follow(self, tensor: Tensor, value: Value) -> None:
+    def _follow(self, tensor: Tensor, value: Value | None) -> None:
+        """The indices that max and min give have no value."""
         self._followed[id(tensor)] = value, tensor, tensor._version
 
     def _followed_value(self, tensor: Tensor) -> Value:
         value, _, version = self._followed[id(tensor)]
         reason = "it reads a tensor that was changed in place through a view. Write x = x + y"
         require(tensor._version == version, reason)
-        return value
+        if value is None:
+            raise OperationError("it reads the indices of max or min, and only values are exported")
+        return Value(self._trace, value.place, tensor.dtype == torch.bool)
 
     def _value(self, tensor: Tensor) -> Value | None:
         if not tensor.numel():
@@ -153,7 +172,7 @@ class _Tracer(TorchFunctionMode):
         value = Value(self._trace, self._trace.add(kind, (), *tensor.shape))
         self._leaves[value.place] = tensor if tensor.requires_grad else tensor.clone()
         self._follow(tensor, value)
-        return value
+        return self._followed_value(tensor)
 
     def _shaped(self, value: Value, tensor: Tensor) -> Value:
         shape = list(tensor.shape)
@@ -247,6 +266,21 @@ def _with_gradients(features: Tensor, weights: list[Tensor]) -> list[Tensor]:
     return [features, torch.cat([each.flatten() for each in gradients])]
 
 
+def _trains_others(features: Tensor, module: nn.Module, learned: list[Tensor]) -> bool:
+    """Whether torch gives a gradient to a weight that the trace would never change."""
+    others = [each for each in set(module.parameters()) - set(learned) if each.requires_grad]
+    if not (others and features.requires_grad):
+        return False
+    gradients = torch.autograd.grad(features.sum(), others, retain_graph=True, allow_unused=True)
+    return any(each is not None and each.numel() for each in gradients)
+
+
+def _state(module: nn.Module) -> dict[Tensor, int]:
+    """Its tensors, which are told apart by identity, with their counts of changes in place."""
+    return {each: each._version for each in (*module.parameters(), *module.buffers())}
+
+
 def _are_close(ours: Tensor, theirs: Tensor) -> bool:
-    largest = theirs.abs().max() + 1e-3
-    return ours.shape == theirs.shape and bool((ours - theirs).abs().max() <= _TOLERANCE * largest)
+    # By row, since the -1e9 of an agent whose rows are all masked would hide every other error.
+    allowed = _TOLERANCE * (theirs.abs().amax(dim=-1, keepdim=True) + 1e-3)
+    return ours.shape == theirs.shape and bool(((ours - theirs).abs() <= allowed).all())
