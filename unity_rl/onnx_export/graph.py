@@ -54,6 +54,10 @@ class Graph:
     def join(self, values: Sequence[str]) -> str:
         return self.apply("Concat", *values, axis=1)
 
+    def less(self, left: Operand, right: Operand) -> str:
+        """1 or 0, as floats."""
+        return self.apply("Cast", self.apply("Less", left, right), to=TensorProto.FLOAT)
+
     def product(self, matrix: np.ndarray, value: str) -> str:
         """A dense layer with no bias."""
         return self.apply("Gemm", value, matrix, np.zeros(len(matrix)), transB=1)

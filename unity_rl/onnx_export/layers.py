@@ -119,14 +119,22 @@ def read_sensors(graph: Graph, spec: Spec, package: Package) -> dict[int, str]:
     return values
 
 
-def encode(graph: Graph, encoder: Encoder, spec: Spec, inputs: Mapping[int, str]) -> str:
+def normalized_vectors(
+    graph: Graph, encoder: Encoder, spec: Spec, inputs: Mapping[int, str]
+) -> str | None:
+    """All side by side, or None if they hold no values."""
     sensors = spec.sensors
     vectors = [
         inputs[i] if len(sensors[i].shape) == 1 else graph.reshape(inputs[i], sensors[i].size)
         for i in encoder.vectors
         if sensors[i].size
     ]
-    parts = [normalized(graph, encoder.normalizer, graph.join(vectors))] if vectors else []
+    return normalized(graph, encoder.normalizer, graph.join(vectors)) if vectors else None
+
+
+def encode(graph: Graph, encoder: Encoder, spec: Spec, inputs: Mapping[int, str]) -> str:
+    sensors, vectors = spec.sensors, normalized_vectors(graph, encoder, spec, inputs)
+    parts = [vectors] if vectors else []
     for index, image_encoder in zip(encoder.images, encoder.image_encoders, strict=True):
         if isinstance(image_encoder, KeypointEncoder):
             parts.append(_keypoint_features(graph, image_encoder, inputs[index]))
@@ -267,7 +275,7 @@ def _mlagents_entity_features(
 
 def _is_empty(graph: Graph, rows: str, below: float) -> str:
     sizes = graph.apply("ReduceSum", graph.apply("Mul", rows, rows), axes=[2], keepdims=0)
-    return graph.apply("Cast", graph.apply("Less", sizes, below), to=1)
+    return graph.less(sizes, below)
 
 
 def _attention(graph: Graph, block: SetAttention, entities: str, absent: str, count: int) -> str:

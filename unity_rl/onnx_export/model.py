@@ -108,8 +108,7 @@ def log_probabilities(graph: Graph, branches: list[str], stochastic: bool) -> st
     logs = []
     for scores in branches:  # the Barracuda of packages before 1.7 has no ArgMax
         best = graph.apply("ReduceMax", scores, axes=[1], keepdims=1)
-        is_worse = graph.apply("Cast", graph.apply("Less", scores, best), to=TensorProto.FLOAT)
-        logs.append(graph.apply("Mul", is_worse, _IMPOSSIBLE_LOG))
+        logs.append(graph.apply("Mul", graph.less(scores, best), _IMPOSSIBLE_LOG))
     return graph.join(logs)
 
 

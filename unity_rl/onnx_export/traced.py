@@ -9,13 +9,12 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
-from onnx import TensorProto
 from torch import Tensor
 
 from unity_rl.models.trace import BINARY, LARGEST_NUMBER, REDUCTIONS, UNARY, Operation
 from unity_rl.models.traced_encoder import TracedEncoder
 from unity_rl.onnx_export.graph import Graph, Operand
-from unity_rl.onnx_export.layers import layer_norm, normalized, silu
+from unity_rl.onnx_export.layers import layer_norm, normalized_vectors, silu
 from unity_rl.onnx_export.packages import FIRST_WITH_TABLES, FIRSTS, Package, parse_package
 from unity_rl.types import Spec
 
@@ -56,14 +55,10 @@ def _normalized_sensors(
     graph: Graph, encoder: TracedEncoder, spec: Spec, inputs: Mapping[int, str]
 ) -> dict[int, str]:
     sensors = dict(inputs)
-    if vectors := {i: spec.sensors[i] for i in encoder.vectors if spec.sensors[i].size}:
-        flat = [
-            inputs[index] if len(each.shape) == 1 else graph.reshape(inputs[index], each.size)
-            for index, each in vectors.items()
-        ]
-        joined = normalized(graph, encoder.normalizer, graph.join(flat))
+    if joined := normalized_vectors(graph, encoder, spec, inputs):
+        vectors = {i: spec.sensors[i] for i in encoder.vectors if spec.sensors[i].size}
         for index, each in vectors.items():
-            value = graph.columns(joined, encoder.columns[index]) if flat[1:] else joined
+            value = graph.columns(joined, encoder.columns[index]) if len(vectors) > 1 else joined
             sensors[index] = value if len(each.shape) == 1 else graph.reshape(value, *each.shape)
     return sensors
 
@@ -73,7 +68,7 @@ def _write(graph: Graph, operation: Operation, operands: list[Operand]) -> str:
     if name in _DIRECT:
         return graph.apply(_DIRECT[name], *operands)
     if name == "less":
-        return graph.apply("Cast", graph.apply("Less", *operands), to=TensorProto.FLOAT)
+        return graph.less(*operands)
     x = operands[0]
     assert isinstance(x, str)
     match name:
