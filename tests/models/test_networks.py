@@ -8,7 +8,7 @@ from support import vector_spec
 from torch import distributions, nn
 
 from unity_rl.models.critics import Critics
-from unity_rl.models.encoders import Encoder, ImageEncoder
+from unity_rl.models.encoders import ImageEncoder
 from unity_rl.models.optimizers import Optimizer, Target
 from unity_rl.models.policy import Policy, sample_squashed
 from unity_rl.settings.algorithms import PPOSettings, SACSettings
@@ -111,19 +111,3 @@ def test_soft_and_hard_target_updates(tau, interval, expected):
     for weight in expected:
         target.step()
         assert target.network.weight.item() == weight
-
-
-def test_a_policy_takes_another_body():
-    class Doubling(Encoder):
-        def __init__(self, spec, settings):
-            super().__init__(spec, settings)
-            self.size *= 2
-
-        def forward(self, observations):
-            return super().forward(observations).repeat(1, 2)
-
-    spec, settings = vector_spec(3, 2), SACSettings(memory={"size": 4})
-    policy = Policy(spec, settings, "squashed", encoder=Doubling(spec, settings))
-    seen = np.ones((5, 3), np.float32), np.zeros((5, 4), np.float32)
-    assert policy.feature_size == 6 + 2
-    assert policy.act(seen, np.zeros((5, 0), bool), explore=True).continuous.shape == (5, 2)

@@ -98,14 +98,8 @@ class Policy(nn.Module):
     memory: Recurrence | None
 
     def __init__(
-        self,
-        spec: Spec,
-        settings: LearningSettings,
-        form: Form,
-        layer_norm: bool = False,
-        encoder: Encoder | None = None,
+        self, spec: Spec, settings: LearningSettings, form: Form, layer_norm: bool = False
     ) -> None:
-        """An ``encoder`` takes the place of the one that the settings describe."""
         super().__init__()
         self.form = form
         self.fast_step = FastStep()
@@ -119,8 +113,7 @@ class Policy(nn.Module):
             self.feature_size, self.log_deviation_range = body.size, _MLAGENTS_RANGES[form]
             self.action_scale = mlagents.ACTION_SCALE if form == "clipped" else 1
         else:
-            kind = TracedEncoder if settings.encoder else Encoder
-            self.encoder = kind(spec, settings) if encoder is None else encoder
+            self.encoder = (TracedEncoder if settings.encoder else Encoder)(spec, settings)
             self.dense = None
             self.memory = Memory(self.encoder.size, self.memory_size) if self.memory_size else None
             self.feature_size = self.encoder.size + self.memory_size // 2
