@@ -1,9 +1,10 @@
-"""A player's calls to its trainer, in protocol 1.5.0."""
+"""A player's calls to its trainer in protocol 1.5.0, and the actions in the replies."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import grpc
+import numpy as np
 from mlagents_envs.communicator_objects.command_pb2 import QUIT
 from mlagents_envs.communicator_objects.unity_input_pb2 import UnityInputProto
 from mlagents_envs.communicator_objects.unity_message_pb2 import UnityMessageProto
@@ -62,3 +63,44 @@ class Connection:
         if reply.header.status != messages.OK:
             raise Closed(f"status {reply.header.status}")
         return reply.unity_input
+
+
+def refuse_other_behaviors(reply: UnityRLInputProto, names: Sequence[str]) -> None:
+    if unknown := set(reply.agent_actions).difference(names):
+        raise ProtocolError(f"got actions for {sorted(unknown)}, but there are only {names}")
+
+
+def read_actions(
+    reply: UnityRLInputProto,
+    name: str,
+    agents: int,
+    continuous: int,
+    branches: Sequence[int],
+    forbidden: np.ndarray | None = None,
+) -> np.ndarray:
+    """[agents, continuous then discrete actions]. As in Unity, no actions at all mean zeros."""
+    size, sent = continuous + len(branches), reply.agent_actions[name].value
+    if not sent:
+        return np.zeros((agents, size), int)
+    if continuous:
+        rows = [action.continuous_actions[:] + action.discrete_actions[:] for action in sent]
+    else:
+        rows = [action.discrete_actions[:] for action in sent]
+    if len(rows) != agents or set(map(len, rows)) != {size}:
+        raise ProtocolError(
+            f"expected {agents} actions of {size} values for {name}, "
+            f"got {len(rows)} of {sorted(set(map(len, rows)))}"
+        )
+    actions = np.array(rows)
+    choices = actions[:, continuous:]
+    # On so few values, Python's own min and max are quicker than NumPy's.
+    by_branch = zip(choices.T.tolist(), branches, strict=True)
+    in_range = all(min(chosen) >= 0 and max(chosen) < count for chosen, count in by_branch)
+    if not in_range or (continuous and np.isnan(actions).any()):
+        raise ProtocolError(f"got an action for {name} that is not a number, or is out of range")
+    if forbidden is not None:
+        # Unity would carry on. A stand-in exists to show a trainer's mistakes.
+        columns = np.cumsum([0, *branches[:-1]]) + choices.astype(int)
+        if np.take_along_axis(forbidden, columns, axis=1).any():
+            raise ProtocolError("got an action that its mask forbids")
+    return actions

@@ -10,10 +10,9 @@ import grpc
 from mlagents_envs.communicator_objects.command_pb2 import RESET
 
 from . import messages
-from .connection import Connection, Exchange, modern_exchange
+from .connection import Connection, Exchange, modern_exchange, read_actions
 from .game import Agent, Entry, Game
 from .launch import argument_parser, at_least_one, serve
-from .messages import ProtocolError
 from .settings import Parameters, seeded_generator
 
 _GROUPS_PER_AREA = 8
@@ -26,7 +25,7 @@ class GamePlayer:
         self._connection = Connection(exchange, Parameters(()))
         self._ids: weakref.WeakKeyDictionary[Agent, int] = weakref.WeakKeyDictionary()
         self._new_ids = itertools.count()
-        self._announced: set[str] = set()
+        self._branches: dict[str, tuple[int]] = {}  # of each behaviour that has been announced
 
     def run(self) -> None:
         """Play until the trainer closes the session, which raises ``Closed``."""
@@ -48,35 +47,28 @@ class GamePlayer:
     def _exchange(self, entries: list[list[Entry]]) -> list[list[int]] | None:
         """The choices for each area, or None for a reset."""
         message = messages.status_only(messages.OK)
-        deciding: dict[str, list[tuple[int, int, int]]] = defaultdict(list)
+        deciding: dict[str, list[tuple[int, int]]] = defaultdict(list)
         choices: list[list[int]] = [[] for _ in entries]
         for area, own in enumerate(entries):
             for entry in own:
-                side = entry.agent.side
                 self._add_entry(message, entry, area)
                 if not entry.done:
-                    deciding[side.name].append((area, len(choices[area]), side.choices))
+                    deciding[entry.agent.side.name].append((area, len(choices[area])))
                     choices[area].append(0)
         reply = self._connection.step(message)
         if reply.command == RESET:
             return None
         for name, places in deciding.items():
-            actions = reply.agent_actions[name].value
-            if len(actions) not in (0, len(places)):
-                raise ProtocolError(
-                    f"expected {len(places)} actions for {name}, got {len(actions)}"
-                )
-            for (area, place, size), action in zip(places, actions, strict=False):
-                if len(action.discrete_actions) != 1 or not 0 <= action.discrete_actions[0] < size:
-                    raise ProtocolError(f"expected one choice below {size} for {name}")
-                choices[area][place] = action.discrete_actions[0]
+            actions = read_actions(reply, name, len(places), 0, self._branches[name])
+            for (area, place), (choice,) in zip(places, actions.tolist(), strict=True):
+                choices[area][place] = choice
         return choices
 
     def _add_entry(self, message: Any, entry: Entry, area: int) -> None:
         agent, side = entry.agent, entry.agent.side
-        if side.name not in self._announced:
-            self._announced.add(side.name)
-            messages.add_brain_parameters(message, side.name, 0, (side.choices,))
+        if side.name not in self._branches:
+            self._branches[side.name] = (side.choices,)
+            messages.add_brain_parameters(message, side.name, 0, self._branches[side.name])
         if agent not in self._ids:
             self._ids[agent] = next(self._new_ids)
         info = message.unity_output.rl_output.agentInfos[side.name].value.add()

@@ -6,12 +6,10 @@ from collections.abc import Mapping
 import grpc
 import numpy as np
 from mlagents_envs.communicator_objects.command_pb2 import RESET
-from mlagents_envs.communicator_objects.unity_rl_input_pb2 import UnityRLInputProto
 
 from . import legacy, messages
-from .connection import Connection, Exchange, modern_exchange
+from .connection import Connection, Exchange, modern_exchange, read_actions, refuse_other_behaviors
 from .launch import argument_parser, at_least_one, serve
-from .messages import ProtocolError
 from .scene import Masking, Scene
 from .settings import Parameters, seeded_generator
 
@@ -93,32 +91,16 @@ class Player:
         if step_input.command == RESET:
             self._reset_scene()
         elif deciding:
-            self._actions[:] = self._read_actions(step_input)
-
-    def _read_actions(self, step_input: UnityRLInputProto) -> np.ndarray:
-        name = self._behavior.name
-        if unknown := set(step_input.agent_actions) - {name}:
-            raise ProtocolError(f"got actions for {sorted(unknown)}, but the behaviour is {name}")
-        sent = step_input.agent_actions[name].value
-        rows = [action.continuous_actions[:] + action.discrete_actions[:] for action in sent]
-        if not rows:
-            return np.zeros_like(self._actions)
-        agents, size = self._actions.shape
-        if len(rows) != agents or any(len(row) != size for row in rows):
-            raise ProtocolError(
-                f"expected {agents} actions of {size} values, "
-                f"got {len(rows)} of {sorted({len(row) for row in rows})}"
+            behavior = self._behavior
+            refuse_other_behaviors(step_input, [behavior.name])
+            self._actions[:] = read_actions(
+                step_input,
+                behavior.name,
+                len(self._agents),
+                behavior.continuous_actions,
+                behavior.discrete_branches,
+                self._forbidden,
             )
-        actions = np.array(rows)
-        if np.isnan(actions).any():
-            raise ProtocolError("got an action that is not a number")
-        if self._forbidden is not None:
-            # Unity would carry on. A stand-in exists to show a trainer's mistakes.
-            starts = np.cumsum([0, *self._behavior.discrete_branches[:-1]])
-            chosen = starts + actions[:, self._behavior.continuous_actions :].astype(int)
-            if np.take_along_axis(self._forbidden, chosen, axis=1).any():
-                raise ProtocolError("got an action that its mask forbids")
-        return actions
 
     def _reset_scene(self) -> None:
         self._scene_ticks = 0

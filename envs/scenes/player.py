@@ -7,15 +7,13 @@ import grpc
 import numpy as np
 from mlagents_envs.communicator_objects.command_pb2 import RESET
 from mlagents_envs.communicator_objects.unity_message_pb2 import UnityMessageProto
-from mlagents_envs.communicator_objects.unity_rl_input_pb2 import UnityRLInputProto
 
 from .. import messages
-from ..connection import Connection, Exchange, modern_exchange
+from ..connection import Connection, Exchange, modern_exchange, read_actions, refuse_other_behaviors
 from ..launch import argument_parser, at_least_one, serve
-from ..messages import ProtocolError
 from ..settings import Parameters, seeded_generator
 from .encoding import Encoder, picture_message
-from .scene import Entries, ExampleScene
+from .scene import ExampleScene
 
 log = logging.getLogger(__name__)
 
@@ -40,14 +38,16 @@ def play(
     while True:
         if reply.command == RESET:
             scene.restart()
-        elif not batches[-1].done:
-            if unknown := set(reply.agent_actions).difference(names):
-                raise ProtocolError(
-                    f"got actions for {sorted(unknown)}, but there are only {names}"
-                )
+        elif not (asking := batches[-1]).done:
+            refuse_other_behaviors(reply, names)
             for name in names:
-                rows = behaviors[batches[-1].agents] == name if len(names) > 1 else slice(None)
-                _decide(scene, batches[-1], rows, reply, name)
+                rows = behaviors[asking.agents] == name if len(names) > 1 else slice(None)
+                agents = asking.agents[rows]
+                forbidden = None if asking.forbidden is None else asking.forbidden[rows]
+                actions = read_actions(
+                    reply, name, len(agents), scene.continuous_actions, scene.branches, forbidden
+                )
+                scene.decide(agents, actions)
         batches = scene.advance()
         reply = connection.step(encoder.message(batches, take_pictures()))
 
@@ -64,39 +64,6 @@ def _watch(scene: ExampleScene) -> Callable[[], bytes]:
         return message
 
     return take
-
-
-def _decide(
-    scene: ExampleScene,
-    asking: Entries,
-    rows: np.ndarray | slice,
-    reply: UnityRLInputProto,
-    name: str,
-) -> None:
-    agents, continuous = asking.agents[rows], scene.continuous_actions
-    size = continuous + len(scene.branches)
-    sent = reply.agent_actions[name].value
-    if not sent:
-        return scene.decide(agents, np.zeros((len(agents), size)))
-    if continuous:
-        values = [action.continuous_actions[:] + action.discrete_actions[:] for action in sent]
-    else:
-        values = [action.discrete_actions[:] for action in sent]
-    if len(values) != len(agents) or set(map(len, values)) != {size}:
-        raise ProtocolError(f"expected {len(agents)} actions of {size} values for {name}")
-    actions = np.array(values)
-    choices = actions[:, continuous:]
-    # On so few values, Python's own min and max are quicker than NumPy's.
-    branches = zip(choices.T.tolist(), scene.branches, strict=True)
-    in_range = all(min(chosen) >= 0 and max(chosen) < count for chosen, count in branches)
-    if not in_range or (continuous and np.isnan(actions).any()):
-        raise ProtocolError(f"got an action for {name} that is not a number, or is out of range")
-    if asking.forbidden is not None:
-        # Unity would carry on. A stand-in exists to show a trainer's mistakes.
-        chosen = np.cumsum([0, *scene.branches[:-1]]) + choices.astype(int)
-        if np.take_along_axis(asking.forbidden[rows], chosen, axis=1).any():
-            raise ProtocolError("got an action that its mask forbids")
-    scene.decide(agents, actions)
 
 
 def main(scene_type: type[ExampleScene]) -> int:

@@ -10,7 +10,9 @@ from shared_files import shared_file
 
 from unity_rl.envs import messages
 from unity_rl.envs.connection import Closed
-from unity_rl.envs.player import Player, ProtocolError
+from unity_rl.envs.messages import ProtocolError
+from unity_rl.envs.overhead import Overhead
+from unity_rl.envs.player import Player
 from unity_rl.envs.reacher import Reacher
 from unity_rl.envs.scene import Behavior
 from unity_rl.envs.settings import Parameters, read_side_channels
@@ -136,13 +138,23 @@ def test_omitted_actions_mean_zeros():
         (reply(actions=[[0.0] * 4]), "expected 2 actions"),
         (reply(actions=[[0.0] * 3] * 2), "of 4 values"),
         (reply(actions=[[np.nan] * 4] * 2), "not a number"),
-        (reply(actions=[[0.0] * 4] * 2, name="Reacher"), "the behaviour is"),
+        (reply(actions=[[0.0] * 4] * 2, name="Reacher"), "there are only"),
         (messages.status_only(messages.OK), "no rl_input"),
     ],
 )
 def test_bad_replies_are_errors(bad, complaint):
     with pytest.raises(ProtocolError, match=complaint):
         play_after_handshake(bad)
+
+
+@pytest.mark.parametrize("choice", [-1, 5])
+def test_a_choice_outside_its_branch_is_an_error(choice):
+    bad = reply()
+    for each in (0, choice):
+        actions = bad.unity_input.rl_input.agent_actions[Overhead.behavior.name]
+        actions.value.add(discrete_actions=[each])
+    with pytest.raises(ProtocolError, match="out of range"):
+        play_after_handshake(bad, scene=Overhead)
 
 
 def test_sampled_parameters():
