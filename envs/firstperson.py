@@ -66,9 +66,8 @@ class FirstPerson:
         moves, turns = np.array([0, 1, -1])[actions.astype(int)].T
         self.headings *= np.exp(1j * TURN * turns)
         moved, limit = self.places[:, WALKER] + SPEED * moves * self.headings, HALF_WIDTH - RADIUS
-        self.places[:, WALKER] = moved.real.clip(-limit, limit) + 1j * moved.imag.clip(
-            -limit, limit
-        )
+        east, north = np.clip([moved.real, moved.imag], -limit, limit)
+        self.places[:, WALKER] = east + 1j * north
         near = np.abs(self.places - self.places[:, WALKER, None]) < REACH
         rewards = np.select([near[:, GOAL], near[:, TRAP]], [1.0, -1.0], -0.01)
         return Outcome(rewards, near[:, GOAL] | near[:, TRAP])

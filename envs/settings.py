@@ -42,7 +42,8 @@ class Parameters:
             self._samplers[name] = sampler
             log.info("parameter %s: %s", name, description)
         else:
-            log.warning("ignored parameter %s: this scene reads %s", name, ", ".join(self._known))
+            known = ", ".join(self._known) or "none"
+            log.warning("ignored parameter %s: this scene reads %s", name, known)
 
 
 def read_side_channels(data: bytes, parameters: Parameters) -> None:
@@ -78,7 +79,7 @@ def _frames(data: bytes) -> Iterator[tuple[uuid.UUID, _Reader]]:
 
 
 def _log_engine_setting(payload: _Reader) -> None:
-    """A stand-in draws nothing and never waits for a clock, so these have no other effect."""
+    """A stand-in has no window and never waits for a clock, so these have no other effect."""
     (kind,) = payload.read("i")
     if kind not in _ENGINE_SETTINGS:
         log.warning("ignored an engine setting of unknown kind %d", kind)

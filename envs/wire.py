@@ -1,4 +1,4 @@
-"""Protobuf's wire format by field number, for legacy messages, whose schemas we lack."""
+"""Protobuf's wire format by field number, where we lack the schema or the library is too slow."""
 
 import struct
 from collections import defaultdict

@@ -75,30 +75,21 @@ class World:
         self._bounds = np.zeros((-(-count // physics.CHUNK), 4))
         return count - 1
 
-    def add_walls(
-        self, half_x: float, half_z: float, height: float, tag: str = "wall", thickness: float = 1
-    ) -> None:
+    def add_walls(self, half_x: float, half_z: float, height: float, thickness: float = 1) -> None:
         """Four walls, with their inner faces at ±half_x and ±half_z."""
+        width, depth = 2 * (half_x + thickness), 2 * (half_z + thickness)
         for sign in (-1, 1):
-            self.add(
-                tag,
-                (thickness, height, 2 * (half_z + thickness)),
-                x=sign * (half_x + thickness / 2),
-            )
-            self.add(
-                tag,
-                (2 * (half_x + thickness), height, thickness),
-                z=sign * (half_z + thickness / 2),
-            )
+            self.add("wall", (thickness, height, depth), x=sign * (half_x + thickness / 2))
+            self.add("wall", (width, height, thickness), z=sign * (half_z + thickness / 2))
 
     def tag(self, name: str) -> int:
         if name not in self.tags:
             self.tags.append(name)
         return self.tags.index(name)
 
-    def columns(self, listed: Sequence[str], others: int = rays.UNLISTED) -> np.ndarray:
+    def columns(self, listed: Sequence[str]) -> np.ndarray:
         """Each tag's place among the listed ones."""
-        columns = np.full(_MOST_TAGS, others)
+        columns = np.full(_MOST_TAGS, rays.UNLISTED)
         columns[[self.tag(name) for name in listed]] = range(len(listed))
         return columns
 

@@ -171,9 +171,10 @@ def test_sampled_parameters():
     assert (split >= 7).mean() == pytest.approx(0.75, abs=0.04)
 
 
-def test_an_unknown_parameter_is_logged(caplog):
+@pytest.mark.parametrize(("known", "listed"), [(("goal_size",), "goal_size"), ((), "none")])
+def test_an_unknown_parameter_is_logged(known, listed, caplog):
     channel = EnvironmentParametersChannel()
     channel.set_float_parameter("gravity", 1.0)
     with caplog.at_level(logging.WARNING):
-        read_side_channels(encode(channel), Parameters(("goal_size",)))
-    assert caplog.messages == ["ignored parameter gravity: this scene reads goal_size"]
+        read_side_channels(encode(channel), Parameters(known))
+    assert caplog.messages == [f"ignored parameter gravity: this scene reads {listed}"]
