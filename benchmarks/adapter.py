@@ -2,7 +2,7 @@
 
 import numpy as np
 import torch
-from measuring import SEEDS, spread
+from measuring import SEEDS, argument_parser, spread
 from stable_baselines3 import PPO
 from stable_baselines3.common.vec_env import VecMonitor, VecNormalize
 
@@ -25,5 +25,6 @@ def steps_to_target(seed: int) -> float:
 
 
 if __name__ == "__main__":
+    argument_parser(__doc__).parse_args()
     torch.set_num_threads(1)
     print("Steps:", spread([steps_to_target(seed) for seed in SEEDS]))

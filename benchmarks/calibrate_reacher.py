@@ -3,11 +3,11 @@
 The physics is chosen on the recording's first episode. The others are held out.
 """
 
-import argparse
 from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
+from measuring import argument_parser
 from reacher_recording import Episode, hand_errors, read_episodes, replay
 
 from unity_rl.envs.arms import Engine
@@ -71,7 +71,7 @@ def print_closeness(episodes: list[Episode]) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argument_parser(__doc__)
     parser.add_argument("demo", type=Path, help="path of ExpertReacher.demo")
     path = parser.parse_args().demo
     if not path.is_file():

@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 
 from comparisons.harness import make_build
-from measuring import UNITY_RL, describe_machine
+from measuring import UNITY_RL, argument_parser, describe_machine
 
 from unity_rl.storage.events import SECONDS_TAG, read_scalars
 
@@ -65,6 +65,7 @@ def measure(head: Node, delay: Path) -> None:
 
 
 def main() -> None:
+    argument_parser(__doc__).parse_args()
     print(describe_machine())
     with (
         tempfile.TemporaryDirectory() as folder,

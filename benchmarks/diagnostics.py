@@ -5,14 +5,13 @@ python benchmarks/diagnostics.py healthy    false alarms, of which there must be
 python benchmarks/diagnostics.py cost       the share of a run's time that the checks take
 """
 
-import argparse
 import logging
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 
-from measuring import spread
+from measuring import argument_parser, spread
 
 import unity_rl
 from unity_rl.envs.racer import FAULTS
@@ -57,7 +56,7 @@ def run(preset: str, env: str, words: list[str], seed: int, steps: int, seconds:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argument_parser(__doc__)
     parser.add_argument("part", choices=["broken", "healthy", "cost"])
     parser.add_argument("--only", nargs="+", help="parts of the names of games")
     parser.add_argument("--presets", nargs="+", default=["auto", "ppo"])

@@ -5,7 +5,6 @@
 Every run gets a fixed number of steps, and its last policy is evaluated. Nothing is timed.
 """
 
-import argparse
 import multiprocessing
 import re
 import subprocess
@@ -15,7 +14,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from measuring import SEEDS, describe_machine, spread
+from measuring import SEEDS, argument_parser, describe_machine, spread
 
 import unity_rl
 
@@ -91,13 +90,13 @@ def describe(scores: list[float]) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argument_parser(__doc__)
     parser.add_argument("patterns", nargs="*", default=[""], help="choose rows (default: all)")
     parser.add_argument("--jobs", type=int, default=1, help="runs at once")
     arguments = parser.parse_args()
     rows = [row for row in ROWS if any(re.search(p, row.feature) for p in arguments.patterns)]
+    if not rows:
+        parser.error("no row matches. They are:\n" + "\n".join(row.feature for row in ROWS))
     print(describe_machine())
     print("| Feature | Game | Steps | With it | Without it |\n|---|---|---|---|---|")
     with (

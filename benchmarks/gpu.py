@@ -11,7 +11,7 @@ import time
 
 import numpy as np
 import torch
-from measuring import UNITY_RL, describe_machine, measure
+from measuring import UNITY_RL, argument_parser, describe_machine, measure
 
 import unity_rl
 from unity_rl.algorithms.base import Context
@@ -81,6 +81,7 @@ def print_row(label: str, cpu: float, cuda: float) -> None:
 
 
 def main() -> None:
+    argument_parser(__doc__).parse_args()
     print(f"{describe_machine()}, {torch.cuda.get_device_name()}, torch {torch.__version__}")
     print("| Milliseconds for one update | CPU | GPU | Ratio |\n|---|---|---|---|")
     for label, preset, spec, changes, threads in ROWS:

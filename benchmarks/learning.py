@@ -2,11 +2,10 @@
 
     python benchmarks/learning.py "^reacher" Pendulum
 
-A row with a target stops once 100 training episodes average that. The last rows need
-gymnasium[box2d,mujoco].
+A row with a target stops once 100 training episodes average that. The last rows need the
+`benchmark` extra, which brings Box2D and MuJoCo.
 """
 
-import argparse
 import json
 import math
 import re
@@ -14,7 +13,7 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from measuring import SEEDS, UNITY_RL, describe_machine, evaluate, measure, spread
+from measuring import SEEDS, UNITY_RL, argument_parser, describe_machine, evaluate, measure, spread
 
 HERE = Path(__file__).parent
 
@@ -60,9 +59,7 @@ def train_and_evaluate(row: str, seed: int, is_last: bool) -> dict[str, float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argument_parser(__doc__)
     parser.add_argument("patterns", nargs="*", default=[""], help="choose rows (default: all)")
     parser.add_argument(
         "--jobs", type=int, default=1, help="runs at once; over 1, nothing is timed"
@@ -73,10 +70,11 @@ def main() -> None:
         help="score the last policy's best actions, not the shipped one",
     )
     parser.add_argument("--row", action="append", help="a row of your own: the words after train")
-    parser.add_argument("--seeds", type=int, default=len(SEEDS), help="at most 5")
+    parser.add_argument("--seeds", type=int, default=len(SEEDS), help="default: %(default)s")
     arguments = parser.parse_args()
     chosen = [row for pattern in arguments.patterns for row in ROWS if re.search(pattern, row)]
-    chosen = arguments.row or chosen
+    if not (chosen := arguments.row or chosen):
+        parser.error("no row matches. They are:\n" + "\n".join(ROWS))
     digits = {"steps": 0, "training": 2, "return": 2} | (
         {"seconds": 0, "gigabytes": 2} if arguments.jobs == 1 else {}
     )
@@ -87,7 +85,7 @@ def main() -> None:
         pending = {
             row: [
                 pool.submit(train_and_evaluate, row, seed, arguments.last)
-                for seed in SEEDS[: arguments.seeds]
+                for seed in range(arguments.seeds)
             ]
             for row in dict.fromkeys(chosen)
         }

@@ -1,6 +1,8 @@
-"""What the benchmarks share: running a process against the clock, and summing up seeds."""
+"""What the benchmarks share: their command lines, timed processes, and tables of seeds."""
 
+import argparse
 import json
+import math
 import os
 import platform
 import re
@@ -24,6 +26,11 @@ class Measured:
     output: str
     seconds: float  # from launch to exit
     peak_gigabytes: float  # resident, summed over the process and its children
+
+
+def argument_parser(docstring: str) -> argparse.ArgumentParser:
+    formatter = argparse.RawDescriptionHelpFormatter
+    return argparse.ArgumentParser(description=docstring, formatter_class=formatter)
 
 
 def measure(command: Sequence[Any], environment: Mapping[str, str] | None = None) -> Measured:
@@ -50,9 +57,18 @@ def evaluate(run: os.PathLike[str], episodes: int, *flags: str) -> float:
 
 
 def spread(values: Sequence[float], digits: int = 0) -> str:
-    """The median, and the range."""
-    middle, low, high = (f"{f(values):,.{digits}f}" for f in (statistics.median, min, max))
-    return middle if len(values) == 1 else f"{middle} ({low} to {high})"
+    """The median, and the range. A run that did not reach its target is infinitely slow."""
+    middle, low, high = (
+        "never" if math.isinf(value) else f"{value:,.{digits}f}"
+        for value in (statistics.median(values), min(values), max(values))
+    )
+    return middle if low == high else f"{middle} ({low} to {high})"
+
+
+def to_markdown(rows: Sequence[Sequence[str]]) -> str:
+    """The first row is the header."""
+    header, *body = (f"| {' | '.join(row)} |" for row in rows)
+    return "\n".join([header, "|---" * len(rows[0]) + "|", *body])
 
 
 def write_section(page: Path, name: str, section: str) -> None:

@@ -5,6 +5,7 @@ python benchmarks/memory.py            # or only some tables: recordings lists s
 Each measurement has a process of its own, with one torch thread.
 """
 
+import argparse
 import io
 import json
 import sys
@@ -18,7 +19,7 @@ import unity_rl  # it makes Unity's messages importable
 import numpy as np
 import torch
 from google.protobuf.proto import serialize_length_prefixed
-from measuring import describe_machine, measure
+from measuring import argument_parser, describe_machine, measure
 from mlagents_envs.communicator_objects.agent_info_action_pair_pb2 import AgentInfoActionPairProto
 from mlagents_envs.communicator_objects.brain_parameters_pb2 import BrainParametersProto
 from mlagents_envs.communicator_objects.demonstration_meta_pb2 import DemonstrationMetaProto
@@ -54,7 +55,7 @@ def peak_megabytes() -> float:
 
 
 def in_new_process(function, *arguments) -> list[float]:
-    command = [sys.executable, __file__, "--call", function.__name__, json.dumps(arguments)]
+    command = [sys.executable, __file__, "--call", json.dumps([function.__name__, *arguments])]
     return json.loads(measure(command).output)
 
 
@@ -177,15 +178,23 @@ def saves() -> None:
         print(f"| {steps:,} | {before:,.0f} | {added} |", flush=True)
 
 
+TABLES = {"recordings": recordings, "lists": lists, "saves": saves}
+
+
 def main() -> None:
+    parser = argument_parser(__doc__)
+    parser.add_argument("tables", nargs="*", help=f"of {', '.join(TABLES)} (default: all)")
+    parser.add_argument("--call", type=json.loads, help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if unknown := set(arguments.tables) - TABLES.keys():
+        parser.error(f"there is no table {', '.join(unknown)}")
     torch.set_num_threads(1)
-    if sys.argv[1:2] == ["--call"]:
-        print(json.dumps(globals()[sys.argv[2]](*json.loads(sys.argv[3]))))
-        return
+    if arguments.call:
+        function, *values = arguments.call
+        return print(json.dumps(globals()[function](*values)))
     print(describe_machine())
-    for table in (recordings, lists, saves):
-        if table.__name__ in sys.argv[1:] or not sys.argv[1:]:
-            table()
+    for name in arguments.tables or TABLES:
+        TABLES[name]()
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ import argparse
 import contextlib
 import functools
 import importlib.metadata
+import math
 import multiprocessing
 import os
 import platform
@@ -24,6 +25,7 @@ import sys
 import tempfile
 import time
 import timeit
+from collections.abc import Callable, Collection
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -47,12 +49,13 @@ from comparisons.race_results import (
     table,
     write_page,
 )
+from measuring import argument_parser
 
 import unity_rl
-from unity_rl.pools.opening import STANDINS, player_program
+from unity_rl.pools.opening import player_program
 from unity_rl.runner.ranking import saved_policies
 from unity_rl.settings.run import EnvSettings
-from unity_rl.storage.events import GROUP_RETURN_TAG, read_scalars
+from unity_rl.storage.events import GROUP_RETURN_TAG, RETURN_TAG, read_scalars
 
 RESULTS = ROOT / "benchmarks" / "race.json"
 LIMIT_SECONDS = 1800.0
@@ -202,7 +205,7 @@ class Race:
     def _wait(self, process: psutil.Popen, run: Run, folder: Path, deadline: float) -> str:
         """Returns why the run ends."""
         scene, goal = ALL_SCENES[run["scene"]], self._early_goal(run)
-        tag = GROUP_RETURN_TAG if scene.group_size > 1 else "Environment/Cumulative Reward"
+        tag = GROUP_RETURN_TAG if scene.group_size > 1 else RETURN_TAG
         while (left := deadline - time.time()) > 0:
             with contextlib.suppress(psutil.TimeoutExpired):
                 process.wait(min(left, POLL_SECONDS))
@@ -294,19 +297,64 @@ def _output(*command: object) -> str:
     return subprocess.check_output(list(map(str, command)), text=True).strip()
 
 
-def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+def race_parser(docstring: str, scenes: Collection[str], results: Path) -> argparse.ArgumentParser:
+    """With the arguments that both races take."""
+
+    def scene(name: str) -> str:
+        if name.lower() not in scenes:
+            raise argparse.ArgumentTypeError(f"there is no scene {name}")
+        return name.lower()
+
+    parser = argument_parser(docstring)
     add = parser.add_argument
-    add("scenes", nargs="*", type=str.lower, help=f"of {', '.join(SCENES)} (default: all)")
+    add("scenes", nargs="*", type=scene, help=f"of {', '.join(scenes)} (default: all)")
+    add("--forget", action="store_true", help="first drop the results of the chosen runs")
+    add("--results", type=Path, default=results, help=f"default: benchmarks/{results.name}")
+    add("--peers", type=Path, default=ROOT / ".peers", help="default: .peers")
+    add(
+        "--unity",
+        type=Path,
+        default=ROOT.parent / "shared" / "unity",
+        help="the folder with Unity's configs_official and onnx (default: ../shared/unity)",
+    )
+    return parser
+
+
+def parse_checked(parser: argparse.ArgumentParser) -> argparse.Namespace:
+    arguments = parser.parse_args()
+    if not (arguments.report or (arguments.unity / "configs_official").is_dir()):
+        parser.error(f"{arguments.unity} has no configs_official. Give its folder with --unity.")
+    return arguments
+
+
+def places(arguments: argparse.Namespace) -> tuple[Peers, Path, Path]:
+    """A ``Race``'s peers, its folder of Unity's files, and its folder of models."""
+    peers = arguments.peers.absolute()
+    return Peers(peers), arguments.unity.absolute(), peers / "race-models" / arguments.results.stem
+
+
+def run_until_stopped(main: Callable[[], None]) -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the trainer is ended too
+    try:
+        main()
+    except KeyboardInterrupt:
+        sys.exit("Stopped. The runs that had finished are kept.")
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = race_parser(__doc__, SCENES, RESULTS)
+    add = parser.add_argument
     add("--trainers", nargs="+", choices=TRAINERS, help="default: both")
     add("--seeds", nargs="+", type=int, help="default: 0 to 4, or 0 to 2 for a long scene")
-    add("--budget", type=float, metavar="MINUTES", help="start no run that is likely to end later")
+    add(
+        "--budget",
+        type=float,
+        default=math.inf,
+        metavar="MINUTES",
+        help="start no run that is likely to end later",
+    )
     add("--stop-early", action="store_true", help="stop a run that is safely past the score")
-    add("--forget", action="store_true", help="first drop the results of the chosen runs")
     add("--limit", type=float, metavar="SECONDS", help="for a new results file (default: 1800)")
-    add("--results", type=Path, default=RESULTS, help="default: benchmarks/race.json")
     add(
         "--report",
         nargs="?",
@@ -315,22 +363,11 @@ def parse_arguments() -> argparse.Namespace:
         metavar="PAGE",
         help="run nothing, and write the table and the plot (default: docs/performance.md)",
     )
-    add("--peers", type=Path, default=ROOT / ".peers", help="default: .peers")
-    add(
-        "--unity",
-        type=Path,
-        default=ROOT.parent / "shared" / "unity",
-        help="the folder with Unity's configs_official and onnx (default: ../shared/unity)",
-    )
-    arguments = parser.parse_args()
-    if unknown := set(arguments.scenes) - (SCENES.keys() & STANDINS.keys()):
-        parser.error(f"there is no scene {', '.join(unknown)}")
+    arguments = parse_checked(parser)
     if arguments.forget and not arguments.trainers:
         parser.error("--forget needs --trainers, so that the peer's runs are not lost by mistake")
     if arguments.limit and arguments.results.resolve() == RESULTS:
         parser.error("a trial with another --limit needs its own --results")
-    if not (arguments.report or (arguments.unity / "configs_official").is_dir()):
-        parser.error(f"{arguments.unity} has no configs_official. Give its folder with --unity.")
     return arguments
 
 
@@ -343,10 +380,8 @@ def main() -> None:
         write_page(results, arguments.report)
         return print(table(results))
 
-    peers = arguments.peers.absolute()
-    models = peers / "race-models" / results.path.stem
-    race = Race(results, Peers(peers), arguments.unity.absolute(), models, arguments.stop_early)
-    names = arguments.scenes or [name for name in SCENES if name in STANDINS]
+    race = Race(results, *places(arguments), arguments.stop_early)
+    names = arguments.scenes or list(SCENES)
     # Seed by seed, so that a part of the race already covers every scene, with both trainers.
     chosen = [
         (name, trainer, seed)
@@ -357,7 +392,7 @@ def main() -> None:
     ]
     if arguments.forget:
         forget(results, chosen)
-    deadline = time.monotonic() + 60 * (np.inf if arguments.budget is None else arguments.budget)
+    deadline = time.monotonic() + 60 * arguments.budget
     failures = 0
     for name in names:  # in case the last launch was stopped in the middle of this
         race.complete_scores(name)
@@ -386,8 +421,4 @@ def forget(results: Results, chosen: list[tuple[str, str, int]]) -> None:
 
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the trainer is ended too
-    try:
-        main()
-    except KeyboardInterrupt:
-        sys.exit("Stopped. The runs that had finished are kept.")
+    run_until_stopped(main)

@@ -10,8 +10,7 @@ and macOS.
 
 import argparse
 import functools
-import signal
-import sys
+import math
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,7 +18,7 @@ from pathlib import Path
 import race
 from comparisons import harness, race_scoring
 from comparisons.auto_results import AUTO, BUDGETS, HELD, HELD_RATE, PACE, SEEDS, Comparison
-from comparisons.harness import PROGRAMS, ROOT, Peers
+from comparisons.harness import PROGRAMS, ROOT
 from comparisons.race_results import ALL_SCENES, CAMERA_SCENES, PEER, Goal, Results, Run, last_step
 
 PACE_SECONDS = 40  # at least, in the recorded run
@@ -78,23 +77,13 @@ class AutoRace(race.Race):
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = race.race_parser(__doc__, BUDGETS, race.RESULTS.with_name("race_auto.json"))
     add = parser.add_argument
-    add("scenes", nargs="*", type=str.lower, help=f"of {', '.join(BUDGETS)} (default: all)")
     add("--trainers", nargs="+", choices=(PACE, PEER, AUTO, HELD), help="default: all")
     add("--seeds", nargs="+", type=int, default=range(SEEDS), help="default: 0 to 4")
-    add("--budget", type=float, metavar="MINUTES", help="start no run after so long")
-    add("--forget", action="store_true", help="first drop the results of the chosen runs")
-    add("--results", type=Path, default=race.RESULTS.with_name("race_auto.json"))
+    add("--budget", type=float, default=math.inf, metavar="MINUTES", help="start no run after it")
     add("--report", action="store_true", help="run nothing, and write docs/performance.md")
-    add("--peers", type=Path, default=ROOT / ".peers", help="default: .peers")
-    add("--unity", type=Path, default=ROOT.parent / "shared" / "unity", help="as for race.py")
-    arguments = parser.parse_args()
-    if unknown := set(arguments.scenes) - BUDGETS.keys():
-        parser.error(f"there is no scene {', '.join(unknown)}")
-    return arguments
+    return race.parse_checked(parser)
 
 
 def runs_of(name: str, seeds: list[int]) -> list[tuple[str, str, int]]:
@@ -115,10 +104,8 @@ def main() -> None:
     chosen = [run for run in chosen if run[1] in (arguments.trainers or run[1:2])]
     if arguments.forget:
         race.forget(results, chosen)
-    peers = arguments.peers.absolute()
-    models = peers / "race-models" / results.path.stem
-    runner = AutoRace(results, Peers(peers), arguments.unity.absolute(), models, False, comparison)
-    deadline = time.monotonic() + 60 * (arguments.budget or float("inf"))
+    runner = AutoRace(results, *race.places(arguments), False, comparison)
+    deadline = time.monotonic() + 60 * arguments.budget
     for name, trainer, seed in chosen:
         if seed not in results.of(name, trainer) and time.monotonic() < deadline:
             print(f"{time.strftime('%H:%M')} {name}, {trainer}, seed {seed}", flush=True)
@@ -126,8 +113,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the trainer is ended too
-    try:
-        main()
-    except KeyboardInterrupt:
-        sys.exit("Stopped. The runs that had finished are kept.")
+    race.run_until_stopped(main)

@@ -1,9 +1,11 @@
 """Read ExpertReacher.demo and measure how well the stand-in's physics predicts it."""
 
+import io
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from google.protobuf.proto import parse_length_prefixed
 
 from unity_rl.envs.arms import TICK, Engine
 from unity_rl.envs.reacher import Reacher
@@ -11,6 +13,7 @@ from unity_rl.envs.settings import Parameters
 
 # isort: split
 from mlagents_envs.communicator_objects.agent_info_action_pair_pb2 import AgentInfoActionPairProto
+from mlagents_envs.communicator_objects.brain_parameters_pb2 import BrainParametersProto
 from mlagents_envs.communicator_objects.demonstration_meta_pb2 import DemonstrationMetaProto
 
 BRAIN_OFFSET = 33
@@ -36,13 +39,13 @@ class Comparison:
 
 
 def read_episodes(path: Path) -> list[Episode]:
-    data = path.read_bytes()
-    metadata, _ = _read_record(data, 0)
-    _, offset = _read_record(data, BRAIN_OFFSET)
+    file = io.BytesIO(path.read_bytes())
+    metadata = parse_length_prefixed(DemonstrationMetaProto, file)
+    file.seek(BRAIN_OFFSET)
+    parse_length_prefixed(BrainParametersProto, file)
     episodes: list[list[tuple]] = [[]]
-    for _ in range(DemonstrationMetaProto.FromString(metadata).number_steps):
-        record, offset = _read_record(data, offset)
-        pair = AgentInfoActionPairProto.FromString(record)
+    for _ in range(metadata.number_steps):
+        pair = parse_length_prefixed(AgentInfoActionPairProto, file)
         info, action = pair.agent_info, pair.action_info.vector_actions_deprecated[:]
         # In this file a done record already holds the next episode's first observation.
         if info.done:
@@ -50,17 +53,6 @@ def read_episodes(path: Path) -> list[Episode]:
         if action:
             episodes[-1].append((info.observations[0].float_data.data[:], action, info.reward))
     return [Episode(*map(np.array, zip(*rows, strict=True))) for rows in episodes if rows]
-
-
-def _read_record(data: bytes, offset: int) -> tuple[bytes, int]:
-    """Return the varint-prefixed record at `offset`, and the offset of the next."""
-    length = shift = 0
-    while True:
-        byte = data[offset]
-        length |= (byte & 0x7F) << shift
-        offset, shift = offset + 1, shift + 7
-        if byte < 0x80:
-            return data[offset : offset + length], offset + length
 
 
 def replay(

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from measuring import describe_machine
+from measuring import argument_parser, describe_machine
 
 from unity_rl.algorithms.base import Context
 from unity_rl.algorithms.sac import SAC
@@ -63,6 +63,7 @@ def measure_saving(sensor: Sensor, size: int, rate: int, folder: Path) -> tuple[
 
 
 def main() -> None:
+    argument_parser(__doc__).parse_args()
     torch.set_num_threads(1)
     print(describe_machine())
     print("| replay | longest pause (s) | whole replay at once (s) | ratio |")

@@ -5,7 +5,6 @@
 It exits 1 at the first thing that is wrong. For Linux and macOS.
 """
 
-import argparse
 import contextlib
 import json
 import random
@@ -18,7 +17,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import psutil
-from measuring import UNITY_RL, describe_machine
+from measuring import UNITY_RL, argument_parser, describe_machine
 
 AGENTS = 50
 REPLAY_SIZE = 100_000
@@ -157,9 +156,7 @@ def fail_the_players(soak: Soak, faults: int, steps: int) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argument_parser(__doc__)
     parser.add_argument("--players", type=int, default=4)
     parser.add_argument("--player-faults", type=int, default=100)
     parser.add_argument("--trainer-kills", type=int, default=20)

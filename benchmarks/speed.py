@@ -7,13 +7,12 @@ Peers are installed under --peers when first needed, which for mlagents-learn ta
 mamba or conda. Keep the machine otherwise idle. For Linux and macOS.
 """
 
-import argparse
 import time
 from pathlib import Path
 
 from comparisons import parts, throughput, time_to_score
 from comparisons.harness import ROOT, Peers
-from measuring import describe_machine, write_section
+from measuring import argument_parser, describe_machine, to_markdown, write_section
 
 PAGE = ROOT / "docs" / "performance.md"
 TABLES = {
@@ -34,15 +33,8 @@ TABLES = {
 }
 
 
-def to_markdown(rows: list[list[str]]) -> str:
-    header, *body = (f"| {' | '.join(row)} |" for row in rows)
-    return "\n".join([header, "|---" * len(rows[0]) + "|", *body])
-
-
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argument_parser(__doc__)
     parser.add_argument("tables", nargs="*", help=f"of {', '.join(TABLES)} (default: all)")
     parser.add_argument("--peers", type=Path, default=ROOT / ".peers", help="default: .peers")
     arguments = parser.parse_args()

@@ -5,13 +5,12 @@
 Both scores are of `eval`, after the same few seconds of training.
 """
 
-import argparse
 import statistics
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from measuring import SEEDS, describe_machine, spread
+from measuring import SEEDS, argument_parser, describe_machine, spread
 
 import unity_rl
 
@@ -39,13 +38,16 @@ def search(scene: str, seed: int, budget: str) -> dict:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argument_parser(__doc__)
     parser.add_argument("--budget", default="2m")
     parser.add_argument("--only", nargs="+", choices=FILES, default=list(FILES))
-    budget, names = vars(parser.parse_args()).values()
+    arguments = parser.parse_args()
     print(f"{describe_machine()}\n| Scene | Trials | The file | Tuned |\n|---|---|---|---|")
     with ThreadPoolExecutor(2) as pool:
-        jobs = {name: [pool.submit(search, name, seed, budget) for seed in SEEDS] for name in names}
+        jobs = {
+            name: [pool.submit(search, name, seed, arguments.budget) for seed in SEEDS]
+            for name in arguments.only
+        }
         for scene, searches in jobs.items():
             results = [each.result() for each in searches]
             cells = [spread([len(each["trials"]) for each in results])]

@@ -5,14 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-import yaml
-from shared_files import ROOT, shared_file
-
-sys.path.append(str(ROOT / "benchmarks"))
-
 import race
+import yaml
 from comparisons import race_scoring as scoring
 from comparisons.race_results import OURS, PEER, SCENES, Results, table, write_page
+from shared_files import shared_file
 
 
 def curve(*evaluations, seconds=10):

@@ -4,10 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from shared_files import ROOT
-
-sys.path.append(str(ROOT / "benchmarks"))
-
+import race_auto
 from comparisons.auto_results import AUTO, HELD, PACE, Comparison
 from comparisons.race_results import PEER, Results
 
@@ -73,3 +70,23 @@ def test_the_mean_takes_a_scenes_lower_ratio_and_names_the_scenes_that_were_miss
     assert "It is 8.0 over those that were left out of tuning" in text
     assert "marked § as well, it is 8.0." in text
     assert "No mean counts PushBlock, where `auto` missed the target" in text
+
+
+@pytest.mark.parametrize(("flags", "started"), [("", [(PACE, 0), (AUTO, 3)]), ("--budget 0", [])])
+def test_no_run_starts_after_the_budget(flags, started, monkeypatch):
+    Path("configs_official").mkdir()
+    calls = []
+    monkeypatch.setattr(race_auto.AutoRace, "run", lambda self, name, *run: calls.append(run))
+    command = f"race_auto Sorter --seeds 3 --results auto.json --unity . --peers . {flags}"
+    monkeypatch.setattr(sys, "argv", command.split())
+    race_auto.main()
+    assert calls == started
+
+
+def test_nothing_is_forgotten_without_unitys_files(monkeypatch, capsys):
+    comparison([], runs("3dball", AUTO, 1, 95)).results.save()
+    monkeypatch.setattr(sys, "argv", ["race_auto", "--forget", "--results=auto.json", "--unity=."])
+    with pytest.raises(SystemExit):
+        race_auto.main()
+    assert "has no configs_official" in capsys.readouterr().err
+    assert len(Results(Path("auto.json"), 1).runs) == 5

@@ -1,1 +1,1 @@
-"""One function for each table of ``speed.py``. Each returns its rows, the header first."""
+"""The tables of ``speed.py``, each a function that returns its rows, and the parts of the races."""

@@ -8,18 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from measuring import write_section
+from measuring import spread, to_markdown, write_section
 
-from comparisons.race_results import (
-    ALL_SCENES,
-    CAMERA_SCENES,
-    PEER,
-    SCENES,
-    Results,
-    Run,
-    plot,
-    spread,
-)
+from comparisons.race_results import ALL_SCENES, CAMERA_SCENES, PEER, SCENES, Results, Run, plot
 from comparisons.race_scoring import first_to_reach
 
 AUTO, HELD, PACE = "auto", "auto-held", f"{PEER}-pace"
@@ -113,15 +104,15 @@ class Comparison:
         return [name for name in BUDGETS if len(self.results.of(name, trainer)) >= SEEDS]
 
     def times(self) -> str:
-        header = "Scene | Target | Their seconds | Our seconds | Ratio | Their final score | Ours"
-        lines, counted, unscaled = [f"| {header} | After |", "|---" * 8 + "|"], [], []
+        columns = "Their seconds", "Our seconds", "Ratio", "Their final score", "Ours", "After"
+        table, counted, unscaled = [["Scene", "Target", *columns]], [], []
         for name in self.finished(AUTO):
             theirs, ours = self.peer_runs(name), list(self.results.of(name, AUTO).values())
             finals = [spread([run["final"][0] for run in runs], 2) for runs in (theirs, ours)]
             finals.append(f"{BUDGETS[name].seconds:g} s")
             rows = self._rows(name, theirs, ours, "seconds")
             for row in rows:
-                lines.append(f"| {' | '.join(row.cells() + finals)} |")
+                table.append(row.cells() + finals)
                 finals = [""] * len(finals)
             if name in SCENES:
                 counted.append(rows)
@@ -130,19 +121,18 @@ class Comparison:
         summary = _summary(counted)
         if mean := _mean(_ratios(unscaled), NEAR_RANDOM):
             summary += f" With their seconds as recorded, unscaled, the first mean is {mean:.1f}."
-        return "\n".join(lines) + f"\n\n{summary}"
+        return f"{to_markdown(table)}\n\n{summary}"
 
     def steps(self) -> str:
-        header = "Scene | Target | Their thousand steps | Ours | Ratio"
-        lines, counted = [f"| {header} |", "|---" * 5 + "|"], []
+        table, counted = [["Scene", "Target", "Their thousand steps", "Ours", "Ratio"]], []
         for name in self.finished(HELD):
             theirs, ours = (
                 list(results.of(name, trainer).values())
                 for results, trainer in ((self.recorded, PEER), (self.results, HELD))
             )
             counted.append(self._rows(name, theirs, ours, "step"))
-            lines += (f"| {' | '.join(row.cells())} |" for row in counted[-1])
-        return "\n".join(lines) + f"\n\n{_summary(counted)}"
+            table += (row.cells() for row in counted[-1])
+        return f"{to_markdown(table)}\n\n{_summary(counted)}"
 
     def write_page(self, page: Path) -> None:
         if names := self.finished(AUTO):

@@ -49,7 +49,8 @@ class Peers:
             build = "cpu_mkl*" if platform.machine() == "x86_64" else "cpu*"
             packages = ["python=3.10.12", f"pytorch=2.1.2={build}", "numpy=1.23.5"]
             packages += ["setuptools<70", "pip"]
-            _run(conda, "create", "--yes", "--quiet", "-p", home, "-c", "conda-forge", *packages)
+            channel = "--override-channels", "-c", "conda-forge"
+            _run(conda, "create", "--yes", "--quiet", "-p", home, *channel, *packages)
             _run(python, "-m", "pip", "install", "--quiet", "mlagents==1.1.0")
             (home / "installed").touch()
         return python

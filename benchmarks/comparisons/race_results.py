@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from measuring import write_section
+from measuring import spread, to_markdown, write_section
 
 from comparisons.race_scoring import best_score, first_to_reach, mean_score, target_of
 
@@ -121,10 +121,8 @@ def last_step(run: Run) -> int:
 
 def table(results: Results) -> str:
     """In Markdown, with the notes that it needs."""
-    header = (
-        "Scene | Target | Trainer | Reached it | Thousand steps | Seconds | Ratio | Final score"
-    )
-    lines = [f"| {header} |", "|---" * 8 + "|"]
+    columns = "Reached it", "Thousand steps", "Seconds", "Ratio", "Final score"
+    rows = [["Scene", "Target", "Trainer", *columns]]
     machines = {"{cpu} with {cores} cores".format(**run["machine"]) for run in results.runs}
     notes = [
         "Each figure is the median of the seeds, with their range. Steps and seconds are from "
@@ -134,12 +132,12 @@ def table(results: Results) -> str:
     for name, scene in SCENES.items():
         runs = {trainer: list(results.of(name, trainer).values()) for trainer in TRAINERS}
         runs = {trainer: each for trainer, each in runs.items() if each}
-        lines += _rows(scene, target := results.target(name), runs)
+        rows += _rows(scene, target := results.target(name), runs)
         # The peer's best may be mere luck, and then only the scene's score tells them apart.
         curves = [run["curve"] for each in runs.values() for run in each]
         is_lowered = scene.score not in (None, target)
         if is_lowered and any(first_to_reach(curve, scene.score) for curve in curves):
-            lines += _rows(scene, scene.score, runs)
+            rows += _rows(scene, scene.score, runs)
         for trainer, each in runs.items():
             notes += _matches(scene, trainer, each)
     marks = {
@@ -148,8 +146,9 @@ def table(results: Results) -> str:
         "†": "† Some of these runs were stopped once they had stayed past the target, and ours "
         "only after as many steps as theirs.",
     }
-    notes += [note for mark, note in marks.items() if mark in "".join(lines)]
-    return "\n\n".join(["\n".join(lines), *notes])
+    text = to_markdown(rows)
+    notes += [note for mark, note in marks.items() if mark in text]
+    return "\n\n".join([text, *notes])
 
 
 def plot(
@@ -197,7 +196,7 @@ def write_page(results: Results, page: Path) -> None:
     write_section(page, "race", f"{table(results)}\n\n{rest}{picture}")
 
 
-def _rows(scene: Scene, target: float | None, trainers: dict[str, list[Run]]) -> list[str]:
+def _rows(scene: Scene, target: float | None, trainers: dict[str, list[Run]]) -> list[list[str]]:
     rows, medians = [], {}
     for trainer, runs in trainers.items():
         points = [target is not None and first_to_reach(run["curve"], target) for run in runs]
@@ -216,7 +215,7 @@ def _rows(scene: Scene, target: float | None, trainers: dict[str, list[Run]]) ->
             f"{medians[PEER] / medians[OURS]:.1f}" if has_ratio else "",
             spread([run["final"][0] for run in runs], 2) + "†" * is_early,
         ]
-        rows.append(f"| {' | '.join(cells)} |")
+        rows.append(cells)
     return rows
 
 
@@ -234,12 +233,3 @@ def _matches(scene: Scene, trainer: str, runs: list[Run]) -> list[str]:
                 "of 100 games."
             )
     return sentences
-
-
-def spread(values: list[float], digits: int = 0) -> str:
-    """The median, and the range. A run that did not reach the target counts as the slowest."""
-    middle, low, high = (
-        f"{value:,.{digits}f}" if math.isfinite(value) else "never"
-        for value in (statistics.median(values), min(values), max(values))
-    )
-    return middle if low == high else f"{middle} ({low} to {high})"

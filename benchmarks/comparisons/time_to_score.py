@@ -135,7 +135,7 @@ def _table(logs: dict[str, list[RunLog]], target: float, goal: int) -> list[list
             [
                 name,
                 f"{sum(map(math.isfinite, seconds))} of {len(runs)}",
-                spread(seconds, digits - 1).replace("inf", "not")
+                spread(seconds, digits - 1)
                 if any(map(math.isfinite, seconds))
                 else f"Not in {played:.0f}",
                 spread([len(log.returns) for log in runs]),

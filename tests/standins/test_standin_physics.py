@@ -1,10 +1,9 @@
 """The stand-in Reacher's dynamics, against mechanics and against Unity's recording."""
 
-import importlib
-
 import numpy as np
 import pytest
-from shared_files import ROOT, shared_file
+import reacher_recording as recording
+from shared_files import shared_file
 
 from unity_rl.envs.arms import INERTIA, MASS_CENTRE, Arms, Engine
 from unity_rl.envs.reacher import Reacher
@@ -115,10 +114,8 @@ def test_goal_parameters():
 
 
 @pytest.mark.slow
-def test_held_out_episodes_of_the_recording_are_predicted(monkeypatch):
+def test_held_out_episodes_of_the_recording_are_predicted():
     path = shared_file("unity/demos/ExpertReacher.demo")
-    monkeypatch.syspath_prepend(ROOT / "benchmarks")
-    recording = importlib.import_module("reacher_recording")
     held_out = recording.read_episodes(path)[1:]
 
     (hanging,) = make_scene(1).observe()
