@@ -2,14 +2,14 @@
 
 import os
 import shlex
-import socket
 import subprocess
 import sys
 from pathlib import Path
 
 import yaml
+from shared_files import ROOT
+from support import free_port
 
-ROOT = Path(__file__).resolve().parents[1]
 STORED = ROOT / "tests" / "stored" / "mlagents"
 PYTHON = os.environ.get("MLAGENTS_PYTHON", str(ROOT / ".peers" / "mlagents" / "bin" / "python"))
 # It differs from the real command only in listening on loopback.
@@ -31,9 +31,7 @@ def write_config(config, name="config.yaml"):
 
 
 def learn_command(*arguments):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    return [*LEARN, *map(str, arguments), "--base-port", str(port)]
+    return [*LEARN, *map(str, arguments), "--base-port", str(free_port())]
 
 
 def mlagents_learn(*arguments):

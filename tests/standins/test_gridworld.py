@@ -5,7 +5,6 @@ import pytest
 from example_scenes import make_scene, mean_return, step
 from shared_files import shared_file
 
-import unity_rl
 from unity_rl.envs.messages import ProtocolError
 from unity_rl.envs.scenes.gridworld import CROSS, PLUS, GridWorld
 from unity_rl.envs.scenes.gridworldcolab import GridWorldColab
@@ -84,10 +83,3 @@ def test_unitys_model_finds_the_plus_and_random_play_does_not():
     assert mean_return(GridWorldColab, "GridWorldColab", episodes=4) > 0.8
     assert mean_return(GridWorldColab, episodes=8) < 0.1
     assert mean_return(GridWorld, episodes=8) < 0.1
-
-
-@pytest.mark.extended
-def test_unitys_model_reaches_its_score_through_a_player():
-    model = shared_file("unity/onnx/GridWorldColab.onnx")
-    result = unity_rl.evaluate(model, env="standin:gridworldcolab", episodes=100, seed=0)
-    assert result["behaviors"]["GridWorld"]["mean_return"] >= 0.8

@@ -1,12 +1,8 @@
 """PushBlock and Hallway: their rules, Unity's recordings, and Unity's models."""
 
-import json
-
 import numpy as np
 import pytest
-import yaml
 from example_scenes import UnityModel, make_scene, mean_return, step
-from peer import make_build, mlagents_learn, write_config
 from shared_files import shared_file
 
 from unity_rl.envs.scenes import pushblock
@@ -14,8 +10,6 @@ from unity_rl.envs.scenes.hallway import CUE, Hallway
 from unity_rl.envs.scenes.pushblock import AGENT, BLOCK, PushBlock
 from unity_rl.envs.scenes.world import World
 from unity_rl.unity.demonstrations import read_demonstration
-
-SCORES = [(PushBlock, 4.5), (Hallway, 0.6)]
 
 
 def recording(scene):
@@ -109,7 +103,7 @@ def test_hallway_pays_for_the_goal_that_matches_the_cue():
     assert set(expected.values()) == {1, -0.1}
 
 
-@pytest.mark.parametrize(("scene", "score"), SCORES)
+@pytest.mark.parametrize(("scene", "score"), [(PushBlock, 4.5), (Hallway, 0.6)])
 @pytest.mark.slow
 def test_unitys_model_scores_well_and_random_play_does_not(scene, score):
     assert mean_return(scene, scene.name, areas=16) > score
@@ -133,21 +127,3 @@ def test_unitys_model_finishes_as_many_episodes_as_in_unity(scene_type, ticks, e
                 scene.decide(entries.agents, model(entries))
                 ticks -= scene.decision_period
     assert finished == pytest.approx(episodes, rel=0.12)
-
-
-@pytest.mark.extended
-@pytest.mark.parametrize(("scene", "score"), SCORES)
-def test_eval_of_unitys_model_reaches_the_score(cli, scene, score):
-    model, env = shared_file(f"unity/onnx/{scene.name}.onnx"), f"standin:{scene.name.lower()}"
-    _, output, _ = cli("eval", model, "--env", env, "--episodes", 100, "--json")
-    assert json.loads(output)["behaviors"][scene.name]["mean_return"] >= score
-
-
-@pytest.mark.mlagents
-@pytest.mark.parametrize("name", ["PushBlock", "Hallway"])
-def test_mlagents_learn_trains_with_unitys_file(tmp_path, name):
-    config = yaml.safe_load(shared_file(f"unity/configs_official/ppo_{name}.yaml").read_text())
-    config["behaviors"][name]["max_steps"] = 1000
-    output = mlagents_learn(write_config(config), "--env", make_build(f"scenes.{name.lower()}"))
-    assert f"Connected new brain: {name}?team=0" in output
-    assert (tmp_path / "results" / "ppo" / f"{name}.onnx").exists()

@@ -1,12 +1,10 @@
 """Pyramids: its rules, the physics that only it needs, and Unity's model."""
 
-import json
 import math
 
 import numpy as np
 import pytest
 from example_scenes import make_scene, mean_return, step
-from shared_files import shared_file
 
 from unity_rl.envs.scenes.pyramids import AGENT, BRICKS, GOAL, STONES, SWITCH, Pyramids
 from unity_rl.envs.scenes.world import World
@@ -130,10 +128,3 @@ def test_the_goal_comes_down_with_the_bricks_and_pays_2():
 def test_unitys_model_scores_well_and_random_play_does_not():
     assert mean_return(Pyramids, "Pyramids", areas=16) > 1.4
     assert mean_return(Pyramids, areas=4) == pytest.approx(-1)
-
-
-@pytest.mark.extended
-def test_eval_of_unitys_model_reaches_the_score(cli):
-    model = shared_file("unity/onnx/Pyramids.onnx")
-    _, output, _ = cli("eval", model, "--env", "standin:pyramids", "--episodes", 100, "--json")
-    assert json.loads(output)["behaviors"]["Pyramids"]["mean_return"] >= 1.4

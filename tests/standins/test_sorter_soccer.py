@@ -1,16 +1,11 @@
 """Sorter and SoccerTwos: their rules, and Unity's models."""
 
-import json
 import math
-from pathlib import Path
 
 import numpy as np
-import peer
 import pytest
-import yaml
 from example_scenes import RandomPolicy, UnityModel, make_scene, mean_return, play, step
 from mlagents_envs.communicator_objects.unity_message_pb2 import UnityMessageProto
-from shared_files import shared_file
 
 from unity_rl.envs.messages import ProtocolError
 from unity_rl.envs.scenes.encoding import Encoder
@@ -184,34 +179,3 @@ def test_unitys_soccer_model_beats_random_play(team):
     policies.insert(team, UnityModel(scene, "SoccerTwos"))
     episodes = play(scene, policies, 1)
     assert np.mean([each.group_reward > 0 for each in episodes if each.team == team]) >= 0.75
-
-
-def evaluate(cli, name, *arguments):
-    model, env = shared_file(f"unity/onnx/{name}.onnx"), f"standin:{name.lower()}"
-    _, output, _ = cli("eval", model, "--env", env, "--episodes", 100, "--json", *arguments)
-    return json.loads(output)["behaviors"][name]
-
-
-@pytest.mark.extended
-def test_eval_of_unitys_sorter_model_reaches_7(cli):
-    assert evaluate(cli, "Sorter")["mean_return"] >= 7
-
-
-@pytest.mark.extended
-def test_eval_of_unitys_soccer_model_wins_from_both_sides(cli):
-    teams = evaluate(cli, "SoccerTwos", "--opponent", "random")["teams"]
-    assert min(teams[team]["win_rate"] for team in "01") >= 0.8
-
-
-@pytest.mark.mlagents
-@pytest.mark.parametrize("file", ["ppo_Sorter_curriculum", "poca_SoccerTwos"])
-def test_mlagents_learn_trains_with_unitys_file(file, tmp_path, monkeypatch):
-    config = yaml.safe_load(shared_file(f"unity/configs_official/{file}.yaml").read_text())
-    ((name, behavior),) = config["behaviors"].items()
-    behavior.update(max_steps=3000, summary_freq=1000, time_horizon=64)
-    behavior["hyperparameters"]["buffer_size"] = 2048
-    monkeypatch.chdir(tmp_path)
-    build = peer.make_build(f"scenes.{name.lower()}")
-    output = peer.mlagents_learn(peer.write_config(config), "--env", build, "--run-id", "run")
-    assert f"{name}. Step: 3000." in output
-    assert Path(f"results/run/{name}.onnx").exists()

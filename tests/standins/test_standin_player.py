@@ -1,13 +1,16 @@
 """The stand-in as a process, driven by Unity's own Python client."""
 
+import ast
 import contextlib
 import os
+import re
 import subprocess
 import sys
 
 import grpc
 import numpy as np
 import pytest
+from shared_files import ROOT
 from support import free_port, loopback_servers
 
 import unity_rl  # noqa: F401  (makes mlagents_envs importable)
@@ -135,3 +138,12 @@ def test_imports_nothing_heavy():
     script = "import sys, unity_rl.envs.reacher; print(*sys.modules)"
     modules = set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
     assert not modules & {"torch", "scipy", "gymnasium", "pydantic", "unity_rl.unity.codec"}
+
+
+def test_the_stand_ins_import_nothing_of_the_trainer():
+    """lint-imports cannot see them, since they lie outside the package's folder."""
+    for path in (*ROOT.glob("envs/*.py"), *ROOT.glob("envs/scenes/*.py")):
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                leaves_envs = getattr(node, "level", 0) >= len(path.relative_to(ROOT).parts)
+                assert not leaves_envs and not re.search(r" unity_rl\b", ast.unparse(node)), path

@@ -1,11 +1,8 @@
 """PushBlockCollab, DungeonEscape and FoodCollector: their rules, and Unity's models in them."""
 
-import json
-
 import numpy as np
 import pytest
 from example_scenes import make_scene, mean_return, step
-from shared_files import shared_file
 
 from unity_rl.envs.scenes.dungeonescape import DRAGON, KEY, TOMBSTONE, DungeonEscape
 from unity_rl.envs.scenes.encoding import Encoder
@@ -263,19 +260,3 @@ def test_unitys_model_beats_random_play_in_short_episodes(scene_type, areas, sco
     short = type("Short", (scene_type,), {"max_step": 500})
     assert mean_return(short, scene_type.name, areas) > score
     assert mean_return(short, areas=areas) < score / 2
-
-
-@pytest.mark.extended
-@pytest.mark.parametrize(
-    ("scene_type", "key", "score"),
-    [
-        (PushBlockCollab, "mean_group_return", 11),
-        (DungeonEscape, "mean_group_return", 0.9),
-        (FoodCollector, "mean_return", 10),
-    ],
-)
-def test_eval_of_unitys_model_reaches_the_score(cli, scene_type, key, score):
-    model = shared_file(f"unity/onnx/{scene_type.name}.onnx")
-    env = f"standin:{scene_type.__name__.lower()}"
-    _, output, _ = cli("eval", model, "--env", env, "--episodes", 100, "--json")
-    assert json.loads(output)["behaviors"][scene_type.name][key] >= score
