@@ -298,3 +298,23 @@ def test_torch_keeps_to_the_threads_asked_for(variables, programs, setting, used
 )
 def test_a_typo_is_told_from_a_name_of_its_own(typos, name, others):
     assert [each for each in f"{typos} {others}".split() if is_typo(each, name)] == typos.split()
+
+
+UNIFORM = {"sampler_type": "uniform", "sampler_parameters": {"min_value": 0.5, "seed": 4}}
+LESSONS = {"curriculum": [{"name": "Only", "value": 3, "completion_criteria": None}]}
+
+
+@pytest.mark.parametrize(
+    ("written", "given", "numbers"),
+    [
+        (UNIFORM, {"sampler_type": "gaussian"}, {"mean": 1, "st_dev": 1, "seed": 4}),
+        (UNIFORM, {"sampler_type": "Uniform"}, {"min_value": 0.5, "max_value": 1, "seed": 4}),
+        (LESSONS, UNIFORM, {"min_value": 0.5, "max_value": 1, "seed": 4}),
+        (UNIFORM, LESSONS, None),
+    ],
+)
+def test_an_override_can_give_a_parameter_another_form(written, given, numbers):
+    file, flags = ({"environment_parameters": {"mass": each}} for each in (written, given))
+    mass = load_settings(file, flags).to_dict()["environment_parameters"]["mass"]
+    assert mass.get("sampler_parameters") == numbers
+    assert mass.get("curriculum") == given.get("curriculum")

@@ -42,7 +42,7 @@ from unity_rl.settings.mlagents.translating import (
     override_in_file,
     translate,
 )
-from unity_rl.settings.parameters import Parameter, SamplerParameters
+from unity_rl.settings.parameters import Parameter, SamplerParameters, form_of, kept_in_form
 from unity_rl.settings.private import reveal, without_network_paths
 from unity_rl.settings.run import (
     FORMAT_VERSION,
@@ -365,7 +365,12 @@ def _overridden(config: dict[str, Any], overrides: Mapping[str, Any]) -> dict[st
         _path_in(data, key): overrides[key] for key in overrides if key not in PARAMETER_FILES
     }
     given = [path[1] for path in values if path[0] == "environment_parameters" and path[1:]]
-    _refuse_misspelt_parameters(given, section_at(data, ["environment_parameters"]))
+    parameters = section_at(data, ["environment_parameters"])
+    _refuse_misspelt_parameters(given, parameters)
+    for name in parameters:  # no override could take out the keys of its earlier form
+        for key in "sampler_type", "curriculum":
+            if value := values.get(("environment_parameters", name, key)):
+                parameters[name] = kept_in_form(parameters[name], form_of({key: value}))
     for path, value in values.items():
         assign(data, path, value)
     for name, own in section_at(data, ["per_behavior"]).items():

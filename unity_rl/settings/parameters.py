@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_serializer, model_validator
 
 from unity_rl.settings.fields import Count, Integer, Scope, Section, When, setting
+from unity_rl.settings.yaml_text import section_at
 
 Real = Annotated[float, Field(ge=-3.4e38, le=3.4e38)]  # a float32 on the wire
 
@@ -193,3 +194,20 @@ def samplers_at(
         name: each.lessons[min(lessons.get(name, 0), len(each.lessons) - 1)].value
         for name, each in parameters.items()
     }
+
+
+def form_of(parameter: Any) -> str:
+    """Of a parameter as it is written: ``curriculum``, or the type of its sampler."""
+    written = section_at(parameter, ())
+    if written.get("curriculum"):
+        return "curriculum"
+    return str(written.get("sampler_type", "constant")).lower()
+
+
+def kept_in_form(parameter: Any, form: str) -> Any:
+    """What is left of a written parameter that is to take this form."""
+    if form_of(parameter) == form:
+        return parameter
+    numbers = section_at(parameter, ["sampler_parameters"])
+    kept = {key: numbers[key] for key in _KEYS_OF_SAMPLER.get(form, ()) if key in numbers}
+    return {"sampler_parameters": kept} if kept else {}
