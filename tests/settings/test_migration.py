@@ -1,5 +1,6 @@
 """A new release may change keys, presets and translations. Only the user's edits change a run."""
 
+import itertools
 import logging
 import re
 import shutil
@@ -227,6 +228,43 @@ def test_edits_made_before_a_resume_by_preset_still_apply_after_it():
     write("algorithm: {tau: 0.25}\nlog_interval: 7")
     assert resume("sac") == {}
     assert resume("mine.yaml") == {"algorithm.tau": 0.25}
+
+
+PARAMETERS = {
+    "number": {"mass": 2},
+    "uniform": {"mass": {"sampler_type": "uniform", "sampler_parameters": {"min_value": 0.5}}},
+    "gaussian": {"mass": {"sampler_type": "gaussian"}},
+    "curriculum": {"mass": {"curriculum": [{"value": 3}]}},
+    "none": {},
+}
+BEHAVIORS = {
+    "inherits": {"A": {"algorithm": {"gamma": 0.5}}},
+    "ppo": {"A": {"algorithm": {"name": "ppo", "gamma": 0.5}}},
+    "dqn": {"A": {"algorithm": {"name": "dqn", "gamma": 0.5}}},
+    "renamed": {"B": {}},
+}
+
+
+@pytest.mark.parametrize(
+    ("key", "versions"), [("environment_parameters", PARAMETERS), ("per_behavior", BEHAVIORS)]
+)
+def test_a_section_that_is_replaced_or_removed_leaves_nothing_behind(key, versions):
+    for names in itertools.permutations(versions, 2):
+        before, now = ({"algorithm": {"gamma": 0.5}, key: versions[name]} for name in names)
+        start(before)
+        resume(now)
+        resumed = load_settings(RUN / CONFIGURATION)
+        assert getattr(resumed, key) == getattr(load_settings(now), key), names
+
+
+def test_an_edit_of_a_sampler_keeps_a_flag_for_its_other_end():
+    def config(low):
+        sampler = {"sampler_type": "uniform", "sampler_parameters": {"min_value": low}}
+        return {"environment_parameters": {"mass": sampler}}
+
+    place = "environment_parameters.mass.sampler_parameters"
+    start(config(0.5), {f"{place}.max_value": 9})
+    assert resume(config(2)) == {f"{place}.min_value": 2}
 
 
 @pytest.mark.slow

@@ -28,9 +28,10 @@ from unity_rl.settings.loading import (
 from unity_rl.settings.migration import with_present_names
 from unity_rl.settings.mlagents.reading import is_mlagents_file, read_mlagents_file
 from unity_rl.settings.mlagents.translating import NOT_FROM_THE_FILE, read_anew
+from unity_rl.settings.parameters import form_of
 from unity_rl.settings.private import LAUNCH_KEYS, is_concealed, reveal, trusted_launch
 from unity_rl.settings.run import OFF_BY_DEFAULT, BehaviorSettings, RunSettings
-from unity_rl.settings.yaml_text import Document, merged
+from unity_rl.settings.yaml_text import Document, KeyPath, copied, merged, section_at
 
 # Of the record. Format 1 held the translation of a file of mlagents-learn's, and no flags.
 FORMAT_VERSION = 2
@@ -314,7 +315,36 @@ def with_earlier_preset(record: Record | None, overrides: Mapping[str, Any]) -> 
     return {**overrides, PRESET: earlier} if earlier else dict(overrides)
 
 
-def _with_edits(stored: Any, before: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
+def _with_edits(
+    stored: dict[str, Any], before: dict[str, Any], now: dict[str, Any]
+) -> dict[str, Any]:
+    """The ``stored`` settings, with what the user changed between two versions of their config."""
+    stored, before = copied(stored), copied(before)
+    for *section, key in list(_replaced_whole(stored, before, now)):
+        for each in stored, before:
+            section_at(each, section).pop(key, None)
+    return _with_edited_keys(stored, before, now)
+
+
+def _replaced_whole(
+    stored: dict[str, Any], before: dict[str, Any], now: dict[str, Any]
+) -> Iterator[KeyPath]:
+    """A run stores a section's defaults too, which suit only that sampler or that algorithm."""
+    kept, old, new = (section_at(x, ["environment_parameters"]) for x in (stored, before, now))
+    for name in old | new:
+        forms = {form_of(each.get(name)) for each in (kept, old, new)}
+        if old.get(name) != new.get(name) and (name not in new or len(forms) > 1):
+            yield "environment_parameters", name
+
+    inherited = section_at(stored, ["algorithm"]).get("name", "sac")
+    for behavior in section_at(stored, ["per_behavior"]):
+        path = "per_behavior", behavior, "algorithm"
+        names = (section_at(each, path).get("name", inherited) for each in (before, now))
+        if len({algorithm_name({"name": name}) for name in names}) > 1:
+            yield path
+
+
+def _with_edited_keys(stored: Any, before: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
     result = dict(stored) if isinstance(stored, dict) else {}
     for key in before | now:
         if key in before and key in now and before[key] == now[key]:
@@ -323,7 +353,9 @@ def _with_edits(stored: Any, before: dict[str, Any], now: dict[str, Any]) -> dic
         # A section such as self_play turns its part on, so taking it out must leave none of it.
         is_turned_off = key in OFF_BY_DEFAULT and key not in now
         if isinstance(old, dict) and isinstance(new, dict) and not is_turned_off:
-            result[key] = _with_edits(result.get(key), old, new)
+            result[key] = _with_edited_keys(result.get(key), old, new)
+            if not result[key] and key not in now:
+                del result[key]
         elif key in now:
             result[key] = new
         else:
