@@ -380,6 +380,17 @@ def test_a_released_run_that_lost_its_record_keeps_its_flags(caplog):
 
 
 @pytest.mark.slow
+def test_a_run_that_lost_its_record_and_its_weights_starts_from_its_source_again(scene):
+    unity_rl.train(config(max_steps=20), run_id="source")
+    unity_rl.train(config(max_steps=20), initialize_from="source")
+    shutil.rmtree(X / "A")
+    for name in ("A.onnx", "run_logs/given_config.json"):
+        (X / name).unlink()
+    summary = unity_rl.train(X / "configuration.yaml", resume=True)
+    assert summary["behaviors"]["A"]["steps"] == 20
+
+
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="there the lock keeps the folder in place")
 def test_a_folder_that_goes_during_the_final_evaluation_is_made_again(
     scene, final_evaluation, monkeypatch

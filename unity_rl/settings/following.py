@@ -33,8 +33,9 @@ _EPSILON = 0.1
 
 def chosen_settings(record: Mapping[str, Any], behavior: str, own: LearningSettings) -> set[str]:
     """The last words of the keys that the user's own config and flags give this behaviour."""
-    is_preset = any(read_config(name).document.data == record["config"] for name in presets())
-    stated = dotted(({} if is_preset else record["config"]).items())
+    config = record["config"] or {}  # None if the record was lost
+    is_preset = any(read_config(name).document.data == config for name in presets())
+    stated = dotted(({} if is_preset else config).items())
     if PRESET in record["flags"]:  # which has replaced the config's own
         stated = {key: each for key, each in stated.items() if "memory" in key}
     chosen = set()

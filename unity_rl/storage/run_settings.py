@@ -54,9 +54,7 @@ def settings_files(settings: RunSettings, record: Record) -> dict[str, str]:
 
 def record_in(folder: RunFolder) -> Record:
     """Of the run that is under way."""
-    record = parse_record(folder.settings_files[GIVEN_CONFIG], GIVEN_CONFIG)
-    assert record is not None
-    return record
+    return parse_record(folder.settings_files[GIVEN_CONFIG], GIVEN_CONFIG) or NO_RECORD
 
 
 def store_changed_settings(settings: RunSettings, folder: RunFolder) -> None:
