@@ -65,6 +65,15 @@ def test_an_algorithms_preset_is_its_defaults(name):
 
 
 @pytest.mark.parametrize("name", SETTINGS_OF)
+def test_one_key_of_a_section_leaves_the_others_at_their_defaults(name):
+    config = {"algorithm": {"name": name}}
+    defaults = load_settings(config)
+    for key, value in dotted(defaults.to_dict().items()).items():
+        if key.count(".") > 1:
+            assert load_settings(config, {key: value}) == defaults, key
+
+
+@pytest.mark.parametrize("name", SETTINGS_OF)
 def test_every_choice_takes_any_letter_case(name):
     """Each word among the defaults is a choice, but for the folder's name."""
     defaults = unity_rl.check(name)

@@ -6,7 +6,7 @@ The defaults of each class are that algorithm's general preset.
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Discriminator, Field, JsonValue, Tag, model_validator
+from pydantic import Discriminator, Field, JsonValue, Tag, field_validator, model_validator
 
 from unity_rl.settings.fields import (
     Count,
@@ -863,6 +863,13 @@ class CACLASettings(OffPolicySettings):
         "DDPG](#ddpg-and-td3).",
         _EXPLORES,
     )
+
+    @field_validator("noise", mode="before")
+    @classmethod
+    def _sigma_keeps_its_default(cls, noise: Any) -> Any:
+        """A section that gives only other keys would otherwise get DDPG's."""
+        sigma = cls.model_fields["noise"].default.sigma
+        return {"sigma": sigma, **noise} if isinstance(noise, Mapping) else noise
 
 
 class DQNSettings(OffPolicySettings):
