@@ -259,9 +259,13 @@ def test_a_setting_that_would_follow_an_override_can_be_overridden_too():
     assert_has(algorithm, actor_epochs=5, critic_epochs=9)
 
 
-def test_a_bad_override_is_reported_in_its_own_words():
-    with pytest.raises(InputError, match=r"'algorithm\.learning_rate' is 'fast'") as error:
-        load(PPO, **{"algorithm.learning_rate": "fast"})
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [("algorithm.learning_rate", "fast"), ("results_dir", ["a"]), ("initialize_from", ["a"])],
+)
+def test_a_bad_override_is_reported_in_its_own_words(key, value):
+    with pytest.raises(InputError, match=re.escape(f"'{key}' is {value!r}")) as error:
+        load(PPO, **{key: value})
     assert "line" not in str(error.value)
 
 

@@ -274,6 +274,14 @@ def test_references_open_only_under_their_own_kind_of_key(log_in):
     assert reveal(hidden) == hidden != conceal(plain)
 
 
+@pytest.mark.parametrize("text", ["", "null", "[]", "{}"])
+def test_a_damaged_private_record_counts_as_none(text, log_in):
+    hidden = conceal({"env": "Game"})
+    for path in private_folder().iterdir():
+        path.write_text(text)
+    assert reveal(hidden) == hidden
+
+
 def test_a_run_goes_ahead_where_no_private_record_can_be_kept(scene, monkeypatch, caplog):
     Path("file").touch()
     monkeypatch.setenv("UNITY_RL_PRIVATE_DIR", "file/folder")

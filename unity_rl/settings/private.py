@@ -300,7 +300,7 @@ def _user_key(folder: Path) -> bytes:
 
 
 def _read_entry(digest: str) -> dict[str, Any]:
-    with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
+    with contextlib.suppress(OSError, ValueError, TypeError, KeyError, AttributeError):
         entry = json.loads((private_folder() / f"{digest}.json").read_bytes())
         if entry.pop("format_version") <= FORMAT_VERSION:
             return entry

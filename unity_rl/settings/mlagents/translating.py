@@ -120,7 +120,12 @@ def as_mlagents_flags(
             )
             file.reader.say(logging.WARNING, message)
 
-    source, results = now.get("initialize_from"), Path(now["results_dir"] or "results")
+    # A value that is no path is left for validation to refuse.
+    source, folder = (
+        each if isinstance(each := now.get(key), str | os.PathLike) else None
+        for key in ("initialize_from", "results_dir")
+    )
+    results = Path(folder or "results")
     if source and os.path.isdir(results / source):  # noqa: PTH112 (never raises)
         fitted["initialize_from"] = str(results / source)
     *folders, name = re.split(r"[/\\]", without_completion(str(now["run_id"])))
