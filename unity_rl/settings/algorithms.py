@@ -28,6 +28,7 @@ MLAgentsEncoder = Literal["small", "nature", "resnet", "match3", "fully_connecte
 VisualEncoder = Literal[MLAgentsEncoder, "keypoints", "keypoints_and_map"]
 AttentionSize = Annotated[PositiveCount, Field(le=4096, multiple_of=4)]
 Tau = Annotated[float, Field(gt=0, le=1)]
+MLAGENTS_TRAINERS = ("ppo", "poca", "sac")
 MOST_OPERATIONS = 500
 # The lines of a user's encoder, which models/trace.py reads.
 TraceLines = Annotated[
@@ -568,7 +569,7 @@ class LearningSettings(Section):
 
     @model_validator(mode="after")
     def _mlagents_has_such_networks(self) -> Self:
-        if self.architecture == "mlagents" and self.name not in ("ppo", "poca", "sac"):
+        if self.architecture == "mlagents" and self.name not in MLAGENTS_TRAINERS:
             raise ValueError(
                 f"mlagents-learn has no networks for {self.name}: use ppo, poca or sac, or set "
                 "architecture to standard"

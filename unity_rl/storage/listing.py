@@ -3,6 +3,7 @@
 import contextlib
 import json
 import logging
+import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -11,7 +12,11 @@ from typing import Any
 from unity_rl import windows
 from unity_rl.errors import InputError
 from unity_rl.files import refuse_wrong_file
-from unity_rl.settings.mlagents.describing import as_mlagents_file, behaviors_section
+from unity_rl.settings.mlagents.describing import (
+    as_mlagents_file,
+    behaviors_section,
+    suits_mlagents,
+)
 from unity_rl.settings.private import conceal
 from unity_rl.settings.run import BehaviorSettings, RunSettings
 from unity_rl.storage import mlagents
@@ -73,17 +78,17 @@ def list_runs(runs: Sequence[Path], hides_paths: bool = False) -> list[dict[str,
     for run in runs:
         try:
             settings = settings_to_show(run)
-            found += ((row, settings) for row in _rows(run, settings))
+            found += [(row, settings) for row in _rows(run, settings)]
         except OSError as error:
             logger.warning("%s is left out. %s", run, windows.explained(error))
-        except (InputError, AttributeError, KeyError, TypeError) as error:
+        except (InputError, AttributeError, KeyError, TypeError, ValueError) as error:
             logger.warning("%s is left out, since its files are damaged: %s", run, error)
     if not found:
         raise InputError(
             f"There is no run that has trained in {', '.join(map(str, runs))}. Give the folder "
             "that holds your runs, such as results, or a run's own folder."
         )
-    uses_their_names = all(_suits_mlagents(own, row["behavior"]) for row, own in found if own)
+    uses_their_names = all(suits_mlagents(own) for _, own in found if own)
     for row, own in found:
         data = _settings_of(own, row["behavior"], uses_their_names) if own else {}
         if own and hides_paths:
@@ -103,7 +108,7 @@ def differing_keys(rows: Sequence[Mapping[str, Any]]) -> list[str]:
 
 
 def _rows(run: Path, settings: RunSettings | None) -> Iterable[dict[str, Any]]:
-    summary = read_summary(run)
+    summary, status = read_summary(run), mlagents.read_status(run)
     names = [*summary.get("behaviors", ()), *(settings.per_behavior if settings else ())]
     for folder in _behavior_folders(run):
         name = next((each for each in names if is_folder_of(each, folder)), folder.name)
@@ -111,7 +116,7 @@ def _rows(run: Path, settings: RunSettings | None) -> Iterable[dict[str, Any]]:
         last = {tag: points[-1].value for tag, points in scalars.items()}
         logs = sorted(folder.glob(f"{EVENTS_PREFIX}*"))
         is_theirs = mlagents.is_from_mlagents(logs[-1]) if logs else not ranked(folder)
-        final = mlagents.read_status(run).get(name, {}).get("final_checkpoint") or {}
+        final = status.get(name, {}).get("final_checkpoint") or {}
         steps = [latest_step(folder), final.get("steps", 0)]
         steps += (points[-1].step for points in scalars.values())
         own = {} if is_theirs else summary.get("behaviors", {}).get(name, {})
@@ -136,7 +141,7 @@ def _rows(run: Path, settings: RunSettings | None) -> Iterable[dict[str, Any]]:
 
 
 def _finite(value: float | None) -> float | None:
-    return float(value) if value is not None and value - value == 0 else None
+    return float(value) if value is not None and math.isfinite(value) else None
 
 
 def _seconds_of_launches(files: list[Path]) -> float | None:
@@ -156,11 +161,6 @@ def _lessons(scalars: Mapping[str, list[Point]], settings: RunSettings | None) -
             if lesson or (name in parameters and parameters[name].curriculum):
                 lessons[name] = lesson
     return lessons
-
-
-def _suits_mlagents(settings: RunSettings, name: str) -> bool:
-    chosen = settings.per_behavior.get(name, settings).algorithm.name
-    return settings.mlagents_logs and chosen in ("ppo", "poca", "sac")
 
 
 def _settings_of(settings: RunSettings, name: str, in_their_names: bool) -> dict[str, Any]:

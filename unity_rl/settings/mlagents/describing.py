@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from unity_rl.errors import InputError
+from unity_rl.settings.algorithms import MLAGENTS_TRAINERS
 from unity_rl.settings.loading import LoadedConfig, dotted, load_settings, read_quietly, to_yaml
 from unity_rl.settings.mlagents import schema
 from unity_rl.settings.mlagents.names import (
@@ -23,6 +24,12 @@ _NOT_FOR_TOOLS = ("_path", "save_replay_buffer")  # paths are private, and only 
 _NO_LIMIT = ("seed", "max_lifetime_restarts", "restarts_rate_limit_n")  # which they write as -1
 
 logger = logging.getLogger(__name__)
+
+
+def suits_mlagents(settings: RunSettings) -> bool:
+    """Whether they are like those of that tool's files, as ``as_mlagents_file`` needs."""
+    names = (each.algorithm.name for each in settings.every_behavior)
+    return settings.mlagents_logs and all(name in MLAGENTS_TRAINERS for name in names)
 
 
 def as_mlagents_file(settings: RunSettings) -> dict[str, Any]:

@@ -20,7 +20,12 @@ from unity_rl.settings.loading import (
     wording_for,
 )
 from unity_rl.settings.mlagents.curricula import PARAMETER_FILES
-from unity_rl.settings.mlagents.describing import PARTS, as_mlagents_file, differences
+from unity_rl.settings.mlagents.describing import (
+    PARTS,
+    as_mlagents_file,
+    differences,
+    suits_mlagents,
+)
 from unity_rl.settings.mlagents.editing import Edit, edit_file, parse_edit
 from unity_rl.settings.mlagents.names import OUR_NAMES, THEIR_NAMES
 from unity_rl.settings.mlagents.reading import (
@@ -65,7 +70,7 @@ def resumed_with_edits(
     has_file = given.mlagents_file is not None and not _is_no_config(given)
     names_no_file = _is_no_config(given) or given.as_stored == stored.as_stored
     old = load_settings(stored)
-    if not has_file and not (names_no_file and old.mlagents_logs and _has_their_trainers(old)):
+    if not has_file and not (names_no_file and suits_mlagents(old)):
         return resumed_settings(stored, record, given, overrides)
 
     if has_file:
@@ -120,10 +125,6 @@ def _holds_their_file(record: Record) -> bool:
 
 def _is_no_config(given: LoadedConfig) -> bool:
     return not given.path and given.document.data == NO_CONFIG
-
-
-def _has_their_trainers(settings: RunSettings) -> bool:
-    return all(each.algorithm.name in ("ppo", "sac", "poca") for each in settings.every_behavior)
 
 
 def _lasts(file: MLAgentsFile, key: str) -> bool:
