@@ -19,6 +19,7 @@ from unity_rl.settings.run import (
     AutoChoice,
     BehaviorSettings,
     as_inherited,
+    env_kind,
 )
 from unity_rl.settings.yaml_text import assign, section_at
 
@@ -55,13 +56,13 @@ Change = Added | Renamed | Removed | Callable[[dict[str, Any]], None]
 
 def _forget_image_order_of_gym(config: dict[str, Any]) -> None:
     """It never had an effect there, and the old default would now be taken for a choice."""
-    if str(config.get("env")).startswith("gym:") and config.get("float_image_order") == "hwc":
+    if env_kind(config.get("env")) == "gym" and config.get("float_image_order") == "hwc":
         del config["float_image_order"]
 
 
 def _keep_image_layout_of_gym(config: dict[str, Any]) -> None:
     """A run's weights fit only the sensors that it began with."""
-    is_gym = str(config.get("env")).startswith("gym:")
+    is_gym = env_kind(config.get("env")) == "gym"
     config.setdefault("gym_image_layout", "legacy" if is_gym else "auto")
 
 

@@ -27,7 +27,7 @@ import platformdirs
 from unity_rl import windows
 from unity_rl.errors import InputError
 from unity_rl.files import user_path
-from unity_rl.settings.run import EnvKind, EnvSettings
+from unity_rl.settings.run import EnvSettings, env_kind
 from unity_rl.settings.yaml_text import KeyPath
 
 FORMAT_VERSION = 1
@@ -63,11 +63,11 @@ def conceal(config: Any, env: str | None = None, keeps_record: bool = True) -> A
     def reference(path: KeyPath, value: Any) -> Any:
         kind = _kind_of(path)
         if kind == "env_args":
-            is_public = _env_kind(env) == "standin" and _are_standin_options(value)
+            is_public = env_kind(env) == "standin" and _are_standin_options(value)
         elif kind == "env":
-            is_public = _env_kind(value) != "build"
+            is_public = env_kind(value) != "build"
         elif kind == "path":
-            is_public = path[-1] == "results_dir" and bool(re.fullmatch(r"[\w -]+", value))
+            is_public = path[-1] == "results_dir" and is_plain_folder(value)
         else:  # such as an option of a registered algorithm
             is_public = not (
                 PurePosixPath(value).is_absolute() or PureWindowsPath(value).is_absolute()
@@ -113,6 +113,11 @@ def without_module(config: Any) -> Any:
     return _map_values(config, reference)
 
 
+def is_plain_folder(results_dir: str) -> bool:
+    """A bare name, which says nothing of the user or the machine."""
+    return bool(re.fullmatch(r"[\w -]+", results_dir))
+
+
 def is_concealed(value: Any) -> bool:
     return _digest_in(value) is not None
 
@@ -146,11 +151,11 @@ def trusted_launch(stored: Mapping[str, Any], chosen: Mapping[str, Any]) -> dict
     known = _known_launch(stored)
     if "env" not in known and "env" not in chosen:
         raise _ask_for_env(stored)
-    kind = _env_kind(chosen.get("env", known.get("env")))
+    kind = env_kind(chosen.get("env", known.get("env")))
     if kind == "standin" and _are_standin_options(stored.get("env_args")):
         known.setdefault("env_args", stored["env_args"])
     is_withheld = "env_args" not in known and "env_args" not in chosen
-    if is_withheld and kind == _env_kind(stored.get("env")) and kind in ("build", "standin"):
+    if is_withheld and kind == env_kind(stored.get("env")) and kind in ("build", "standin"):
         _warn_of_withheld(stored["env_args"])
     launch = {"env": known.get("env"), "env_args": tuple(known.get("env_args", ()))}
     return {key: value for key, value in launch.items() if key not in chosen}
@@ -162,7 +167,7 @@ def remember_launch(stored: Mapping[str, Any], used: EnvSettings, chosen: Collec
     new = {key: getattr(used, key) for key in LAUNCH_KEYS if key in chosen and key not in known}
     if used.kind == "standin" and _are_standin_options(stored.get("env_args")):
         new.pop("env_args", None)
-    if not new or used.kind != _env_kind(stored.get("env")):
+    if not new or used.kind != env_kind(stored.get("env")):
         return False
     if "env" in new and used.kind == "build":
         new["env"] = str(user_path(new["env"]).absolute())
@@ -175,7 +180,7 @@ def _known_launch(stored: Mapping[str, Any]) -> dict[str, Any]:
     known = {}
     for key in LAUNCH_KEYS:
         value = stored.get(key)
-        if not value or (key == "env" and _env_kind(value) != "build" and not _module_of(value)):
+        if not value or (key == "env" and env_kind(value) != "build" and not _module_of(value)):
             known[key] = value or {"env_args": ()}.get(key)
         elif (own := _revealed((key,), value)) != value:
             known[key] = own
@@ -187,7 +192,7 @@ def _known_launch(stored: Mapping[str, Any]) -> dict[str, Any]:
             del entry["env"]
     elif entry.get("module_folder"):
         sys.path.append(entry["module_folder"])
-    elif _env_kind(entry.get("env", "editor")) == "build" and not glob.glob(  # noqa: PTH207
+    elif env_kind(entry.get("env", "editor")) == "build" and not glob.glob(  # noqa: PTH207
         f"{glob.escape(entry['env'])}*"
     ):
         del entry["env"]  # it has moved, so the next answer is remembered in its place
@@ -254,14 +259,10 @@ def _digest_in(value: Any) -> str | None:
     return reference[1] if reference else None
 
 
-def _env_kind(env: Any) -> EnvKind:
-    return EnvSettings.model_construct(env=str(env)).kind
-
-
 def _module_of(env: Any) -> str:
     """That ``gym:MODULE:ID`` imports."""
     name = str(env).removeprefix("gym:")
-    return name.rpartition(":")[0] if _env_kind(env) == "gym" else ""
+    return name.rpartition(":")[0] if env_kind(env) == "gym" else ""
 
 
 def _module_folder(env: Any) -> str | None:

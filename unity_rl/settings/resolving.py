@@ -23,6 +23,7 @@ from unity_rl.settings.run import (
     RESTART_SETTINGS,
     EnvSettings,
     RunSettings,
+    env_kind,
     evaluation_seed,
 )
 from unity_rl.types import Spec
@@ -79,7 +80,7 @@ def evaluation_settings(
         include=set(EnvSettings.model_fields) - {"num_envs", "base_port", "lockstep"}
     )
     base["seed"] = evaluation_seed(trained.seed)
-    kind = EnvSettings.model_construct(env=str(overrides.get("env", trained.env))).kind
+    kind = env_kind(overrides.get("env", trained.env))
     if kind != trained.kind:  # they were meant for another kind of player
         base |= {"env_args": (), "engine": {}}
         base = {key: value for key, value in base.items() if key not in RESTART_SETTINGS}

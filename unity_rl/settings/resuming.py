@@ -22,16 +22,17 @@ from unity_rl.settings.loading import (
     dotted,
     load_settings,
     newer_format,
+    read_quietly,
     settings_from,
     with_preset,
 )
 from unity_rl.settings.migration import with_present_names
-from unity_rl.settings.mlagents.reading import is_mlagents_file, read_mlagents_file
+from unity_rl.settings.mlagents.reading import is_mlagents_file
 from unity_rl.settings.mlagents.translating import NOT_FROM_THE_FILE, read_anew
 from unity_rl.settings.parameters import form_of
 from unity_rl.settings.private import LAUNCH_KEYS, is_concealed, reveal, trusted_launch
 from unity_rl.settings.run import OFF_BY_DEFAULT, BehaviorSettings, RunSettings
-from unity_rl.settings.yaml_text import Document, KeyPath, copied, merged, section_at
+from unity_rl.settings.yaml_text import KeyPath, copied, merged, section_at
 
 # Of the record. Format 1 held the translation of a file of mlagents-learn's, and no flags.
 FORMAT_VERSION = 2
@@ -49,6 +50,10 @@ Record = dict[str, Any]  # given_config.json
 NO_RECORD: Record = {"format_version": FORMAT_VERSION, "config": None, "flags": {}}
 
 logger = logging.getLogger(__name__)
+
+
+def is_no_config(given: LoadedConfig) -> bool:
+    return not given.path and given.document.data == NO_CONFIG
 
 
 def record_of(given: LoadedConfig, overrides: Mapping[str, Any]) -> Record:
@@ -95,7 +100,7 @@ def resumed_settings(
     old, new_record = load_settings(earlier), record_of(given, overrides)
     # Only for its warnings, about settings that no longer exist.
     with_present_names(earlier.as_stored | new_record["config"], warn=True)
-    if given.mlagents_file and (given.path or given.document.data != NO_CONFIG):
+    if given.mlagents_file and not is_no_config(given):
         settings = _with_mlagents_edits(old, record, given, overrides)
     else:
         settings, new_record = _with_our_edits(earlier, old, record, new_record, given, overrides)
@@ -252,11 +257,11 @@ def log_changes(old: RunSettings, new: RunSettings) -> None:
 def _compared(settings: RunSettings, other: RunSettings) -> dict[str, Any]:
     """As plain data, with the settings in force for each behaviour that either of them lists."""
     names = settings.per_behavior | other.per_behavior
-    behaviors = {name: _in_force(settings, name) for name in names}
+    behaviors = {name: in_force(settings, name) for name in names}
     return settings.model_dump(mode="json") | {"per_behavior": behaviors}
 
 
-def _in_force(settings: RunSettings, behavior: str | None) -> dict[str, Any]:
+def in_force(settings: RunSettings, behavior: str | None) -> dict[str, Any]:
     """As plain data, those of that behaviour, or else the run's own."""
     if behavior is None:
         return settings.model_dump(mode="json", exclude={"per_behavior"})
@@ -374,13 +379,13 @@ def _with_mlagents_edits(
     def merge(name: str | None) -> dict[str, Any]:
         algorithm = (now if name is None else now.for_behavior(name)).algorithm
         if before:
-            same = _in_force(before, name)
+            same = in_force(before, name)
         else:
             anew = read_anew((old if name is None else old.for_behavior(name)).algorithm, algorithm)
             same = {"algorithm": merged(_not_from_the_file(algorithm), anew)}
         own_flags = {key.removeprefix(f"per_behavior.{name}.") for key in flags}
-        stored = _in_force(old, name)
-        result = _keep_unedited(stored, same, _in_force(now, name), own_flags)
+        stored = in_force(old, name)
+        result = _keep_unedited(stored, same, in_force(now, name), own_flags)
         # A behaviour that has yet to save a checkpoint still needs its source.
         source = stored["initialize_from"]
         if not (
@@ -410,11 +415,9 @@ def _with_mlagents_edits(
 def _translate_again(record: Record | None) -> RunSettings | None:
     """What the recorded file and flags mean today, if the record holds such a file."""
     if record and is_mlagents_file(record["config"]):
-        document = Document(record["config"], {})
+        flags = {k: v for k, v in record["flags"].items() if not k.startswith("auto_choices.")}
         with contextlib.suppress(InputError):
-            file = read_mlagents_file(document, "", quiet=True)
-            flags = {k: v for k, v in record["flags"].items() if not k.startswith("auto_choices.")}
-            return load_settings(LoadedConfig("", document, mlagents_file=file), flags)
+            return load_settings(read_quietly(record["config"]), flags)
     return None
 
 

@@ -205,12 +205,7 @@ class EnvSettings(Section):
 
     @property
     def kind(self) -> EnvKind:
-        env = self.env or ""
-        if env == "editor":
-            return "editor"
-        if env.startswith("gym:"):
-            return "gym"
-        return "standin" if env.startswith("standin:") else "build"
+        return env_kind(self.env)
 
     @property
     def worker_count(self) -> int:
@@ -715,6 +710,15 @@ class RunSettings(BehaviorSettings, EnvSettings):
             for key, reason in unused_settings(Scope(own, behavior=own, run=self)).items()
             if shared.get(key) != reason
         }
+
+
+def env_kind(env: Any) -> EnvKind:
+    """Of a value of ``env``, which need not have been validated."""
+    if (text := str(env)) == "editor":
+        return "editor"
+    if text.startswith("gym:"):
+        return "gym"
+    return "standin" if text.startswith("standin:") else "build"
 
 
 def without_completion(run_id: str) -> str:

@@ -17,7 +17,7 @@ from unity_rl.settings.mlagents.describing import warn_of_edited_description
 from unity_rl.settings.mlagents.lasting import resumed_with_edits
 from unity_rl.settings.mlagents.reading import read_mlagents_file
 from unity_rl.settings.private import LAUNCH_KEYS, conceal, remember_launch, without_network_paths
-from unity_rl.settings.resuming import NO_CONFIG, NO_RECORD, Record, parse_record
+from unity_rl.settings.resuming import NO_RECORD, Record, is_no_config, parse_record
 from unity_rl.settings.run import RunSettings
 from unity_rl.settings.yaml_text import MAX_FILE_BYTES, assign, parse_yaml, read_yaml, section_at
 from unity_rl.storage import mlagents
@@ -98,7 +98,7 @@ def settings_to_resume(
     is_taken_over = is_left_by_mlagents(run)
 
     def defaults() -> dict[str, Any]:
-        if is_taken_over and given.document.data == NO_CONFIG:
+        if is_taken_over and is_no_config(given):
             raise InputError(
                 f"{run} has no {CONFIGURATION} that can be used. Name the config file that you "
                 "gave to mlagents-learn."

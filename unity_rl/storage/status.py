@@ -3,13 +3,13 @@
 import contextlib
 import json
 import math
-import re
 import threading
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from unity_rl._version import __version__
+from unity_rl.settings.private import is_plain_folder
 from unity_rl.storage.folder import RunFolder, model_path, numbered_model_path
 from unity_rl.storage.mlagents import LATEST, STATUS, is_from_mlagents
 from unity_rl.storage.ranking import ranked, read_shipped, step_of
@@ -23,8 +23,8 @@ class TrainingStatus:
     def __init__(self, run: RunFolder, results_dir: str, torch_version: str) -> None:
         self._run = run
         # Its paths start from the working folder. Any other results_dir may be private.
-        is_plain = re.fullmatch(r"[\w -]+", results_dir)
-        self._prefix = Path(results_dir if is_plain else "results", run.path.name)
+        shown = results_dir if is_plain_folder(results_dir) else "results"
+        self._prefix = Path(shown, run.path.name)
         self._metadata = _FORMAT | {"torch_version": torch_version, "unity_rl_version": __version__}
         self._sections: dict[str, dict[str, Any]] = {}
         self._rewards: dict[tuple[str, int], float | None] = {}  # by behaviour and step

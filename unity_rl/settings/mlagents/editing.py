@@ -20,6 +20,7 @@ from unity_rl.settings.mlagents.reading import (
     in_present_layout,
     is_written,
     read_sections,
+    trainer_of,
     without_team,
 )
 from unity_rl.settings.run import BehaviorSettings, RunSettings
@@ -202,8 +203,8 @@ def _sets_its_own(file: MLAgentsFile, place: KeyPath, path: KeyPath) -> bool:
 def _has(data: dict[str, Any], place: KeyPath, path: KeyPath) -> bool:
     if path[0] != "hyperparameters" or not path[1:]:
         return True
-    kind = (section_at(data, DEFAULTS) | section_at(data, place)).get("trainer_type", "ppo")
-    return path[1] in schema.HYPERPARAMETERS.get(str(kind).lower(), schema.PPO).model_fields
+    kind = trainer_of(section_at(data, DEFAULTS) | section_at(data, place))
+    return path[1] in schema.HYPERPARAMETERS.get(kind, schema.PPO).model_fields
 
 
 def _keep_the_scenes_reward(data: dict[str, Any], place: KeyPath) -> None:

@@ -37,8 +37,9 @@ from unity_rl.settings.mlagents.reading import (
 )
 from unity_rl.settings.private import LAUNCH_KEYS, is_concealed, without_network_paths
 from unity_rl.settings.resuming import (
-    NO_CONFIG,
     Record,
+    in_force,
+    is_no_config,
     record_of,
     resumed_settings,
     with_earlier_preset,
@@ -57,7 +58,7 @@ def locating_overrides(given: LoadedConfig, overrides: Mapping[str, Any]) -> dic
     keys = dotted(overrides.items())
     is_place = {key: key.endswith(("run_id", "results_dir")) for key in keys}
     needs_run = {
-        key: _is_no_config(given) or key.startswith(("algorithm.", "auto_choices.")) for key in keys
+        key: is_no_config(given) or key.startswith(("algorithm.", "auto_choices.")) for key in keys
     }
     return {key: keys[key] for key in keys if is_place[key] or not needs_run[key]}
 
@@ -67,8 +68,8 @@ def resumed_with_edits(
 ) -> tuple[RunSettings, Record]:
     """``resumed_settings``, for overrides in either tool's names."""
     overrides = with_earlier_preset(record, dotted(overrides.items()))
-    has_file = given.mlagents_file is not None and not _is_no_config(given)
-    names_no_file = _is_no_config(given) or given.as_stored == stored.as_stored
+    has_file = given.mlagents_file is not None and not is_no_config(given)
+    names_no_file = is_no_config(given) or given.as_stored == stored.as_stored
     old = load_settings(stored)
     if not has_file and not (names_no_file and suits_mlagents(old)):
         return resumed_settings(stored, record, given, overrides)
@@ -121,10 +122,6 @@ def wording_of_run(
 
 def _holds_their_file(record: Record) -> bool:
     return is_mlagents_file(record["config"] or {})
-
-
-def _is_no_config(given: LoadedConfig) -> bool:
-    return not given.path and given.document.data == NO_CONFIG
 
 
 def _lasts(file: MLAgentsFile, key: str) -> bool:
@@ -198,7 +195,7 @@ def _edited(
     after = load_settings(config, flags | edits)
     data = old.model_dump(mode="json")
     for name in (None, *{**old.per_behavior, **after.per_behavior}):
-        was, now, own = (_in_force(each, name) for each in (before, after, old))
+        was, now, own = (in_force(each, name) for each in (before, after, old))
         named = [
             (path, section_at(now, path[:-1])[path[-1]])
             for path in _named(file, name)
@@ -211,14 +208,6 @@ def _edited(
         else:
             data["per_behavior"][name] = own
     return data
-
-
-def _in_force(settings: RunSettings, name: str | None) -> dict[str, Any]:
-    if name is None:
-        return settings.model_dump(mode="json", exclude={"per_behavior"})
-    return settings.per_behavior.get(name, settings).model_dump(
-        mode="json", include=set(BehaviorSettings.model_fields)
-    )
 
 
 def _named(file: MLAgentsFile, name: str | None) -> Iterator[KeyPath]:

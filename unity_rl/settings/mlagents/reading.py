@@ -173,8 +173,12 @@ class MLAgentsFile:
         """Those of the behaviour at this place, or else of all."""
         named = self.behaviors.get(place[1]) if place and place[1:] else None
         behaviors = [self.unlisted, *self.behaviors.values()] if named is None else [named]
-        kinds = {str(((self.inherited or {}) | x).get("trainer_type", "ppo")) for x in behaviors}
-        return [each for each in schema.HYPERPARAMETERS if each in map(str.lower, kinds)] or ["ppo"]
+        kinds = {trainer_of((self.inherited or {}) | each) for each in behaviors}
+        return [each for each in schema.HYPERPARAMETERS if each in kinds] or ["ppo"]
+
+
+def trainer_of(behavior: Mapping[str, Any]) -> str:
+    return str(behavior.get("trainer_type", "ppo")).lower()
 
 
 def without_team(name: str) -> str:

@@ -13,7 +13,7 @@ from unity_rl.errors import InputError
 from unity_rl.settings.algorithms import SIGNAL_SENSOR_KEYS, LearningSettings
 from unity_rl.settings.mlagents import schema
 from unity_rl.settings.mlagents.names import OF_THE_RUN, THEIR_NAMES, VISUAL_ENCODERS
-from unity_rl.settings.mlagents.reading import MLAgentsFile, Reader, without_team
+from unity_rl.settings.mlagents.reading import MLAgentsFile, Reader, trainer_of, without_team
 from unity_rl.settings.run import BehaviorSettings, without_completion
 from unity_rl.settings.yaml_text import Document, KeyPath, assign, merged
 
@@ -201,8 +201,8 @@ def _with_defaults(defaults: Mapping[str, Any] | None, own: Mapping[str, Any]) -
         return dict(own)
     if not defaults.get("reward_signals"):  # they are filled out first, so this is inherited too
         defaults = {**defaults, "reward_signals": {"extrinsic": {}}}
-    kind, shared = _trainer_type({**defaults, **own}), defaults.get("hyperparameters")
-    is_other = kind != _trainer_type(defaults) and kind in schema.HYPERPARAMETERS
+    kind, shared = trainer_of({**defaults, **own}), defaults.get("hyperparameters")
+    is_other = kind != trainer_of(defaults) and kind in schema.HYPERPARAMETERS
     if is_other and isinstance(shared, Mapping):
         known = schema.HYPERPARAMETERS[kind].model_fields
         defaults = {**defaults, "hyperparameters": {k: v for k, v in shared.items() if k in known}}
@@ -213,7 +213,7 @@ def _behavior(
     reader: Reader, data: Mapping[str, Any], place: KeyPath, needless: dict[str, str]
 ) -> dict[str, Any]:
     """Keys that have no work to do here are added to ``needless``, each with the reason."""
-    kind = _trainer_type(data)
+    kind = trainer_of(data)
     if kind not in schema.HYPERPARAMETERS:
         name = str(data["trainer_type"] or "")[:100]
         problem = f"there is no trainer type '{name}'" if name else "trainer_type is empty"
@@ -291,10 +291,6 @@ def _without_freezing(behavior: Mapping[str, Any]) -> tuple[dict[str, Any], bool
 
 def _is_zero(value: Any) -> bool:
     return bool(re.fullmatch(r"0+(\.0*)?(e[+-]?\d+)?", str(value).lower()))
-
-
-def _trainer_type(behavior: Mapping[str, Any]) -> str:
-    return str(behavior.get("trainer_type", "ppo")).lower()
 
 
 def _ppo(reader: Reader, given: schema.PPO, buffer: KeyPath) -> dict[str, Any]:
