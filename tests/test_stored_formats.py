@@ -250,7 +250,7 @@ def test_a_released_run_is_played_plotted_and_lends_its_weights(name, started):
 
 
 @pytest.mark.slow
-def test_a_format_4_run_resumes_with_its_ladder_memory_and_signal(caplog):
+def test_a_format_4_run_resumes_with_its_snapshots_memory_and_signal(caplog):
     run = unpack("ppo")
     before = load_checkpoint(run / "Nim" / "checkpoint-152.pt")
     seen = np.eye(24, dtype=np.float32)[[13]], np.full((1, 4), 0.5, np.float32)

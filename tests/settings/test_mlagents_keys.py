@@ -27,6 +27,7 @@ from unity_rl.settings.mlagents.lasting import resumed_with_edits
 from unity_rl.settings.mlagents.names import OF_A_BEHAVIOR, OF_THE_RUN, Wording
 from unity_rl.settings.resuming import parse_record
 from unity_rl.settings.yaml_text import assign
+from unity_rl.storage.folder import GIVEN_CONFIG
 
 REAL_FILES = sorted(str(path.relative_to(SHARED)) for path in SHARED.glob("unity/configs_*/*"))
 TWO = {
@@ -371,7 +372,7 @@ def test_an_override_lasts_through_resumes_until_it_is_replaced(scene, cli, capl
 def test_a_run_that_recorded_no_file_takes_their_names(scene, cli):
     sac = {"trainer_type": "sac", **SMALL, "hyperparameters": {"batch_size": 8}, "max_steps": 4}
     train({"behaviors": {"A": sac}})
-    Path("results/x/given_config.json").write_text(json.dumps({"format_version": 1, "config": {}}))
+    Path("results/x", GIVEN_CONFIG).write_text(json.dumps({"format_version": 1, "config": {}}))
     flag = "--set", "behaviors.A.hyperparameters.tau=0.5"
     status, _, errors = cli("train", "--run-id", "x", "--resume", *flag)
     assert (status, "hyperparameters.tau from 0.005 to 0.5" in errors) == (0, True), errors

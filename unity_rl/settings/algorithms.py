@@ -1,6 +1,6 @@
-"""The settings under ``algorithm``. They live apart from the algorithms so as not to need torch.
+"""The settings under ``algorithm`` and ``self_play``, which can be read without torch.
 
-The defaults of each class are that algorithm's general preset.
+The defaults of each algorithm's class are its general preset.
 """
 
 from collections.abc import Callable, Mapping

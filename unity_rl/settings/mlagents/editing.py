@@ -35,9 +35,8 @@ _FLAT_KEYS = {*PLACE_OF_FLAT_KEY, *SWITCHED_KEYS}
 
 
 class Edit(NamedTuple):
-    place: (
-        KeyPath | None
-    )  # a behaviour, the defaults, () for the file's top, None for all behaviours
+    # A behaviour, the defaults, () for the file's top, or None for all behaviours.
+    place: KeyPath | None
     path: KeyPath  # within that place
 
 

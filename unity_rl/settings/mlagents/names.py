@@ -108,11 +108,8 @@ class Wording:
     """
 
     def __init__(self, typed: Collection[str], only_sac: bool = False, flat: bool = False) -> None:
-        kept = {
-            "engine.graphics",
-            *typed,
-            *["save_replay"] * (not only_sac),
-        }  # that one is inverted
+        # Their no_graphics is the inverse of engine.graphics, so its values would read wrongly.
+        kept = {"engine.graphics", *typed, *["save_replay"] * (not only_sac)}
         self._names = {
             ours: re.sub(r"^(hyperparameters|network_settings)\.", "", theirs) if flat else theirs
             for ours, theirs in THEIR_NAMES.items()
