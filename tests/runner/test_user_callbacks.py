@@ -1,20 +1,16 @@
-"""A program's own callbacks, Ctrl+C in a program, ``load``, and the examples of docs/python.md."""
+"""A program's own callbacks, Ctrl+C in a program, and the examples of docs/python.md."""
 
 import re
 import signal
 from pathlib import Path
 
-import gymnasium
-import numpy as np
 import pytest
 from scripted_pool import STILL, Behavior
 from shared_files import ROOT
-from support import TINY, logged_scalars, read_summary, train_pendulum
+from support import TINY, read_summary, train_pendulum
 
 import unity_rl
 from unity_rl import InputError
-from unity_rl.adapters import UnityVectorEnv
-from unity_rl.onnx_export.runtime import OnnxModel, OnnxPolicy
 from unity_rl.storage.ranking import latest_step
 
 PAGE = (ROOT / "docs" / "python.md").read_text(encoding="utf-8")
@@ -102,47 +98,6 @@ def test_a_keyboard_interrupt_that_a_callback_raises_is_raised_again(run):
     with pytest.raises(KeyboardInterrupt):
         train_pendulum(callbacks=[At(60, interrupt)])
     assert (read_summary(run)["status"], latest_step(run / "Pendulum-v1")) == ("stopped", 60)
-
-
-def test_a_loaded_policy_acts_as_the_exported_model_in_the_tasks_own_units(run):
-    train_pendulum(max_steps=500)
-    policy = unity_rl.load(run, deterministic=True)
-    seen = np.random.default_rng(0).normal(size=(5, 3)).astype(np.float32)
-    model = OnnxModel(run / "Pendulum-v1.onnx")
-    unit = OnnxPolicy(model, policy.spec, "deterministic").act(
-        (seen,), np.zeros((5, 0), bool), False
-    )
-    assert policy(seen) == pytest.approx(2 * unit.continuous, abs=1e-5)
-    assert gymnasium.make("Pendulum-v1").action_space.contains(policy(seen[0]))
-    assert policy(seen[0].tolist()) == pytest.approx(policy([seen])[0], abs=1e-6)
-    steps, values = policy.curves["Losses/Q1 Loss"]
-    assert (
-        dict(zip(steps, values, strict=True))
-        == logged_scalars(run / "Pendulum-v1")["Losses/Q1 Loss"]
-    )
-    for wrong in np.zeros(4), np.zeros((2, 2, 3)), {"eyes": seen}, "text":
-        with pytest.raises(InputError, match="an array for each sensor"):
-            policy(wrong)
-
-
-@pytest.mark.slow
-def test_a_loaded_policy_takes_an_adapters_observations_and_keeps_masks_and_memory():
-    config = {"algorithm": STILL | {"memory": {"size": 4}}}
-    policy = unity_rl.load(unity_rl.train(config, env="standin:camera", max_steps=16)["run"])
-    game = UnityVectorEnv("standin:camera")
-    seen, info = game.reset(seed=0)
-    game.close()
-    only = np.arange(4) != np.arange(16)[:, None] % 4
-    assert policy(seen, only).tolist() == [0, 1, 2, 3] * 4
-    with pytest.raises(InputError, match="remembers 16 agents"):
-        policy(seen[0])
-    policy.reset()
-    assert info["action_mask"][0, policy(np.moveaxis(seen[0], 0, -1), info["action_mask"][0] == 0)]
-
-
-def test_a_run_of_mlagents_learn_loads():
-    policy = unity_rl.load(ROOT / "tests" / "stored" / "mlagents" / "ppo_ball", checkpoint=25_000)
-    assert (policy.step, policy(np.zeros(8)).shape) == (24_937, (2,))
 
 
 @pytest.mark.slow

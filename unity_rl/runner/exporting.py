@@ -15,7 +15,7 @@ from unity_rl.errors import InputError, RunError
 from unity_rl.onnx_export.packages import unknown_package_note
 from unity_rl.pools.opening import temporary_pool
 from unity_rl.runner.context import RunContext
-from unity_rl.runner.converting import for_scene, is_outline
+from unity_rl.runner.converting import for_scene
 from unity_rl.runner.final_evaluation import EvalTask, FinalEvaluation, final_episode_limit
 from unity_rl.runner.selection import (
     Selection,
@@ -145,8 +145,7 @@ def run_export(
     models = {}
     for selection in selections:
         checkpoint = for_scene(selection.path, selection.checkpoint, None)
-        name, spec = checkpoint.behavior, checkpoint.spec
-        spec = spec if is_outline(selection.checkpoint) else with_bounds(spec, run)
+        name, spec = checkpoint.behavior, spec_with_bounds(checkpoint, run)
         spec = dataclasses.replace(spec, package_version=package_version or spec.package_version)
         checkpoint = dataclasses.replace(checkpoint, spec=spec)
         folder = selection.path.absolute().parent
@@ -281,11 +280,21 @@ def _metadata(selection: Selection, run: Path) -> dict[str, str]:
     return {key: text.encode(errors="backslashreplace").decode() for key, text in metadata.items()}
 
 
-def with_bounds(spec: Spec, run: Path) -> Spec:
+def spec_with_bounds(checkpoint: Checkpoint, run: Path) -> Spec:
     """Format 4 did not store a Gymnasium task's range of actions, so the task is asked."""
-    if spec.action_bounds or spec.package_version:
+    spec = checkpoint.spec
+    if spec.action_bounds or spec.package_version or checkpoint.settings.architecture == "mlagents":
         return spec
-    settings = load_settings(read_run_config(run))
+    try:
+        settings = load_settings(read_run_config(run))
+    except InputError as error:  # a checkpoint may have no run around it
+        if not checkpoint.settings_files:
+            logger.warning(
+                "%s If the game is a Gymnasium task, the range of its actions is therefore "
+                "unknown, and they are given in [-1, 1] or from 0.",
+                error,
+            )
+        return spec
     if settings.kind != "gym":
         return spec
     if str(settings.env).count(":") == 1:  # exporting must not import a module that a file names

@@ -1,6 +1,5 @@
 """``unity_rl.load``: a run's policy as a function, and its curves as arrays."""
 
-import contextlib
 import functools
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,11 +10,18 @@ import numpy as np
 from unity_rl.errors import InputError
 from unity_rl.pools.gym_spaces import in_box_units
 from unity_rl.runner.converting import for_scene
-from unity_rl.runner.exporting import with_bounds
+from unity_rl.runner.exporting import spec_with_bounds
 from unity_rl.runner.selection import Selection, load_policy, select_checkpoints
 from unity_rl.storage.events import read_scalars
+from unity_rl.storage.folder import CONFIGURATION
 from unity_rl.storage.ranking import ActionChoice
+from unity_rl.storage.run_settings import stored_settings
 from unity_rl.types import Sensor
+
+_GYM_ADVICE = (
+    " Training turned a Discrete, Dict or Tuple into one vector, as gymnasium.spaces.flatten does, "
+    "with a sensor apart for each image. Under frame_stack it also joined frames, oldest first."
+)
 
 
 class Curve(NamedTuple):
@@ -29,9 +35,13 @@ class TrainedPolicy:
     def __init__(self, selection: Selection, run: Path) -> None:
         checkpoint = for_scene(selection.path, selection.checkpoint, None)
         self.behavior, self.step = checkpoint.behavior, checkpoint.steps
-        self.spec = checkpoint.spec
-        with contextlib.suppress(InputError):  # a checkpoint may have no run around it
-            self.spec = with_bounds(self.spec, run)
+        self.spec = spec_with_bounds(checkpoint, run)
+        self._is_gym = bool(self.spec.action_bounds)
+        # No shape tells whether such an image has had its channels moved, as they were in training.
+        self._has_unclear_image = False
+        if self._is_gym and any(s.is_image and len(set(s.shape)) == 1 for s in self.spec.sensors):
+            trained = stored_settings(run, checkpoint.settings_files.get(CONFIGURATION))
+            self._has_unclear_image = not trained or trained.gym_image_layout != "chw"
         self._folder = selection.path.parent
         self._draws = selection.actions == "sampled"
         self._policy = load_policy(checkpoint)
@@ -85,10 +95,16 @@ class TrainedPolicy:
     def _read(self, given: Any) -> tuple[list[np.ndarray], bool]:
         """A batch for each sensor, and whether they were one agent's."""
         sensors, places = self.spec.sensors, self.spec.sensor_places
+        if self._has_unclear_image and not isinstance(given, list):
+            raise InputError(
+                f"The policy of '{self.behavior}' reads an image with as many channels as rows and "
+                "columns, so its shape does not tell where they are. Give a list with an array for "
+                "each sensor, and the channels first, as in [np.moveaxis(image, -1, -3)]."
+            )
         try:
             parts = self._by_sensor(given)
             parts = [parts[place] for place in places] if places else parts
-            arrays = [_as_read_by(*pair) for pair in zip(sensors, parts, strict=True)]
+            arrays = [self._as_read_by(*pair) for pair in zip(sensors, parts, strict=True)]
             is_single = arrays[0].ndim == len(sensors[0].shape)
             arrays = [each[None] if is_single else each for each in arrays]
             pairs = zip(arrays, sensors, strict=True)
@@ -98,6 +114,8 @@ class TrainedPolicy:
             raise InputError(
                 f"The policy of '{self.behavior}' has {self.spec}. Give it a list with an array "
                 "for each sensor, of that shape or with a row for each agent."
+                + _GYM_ADVICE
+                * self._is_gym
             ) from error
         if not all(np.isfinite(each).all() for each in arrays):
             raise InputError("An observation is NaN or infinite.")
@@ -127,13 +145,19 @@ class TrainedPolicy:
             raise ValueError
         return parts
 
-
-def _as_read_by(sensor: Sensor, values: Any) -> np.ndarray:
-    """A picture may be bytes or run from 0 to 1, and may have its channels last."""
-    array = np.asarray(values)
-    if sensor.is_image and array.shape[-3:] != sensor.shape:
-        array = np.moveaxis(array, -1, -3)
-    return np.array(array, np.uint8 if sensor.is_image and array.dtype == np.uint8 else np.float32)
+    def _as_read_by(self, sensor: Sensor, values: Any) -> np.ndarray:
+        """A picture may run from 0 to 255 or to 1, and may have its channels last."""
+        given = np.asarray(values)
+        array = np.array(given, np.float32)
+        if not sensor.is_image:
+            return array
+        if sensor.dtype == "uint8":
+            is_bytes = given.dtype.kind in "iu" or bool((array >= 2).any())
+        else:  # Unity's uncompressed camera, or a Gymnasium board whose numbers are not scaled
+            is_bytes = given.dtype == np.uint8 and not self._is_gym
+        if array.shape[-3:] != sensor.shape:
+            array = np.moveaxis(array, -1, -3)
+        return np.ascontiguousarray(array / 255 if is_bytes else array)
 
 
 def load_trained(
