@@ -5,6 +5,7 @@ import json
 import math
 import re
 import shlex
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -17,10 +18,13 @@ import unity_rl
 from unity_rl import InputError
 from unity_rl.adapters import Pool, UnityParallelEnv, UnityVectorEnv
 from unity_rl.onnx_export.runtime import OnnxModel, OnnxPolicy
+from unity_rl.runner.converting import for_scene
 from unity_rl.runner.fixed_opponents import MixedOpponent
 from unity_rl.runner.scores import SceneStatistics, Score, confidence_interval
-from unity_rl.runner.selection import load_latest, load_policy
+from unity_rl.runner.selection import load_latest, load_policy, select_checkpoints
+from unity_rl.runner.self_play import OpponentPool
 from unity_rl.runner.tournament import ratings
+from unity_rl.settings.algorithms import SelfPlaySettings
 from unity_rl.storage.ranking import prune_checkpoints, ranked, step_of
 from unity_rl.types import Statistic
 
@@ -181,6 +185,18 @@ def test_a_fixed_model_joins_the_opponents(memory, monkeypatch):
     assert replica.choice == 0 and "_models" not in vars(replica)
 
 
+def test_fixed_opponents_of_one_name_keep_their_own_ratings():
+    (selection,) = select_checkpoints(NIM.parent, None)
+    checkpoint = for_scene(selection.path, selection.checkpoint, None)
+    settings = SelfPlaySettings(fixed_opponents=[str(NIM), shutil.copy(NIM, "Nim.onnx")])
+    saved, resumed = (
+        OpponentPool(load_policy(checkpoint), checkpoint.spec, settings, [0]) for _ in range(2)
+    )
+    saved.fixed[0].elo, saved.fixed[1].elo = 900, 1500
+    resumed.load_state_dict(saved.state_dict())
+    assert [each.elo for each in resumed.fixed] == [900, 1500]
+
+
 @pytest.mark.slow
 def test_a_fixed_opponent_of_another_game_is_refused():
     config = {"self_play": {"fixed_opponents": [str(NIM.parents[1] / "ppo_ball" / "3DBall.onnx")]}}
@@ -213,3 +229,17 @@ def test_the_scenes_statistics_reach_the_console(cli, build):
     output = cli("train", "sac", *flags, "--env-args", "--statistics")[1]
     first = next(iter(read_summary(Path("results/sac"))["behaviors"]["Fake"]["statistics"]))
     assert f"steps/s, {first} " in output and f"Statistic '{first}'" in output
+
+
+def test_two_models_that_meet_do_not_draw_the_same_actions(scene):
+    actions = {"A": [], "B": []}
+    for team, name in enumerate(actions):
+        scene[name] = Behavior(reward=lambda t, n=name: actions[n].append(t.action) or 0, team=team)
+    run = unity_rl.train({"algorithm": STILL}, env="standin:nim", max_steps=8, seed=0)["run"]
+    models = unity_rl.export(run, deterministic=False)["models"].values()
+    for play in (
+        lambda: unity_rl.evaluate(run, episodes=200),
+        lambda: unity_rl.tournament(*models, episodes=200),
+    ):
+        play()
+        assert np.mean(np.equal(*(each[-200:] for each in actions.values()))) < 0.7

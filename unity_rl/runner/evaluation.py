@@ -7,7 +7,7 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -99,8 +99,7 @@ def run_evaluation(
     with contextlib.ExitStack() as stack:
         loader = PolicyLoader(stack, settings.seed or 0, settings.renamed_sensors)
         policies = _load_policies(loader, source, actions, epsilon)
-        of_opponent = replace(loader, seed=loader.seed + 1)  # or both sides would draw alike
-        other_teams = default if opponent is None else _load_opponent(of_opponent, opponent)
+        other_teams = default if opponent is None else _load_opponent(loader, opponent)
         sibling = functools.partial(loader.sibling, source.folder)
         limit = trained.max_episode_steps if trained and inherits_limit else None
         draws = rendering.needs_frames(settings)

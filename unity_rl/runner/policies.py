@@ -5,6 +5,7 @@ Each kind imports only its own libraries, which shortens start-up.
 
 import contextlib
 import dataclasses
+import itertools
 import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -51,13 +52,17 @@ class LoadedPolicy:
         return name == self.behavior or f"{self.path.stem}-".lower().startswith(f"{name}-".lower())
 
 
-@dataclass(frozen=True)
+@dataclass
 class PolicyLoader:
     """Policies are by the name of the behaviour that each was trained as."""
 
     stack: contextlib.ExitStack  # which gives the calling program its torch settings back
     seed: int
     renamed_sensors: Mapping[str, str]
+
+    def __post_init__(self) -> None:
+        # One for each use, or two policies that meet would draw the same actions.
+        self._seeds = itertools.count(self.seed)
 
     def run(
         self,
@@ -105,7 +110,7 @@ class PolicyLoader:
     def _open(self, path: Path) -> "OnnxModel":
         from unity_rl.onnx_export.runtime import OnnxModel, set_seed
 
-        set_seed(self.seed)
+        set_seed(next(self._seeds))
         return OnnxModel(path)
 
     def _current_models(self, run: Path) -> list["OnnxModel"]:
@@ -132,7 +137,7 @@ class PolicyLoader:
             self._refuse_moved_sensors(model, spec)
             if mismatch := model.mismatch(spec):
                 logger.warning("%s", mismatch)
-            return Controller(OnnxPolicy(model, spec, actions, self.seed), explore=False)
+            return Controller(OnnxPolicy(model, spec, actions, next(self._seeds)), explore=False)
 
         step = model.metadata.get("step", "")
         facts = int(step) if step.isdecimal() else None, model.check_actions(actions), str(model)
@@ -177,7 +182,8 @@ class PolicyLoader:
                     "start the run again with --resume and this --env.",
                     checkpoint.behavior,
                 )
-            plain = algorithm.evaluation_controller(load_policy(checkpoint), settings, self.seed)
+            policy = load_policy(checkpoint)
+            plain = algorithm.evaluation_controller(policy, settings, next(self._seeds))
             draws = selection.actions == "sampled"
             return dataclasses.replace(plain, explore=draws, sensor_places=places)
 

@@ -120,9 +120,11 @@ class OpponentPool:
         self.swap()
 
     def _named_fixed(self) -> Iterable[tuple[str, Snapshot]]:
-        """Not by whole paths, which are private."""
-        names = (PureWindowsPath(path).name for path in self.settings.fixed_opponents)
-        return zip(names, self.fixed, strict=True)
+        """Not by whole paths, which are private. The models of two runs have the same name."""
+        counts: Counter[str] = Counter()
+        for path, snapshot in zip(self.settings.fixed_opponents, self.fixed, strict=True):
+            counts[name := PureWindowsPath(path).name] += 1
+            yield name if counts[name] == 1 else f"{name} ({counts[name]})", snapshot
 
 
 def elo_change(rating: float, opponent: float, final_reward: float) -> float:
