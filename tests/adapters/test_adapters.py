@@ -1,7 +1,9 @@
 """A build behind Gymnasium, PettingZoo, Stable-Baselines3 and the pool."""
 
 import ast
+import contextlib
 import inspect
+import logging
 import re
 import subprocess
 import sys
@@ -455,6 +457,22 @@ def test_the_old_interface_follows_an_override_of_graphics(make):
     )
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("adapter", [Pool, UnityVectorEnv])
+@pytest.mark.parametrize(
+    ("env", "arguments", "warning"),
+    [("gym:CartPole-v1", None, "has no effect"), ("standin:reacher", ["--legacy"], "call reset")],
+)
+def test_parameters_that_do_not_reach_the_game_are_warned_of(
+    adapter, env, arguments, warning, caplog
+):
+    with contextlib.closing(adapter(env, env_args=arguments)) as game:
+        if adapter is Pool:
+            game.recv()
+        game.set_parameters({"goal_size": 2})
+    assert warning in caplog.text
+
+
 def test_eval_is_not_told_to_resume(cli, monkeypatch):
     def fail(_):
         raise RunError("Fix it, then add --resume.")
@@ -465,7 +483,7 @@ def test_eval_is_not_told_to_resume(cli, monkeypatch):
 
 def test_what_a_pool_logs_or_refuses_during_a_step_names_arguments(monkeypatch, caplog):
     def recv(pool):
-        lockstep.logger.warning("Raise --timeout-wait.")
+        logging.getLogger("unity_rl.pools").warning("Raise --timeout-wait.")
         raise InputError("Fix it, then add --resume.")
 
     monkeypatch.setattr("unity_rl.pools.gym.GymPool.recv", recv)

@@ -1,6 +1,5 @@
 """Agents in fixed slots, with all players stepped as one, as vector environments need."""
 
-import logging
 import os
 import time
 from collections import Counter
@@ -15,6 +14,7 @@ from unity_rl.adapters.pool import (
     MaskEnforcer,
     OpenPools,
     adapter_settings,
+    send_parameters,
     to_actions,
     to_samplers,
 )
@@ -24,8 +24,6 @@ from unity_rl.rollout.exploration import idle_actions
 from unity_rl.settings.parameters import Sampler
 from unity_rl.types import Actions, Spec, Steps
 from unity_rl.unity.side_channels import SideChannelRouter
-
-logger = logging.getLogger(__name__)
 
 # A behaviour that has not decided by then is not in the scene.
 _MOST_OPENING_MESSAGES = 1000
@@ -359,9 +357,7 @@ class Lockstep:
 
     def set_parameters(self, parameters: Mapping[str, Any]) -> None:
         self._samplers |= to_samplers(parameters)
-        waits = [player.pool.set_parameters(self._samplers) for player in self._players]
-        if any(waits):
-            logger.warning("This build takes new parameters only when you call reset.")
+        send_parameters([each.pool for each in self._players], self._settings, self._samplers)
 
     def close(self) -> None:
         self._pools.close()

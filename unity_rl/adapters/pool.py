@@ -57,7 +57,7 @@ class Pool(PoolAdapter):
         super().__init__(Caller([env, env_args, overrides], WITHOUT_RESUME))
         named = {"num_envs": num_envs, "env_args": env_args, "timeout_wait": timeout_wait}
         with self._pools.in_use():
-            settings = adapter_settings(env, overrides, seed=seed, **named)
+            self._settings = settings = adapter_settings(env, overrides, seed=seed, **named)
             warn_of_time_limit(settings)
             self._pool = self._pools.open(settings, channels=SideChannelRouter(side_channels))
         self._asked: dict[str, np.ndarray] | None = None  # the masks of the deciding agents
@@ -106,7 +106,7 @@ class Pool(PoolAdapter):
 
     def set_parameters(self, parameters: Mapping[str, Any]) -> None:
         """Environment parameters, each a number or a sampler as in a config."""
-        self._pool.set_parameters(to_samplers(parameters))
+        send_parameters([self._pool], self._settings, to_samplers(parameters))
 
     def take_statistics(self) -> list[Statistic]:
         return self._pool.take_statistics()
@@ -150,6 +150,16 @@ def to_actions(given: Any, count: int, spec: Spec, behavior: str) -> Actions:
 
 def to_samplers(parameters: Mapping[str, Any]) -> dict[str, Sampler]:
     return samplers_at(fixed_parameters(parameters), {})
+
+
+def send_parameters(
+    pools: Sequence[EnvPool], settings: EnvSettings, samplers: Mapping[str, Sampler]
+) -> None:
+    need_reset = [pool.set_parameters(samplers) for pool in pools]
+    if any(need_reset):
+        logger.warning("This build takes new parameters only when you call reset.")
+    elif settings.kind == "gym":
+        logger.warning("set_parameters has no effect on a Gymnasium environment.")
 
 
 class MaskEnforcer:
