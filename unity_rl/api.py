@@ -153,8 +153,16 @@ def train(
     if lesson and not any(each.curriculum for each in settings.environment_parameters.values()):
         logger.warning("--lesson has no effect, since there is no curriculum.")
     options = RunOptions(
-        *(resume, force, inference, limit, SideChannelRouter(side_channels), progress, ray, lesson),
-        *(callbacks, encoder),
+        resume=resume,
+        force=force,
+        inference=inference,
+        inference_steps=limit,
+        channels=SideChannelRouter(side_channels),
+        show_progress=progress,
+        ray=ray,
+        lesson=lesson,
+        callbacks=callbacks,
+        encoder=encoder,
     )
     with worded_by(wording_of_run(settings, record, given, changes)):
         if not inference:
@@ -373,7 +381,7 @@ def report(
         limit = {"max_episode_steps": CLIP_DECISIONS // 3}
         evaluate(run, env=env, episodes=3, video=video, overrides=limit)
 
-    run_report(find_runs(folders), path, record if clip else None)
+    run_report(find_runs(folders), path, record if clip else None, has_env=env is not None)
     return {"report": str(path)}
 
 

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -136,3 +137,13 @@ def test_a_report_needs_no_game(train_fake, build, run, caplog):
     page = Path(unity_rl.report(run)["report"]).read_text("utf-8")
     assert "There is no clip of sac" in page and "There is no clip" in caplog.text
     assert "clip of" not in Path(unity_rl.report(run, clip=False)["report"]).read_text("utf-8")
+
+
+@pytest.mark.slow
+def test_a_run_of_the_editor_gets_a_clip_only_from_a_game_that_is_named():
+    game = "standin:camera"
+    run = Path(unity_rl.train({"algorithm": STILL}, env=game, max_steps=16)["run"])
+    path = run / "configuration.yaml"
+    path.write_text(re.sub(r"(?m)^env: .*", "env: editor", path.read_text("utf-8")), "utf-8")
+    assert "trained in the Editor" in Path(unity_rl.report(run)["report"]).read_text("utf-8")
+    assert "<video" in Path(unity_rl.report(run, env=game)["report"]).read_text("utf-8")

@@ -20,9 +20,10 @@ logger = logging.getLogger(__name__)
 
 
 def run_report(
-    runs: Sequence[Path], out: Path, record: Callable[[Path, Path], object] | None
+    runs: Sequence[Path], out: Path, record: Callable[[Path, Path], object] | None, has_env: bool
 ) -> None:
-    """``record`` plays a run, and writes its video to the second path."""
+    """``record`` plays a run, and writes its video to the second path. With ``has_env`` it plays
+    a game that the user has named, and not the run's own."""
     rows = list_runs(runs, hides_paths=True)
     listed = [Path(each) for each in dict.fromkeys(row["run"] for row in rows)]
     curves, clips = [], {}
@@ -33,7 +34,7 @@ def run_report(
         settings = settings_to_show(run)
         if number >= _MOST_CLIPS:
             clips[str(run)] = Clip(None, f"A report has {_MOST_CLIPS} clips at most.")
-        elif settings and settings.kind == "editor":
+        elif settings and settings.kind == "editor" and not has_env:
             clips[str(run)] = Clip(None, "It was trained in the Editor.")
         elif record:
             clips[str(run)] = _clip(run, record)
