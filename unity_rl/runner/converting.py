@@ -20,14 +20,12 @@ from unity_rl.settings.algorithms import AlgorithmSettings, LearningSettings
 from unity_rl.settings.yaml_text import merged
 from unity_rl.storage import mlagents
 from unity_rl.storage.checkpoints import Checkpoint
-from unity_rl.storage.events import read_scalars
+from unity_rl.storage.events import ELO_TAG, LESSON_PREFIX, read_scalars
 from unity_rl.storage.folder import model_path
 from unity_rl.storage.mlagents import MLAgentsCheckpoint
 from unity_rl.types import Spec
 
 _AS_TRAINED = {"activation": "silu", "normalize_rewards": False}
-_LESSON_TAG = "Environment/Lesson Number/"
-_ELO_TAG = "Self-play/ELO"
 
 
 def outline(
@@ -111,10 +109,10 @@ def reached(saved: MLAgentsCheckpoint) -> tuple[dict[str, int], float | None]:
     if not (isinstance(final, Mapping) and final.get("steps") == saved.steps):
         for tag, points in read_scalars(folder).items():
             values = [point.value for point in points if point.step <= saved.steps]
-            if values and tag == _ELO_TAG:
+            if values and tag == ELO_TAG:
                 elo = values[-1]
-            elif values and tag.startswith(_LESSON_TAG) and 0 <= values[-1] < 2**31:
-                lessons[tag.removeprefix(_LESSON_TAG)] = round(values[-1])
+            elif values and tag.startswith(LESSON_PREFIX) and 0 <= values[-1] < 2**31:
+                lessons[tag.removeprefix(LESSON_PREFIX)] = round(values[-1])
     return lessons, float(elo) if isinstance(elo, int | float) and abs(elo) < 1e9 else None
 
 

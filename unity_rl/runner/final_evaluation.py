@@ -194,7 +194,7 @@ class FinalEvaluation:
                         raise
                     self._can_launch = False
                 else:
-                    limit = deadline
+                    limit = deadline  # which the pool's check reads from now on
                     yield runner
                     return
         assert self._training_pool

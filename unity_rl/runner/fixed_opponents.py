@@ -34,7 +34,7 @@ class MixedOpponent:
         sensors = tuple(self._spec.sensors[index] for index in in_player_order(self._spec))
         spec = dataclasses.replace(self._spec, sensors=sensors, sensor_places=())
         models = [OnnxModel(user_path(path)) for path in self._paths]
-        for model in (each for each in models if not each.fits(spec)):
+        if model := next((each for each in models if not each.fits(spec)), None):
             raise InputError(
                 f"self_play.fixed_opponents has {model.path}, which was made for {model}, but the "
                 f"behaviour has {spec}. Give a model that was trained for this behaviour."

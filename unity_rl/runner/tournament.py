@@ -65,7 +65,7 @@ def run_tournament(
         pool, check_stop = stack.enter_context(open_env(settings))
         parameters = settings.environment_parameters
         pool.set_parameters(samplers_at(parameters, choose_lessons(source, parameters, ())))
-        unseen = Renderer(RenderOptions(False, None, None), settings, pool, episodes, None)
+        unseen = Renderer(RenderOptions(), settings, pool, episodes, None)
         limit = source.trained.max_episode_steps if source.trained else None
         matches: list[dict[str, Any]] = []
 
