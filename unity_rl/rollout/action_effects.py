@@ -63,7 +63,7 @@ class ActionEffects:
         return [each for each in self._sums if self._tried[each] >= ENOUGH_STEPS]
 
     def add(self, batch: Transitions) -> None:
-        """A thousand or more, in order."""
+        """A thousand or more, in order, while it ``is_open``."""
         count = len(self._spec.sensors)  # which leaves out memory
         seen, later = (
             np.hstack(each[:count], dtype=np.float32)
@@ -71,7 +71,7 @@ class ActionEffects:
         )
         changes, ended = later - seen, batch.terminated | batch.truncated
         if not self.steps:
-            distinct = len(np.unique(changes @ np.cos(np.arange(changes.shape[1]))))
+            distinct = len(np.unique(row_hashes(changes)))
             is_short = ended.mean() * _LEAST_EPISODE_LENGTH > 1
             if is_short or 1 < distinct < _LEAST_DISTINCT_CHANGES:
                 self._sums.clear()
@@ -79,37 +79,27 @@ class ActionEffects:
         # Most actions show their effect at once, so the first batch gets a cheaper test.
         is_first, self.steps = not self.steps, self.steps + len(batch)
         inputs, contexts = _standardized(seen), np.ones((len(batch), 1), np.float32)
-        # Neither a policy nor a game is linear, and what both owe to the state is no effect.
-        random, width = np.random.default_rng(0), inputs.shape[1]
-        mixing = random.standard_normal((width + 1, _HIDDEN_UNITS), np.float32)
-        hidden = np.maximum(inputs @ mixing[1:] / width**0.5 + mixing[0], 0)
-        basis = np.hstack([inputs, hidden - hidden.mean(axis=0)])
-        gram = basis.T @ basis + _RIDGE * len(batch) * np.eye(basis.shape[1])
-        inverse = np.linalg.inv(gram).astype(np.float32)
-
-        def unexplained(values: np.ndarray) -> np.ndarray:
-            values = values - values.mean(axis=0)
-            return values - basis @ (inverse @ (basis.T @ values))
-
         # A root keeps rare jumps, as when a ray meets another wall, from drowning small changes.
         outcomes = np.column_stack([changes, batch.rewards, batch.terminated])
         roots = np.sqrt(np.abs(outcomes))
         outcomes = _standardized(np.hstack([np.copysign(roots, outcomes), roots]))
+        chosen = [self._values(action, batch) for action in self._sums]
         if is_first:
             self._contexts = np.argsort(-np.abs(inputs).mean(axis=0))[:_MOST_CONTEXTS]
+            chosen = _residuals(inputs, chosen)
         else:
-            outcomes = unexplained(outcomes)
+            outcomes, *chosen = _residuals(inputs, [outcomes, *chosen])
             contexts = np.hstack([contexts, inputs[:, self._contexts]])
         squared = outcomes**2
         before = np.searchsorted(batch.numbers, batch.previous).clip(max=len(batch) - 1)
         has_before = (batch.numbers[before] == batch.previous)[:, None]
-        for action in list(self._sums):
-            parts = unexplained(self._values(action, batch))
+        for action, parts in zip(list(self._sums), chosen, strict=True):
             tried = parts[:, :1] if action.is_continuous else parts
             self._tried[action] += len(batch) * (tried.std(axis=0).min() >= _LEAST_DEVIATION)
             columns = [(parts[:, :, None] * contexts[:, None, :]).reshape(len(batch), -1)]
+            delayed = parts
             for _ in range(_MOST_DELAY):
-                columns.append(parts := parts[before] * has_before)
+                columns.append(delayed := delayed[before] * has_before)
             weights = np.hstack(columns).T
             sums = self._sums[action] + [weights @ outcomes, weights**2 @ squared]
             if (sums[0] ** 2 > _CLEAR_Z**2 * sums[1] + 1e-6).any():
@@ -126,7 +116,29 @@ class ActionEffects:
         return choices[batch.discrete_actions[:, action.number]]
 
 
+def row_hashes(rows: np.ndarray) -> np.ndarray:
+    """One number for each row, by which to count the distinct ones."""
+    return rows @ np.cos(np.arange(rows.shape[1]))
+
+
+def _residuals(inputs: np.ndarray, targets: list[np.ndarray]) -> list[np.ndarray]:
+    """What a ridge regression on the inputs leaves of each [steps, columns] array.
+
+    Neither a policy nor a game is linear, so it also gets a random hidden layer.
+    """
+    count, width = inputs.shape
+    mixing = np.random.default_rng(0).standard_normal((width + 1, _HIDDEN_UNITS), np.float32)
+    hidden = np.maximum(inputs @ mixing[1:] / width**0.5 + mixing[0], 0)
+    basis = np.hstack([inputs, hidden - hidden.mean(axis=0)])
+    gram = basis.T @ basis + _RIDGE * count * np.eye(basis.shape[1])
+    values = np.hstack(targets)
+    values -= values.mean(axis=0)
+    values -= basis @ np.linalg.solve(gram, basis.T @ values).astype(np.float32)
+    return np.hsplit(values, np.cumsum([each.shape[1] for each in targets[:-1]], dtype=int))
+
+
 def _standardized(values: np.ndarray) -> np.ndarray:
     centred = values - values[0]  # exactly 0 where nothing varies
     centred -= centred.mean(axis=0)
-    return centred / np.maximum(centred.std(axis=0), 1e-9)
+    centred /= np.maximum(np.sqrt(np.einsum("ij,ij->j", centred, centred) / len(values)), 1e-9)
+    return centred

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from unity_rl.rollout.action_effects import ENOUGH_STEPS, ActionEffects
+from unity_rl.rollout.action_effects import ENOUGH_STEPS, ActionEffects, row_hashes
 from unity_rl.rollout.collector import Experience
 from unity_rl.rollout.transitions import Episode, Transitions
 from unity_rl.runner.scores import Score, Scores
@@ -236,7 +236,7 @@ class Diagnostics:
             self._visits = None
             return
         seen = np.hstack(batch.observations[: len(self._spec.sensors)])
-        self._visits.update((seen @ np.cos(np.arange(seen.shape[1]))).round(9).tolist())
+        self._visits.update(row_hashes(seen).round(9).tolist())
 
     @property
     def _should_have_paid(self) -> bool:
