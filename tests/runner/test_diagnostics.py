@@ -14,7 +14,9 @@ from unity_rl.envs.settings import Parameters
 from unity_rl.pools.opening import STANDINS
 from unity_rl.rollout.collector import Experience
 from unity_rl.rollout.tracker import Tracker
-from unity_rl.runner.diagnostics import Diagnostics, Trends
+from unity_rl.runner.diagnostics import Diagnostics
+from unity_rl.runner.trends import Trends
+from unity_rl.settings.algorithms import SACSettings
 from unity_rl.types import Actions, Sensor, Spec, Steps
 
 AGENTS = 64
@@ -42,7 +44,7 @@ def drives(scene, random, step):
     return np.column_stack([4 * (rays[:, 5] - rays[:, 1]), np.ones(AGENTS)])
 
 
-def diagnose(scene_type, steps, policy=at_random, **options):
+def diagnose(scene_type, steps, policy=at_random):
     """Play the scene in this process, and return its diagnostics."""
     random, behavior = np.random.default_rng(0), scene_type.behavior
     scene = scene_type(AGENTS, random, Parameters(()))
@@ -52,7 +54,7 @@ def diagnose(scene_type, steps, policy=at_random, **options):
         for n, each in enumerate(scene.observe())
     )
     spec = Spec(sensors, behavior.continuous_actions, behavior.discrete_branches)
-    diagnostics = Diagnostics("Car", spec, trends=Trends(spec, False, "explore"), **options)
+    diagnostics = Diagnostics("Car", spec, trends=Trends(spec, SACSettings()))
     tracker, ticks = Tracker(spec), np.zeros(AGENTS, int)
 
     def tell(agents, rewards, ended, truncated, chosen):
@@ -97,7 +99,7 @@ def kinds(diagnostics):
         ("time-penalty", 40_000, constant(-1, 1), "ends_early", "end its episodes as soon"),
         ("crash-penalty", 110_000, constant(0, -1), "does_nothing", "0% of the rewards"),
         ("weak-steering", 110_000, constant(1, 0), "stuck_action", "action 0 near its limit of 1"),
-        ("weak-keys", 130_000, constant(0), "entropy_collapse", "stopped exploring"),
+        ("weak-keys", 130_000, constant(0), "entropy_collapse", "raise algorithm.target_entropy"),
     ],
 )
 @pytest.mark.slow
