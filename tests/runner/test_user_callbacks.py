@@ -5,12 +5,14 @@ import signal
 from pathlib import Path
 
 import pytest
-from scripted_pool import STILL, Behavior
+import yaml
+from scripted_pool import STILL, Behavior, config, curriculum
 from shared_files import ROOT
 from support import TINY, read_summary, train_pendulum
 
 import unity_rl
 from unity_rl import InputError
+from unity_rl.runner.selection import load_latest
 from unity_rl.storage.ranking import latest_step
 
 PAGE = (ROOT / "docs" / "python.md").read_text(encoding="utf-8")
@@ -51,30 +53,43 @@ def test_a_failing_callback_loses_nothing_and_its_own_error_is_raised(hook, run)
 
 
 @pytest.mark.parametrize(
-    "config", [{"algorithm": STILL}, {"behaviors": {"A": {"trainer_type": "ppo"}}}]
+    "given", [{"algorithm": STILL}, {"behaviors": {"A": {"trainer_type": "ppo"}}}]
 )
-def test_parameters_of_a_callback_reach_the_game_and_outlast_the_run(config, scene):
+def test_parameters_of_a_callback_reach_the_game_and_outlast_the_run(given, scene):
     scene["A"] = Behavior(reward=lambda turn: turn.parameters.get("size", 0))
     callback = At(200, lambda run: run.set_parameters({"size": 7}))
-    summary = unity_rl.train(config, env="standin:nim", max_steps=600, callbacks=[callback])
+    summary = unity_rl.train(given, env="standin:nim", max_steps=600, callbacks=[callback])
     assert summary["behaviors"]["A"]["mean_return"] == 7
     assert unity_rl.evaluate(summary["run"], episodes=4)["behaviors"]["A"]["mean_return"] == 7
-    unity_rl.train(config, env="standin:nim", max_steps=700, resume=True)
+    unity_rl.train(given, env="standin:nim", max_steps=700, resume=True)
+    assert scene.pools[-1].parameters == {"size": 7}
+
+
+def test_parameters_of_a_callback_are_in_the_next_checkpoint_and_keep_the_behaviors_section(scene):
+    callback = At(200, lambda run: run.set_parameters({"size": 7}))
+    run = Path(unity_rl.train(config(max_steps=400), callbacks=[callback])["run"])
+    (checkpoint,) = load_latest(run).values()
+    text = (run / "configuration.yaml").read_text()
+    assert list(yaml.safe_load(text)["behaviors"]) == ["A"]
+    assert "size" in yaml.safe_load(text)["environment_parameters"]
+    assert checkpoint.settings_files["configuration.yaml"] == text
+
+
+def test_parameters_that_are_set_after_the_last_save_are_stored_too(scene):
+    class Late(unity_rl.Callback):
+        def on_save(self, trainer):
+            self.run.set_parameters({"size": 7})
+
+    unity_rl.train(config(max_steps=40), callbacks=[Late()])
+    unity_rl.train(config(), max_steps=80, resume=True)
     assert scene.pools[-1].parameters == {"size": 7}
 
 
 def test_what_a_callback_cannot_do_is_refused(scene):
-    lessons = [
-        {
-            "value": 1,
-            "completion_criteria": {"measure": "progress", "behavior": "A", "threshold": 2},
-        }
-    ]
-    config = {"environment_parameters": {"size": {"curriculum": [*lessons, {"value": 2}]}}}
-    lessons[0]["completion_criteria"]["threshold"] = 0.9
-    callback = At(40, lambda run: run.set_parameters({"size": 7}))
+    lessons = curriculum(1, 2, measure="progress", threshold=0.9)
+    callback = At(40, lambda run: run.set_parameters({"level": 7}))
     with pytest.raises(InputError, match="follows a curriculum"):
-        unity_rl.train(config | {"algorithm": STILL}, env="standin:nim", callbacks=[callback])
+        unity_rl.train(config(environment_parameters=lessons), callbacks=[callback])
     with pytest.raises(InputError, match=r"subclass of unity_rl\.Callback"):
         train_pendulum(callbacks=[At])
     with pytest.raises(InputError, match="on_metric would never be called"):

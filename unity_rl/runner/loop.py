@@ -1,6 +1,7 @@
 """The training loop: collect experience, learn from it, save, and tell the callbacks."""
 
 import contextlib
+import functools
 import logging
 import sys
 import traceback
@@ -40,6 +41,7 @@ from unity_rl.runner.self_play import SelfPlay
 from unity_rl.runner.trainer import BehaviorTrainer, Callback
 from unity_rl.runner.user_callbacks import GuardedCallback, RunControl
 from unity_rl.settings.resolving import refuse_if_all_frozen
+from unity_rl.storage.run_settings import store_changed_settings
 from unity_rl.types import Spec
 
 logger = logging.getLogger(__name__)
@@ -52,7 +54,7 @@ class Runner:
         self._settings = settings
         self._pool = pool
         self._stopwatch = stopwatch
-        self._has_finished = False
+        self._has_finished = self._has_unstored_parameters = False
         self._unmet: list[str] = []  # a sentence on each goal that the run fell short of
         self._just_saved: list[BehaviorTrainer] = []
         self._factory = TrainerFactory(context)
@@ -64,10 +66,11 @@ class Runner:
         self._self_play: SelfPlay | None = None
 
         self._evaluation = EvalCallback(context, stopwatch, self._reset)
+        self._mlagents_files = MLAgentsFilesCallback(context, self._factory.to_resume)
         self._callbacks: list[Callback] = [
             TensorBoardCallback(context.folder),
             EpisodesCallback(context.folder, pool, settings.noise_free_index),
-            MLAgentsFilesCallback(context, self._factory.to_resume),
+            self._mlagents_files,
             self._evaluation,
         ]
         if context.options.show_progress and sys.stdout is not None:
@@ -248,11 +251,19 @@ class Runner:
             return False
         known |= new
         self._curriculum.add_parameters(new)
-        self._control.has_unstored_parameters = True
+        self._has_unstored_parameters = True
         for trainer in self._trainers.values():
             if trainer.progress < 1:
                 trainer.note_new_parameters()
         return True
+
+    def _store_parameters(self, trainer: BehaviorTrainer) -> None:
+        """With a save, and not at each change, which may come in every round."""
+        if self._has_unstored_parameters:
+            with contextlib.suppress(OSError):  # the next save tries again
+                store_changed_settings(self._settings, self._context.folder)
+                self._has_unstored_parameters = False
+            self._mlagents_files.on_behavior_start(trainer)  # which puts its section back
 
     def _reset(self) -> None:
         self._collector.reset()
@@ -298,6 +309,7 @@ class Runner:
     def _add_trainer(self, name: str, spec: Spec) -> BehaviorTrainer:
         first = self._collector.batches[name] if isinstance(self._collector, Collector) else None
         trainer = self._factory.add(name, spec, first, self._callbacks)
+        trainer.before_save = functools.partial(self._store_parameters, trainer)
         for callback in self._callbacks:
             callback.on_behavior_start(trainer)
         self._after_export.callback(trainer.close)
@@ -319,6 +331,7 @@ class Runner:
         has_learned = any(each.has_learned for each in self._trainers.values())
         may_save = has_learned or self._has_finished or not self._context.folder.is_replacing
         if trainer.learns and may_save:
+            self._store_parameters(trainer)  # which may have changed since its last save
             trainer.save_last()
             self._just_saved.append(trainer)
 

@@ -9,7 +9,7 @@ import dataclasses
 import logging
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -106,6 +106,7 @@ class BehaviorTrainer:
         self.is_resumed = resumed is not None
         self.awaits_outcomes = False  # of its last steps, which may end episodes
         self.evaluation_due = False
+        self.before_save: Callable[[], None] = lambda: None
         self.folder = run.behavior(name)
         if run.resumed and not self.learns:  # apart from training's curves
             self.folder /= INFERENCE
@@ -120,8 +121,10 @@ class BehaviorTrainer:
         self._evaluated_at: int | None = None
         self._has_logged = False
         self._started = self._saved_at = time.monotonic()
+        # Nothing tells whether the scene in the Editor is still the same.
+        is_same_game = bool(resumed and resumed.game == game and settings.kind != "editor")
         if resumed:
-            self._restore(resumed)
+            self._restore(resumed, is_same_game)
         self.first_step = self.steps  # of this launch
         self._steps_before = self.steps  # before the latest experience
         self._saved_steps, self._was_interim = self.steps, False
@@ -143,7 +146,6 @@ class BehaviorTrainer:
             if resumed and resumed.self_play:
                 self.opponents.load_state_dict(resumed.self_play)
         is_untrained = not (self.steps or self.settings.initialize_from or self.is_frozen)
-        is_same_game = resumed and resumed.game == game and settings.kind != "editor"
         findings = resumed.findings if resumed and is_same_game else []
         self.diagnostics = diagnostics_for(
             name, self.spec, settings, self.scores, is_untrained and self.learns, findings
@@ -200,7 +202,8 @@ class BehaviorTrainer:
         evaluation_target = self.settings.evaluation.target_return
         if (target is None and evaluation_target is None) or self._curriculum.pending:
             return False
-        if evaluation_target is not None and self.scores.evaluations[-1:] >= [evaluation_target]:
+        evaluation = self.scores.evaluation
+        if evaluation and evaluation_target is not None and evaluation.mean >= evaluation_target:
             return True
         if self.settings.average_over_agents:
             return self.episode_scores.window.reached_at is not None
@@ -364,6 +367,7 @@ class BehaviorTrainer:
         """The file is written on a thread, for which ``saver.wait`` waits."""
         if not self._run_settings.mlagents_logs:  # whose points are all a whole interval apart
             self._log()
+        self.before_save()
         algorithm, self._saved_at = self.algorithm, time.monotonic()
         checkpoint = Checkpoint(
             behavior=self.name,
@@ -483,12 +487,10 @@ class BehaviorTrainer:
         exploring = [each for each in episodes if each.worker != index]
         return exploring, [each for each in episodes if each.worker == index]
 
-    def _restore(self, checkpoint: Checkpoint) -> None:
+    def _restore(self, checkpoint: Checkpoint, is_same_game: bool) -> None:
         self.steps, self.episodes = checkpoint.steps, checkpoint.episodes
         self.scores = Scores.of(checkpoint, self.settings.target_window)
         self.episode_scores.load_state_dict(checkpoint.episode_scores, self.steps)
-        # Nothing tells whether the scene in the Editor is still the same.
-        is_same_game = checkpoint.game == self._game and self._run_settings.kind != "editor"
         if not is_same_game:
             self._curriculum.forget_returns()
             self.scores.ends_episodes = False

@@ -1,16 +1,14 @@
 """The callbacks of the user's program: what they may do to a run, and what their failure does."""
 
-import contextlib
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from unity_rl.errors import InputError
 from unity_rl.runner.context import RunContext
-from unity_rl.runner.trainer import BehaviorTrainer, Callback
+from unity_rl.runner.trainer import Callback
 from unity_rl.settings.parameters import Parameter
 from unity_rl.settings.resolving import fixed_parameters
-from unity_rl.storage.run_settings import store_changed_settings
 
 _HOOKS = [name for name in vars(Callback) if name.startswith("on_")]
 
@@ -23,9 +21,7 @@ class RunControl:
         self.is_stopping = False
         self.failure: BaseException | None = None
         self.new_parameters: dict[str, Parameter] = {}
-        self.has_unstored_parameters = False
         self._settings = context.settings
-        self._folder = context.folder
         self._curriculum = context.curriculum
 
     @property
@@ -54,26 +50,14 @@ class RunControl:
                 )
             self.new_parameters[name] = parameter
 
-    def store_parameters(self) -> None:
-        """With a save, and not at each change, which may come in every round."""
-        if self.has_unstored_parameters:
-            with contextlib.suppress(OSError):  # the next save tries again
-                store_changed_settings(self._settings, self._folder)
-                self.has_unstored_parameters = False
-
 
 class GuardedCallback(Callback):
     """An exception must not cut a save short. It stops the run, and ``train`` raises it last."""
 
     def __init__(self, callback: Callback, run: RunControl) -> None:
         self.run = callback.run = run
-        self._callback = callback
-        for name in set(_HOOKS) - {"on_save"}:
+        for name in _HOOKS:
             setattr(self, name, functools.partial(self._call, getattr(callback, name)))
-
-    def on_save(self, trainer: BehaviorTrainer) -> None:
-        self.run.store_parameters()
-        self._call(self._callback.on_save, trainer)
 
     def _call(self, hook: Any, *arguments: Any) -> None:
         try:
