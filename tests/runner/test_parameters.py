@@ -141,6 +141,14 @@ def test_a_statistic_covers_the_last_episodes_however_often_it_is_reported(aggre
     assert recent.value == value
 
 
+def test_a_huge_statistic_leaves_no_trace_once_it_is_out_of_the_window():
+    recent = RecentStatistic(window=2)
+    for value in (3.4e38, 4, 6):  # float.MaxValue, as a best time before the first lap
+        recent.add(Statistic("Best lap", value, "mean"))
+        recent.end_episodes(1)
+    assert recent.value == 5
+
+
 def wins(*thresholds, **criteria):
     criteria |= {"measure": "statistic", "statistic": "Wins", "signal_smoothing": False}
     return curriculum_of(x=lessons(*thresholds, **criteria))

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from unity_rl.rollout.transitions import mean_without_outlier
-from unity_rl.runner.scores import sample_of
+from unity_rl.runner.scores import aggregate, sample_of
 from unity_rl.settings.explaining import nearest
 from unity_rl.settings.parameters import (
     CompletionCriteria,
@@ -33,7 +33,7 @@ _MEASURES = {
 logger = logging.getLogger(__name__)
 
 
-class Standing(Protocol):
+class TrainerState(Protocol):
     """What a curriculum needs to know of a behaviour's trainer."""
 
     @property
@@ -64,7 +64,7 @@ class RecentStatistic:
         total, count, _ = self._total.tolist()
         if not count or self._is_of_earlier_lesson:
             return None
-        return {"latest": self._latest, "sum": total}.get(self._aggregation, total / count)
+        return aggregate(self._aggregation, total, count, self._latest)
 
     @property
     def episodes(self) -> int:
@@ -84,6 +84,8 @@ class RecentStatistic:
         self._parts.append(np.zeros(3))
         while self.episodes - self._parts[0][2] >= self._window:
             self._total -= self._parts.popleft()
+        # Subtracting a huge value would not bring back the small ones that it had rounded away.
+        self._total[0] = math.fsum(each[0] for each in self._parts)
 
     def clear(self) -> None:
         """Episodes of the earlier lesson go on reporting, until one of the new lesson is scored."""
@@ -187,7 +189,7 @@ class Curriculum:
                     self._reported.add(name)
                     statistic.add(each)
 
-    def advance(self, trainers: Mapping[str, Standing]) -> list[CompletionCriteria]:
+    def advance(self, trainers: Mapping[str, TrainerState]) -> list[CompletionCriteria]:
         """Call after each exchange. Returns the criteria that were met."""
         met = []
         for name, criteria in self.pending.items():
@@ -209,7 +211,7 @@ class Curriculum:
         for statistic in self._statistics.values():
             statistic.clear()
 
-    def unmet(self, trainers: Mapping[str, Standing]) -> list[str]:
+    def unmet(self, trainers: Mapping[str, TrainerState]) -> list[str]:
         """For a run that has ended, a sentence on each curriculum that it did not complete."""
         sentences = []
         for name, criteria in self.pending.items():
@@ -258,7 +260,7 @@ class Curriculum:
             statistic.clear()
 
     def _measure(
-        self, criteria: CompletionCriteria, trainers: Mapping[str, Standing]
+        self, criteria: CompletionCriteria, trainers: Mapping[str, TrainerState]
     ) -> float | None:
         behavior = criteria.behavior
         if behavior in trainers and trainers[behavior].is_frozen:
@@ -279,7 +281,7 @@ class Curriculum:
         return len(recent[criteria.behavior])
 
     def _is_met(
-        self, name: str, criteria: CompletionCriteria, trainers: Mapping[str, Standing]
+        self, name: str, criteria: CompletionCriteria, trainers: Mapping[str, TrainerState]
     ) -> bool:
         measure = self._measure(criteria, trainers)
         if measure is None or self._length(criteria) < criteria.min_lesson_length:

@@ -1,4 +1,4 @@
-"""One behaviour's recent returns and evaluations, in the present game and lesson."""
+"""Scores with their errors, the scene's statistics, and a behaviour's recent returns."""
 
 import bisect
 import math
@@ -62,6 +62,11 @@ def confidence_interval(score: Score, games: int) -> list[float] | None:
     return [score.mean - margin, score.mean + margin]
 
 
+def aggregate(aggregation: str, total: float, count: float, latest: float) -> float:
+    """What a scene's statistic comes to, from the sum, the count and the last of its values."""
+    return {"latest": latest, "sum": total}.get(aggregation, total / count)
+
+
 class SceneStatistics:
     """One value for each name that a scene gives to StatsRecorder, in the way that it asks for."""
 
@@ -80,7 +85,7 @@ class SceneStatistics:
 
     def values(self) -> dict[str, float]:
         return {
-            name: {"latest": last.value, "sum": total}.get(last.aggregation, total / count)
+            name: aggregate(last.aggregation, total, count, last.value)
             for name, (total, count, last) in self._totals.items()
         }
 
@@ -127,6 +132,8 @@ class Returns:
 
 
 class Scores:
+    """One behaviour's recent returns and evaluations, in the present game and lesson."""
+
     def __init__(self, window: int = RECENT_EPISODES) -> None:
         self.window = window  # of the target, in episodes
         self.ends_episodes = False  # whether the game has been seen to end one by itself
@@ -139,7 +146,7 @@ class Scores:
         self.rank_from(step)
         self.own, self.groups, self.noise_free = (Returns(self.window) for _ in range(3))
         self._is_warmup = False
-        self._reached: float | None = None  # the highest target, once it has been worked out
+        self._reached: float | None = None  # the highest target that is met, as a cache
 
     def rank_from(self, step: int) -> None:
         """Earlier checkpoints and evaluations cannot be compared with those from this step on."""
