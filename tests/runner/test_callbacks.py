@@ -3,10 +3,13 @@
 import itertools
 
 import pytest
+from scripted_pool import Behavior, config
 from support import TINY, logged_scalars, train_pendulum
 
+import unity_rl
 from unity_rl import RunError
 from unity_rl.algorithms.base import Algorithm
+from unity_rl.runner.metrics import Stopwatch
 from unity_rl.runner.trainer import Callback
 
 
@@ -43,3 +46,22 @@ def test_callbacks_see_a_divergence_and_still_get_to_clean_up(heard, monkeypatch
         "on_training_end",
         "on_behavior_end",
     ]
+
+
+def test_inference_opens_no_second_game_for_evaluations_that_never_come(scene):
+    unity_rl.train(config(evaluation={"interval": 20}), inference=True, max_steps=40)
+    assert len(scene.pools) == 1
+
+
+def test_the_tip_on_speed_is_for_the_algorithms_that_learned(scene, monkeypatch, caplog):
+    def mostly_learning(self, seconds):
+        self.seconds |= {"policy": 1, "learning": 1e6}
+
+    monkeypatch.setattr(Stopwatch, "add", mostly_learning)
+    caplog.set_level("INFO")
+    scene["B"] = Behavior()
+    own = {"A": {"algorithm": {"name": "sac"}}, "B": {"frozen": True}}
+    unity_rl.train(config(max_steps=40, algorithm={"name": "ppo"}, per_behavior=own))
+    assert (
+        "faster, raise algorithm.steps_per_update or lower algorithm.hidden_sizes." in caplog.text
+    )

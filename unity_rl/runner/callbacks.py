@@ -242,7 +242,8 @@ class EvalCallback(Callback):
 
     def on_training_start(self) -> None:
         """A taken port is then reported at the start, and not hours into the run."""
-        if any(each.evaluation.interval for each in self._settings.every_behavior):
+        evaluates = any(each.evaluation.interval for each in self._settings.every_behavior)
+        if evaluates and not self._context.options.inference:
             self._pool = self._pool or self._open()
 
     def on_step(self, trainers: Mapping[str, BehaviorTrainer]) -> None:

@@ -135,7 +135,8 @@ def run_training(
             raise runner.failure
     # Speed is known after the first round of decisions, and no help to a run that cannot learn.
     if stopwatch.seconds["policy"] and not summary["warnings"]:
-        logger.info("%s", describe_time(stopwatch.seconds, settings, bool(options.ray)))
+        learners = [name for name, each in summary["behaviors"].items() if not each.get("frozen")]
+        logger.info("%s", describe_time(stopwatch.seconds, settings, bool(options.ray), learners))
     return summary
 
 

@@ -13,7 +13,13 @@ import numpy as np
 
 from unity_rl.algorithms.base import Algorithm
 from unity_rl.rollout.transitions import Episode, Transitions, group_returns
-from unity_rl.settings.algorithms import AutoSettings, OffPolicySettings
+from unity_rl.runner.scores import aggregate
+from unity_rl.settings.algorithms import (
+    AutoSettings,
+    LearningSettings,
+    OffPolicySettings,
+    OnPolicySettings,
+)
 from unity_rl.settings.run import RunSettings
 from unity_rl.storage.events import GROUP_RETURN_TAG, LENGTH_TAG, RETURN_TAG
 from unity_rl.types import Statistic
@@ -118,8 +124,7 @@ class MetricsRecorder:
         for (name, aggregation), values in self._scene.items():
             is_first = self._aggregations.setdefault(name, aggregation) == aggregation
             tag = name if is_first and name not in ours else f"{name} ({aggregation})"
-            summaries = {"latest": values[-1], "sum": math.fsum(values)}
-            scalars[tag] = summaries.get(aggregation, statistics.fmean(values))
+            scalars[tag] = aggregate(aggregation, math.fsum(values), len(values), values[-1])
             self.statistics[tag] = scalars[tag]
             if aggregation == "histogram":
                 histograms[f"{tag}_hist"] = np.array(values)
@@ -171,8 +176,12 @@ def describe_statistics(values: Mapping[str, float]) -> str:
 
 
 def describe_time(
-    seconds: Mapping[str, float], settings: RunSettings, uses_ray: bool = False
+    seconds: Mapping[str, float],
+    settings: RunSettings,
+    uses_ray: bool = False,
+    learners: Iterable[str] = (),
 ) -> str:
+    """``learners`` are the behaviours that were trained."""
     total = sum(seconds.values())
     shares = [
         f"{duration / total:.0%} {_PARTS[part]}"
@@ -180,19 +189,26 @@ def describe_time(
         if part in _ALWAYS_SHOWN or duration >= 0.01 * total
     ]
     largest = max(seconds, key=seconds.__getitem__)
-    advice = _advice(largest, settings)
+    advice = _advice(largest, settings, learners)
     if uses_ray and largest in _ADVICE_UNDER_RAY:
         advice = _ADVICE_UNDER_RAY[largest]
     return f"Time spent: {', '.join(shares)}. To go faster, {advice}."
 
 
-def _advice(part: str, settings: RunSettings) -> str:
-    if part == "learning":
-        if isinstance(settings.algorithm, AutoSettings):
-            return "lower algorithm.hidden_sizes or algorithm.batch_size"
-        if isinstance(settings.algorithm, OffPolicySettings):
-            return "raise algorithm.steps_per_update or lower algorithm.hidden_sizes"
+def _advice_on_learning(algorithm: LearningSettings) -> str:
+    if isinstance(algorithm, AutoSettings):
+        return "lower algorithm.hidden_sizes or algorithm.batch_size"
+    if isinstance(algorithm, OffPolicySettings):
+        return "raise algorithm.steps_per_update or lower algorithm.hidden_sizes"
+    if isinstance(algorithm, OnPolicySettings):
         return "lower algorithm.actor_epochs and critic_epochs, or algorithm.hidden_sizes"
+    return "lower algorithm.hidden_sizes, or make your algorithm's updates cheaper"
+
+
+def _advice(part: str, settings: RunSettings, learners: Iterable[str]) -> str:
+    if part == "learning":
+        given = [settings.per_behavior.get(name, settings) for name in learners] or [settings]
+        return "; or ".join(dict.fromkeys(_advice_on_learning(each.algorithm) for each in given))
     if part == "players":
         if settings.kind != "gym" and settings.worker_count > 1 and settings.lockstep:
             return "set lockstep to false, or raise --num-envs while cores are free"
