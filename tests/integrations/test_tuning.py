@@ -1,5 +1,6 @@
 """``tune``: its space, its file, the search, and going on after a kill."""
 
+import contextlib
 import json
 import math
 import time
@@ -13,8 +14,10 @@ from support import is_running, start_command, wait_until
 
 import unity_rl
 from unity_rl import InputError
+from unity_rl.distributed.trials import LocalTrials
 from unity_rl.settings.loading import load_settings, presets, read_config
 from unity_rl.settings.search import Range, SearchSpace, parse_duration
+from unity_rl.unity.watchdog import kill_tree
 
 tuning = pytest.importorskip("unity_rl.integrations.tuning")
 
@@ -40,7 +43,7 @@ def jobs(monkeypatch):
             jobs.append(job)
             algorithm = load_settings(job["config"]).every_behavior[-1].algorithm
             score = -abs(math.log10(algorithm.learning_rate / 3e-3))
-            is_pruned = job["bars"][0] is not None and score < job["bars"][0]
+            is_pruned = job["thresholds"][0] is not None and score < job["thresholds"][0]
             result = {"stages": [score] * (1 if is_pruned else 4), "is_pruned": is_pruned}
             results.append((number, result | ({} if is_pruned else {"played": score})))
 
@@ -190,3 +193,72 @@ def test_a_killed_search_leaves_no_process_and_goes_on(monkeypatch):
     assert result["trials"][: len(before)] == before and before[0]["score"] < 0
     assert result["checked"]["tuned"][0] < 0
     assert yaml.safe_load(Path(result["config"]).read_text())["max_steps"] == 4000
+
+
+STUBBORN_GAME = """
+import pathlib, threading, time, gymnasium, __main__
+from gymnasium.envs.classic_control import PendulumEnv
+
+class Lingering(PendulumEnv):
+    def __init__(self):
+        super().__init__()
+        threading.Thread(target=time.sleep, args=[600]).start()  # which Python's exit waits for
+
+class Stuck(PendulumEnv):
+    def step(self, action):
+        __main__.CLOSING_SECONDS = 0.5
+        pathlib.Path("stuck").touch()
+        time.sleep(600)
+
+class Dying(PendulumEnv):
+    def step(self, action):
+        print("my last words", flush=True)
+        __main__.os._exit(3)
+
+for game in Lingering, Stuck, Dying:
+    gymnasium.register(f"{game.__name__}-v0", game, max_episode_steps=10)
+"""
+
+
+@contextlib.contextmanager
+def one_trial(game):
+    """Yields the trials, and the process of that one."""
+    Path("stubborn.py").write_text(STUBBORN_GAME)
+    config = {"env": f"gym:stubborn:{game}-v0", "max_steps": 400, "algorithm": {"name": "ppo"}}
+    job = {"config": config, "seed": 0, "overrides": {"final_evaluation_seconds": 0}}
+    job |= {"seconds": 60, "thresholds": [None], "folder": ".", "is_command_line": True}
+    before = set(psutil.Process().children())
+    with contextlib.closing(LocalTrials()) as trials:
+        trials.submit(7, job)
+        (process,) = set(psutil.Process().children()) - before
+        try:
+            yield trials, process
+        finally:
+            kill_tree(process)
+
+
+def result_of(trials):
+    results = []
+    wait_until(lambda: results.append(trials.receive()) or results[-1])
+    return results[-1][1]
+
+
+@pytest.mark.slow
+def test_a_trial_that_cannot_exit_still_gives_its_result(monkeypatch):
+    monkeypatch.setattr("unity_rl.distributed.trials.CLOSING_SECONDS", 0.5)
+    with one_trial("Lingering") as (trials, process):
+        assert result_of(trials)["played"] < 0 and not is_running(process.pid)
+
+
+@pytest.mark.slow
+def test_a_trial_that_is_stuck_does_not_outlive_the_search():
+    with one_trial("Stuck") as (trials, process):
+        wait_until(Path("stuck").exists)
+        trials.close()
+        assert not is_running(process.pid)
+
+
+@pytest.mark.slow
+def test_a_trial_that_dies_shows_the_end_of_its_log():
+    with one_trial("Dying") as (trials, _):
+        assert result_of(trials)["error"].endswith("\n    my last words")

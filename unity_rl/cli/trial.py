@@ -1,6 +1,7 @@
 """The program that trains one trial of ``tune``: a job comes in, and a result goes out, as JSON."""
 
 import _thread
+import faulthandler
 import json
 import math
 import os
@@ -14,28 +15,29 @@ from collections.abc import Mapping
 from typing import Any
 
 import unity_rl
+from unity_rl.distributed.processes import CLOSING_SECONDS, take_pipes
 from unity_rl.errors import IS_COMMAND_LINE, InputError, UnityRLError
 from unity_rl.runner.trainer import BehaviorTrainer, Callback
 
 
 class Stages(Callback):
-    """Notes the score at equal times, and stops a trial that is below its bar at one of them."""
+    """Notes the score at equal times, and stops a trial that is below that time's threshold."""
 
-    def __init__(self, seconds: float, bars: list[float | None]) -> None:
+    def __init__(self, seconds: float, thresholds: list[float | None]) -> None:
         self.scores: list[float | None] = []
         self.is_pruned = False
-        self._seconds, self._bars = seconds, bars
+        self._seconds, self._thresholds = seconds, thresholds
         self._started = math.inf
         self._trainers: Mapping[str, BehaviorTrainer] = {}
 
     def on_step(self, trainers: Mapping[str, BehaviorTrainer]) -> None:
         self._trainers, now = trainers, time.monotonic()
         self._started = min(self._started, now)
-        stage, count = len(self.scores), len(self._bars)
+        stage, count = len(self.scores), len(self._thresholds)
         if now - self._started >= self._seconds * (stage + 1) / count:
             self.scores.append(score := self.score())
-            bar = self._bars[stage]
-            self.is_pruned = score is not None and bar is not None and score < bar
+            threshold = self._thresholds[stage]
+            self.is_pruned = score is not None and threshold is not None and score < threshold
             if self.is_pruned or stage + 1 == count:
                 self.run.stop()
 
@@ -54,7 +56,7 @@ class Stages(Callback):
 
 
 def train(job: dict[str, Any], results: str) -> dict[str, Any]:
-    stages = Stages(job["seconds"], job["bars"])
+    stages = Stages(job["seconds"], job["thresholds"])
     summary = unity_rl.train(
         job["config"],
         run_id="trial",
@@ -68,7 +70,7 @@ def train(job: dict[str, Any], results: str) -> dict[str, Any]:
     if summary["status"] == "stopped" and not stages.run.is_stopping:
         raise KeyboardInterrupt
     if not stages.is_pruned:  # it may have reached max_steps or its target
-        stages.scores += [stages.score()] * (len(job["bars"]) - len(stages.scores))
+        stages.scores += [stages.score()] * (len(job["thresholds"]) - len(stages.scores))
     result = {"stages": stages.scores, "is_pruned": stages.is_pruned}
     if not stages.is_pruned and any(each["episodes"] for each in summary["behaviors"].values()):
         result["played"] = play(summary, stages)
@@ -92,15 +94,15 @@ def play(summary: dict[str, Any], stages: Stages) -> float:
 
 
 def main() -> None:
-    replies = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)  # a game may print
-    # Not through sys.stdin, whose lock a waiting thread would hold as Python exits.
-    jobs = os.fdopen(os.dup(0), "rb", buffering=0)
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    incoming, outgoing = take_pipes()
+    # Unbuffered, or a waiting thread would hold the buffer's lock as Python exits.
+    jobs, replies = os.fdopen(incoming, "rb", buffering=0), os.fdopen(outgoing, "w")
     job = json.loads(jobs.readline())
 
     def stop_with_the_search() -> None:
         jobs.read()
+        # For a game that is stuck. Unlike a thread of Python's, this timer runs on as Python exits.
+        faulthandler.dump_traceback_later(CLOSING_SECONDS, exit=True)
         _thread.interrupt_main()
 
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's & has it ignored
@@ -112,6 +114,7 @@ def main() -> None:
             result = train(job, place)
         except UnityRLError as error:
             result = {"error": str(error), "is_input": isinstance(error, InputError)}
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the input now closes, in the midst of our exit
     print(json.dumps(result), file=replies, flush=True)
 
 

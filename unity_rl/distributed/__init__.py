@@ -2,5 +2,5 @@
 
 In the trainer's process, ``collector`` asks ``actor_group`` for batches, over the pipe in
 ``connecting``. At the pipe's far end, ``driver`` calls Ray. On each node, an ``actor``
-runs a few players.
+runs a few players. ``trials`` runs those of ``tune``, through the same driver or without Ray.
 """

@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
-from unity_rl.distributed.build_transfer import files_to_ship
-from unity_rl.distributed.connecting import CLOSING_SECONDS, LOCAL, Connection
+from unity_rl.distributed.connecting import LOCAL, Connection, room_on_nodes
 from unity_rl.distributed.messages import ActorConfig, Report, Request, set_logs_aside, write_pieces
+from unity_rl.distributed.processes import CLOSING_SECONDS
 from unity_rl.errors import InputError, PlayerError, RunError, UnityRLError
 from unity_rl.pools.base import Workers, count_restart, shared_state
 from unity_rl.pools.opening import player_program
@@ -103,11 +103,7 @@ class ActorGroup:
         here = connection.own_node
         self.process_count = sum(len(workers) for node, workers in self._placements if node == here)
         self._timeout = settings.timeout_wait + _STARTING_SECONDS
-        self._shipping_seconds = 0.0
-        if settings.ray.ship_build and settings.kind == "build":
-            results = Path(settings.results_dir).absolute()
-            connection.send("ship", *files_to_ship(str(settings.env), results))
-            self._shipping_seconds = _SHIPPING_SECONDS_PER_PART * connection.wait_for_reply()
+        self._shipping_seconds = _SHIPPING_SECONDS_PER_PART * connection.ship_build(settings)
 
     def start(self) -> None:
         if self._placements:
@@ -268,7 +264,7 @@ class Placement(NamedTuple):
 def place(players: int, free_cpus: Mapping[str, float], settings: RaySettings) -> list[Placement]:
     """Each player goes to the node that has the most room left."""
     each = settings.cpus_per_player
-    room = {node: math.floor(cpus / each + 1e-6) for node, cpus in free_cpus.items()}
+    room = room_on_nodes(free_cpus, each)
     if sum(room.values()) < players:
         raise InputError(
             f"{players} players need {players * each:g} CPUs, and the cluster has "

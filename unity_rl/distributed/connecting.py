@@ -1,29 +1,24 @@
 """The trainer's connection to Ray, which is a process of its own: see ``driver``."""
 
-import contextlib
 import importlib.util
+import math
 import os
 import secrets
 import socket
-import subprocess
 import sys
-import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
-import psutil
-
-from unity_rl.distributed.messages import MessagePipe
+from unity_rl.distributed.build_transfer import files_to_ship
+from unity_rl.distributed.processes import CLOSING_SECONDS, POLL_SECONDS, ChildProcess, MessagePipe
 from unity_rl.errors import InputError, RunError, UnityRLError, install_command
-from unity_rl.unity.watchdog import detached, kill_tree
+from unity_rl.files import absolute_path
+from unity_rl.settings.run import RunSettings
 
 LOCAL = "local"
-CLOSING_SECONDS = 15.0
 _PROBE_SECONDS = 5.0
 _JOIN_SECONDS = 60.0  # Ray would go on trying for many minutes
-_POLL_SECONDS = 0.1
-_SHOWN_BYTES = 1000
 
 
 class Connection:
@@ -33,15 +28,8 @@ class Connection:
         address, runtime_env = _resolve(address)
         self._check_stop = check_stop
         self._is_connected = False
-        self._output = tempfile.TemporaryFile()  # noqa: SIM115 (closed with the connection)
-        # Detached, so that a signal to the trainer's group leaves Ray running for the last save.
-        self._process = psutil.Popen(
-            [sys.executable, "-P", "-m", "unity_rl.distributed.driver", str(os.getpid())],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self._output,
-            env=_environment(address),
-            **detached(),
+        self._process = ChildProcess(
+            "unity_rl.distributed.driver", str(os.getpid()), env=_environment(address)
         )
         self._pipe = MessagePipe(self._process.stdout, self._process.stdin)
         try:
@@ -65,7 +53,7 @@ class Connection:
     def receive(self) -> Any:
         """None if nothing comes in time."""
         try:
-            message = self._pipe.receive(_POLL_SECONDS)
+            message = self._pipe.receive(POLL_SECONDS)
         except EOFError:
             message = self._disconnected()
         if isinstance(message, UnityRLError):
@@ -81,17 +69,17 @@ class Connection:
             self._check_stop()
         return None
 
+    def ship_build(self, settings: RunSettings) -> int:
+        """If the settings ask for that. Returns the number of parts that it is sent in."""
+        if not (settings.ray.ship_build and settings.kind == "build"):
+            return 0
+        self.send("ship", *files_to_ship(str(settings.env), absolute_path(settings.results_dir)))
+        return self.wait_for_reply()
+
     def close(self) -> None:
-        if self._output.closed:
-            return
         self.send("quit")
         self._pipe.close()
-        if self._is_connected:
-            with contextlib.suppress(psutil.TimeoutExpired):
-                self._process.wait(2 * CLOSING_SECONDS)
-        kill_tree(self._process)
-        self._process.wait()
-        self._output.close()
+        self._process.close(2 * CLOSING_SECONDS if self._is_connected else 0)
 
     def _disconnected(self) -> RunError:
         if self._is_connected:
@@ -100,9 +88,13 @@ class Connection:
                 "stopped or cannot be reached. Check 'ray status' and the free memory, then add "
                 "--resume."
             )
-        self._output.seek(max(0, self._output.seek(0, os.SEEK_END) - _SHOWN_BYTES))
-        output = self._output.read().decode(errors="replace").strip()
+        output = self._process.log_tail()
         return RunError(f"Ray ended while it was starting. Its last output was:\n{output}")
+
+
+def room_on_nodes(free_cpus: Mapping[str, float], cpus_each: float) -> dict[str, int]:
+    """How many players or trials fit. The margin is for rounding: 11 // 1.1 is 9."""
+    return {node: math.floor(cpus / cpus_each + 1e-6) for node, cpus in free_cpus.items()}
 
 
 def cannot_join(address: str, cause: str) -> RunError:

@@ -25,8 +25,9 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from unity_rl.distributed.actor import Actor
 from unity_rl.distributed.build_transfer import BuildArchive, pack
-from unity_rl.distributed.connecting import CLOSING_SECONDS, LOCAL, cannot_join
-from unity_rl.distributed.messages import CallResult, MessagePipe
+from unity_rl.distributed.connecting import LOCAL, cannot_join
+from unity_rl.distributed.messages import CallResult
+from unity_rl.distributed.processes import CLOSING_SECONDS, MessagePipe, take_pipes
 from unity_rl.distributed.trials import Job, run_trial
 from unity_rl.errors import InputError, RunError, UnityRLError, install_command
 from unity_rl.unity.watchdog import wait_for_parent
@@ -103,7 +104,7 @@ class Driver:
         calls.put(None)
         ray.kill(handle)
 
-    def try_out(self, number: int, cpus: float, job: Job) -> None:
+    def start_trial(self, number: int, cpus: float, job: Job) -> None:
         """A trial of ``tune``. If its machine is lost, Ray starts it once more on another."""
         options: dict[str, Any] = {"num_cpus": cpus, "scheduling_strategy": "SPREAD"}
         task = ray.remote(max_retries=1, runtime_env=_SPARE_CHILDREN, **options)(run_trial)
@@ -189,10 +190,8 @@ def _exit_with_trainer(trainer: int, pipe: MessagePipe) -> None:
 
 
 def _serve(trainer: int) -> None:
-    pipe = MessagePipe(os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb"))
-    # Ray's own processes must not inherit the pipes, nor its printing reach them.
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    os.dup2(2, 1)
+    incoming, outgoing = take_pipes()
+    pipe = MessagePipe(os.fdopen(incoming, "rb"), os.fdopen(outgoing, "wb"))
     threading.Thread(target=_exit_with_trainer, args=(trainer, pipe), daemon=True).start()
     driver = Driver(pipe.send)
     with contextlib.suppress(EOFError):

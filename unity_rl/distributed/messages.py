@@ -4,14 +4,11 @@ import contextlib
 import copy
 import dataclasses
 import math
-import pickle
 import re
-import threading
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from queue import Empty, SimpleQueue
-from typing import IO, TYPE_CHECKING, Any, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 
@@ -157,49 +154,3 @@ def set_logs_aside(folder: Path, workers: range) -> None:
     for worker in workers:
         with contextlib.suppress(OSError):
             (folder / f"Player-{worker}.log").replace(folder / f"Player-{worker}-failed.log")
-
-
-class MessagePipe:
-    """Threads do the reading and writing, so a frozen process at the far end holds up nobody."""
-
-    def __init__(self, incoming: IO[bytes], outgoing: IO[bytes]) -> None:
-        self._received: SimpleQueue[Any] = SimpleQueue()
-        self._unsent: SimpleQueue[Any] = SimpleQueue()
-        self.reader = threading.Thread(target=self._read, args=(incoming,), daemon=True)
-        self.reader.start()
-        threading.Thread(target=self._write, args=(outgoing,), daemon=True).start()
-
-    def send(self, message: Any) -> None:
-        self._unsent.put(message)
-
-    def receive(self, timeout: float | None = None) -> Any:
-        """None if nothing comes in time. Raises ``EOFError`` once the far end has gone."""
-        try:
-            message = self._received.get(timeout=timeout)
-        except Empty:
-            return None
-        if message is None:
-            self.stop_receiving()  # for the next call
-            raise EOFError
-        return message
-
-    def stop_receiving(self) -> None:
-        self._received.put(None)
-
-    def close(self) -> None:
-        """Once what has been sent is written. It does not wait for that."""
-        self._unsent.put(None)
-
-    def _read(self, file: IO[bytes]) -> None:
-        try:
-            with contextlib.suppress(EOFError, OSError, pickle.UnpicklingError), file:
-                while True:
-                    self._received.put(pickle.load(file))
-        finally:
-            self.stop_receiving()
-
-    def _write(self, file: IO[bytes]) -> None:
-        with contextlib.suppress(OSError), file:
-            while (message := self._unsent.get()) is not None:
-                pickle.dump(message, file, pickle.HIGHEST_PROTOCOL)
-                file.flush()

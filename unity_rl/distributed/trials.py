@@ -8,115 +8,111 @@ import contextlib
 import json
 import os
 import queue
-import subprocess
-import sys
-import tempfile
 import threading
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from unity_rl.distributed.build_transfer import BuildArchive, files_to_ship
-from unity_rl.distributed.connecting import CLOSING_SECONDS, Connection
+from unity_rl.distributed.build_transfer import BuildArchive
+from unity_rl.distributed.connecting import Connection, room_on_nodes
+from unity_rl.distributed.processes import CLOSING_SECONDS, POLL_SECONDS, ChildProcess
 from unity_rl.errors import InputError
 from unity_rl.settings.run import RunSettings
-from unity_rl.unity.watchdog import detached
 
 Job = dict[str, Any]
 Result = tuple[int, dict[str, Any]]  # with its job's number
-_POLL_SECONDS = 0.1
-_SHOWN_BYTES = 1000
 
 
 def run_trial(
-    job: Job,
-    archive: BuildArchive | None = None,
-    variables: Mapping[str, str | None] = {},
-    on_start: Callable[["subprocess.Popen[bytes]"], None] = lambda process: None,
+    job: Job, archive: BuildArchive | None, variables: Mapping[str, str | None]
 ) -> dict[str, Any]:
-    """``variables`` are the user's own, where Ray was given others."""
+    """On a node. ``variables`` are the user's own, where Ray was given others."""
     if archive:
         job = job | {"overrides": job["overrides"] | {"env": str(archive.unpack())}}
+    return _finish(_start(job, variables), job)
+
+
+def _start(job: Job, variables: Mapping[str, str | None]) -> ChildProcess:
     environment = {k: v for k, v in {**os.environ, **variables}.items() if v is not None}
-    with (
-        tempfile.TemporaryFile() as log,
-        subprocess.Popen(
-            [sys.executable, "-P", "-m", "unity_rl.cli.trial"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=log,
-            env=environment,
-            cwd=job["folder"] if Path(job["folder"]).is_dir() else None,
-            **detached(),
-        ) as process,
-    ):
-        assert process.stdin and process.stdout
-        on_start(process)
-        with contextlib.suppress(OSError, ValueError):
-            process.stdin.write(json.dumps(job, default=str).encode() + b"\n")
-            process.stdin.flush()
-            return dict(json.loads(process.stdout.readline()))
-        log.seek(max(0, log.seek(0, os.SEEK_END) - _SHOWN_BYTES))
-        return {"error": f"Its process died. {log.read().decode(errors='replace').strip()}"}
+    folder = job["folder"] if Path(job["folder"]).is_dir() else None
+    return ChildProcess("unity_rl.cli.trial", env=environment, cwd=folder)
+
+
+def _finish(process: ChildProcess, job: Job) -> dict[str, Any]:
+    """Give it its job, and wait for the result."""
+    try:
+        process.stdin.write(json.dumps(job, default=str).encode() + b"\n")
+        process.stdin.flush()
+        return dict(json.loads(process.stdout.readline()))
+    except (OSError, ValueError):
+        return {"error": f"Its process died.\n{process.log_tail()}".strip()}
+    finally:
+        _stop(process)
+        process.stdout.close()
+        process.close(CLOSING_SECONDS)
+
+
+def _stop(process: ChildProcess) -> None:
+    with contextlib.suppress(OSError):
+        process.stdin.close()
 
 
 class LocalTrials:
     def __init__(self) -> None:
         self._results: queue.SimpleQueue[Result] = queue.SimpleQueue()
-        self._processes: dict[int, subprocess.Popen[bytes]] = {}
-        self._threads: list[threading.Thread] = []
+        self._started: list[tuple[ChildProcess, threading.Thread]] = []
 
     def submit(self, number: int, job: Job) -> None:
-        def run() -> None:
-            try:
-                result = run_trial(job, on_start=lambda new: self._processes.update({number: new}))
-            except OSError as error:
-                result = {"error": str(error)}
-            self._processes.pop(number, None)
-            self._results.put((number, result))
-
-        self._threads.append(threading.Thread(target=run, daemon=True))
-        self._threads[-1].start()
+        try:
+            process = _start(job, {})
+        except OSError as error:
+            self._results.put((number, {"error": str(error)}))
+            return
+        thread = threading.Thread(
+            target=lambda: self._results.put((number, _finish(process, job))), daemon=True
+        )
+        thread.start()
+        self._started.append((process, thread))
 
     def receive(self) -> Result | None:
         """None if no trial ends in time."""
         with contextlib.suppress(queue.Empty):
-            return self._results.get(timeout=_POLL_SECONDS)
+            return self._results.get(timeout=POLL_SECONDS)
         return None
 
     def close(self) -> None:
-        for process in list(self._processes.values()):
-            with contextlib.suppress(OSError):
-                assert process.stdin
-                process.stdin.close()
-        for thread in self._threads:
+        for process, _ in self._started:
+            _stop(process)
+        for _, thread in self._started:
             thread.join(CLOSING_SECONDS)
 
 
 class RayTrials:
     def __init__(
-        self, address: str, settings: RunSettings, cpus: float, local_cpus: int, check_stop: Any
+        self,
+        address: str,
+        settings: RunSettings,
+        cpus: float,
+        local_cpus: int,
+        check_stop: Callable[[], None],
     ) -> None:
         """``cpus`` are those that each trial reserves."""
         self._cpus = cpus
         self._connection = connection = Connection(address, local_cpus, check_stop)
         try:
-            self.room = sum(int(free // cpus) for free in connection.free_cpus.values())
+            self.room = sum(room_on_nodes(connection.free_cpus, cpus).values())
             if not self.room:
                 raise InputError(
                     f"A trial needs {cpus:g} free CPUs on one machine, and the cluster has none "
                     "with so many. Lower --num-envs or ray.cpus_per_player."
                 )
-            if settings.ray.ship_build and settings.kind == "build":
-                results = Path(settings.results_dir).absolute()
-                connection.send("ship", *files_to_ship(str(settings.env), results))
-                connection.wait_for_reply()
+            connection.ship_build(settings)
         except BaseException:
             connection.close()
             raise
 
     def submit(self, number: int, job: Job) -> None:
-        self._connection.send("try_out", number, self._cpus, job)
+        self._connection.send("start_trial", number, self._cpus, job)
 
     def receive(self) -> Result | None:
         return self._connection.receive()

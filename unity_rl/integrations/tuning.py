@@ -304,8 +304,8 @@ class _Search:
                 return
             tried.append(values)
             # The config as it is must be known whole, to be compared with.
-            bars = [self._bar(stage) if values else None for stage in range(_STAGES)]
-            job = {"config": self._data_with(values), "seed": state.seed, "bars": bars}
+            thresholds = [self._threshold(stage) if values else None for stage in range(_STAGES)]
+            job = {"config": self._data_with(values), "seed": state.seed, "thresholds": thresholds}
             yield job, lambda *ended, values=values: self._record(Trial(values=values), *ended)
 
     def _checks(self) -> Iterator[Any]:
@@ -330,7 +330,7 @@ class _Search:
         return {
             "overrides": quick | ({"threads": 1} if parallel > 1 else {}) | self._overrides,
             "seconds": self.state.trial_seconds,
-            "bars": [None] * _STAGES,
+            "thresholds": [None] * _STAGES,
             "folder": str(Path.cwd()),
             "is_command_line": IS_COMMAND_LINE.get(),
         }
@@ -346,7 +346,7 @@ class _Search:
                     return values
         return None
 
-    def _bar(self, stage: int) -> float | None:
+    def _threshold(self, stage: int) -> float | None:
         """The median of the earlier trials at that stage."""
         scores = [each.stages[stage] for each in self.state.trials if len(each.stages) > stage]
         known = [each for each in scores if each is not None]

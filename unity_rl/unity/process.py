@@ -9,7 +9,7 @@ import sys
 import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import BinaryIO
+from typing import IO, BinaryIO
 
 import psutil
 
@@ -101,7 +101,10 @@ class PlayerProcess:
     def log_tail(self) -> str:
         if self._process.poll() is not None:
             self._console.wait(_LAST_OUTPUT_SECONDS)
-        tails = [(self._own_log, _read_tail(self._own_log))] if self._own_log else []
+        tails = []
+        if self._own_log:
+            with contextlib.suppress(OSError), self._own_log.open("rb") as file:
+                tails.append((self._own_log, read_tail(file)))
         tails.append((self._console.path, self._console.tail()))
         shown = [f"The end of {path}:\n{tail}" for path, tail in tails if tail]
         return "\n".join(shown) or f"It wrote nothing to {self._own_log or self._log}."
@@ -245,13 +248,10 @@ class LogTrimmer:
             shorten_log(file)
 
 
-def _read_tail(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            file.seek(max(0, path.stat().st_size - _TAIL_BYTES))
-            return _last_lines(file.read(_TAIL_BYTES))
-    except OSError:
-        return ""
+def read_tail(log: IO[bytes]) -> str:
+    """Its last lines, indented for a message."""
+    log.seek(max(0, log.seek(0, os.SEEK_END) - _TAIL_BYTES))
+    return _last_lines(log.read(_TAIL_BYTES))
 
 
 def _last_lines(content: bytes) -> str:
