@@ -17,6 +17,7 @@ from unity_rl import InputError
 from unity_rl.distributed.trials import LocalTrials
 from unity_rl.settings.loading import load_settings, presets, read_config
 from unity_rl.settings.search import Range, SearchSpace, parse_duration
+from unity_rl.storage.folder import RunFolder
 from unity_rl.unity.watchdog import kill_tree
 
 tuning = pytest.importorskip("unity_rl.integrations.tuning")
@@ -121,6 +122,12 @@ def test_a_larger_budget_goes_on_and_another_config_does_not(jobs):
     later = unity_rl.tune("sac", budget=30, parallel=2, resume=True, **GAME)
     assert later["trials"][: len(first)] == first and len(later["trials"]) > len(first) + 5
     assert load_settings(later["config"]).algorithm.tau == later["values"]["algorithm.tau"]
+
+
+def test_a_folder_that_is_in_use_is_refused(jobs):
+    folder = RunFolder(Path("results/sac-tuning"))
+    with folder.locked(), pytest.raises(InputError, match="Another trainer is writing"):
+        unity_rl.tune("sac", **GAME)
 
 
 @pytest.mark.parametrize(

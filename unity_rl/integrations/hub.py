@@ -130,7 +130,8 @@ def _check_replaceable(run: Path, force: bool) -> None:
             f"The run folder {run} already exists. Choose another --run-id, or add --force to "
             "move that run aside."
         )
-    RunFolder(run).refuse_if_in_use()
+    with RunFolder(run).locked():  # which refuses a run that is being trained
+        pass
 
 
 def _move_aside(run: Path) -> None:

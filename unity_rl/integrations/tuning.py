@@ -20,7 +20,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-import filelock
 import optuna
 import ruamel.yaml
 from optuna.distributions import (
@@ -42,7 +41,7 @@ from unity_rl.runner.hardware import usable_cores
 from unity_rl.settings.loading import LoadedConfig, load_settings, newer_format, read_quietly
 from unity_rl.settings.run import BehaviorSettings, RunSettings
 from unity_rl.settings.search import Dimension, Range, SearchSpace, typed
-from unity_rl.storage.folder import write_bytes
+from unity_rl.storage.folder import LOCK, RunFolder, write_bytes
 
 FORMAT_VERSION = 1
 STATE = "tuning.json"
@@ -116,10 +115,11 @@ def run_tuning(
     text = decode(config.path.read_bytes()) if config.path else None
     search = _Search(config, settings, overrides, space, folder / STATE)
     search.refuse_bad_space()
+    _check_folder(folder, options)
 
     with contextlib.ExitStack() as stack:
         check_stop = stack.enter_context(deferred_signals())
-        stack.enter_context(_claimed(folder, options))
+        stack.enter_context(RunFolder(folder).locked())
         stack.callback(optuna.logging.set_verbosity, optuna.logging.get_verbosity())
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         players = 0 if settings.kind == "gym" else settings.worker_count
@@ -484,33 +484,17 @@ def _read_state(path: Path) -> State:
         raise InputError(f"{path} is damaged. Start the search afresh with --force.") from error
 
 
-@contextlib.contextmanager
-def _claimed(folder: Path, options: TuneOptions) -> Iterator[None]:
+def _check_folder(folder: Path, options: TuneOptions) -> None:
     has_search = (folder / STATE).exists()
     if options.resume and not has_search:
         raise InputError(
             f"There is no search to resume in {folder}. Check --run-id and --results-dir, or leave "
             "out --resume to start one."
         )
-    if not has_search and any(each.name != ".lock" for each in folder.glob("*")):
+    if not has_search and any(each.name != LOCK for each in folder.glob("*")):
         raise InputError(f"{folder} holds other files than a search. Choose another --run-id.")
     if has_search and not (options.resume or options.force) and _read_state(folder / STATE).trials:
         raise InputError(
             f"There is a search in {folder} already. Add --resume to go on with it, choose "
             "another --run-id, or add --force to start it afresh."
         )
-    lock = filelock.FileLock(folder / ".lock", 0)
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
-    except filelock.Timeout as error:
-        raise InputError(
-            f"Another search is running in {folder}. Choose another --run-id."
-        ) from error
-    except OSError as error:
-        problem = windows.explained(error, "Choose another --results-dir.")
-        raise InputError(f"Cannot write to {folder}: {problem}") from error
-    try:
-        yield
-    finally:
-        lock.release()

@@ -42,8 +42,8 @@ INFERENCE = "inference"
 DAMAGED = ".damaged"
 PARTIAL = ".partial"
 INITIAL = "initial.pt"
+LOCK = ".lock"
 _REPLACED = "replaced-files-"
-_LOCK = ".lock"
 
 # What a run writes, by its path in the run. Any other name is the user's.
 _LOG_FILE = rf"({LOGS}|{EVALUATION_LOGS})/Player-\d+(-failed)?\.(log|out)"
@@ -81,14 +81,27 @@ class RunFolder:
         return self._replaced is not None
 
     @contextlib.contextmanager
-    def claim(self, force: bool) -> Iterator[None]:
-        """Hold the folder for one trainer."""
+    def locked(self) -> Iterator[None]:
+        """Make the folder, and keep other trainers and searches out of it."""
         for flag, part in ("--run-id", self.path.name), ("--results-dir", self.path.parent):
             if not self.resumed and (problem := windows.name_problem(part)):
                 raise InputError(f"{problem}. Choose another {flag}.")
         with self._locks:
             try:
                 self._lock()
+            except filelock.Timeout as error:
+                raise InputError(
+                    f"Another trainer is writing to {self.path}. Choose another --run-id."
+                ) from error
+            except OSError as error:
+                raise InputError(self.explain(error)) from error
+            yield
+
+    @contextlib.contextmanager
+    def claim(self, force: bool) -> Iterator[None]:
+        """Hold the folder for one trainer."""
+        with self.locked():
+            try:
                 self.holds_earlier_run = self.resumed or self._holds_something()
                 if self.holds_earlier_run and not (force or self.resumed):
                     raise InputError(
@@ -100,18 +113,9 @@ class RunFolder:
                 self._copied = mlagents.keep_copies(self.path, is_replaced=not self.resumed)
                 if not self.resumed:
                     self._remove(_LOG_FILE)
-            except filelock.Timeout as error:
-                raise self._in_use() from error
             except OSError as error:
                 raise InputError(self.explain(error)) from error
             yield
-
-    def refuse_if_in_use(self) -> None:
-        with self._locks:
-            try:
-                self._lock()
-            except filelock.Timeout as error:
-                raise self._in_use() from error
 
     def begin(self, spared: Collection[Path] = (), sources: Collection[Path] = ()) -> None:
         """Make the folder this run's. ``spared`` are the user's folders, and ``sources`` the
@@ -164,7 +168,7 @@ class RunFolder:
 
     def check_in_place(self) -> None:
         """Raises ``OSError`` if the folder was moved or deleted, even if another has its name."""
-        if self._lock_file and not os.path.samestat(self._lock_file, (self.path / _LOCK).stat()):
+        if self._lock_file and not os.path.samestat(self._lock_file, (self.path / LOCK).stat()):
             raise FileNotFoundError(errno.ENOENT, "The run's folder is gone", str(self.path))
 
     def restore(self, folder: Path) -> bool:
@@ -234,14 +238,11 @@ class RunFolder:
                 return f"Free some space. This run has {size / 1e6:,.0f} MB of {kind}."
         return "Free some space. This run takes little of it, so look at what else is on that disk."
 
-    def _in_use(self) -> InputError:
-        return InputError(f"Another trainer is writing to {self.path}. Choose another --run-id.")
-
     def _lock(self) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
-        self._refuse_link(self.path / _LOCK)
-        self._locks.enter_context(filelock.FileLock(self.path / _LOCK, 0, thread_local=False))
-        self._lock_file = (self.path / _LOCK).stat()
+        self._refuse_link(self.path / LOCK)
+        self._locks.enter_context(filelock.FileLock(self.path / LOCK, 0, thread_local=False))
+        self._lock_file = (self.path / LOCK).stat()
 
     def _claim_again(self) -> None:
         taken = OSError(errno.EEXIST, "Another run has taken this run's folder", str(self.path))
@@ -316,7 +317,7 @@ class RunFolder:
             summary = json.loads((self.path / SUMMARY).read_bytes())
             if summary["status"] in ("failed", "stopped") and not summary["behaviors"]:
                 return holds_checkpoints(self.path) or any(self.path.glob("*.onnx"))
-        return any(entry.name not in (_LOCK, LOGS) for entry in self.path.iterdir())
+        return any(entry.name not in (LOCK, LOGS) for entry in self.path.iterdir())
 
     def _find(self, pattern: str, spared: Collection[Path] = ()) -> list[Path]:
         return [
