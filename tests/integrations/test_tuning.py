@@ -102,6 +102,27 @@ def test_no_values_are_tried_twice(jobs):
     assert len(trials) == len({str(each["values"]) for each in trials}) == 5
 
 
+def test_a_narrow_range_has_values_between_its_ends(jobs):
+    result = unity_rl.tune("sac", budget=30, search="algorithm.gamma=0.999..0.9999", **GAME)
+    assert len({each["values"].get("algorithm.gamma") for each in result["trials"]}) > 5
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"initialize_from": "old"},
+        {"per_behavior": {"Racer": {"initialize_from": "old"}}},
+        {"initialize_from": "old", "per_behavior": {"Racer": {"max_steps": 9000}}},
+        yaml.safe_load(THEIRS) | {"checkpoint_settings": {"initialize_from": "old"}},
+    ],
+)
+def test_a_trial_finds_the_run_whose_id_it_starts_from(config, jobs):
+    Path("runs/old").mkdir(parents=True)
+    unity_rl.tune(config, budget=1, results_dir="runs", **GAME)
+    settings = load_settings(jobs[0]["config"], jobs[0]["overrides"] | {"results_dir": "elsewhere"})
+    assert Path(settings.for_behavior("Racer").initialize_from).samefile("runs/old")
+
+
 def test_a_default_for_ppo_does_not_shrink_the_replay_of_a_behaviour_with_sac():
     behaviors = {"A": {"trainer_type": "ppo"}, "B": {"trainer_type": "sac"}}
     config = read_config(
@@ -139,6 +160,7 @@ def test_a_folder_that_is_in_use_is_refused(jobs):
         ({"search": ["algorithm.tau=0.1,0.2"], "overrides": {"algorithm.tau": 1}}, "Choose one"),
         ({"search": ["seed=1,2"]}, "changes no setting"),
         ({"overrides": {"algorithm.name": "sac"}}, "choose the algorithm there"),
+        ({"overrides": {"preset": "ppo"}}, "give the preset as the config"),
         ({"env": "editor"}, "needs a build"),
         ({"out": "tuned.txt"}, "ends with .yaml"),
         ({"resume": True}, "no search to resume"),

@@ -12,6 +12,7 @@ import io
 import json
 import logging
 import math
+import os
 import re
 import secrets
 import statistics
@@ -34,11 +35,17 @@ from pydantic import BaseModel, ValidationError
 from unity_rl import windows
 from unity_rl.distributed.trials import LocalTrials, RayTrials
 from unity_rl.errors import IS_COMMAND_LINE, InputError, RunError, StoppedError
-from unity_rl.files import decode, user_path
+from unity_rl.files import absolute_path, decode, user_path
 from unity_rl.pools.opening import game_fingerprint, player_program
 from unity_rl.runner.context import deferred_signals
 from unity_rl.runner.hardware import usable_cores
-from unity_rl.settings.loading import LoadedConfig, load_settings, newer_format, read_quietly
+from unity_rl.settings.loading import (
+    PRESET,
+    LoadedConfig,
+    load_settings,
+    newer_format,
+    read_quietly,
+)
 from unity_rl.settings.run import BehaviorSettings, RunSettings
 from unity_rl.settings.search import Dimension, Range, SearchSpace, typed
 from unity_rl.storage.folder import LOCK, RunFolder, write_bytes
@@ -105,6 +112,8 @@ def run_tuning(
     settings = load_settings(config, overrides)
     if settings.kind == "editor":
         raise InputError("tune launches the game many times, so it needs a build. Add --env.")
+    if overrides.get(PRESET):  # it would replace the values that are tried
+        raise InputError("tune writes your config again, so give the preset as the config.")
     player_program(settings)
     space = SearchSpace(config, settings, options.search, list(overrides))
     run_id = overrides.get("run_id") and settings.run_id
@@ -326,9 +335,14 @@ class _Search:
                 yield {"config": config, "seed": seed}, record
 
     def _job(self, parallel: int) -> dict[str, Any]:
-        quick = {"final_evaluation_seconds": 0, "save_replay": False, "base_port": None}
+        quick: dict[str, Any] = {
+            "final_evaluation_seconds": 0,
+            "save_replay": False,
+            "base_port": None,
+        }
+        quick |= {"threads": 1} if parallel > 1 else {}
         return {
-            "overrides": quick | ({"threads": 1} if parallel > 1 else {}) | self._overrides,
+            "overrides": quick | self._overrides | _sources_by_path(self._settings),
             "seconds": self.state.trial_seconds,
             "thresholds": [None] * _STAGES,
             "folder": str(Path.cwd()),
@@ -422,6 +436,18 @@ class _Search:
         return load_settings(config, self._overrides)
 
 
+def _sources_by_path(settings: RunSettings) -> dict[str, str]:
+    """Overrides for ``initialize_from``: a trial has its own results_dir, where no run's ID is."""
+    sections = {f"per_behavior.{name}.": own for name, own in settings.per_behavior.items()}
+    paths = {}
+    for prefix, own in {"": settings, **sections}.items():
+        if source := own.initialize_from:
+            by_id = absolute_path(settings.results_dir) / source
+            is_id = Path(source).name == source and os.path.isdir(by_id)  # noqa: PTH112
+            paths[f"{prefix}initialize_from"] = str(by_id) if is_id else source
+    return paths
+
+
 def _distribution(dimension: Dimension) -> BaseDistribution:
     if not isinstance(values := dimension.values, Range):
         return CategoricalDistribution(range(len(values)))
@@ -432,12 +458,13 @@ def _distribution(dimension: Dimension) -> BaseDistribution:
 
 
 def _value(dimension: Dimension, parameter: Any) -> Any:
-    """With as few digits as a person would write."""
+    """With as few digits as a person would write, of which a narrow range needs more."""
     if not isinstance(values := dimension.values, Range):
         return copy.copy(values[parameter])
     if isinstance(parameter, int):
         return parameter
-    digits = 2 if values.high - values.low >= 0.5 * abs(values.high) else 3
+    narrowness = max(map(abs, values)) / (values.high - values.low)
+    digits = 2 if narrowness <= 2 else max(3, 1 + math.ceil(math.log10(narrowness)))
     return min(max(float(f"{parameter:.{digits}g}"), values.low), values.high)
 
 
