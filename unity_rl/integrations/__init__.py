@@ -1,1 +1,1 @@
-"""Sharing runs through the Hugging Face Hub."""
+"""Other tools: the Hugging Face Hub, Optuna, Weights & Biases and MLflow."""

@@ -7,8 +7,10 @@ from which the study is made again after a kill.
 
 import contextlib
 import copy
+import functools
 import hashlib
 import io
+import itertools
 import json
 import logging
 import math
@@ -30,10 +32,10 @@ from optuna.distributions import (
     IntDistribution,
 )
 from optuna.trial import TrialState
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from unity_rl import windows
-from unity_rl.distributed.trials import LocalTrials, RayTrials
+from unity_rl.distributed.trials import Job, LocalTrials, RayTrials
 from unity_rl.errors import IS_COMMAND_LINE, InputError, RunError, StoppedError
 from unity_rl.files import absolute_path, decode, user_path
 from unity_rl.pools.opening import game_fingerprint, player_program
@@ -61,6 +63,9 @@ _RANDOM_TRIALS = 8
 _MOST_FAILURES_IN_A_ROW = 5
 _MOST_PARALLEL = 16  # by default
 _USUAL_LAUNCH_SECONDS = 5.0
+
+# A job, and what takes its result and the seconds that it took.
+_Task = tuple[Job, Callable[[Mapping[str, Any], float], None]]
 
 logger = logging.getLogger(__name__)
 
@@ -137,13 +142,14 @@ def run_tuning(
         room = min(max(1, cores // (1 + players)), _MOST_PARALLEL)
         if options.ray is not None:
             cpus = 1 + players * settings.ray.cpus_per_player
-            local_cpus = int((options.parallel or room) * cpus + 1 - 1e-9)
+            local_cpus = math.ceil((options.parallel or room) * cpus - 1e-9)
             trials = RayTrials(options.ray, settings, cpus, local_cpus, check_stop)
             room = trials.room
         stack.callback(trials.close)
-        parallel = min(options.parallel or room, room if options.ray else 2**31)
-        if parallel < (options.parallel or 0):
+        parallel = options.parallel or room
+        if options.ray is not None and parallel > room:
             logger.warning("The cluster has room for only %d trials at once.", room)
+            parallel = room
         search.open(options, parallel)
         try:
             search.run(trials, options.budget, parallel, check_stop)
@@ -177,23 +183,20 @@ class _Search:
         if settings.kind == "build":
             self._overrides["env"] = str(user_path(str(settings.env)).absolute())
         self._distributions = {each.key: _distribution(each) for each in space.dimensions}
+        self._usual = {each.key: each.usual for each in space.dimensions if each.usual is not None}
         self._warned: set[tuple[str, str]] = set()
         self._failures = 0
 
     def refuse_bad_space(self) -> None:
         """A misspelt key, or an end of a range that is not allowed, would fail in every trial."""
-        usual = {e.key: e.usual for e in self._space.dimensions if e.usual is not None}
-        for each in (each for each in self._space.dimensions if each.usual is None):
+        fields = set(BehaviorSettings.model_fields)
+        for each in (each for each in self._space.dimensions if each.key not in self._usual):
             tried = (self._settings_with({each.key: value}).every_behavior for value in each.values)
-            own = set(BehaviorSettings.model_fields)
-            if (
-                len({repr([b.model_dump(include=own) for b in behaviors]) for behaviors in tried})
-                < 2
-            ):
+            first, *others = ([own.model_dump(include=fields) for own in one] for one in tried)
+            if all(other == first for other in others):
                 raise InputError(
                     f"--search {each.key} changes no setting of a behaviour's learning."
                 )
-        self._usual = usual
 
     def open(self, options: TuneOptions, parallel: int) -> None:
         described = self._config.document.data, self._space.dimensions, self._overrides
@@ -243,12 +246,13 @@ class _Search:
             *(", ".join(self._distributions), state.trial_seconds, parallel, len(state.trials)),
         )
 
-        def run_all(jobs: Iterator[tuple[dict[str, Any], Callable[..., None]]]) -> None:
-            running: dict[int, tuple[Callable[..., None], float]] = {}
-            for number in range(2**62):
-                if len(running) < parallel and (found := next(jobs, None)):
-                    running[number] = found[1], time.monotonic()
-                    trials.submit(number, self._job(parallel) | found[0])
+        def run_all(tasks: Iterator[_Task]) -> None:
+            running = {}
+            for number in itertools.count():
+                if len(running) < parallel and (task := next(tasks, None)):
+                    job, record = task
+                    running[number] = record, time.monotonic()
+                    trials.submit(number, self._job(parallel) | job)
                 elif not running:
                     return
                 elif ended := trials.receive():
@@ -294,7 +298,7 @@ class _Search:
             "is_better": next(medians) > next(medians),
         }
 
-    def _trials(self, budget: float, parallel: int) -> Iterator[Any]:
+    def _trials(self, budget: float, parallel: int) -> Iterator[_Task]:
         """The config as it is, the usual values, and then what Optuna suggests."""
         state = self.state
         first = [{}, self._usual] if self._usual else [{}]
@@ -304,7 +308,7 @@ class _Search:
         while True:
             whole = [each.seconds for each in state.trials if each.state == "complete"]
             each_takes = statistics.median(whole or [state.trial_seconds + _USUAL_LAUNCH_SECONDS])
-            for_checks = -(-2 * CHECK_SEEDS // parallel) * 1.1 * each_takes
+            for_checks = math.ceil(2 * CHECK_SEEDS / parallel) * 1.1 * each_takes
             has_time = time.monotonic() - self._started + each_takes + for_checks <= budget
             if not (waiting or has_time or owed > 0):
                 return
@@ -315,9 +319,9 @@ class _Search:
             # The config as it is must be known whole, to be compared with.
             thresholds = [self._threshold(stage) if values else None for stage in range(_STAGES)]
             job = {"config": self._data_with(values), "seed": state.seed, "thresholds": thresholds}
-            yield job, lambda *ended, values=values: self._record(Trial(values=values), *ended)
+            yield job, functools.partial(self._record, Trial(values=values))
 
-    def _checks(self) -> Iterator[Any]:
+    def _checks(self) -> Iterator[_Task]:
         """The best of many scores is partly luck, so it is trained again on other seeds."""
         state, numbers = self.state, dict.fromkeys([self._best(), self._original()])
         logger.info("Checking the best settings and your own on %d fresh seeds.", CHECK_SEEDS)
@@ -326,15 +330,10 @@ class _Search:
                 if any((each.trial, each.seed) == (number, seed) for each in state.checks):
                     continue
                 config = self._data_with(state.trials[number].values)
-
-                def record(result: Any, _: float, number: int = number, seed: int = seed) -> None:
-                    if "error" in result:
-                        logger.warning("A check failed. %s", result["error"])
-                    state.checks.append(Check(trial=number, seed=seed, score=result.get("played")))
-
+                record = functools.partial(self._record_check, number, seed)
                 yield {"config": config, "seed": seed}, record
 
-    def _job(self, parallel: int) -> dict[str, Any]:
+    def _job(self, parallel: int) -> Job:
         quick: dict[str, Any] = {
             "final_evaluation_seconds": 0,
             "save_replay": False,
@@ -353,7 +352,8 @@ class _Search:
         """New values that go together, unlike a batch above its rollout. None if none are left."""
         for attempt in range(200):
             study = self._study if attempt < 5 else self._at_random
-            study.tell(asked := study.ask(self._distributions), state=TrialState.FAIL)  # see _tell
+            asked = study.ask(self._distributions)
+            study.tell(asked, state=TrialState.FAIL)  # Optuna ignores it, and _tell adds its result
             values = {e.key: _value(e, asked.params[e.key]) for e in self._space.dimensions}
             with contextlib.suppress(InputError):
                 if values not in tried and self._settings_with(values):
@@ -398,6 +398,11 @@ class _Search:
             *(len(trials), "" if trial.values else ", your own settings,", outcome),
             "" if best is None else f" The best is {trials[best].score:.4g}.",
         )
+
+    def _record_check(self, trial: int, seed: int, result: Mapping[str, Any], _: float) -> None:
+        if "error" in result:
+            logger.warning("A check failed. %s", result["error"])
+        self.state.checks.append(Check(trial=trial, seed=seed, score=result.get("played")))
 
     def _tell(self, trial: Trial) -> None:
         if trial.values.keys() != self._distributions.keys():
@@ -507,7 +512,7 @@ def _read_state(path: Path) -> State:
         if data["format_version"] > FORMAT_VERSION:
             raise newer_format(str(path), data["format_version"], FORMAT_VERSION)
         return State.model_validate(data)
-    except (OSError, ValueError, ValidationError, KeyError, TypeError) as error:
+    except (OSError, ValueError, KeyError, TypeError) as error:
         raise InputError(f"{path} is damaged. Start the search afresh with --force.") from error
 
 
