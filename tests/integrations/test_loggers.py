@@ -66,7 +66,13 @@ def test_mlflow_gets_the_curves_and_settings_but_no_path(train_fake, run, tmp_pa
     mlflow = pytest.importorskip("mlflow")
     uri = f"sqlite:///{tmp_path.as_posix()}/mlflow.db"
     logger = unity_rl.MLflowCallback("tests", uri)
-    train_fake("--behavior ../a:b", {"log_interval": 80}, callbacks=[logger])
+
+    class Harder(unity_rl.Callback):
+        def on_step(self, trainers):
+            self.run.set_parameters({"size": 2})
+
+    settings = {"log_interval": 80, "environment_parameters.size": 1}
+    train_fake("--behavior ../a:b", settings, callbacks=[logger, Harder()])
     client = mlflow.MlflowClient(uri)
     (logged,) = client.search_runs([client.get_experiment_by_name("tests").experiment_id])
     points = client.get_metric_history(logged.info.run_id, f"_/a_b/{TAG}")
@@ -74,6 +80,8 @@ def test_mlflow_gets_the_curves_and_settings_but_no_path(train_fake, run, tmp_pa
     assert {each.step: each.value for each in points} == pytest.approx(logged_scalars(folder)[TAG])
     assert (logged.info.status, logged.data.params["algorithm.batch_size"]) == ("FINISHED", "16")
     assert "builds" not in str(logged.data.params)
+    (size,) = (value for key, value in logged.data.params.items() if "parameters.size" in key)
+    assert float(size) == 2
 
 
 def test_a_logger_that_fails_later_does_not_end_the_run(tmp_path, monkeypatch, caplog):

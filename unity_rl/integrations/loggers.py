@@ -24,11 +24,11 @@ _NO_TELEMETRY = {
 logger = logging.getLogger(__name__)
 
 
-def _library(module: str, package: str) -> ModuleType:
+def _library(package: str) -> ModuleType:
     for name, value in _NO_TELEMETRY.items():
         os.environ.setdefault(name, value)
     try:
-        return importlib.import_module(module)
+        return importlib.import_module(package)
     except ModuleNotFoundError as error:
         raise InputError(f"{package} is not installed. Run: {install_command(package)}") from error
 
@@ -56,7 +56,7 @@ class _Logger(Callback):
 class WandbCallback(_Logger):
     def __init__(self, **options: Any) -> None:
         """The options are those of ``wandb.init``."""
-        self._wandb = _library("wandb", "wandb")
+        self._wandb = _library("wandb")
         self._options = options
         self._run: Any = None
 
@@ -97,7 +97,7 @@ class WandbCallback(_Logger):
 
 class MLflowCallback(_Logger):
     def __init__(self, experiment: str = "unity-rl", tracking_uri: str | None = None) -> None:
-        self._mlflow = _library("mlflow", "mlflow")
+        self._mlflow = _library("mlflow")
         self._experiment = experiment
         self._tracking_uri = tracking_uri
         self._id: str | None = None
@@ -108,7 +108,7 @@ class MLflowCallback(_Logger):
         experiment = known.experiment_id if known else client.create_experiment(self._experiment)
         self._id = client.create_run(experiment, run_name=self.run.path.name).info.run_id
         self._logged: set[str] = set()
-        self._log_settings()
+        self._log_settings(is_final=False)
 
     def on_metrics(self, trainer: BehaviorTrainer, metrics: Metrics) -> None:
         if self._id:
@@ -123,16 +123,20 @@ class MLflowCallback(_Logger):
     def on_run_end(self, summary: Mapping[str, Any]) -> None:
         if self._id:
             with self._warning_of_failure():
-                self._log_settings()  # now with what auto has chosen
+                self._log_settings(is_final=True)  # now with what auto has chosen
                 if warnings := [each["message"] for each in summary["warnings"]]:
                     self._client.set_tag(self._id, "warnings", "\n".join(warnings)[:5000])
                 states = {"failed": "FAILED", "stopped": "KILLED"}
                 self._client.set_terminated(self._id, states.get(summary["status"], "FINISHED"))
         self._id = None
 
-    def _log_settings(self) -> None:
-        """Only new ones, since MLflow refuses a second value."""
-        settings = {_mlflow_key(key): each for key, each in self._public_settings().items()}
+    def _log_settings(self, is_final: bool) -> None:
+        """MLflow refuses a second value, so those that a callback may change wait for the end."""
+        settings = {
+            _mlflow_key(key): each
+            for key, each in self._public_settings().items()
+            if is_final or not key.startswith("environment_parameters")
+        }
         new = [key for key in settings if key not in self._logged]
         self._logged.update(new)
         parameters = [self._mlflow.entities.Param(key, str(settings[key])[:500]) for key in new]
