@@ -55,6 +55,19 @@ def test_an_ending_carries_the_final_observation_and_termination_beats_truncatio
     assert steps.truncated.tolist() == [False, False, True, False]
 
 
+def test_the_copies_of_a_game_that_is_refused_are_closed():
+    closed = []
+
+    def make():
+        game = Probe(None, starts=(7,))
+        game.action_space, game.close = spaces.Text(3), lambda: closed.append(game)
+        return game
+
+    with pytest.raises(unity_rl.InputError, match="is not supported"):
+        GymPool("Probe", make, copies=2, seed=0)
+    assert len(closed) == 2
+
+
 def test_an_unknown_environment_is_bad_input():
     with pytest.raises(unity_rl.InputError, match="Pendulum"):
         unity_rl.train("sac", env="gym:Pendulm-v1")

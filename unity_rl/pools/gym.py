@@ -49,24 +49,30 @@ class GymPool:
         self.process_count = self.restarts = 0
         self.waited_seconds = 0.0
         self._name = name
-        with GlobalGenerators(_draw_seed(np.random.default_rng([seed, first_worker, 1]))):
-            self._environments = [make() for _ in range(copies)]
-            self._fixed = _fixed_generators(self._environments, make)
-        first = self._environments[0]
-        self._reader = ObservationReader(first.observation_space, frame_stack, image_layout)
-        self._writer = ActionWriter(first.action_space)
-        self._masks = MaskReader(first, self._writer.discrete_branches)
-        self._seeds_every_episode = _seeds_itself(first)
-        self._spec = Spec(
-            self._reader.sensors,
-            self._writer.continuous_actions,
-            self._writer.discrete_branches,
-            action_bounds=self._writer.bounds,
-        )
-        self.specs = {name: self._spec}
         self.teams: dict[str, dict[int, int]] = {}
+        self._environments: list[gymnasium.Env[Any, Any]] = []
         self._owned = self._environments  # those that it closes
-        self._seed(seed)
+        try:
+            with GlobalGenerators(_draw_seed(np.random.default_rng([seed, first_worker, 1]))):
+                for _ in range(copies):
+                    self._environments.append(make())
+                self._fixed = _fixed_generators(self._environments, make)
+            first = self._environments[0]
+            self._reader = ObservationReader(first.observation_space, frame_stack, image_layout)
+            self._writer = ActionWriter(first.action_space)
+            self._masks = MaskReader(first, self._writer.discrete_branches)
+            self._seeds_every_episode = _seeds_itself(first)
+            self._spec = Spec(
+                self._reader.sensors,
+                self._writer.continuous_actions,
+                self._writer.discrete_branches,
+                action_bounds=self._writer.bounds,
+            )
+            self.specs = {name: self._spec}
+            self._seed(seed)
+        except BaseException:  # a copy may have started a simulator
+            self.close()
+            raise
         self._actions: np.ndarray | None = None
         self._latest: dict[int, list[np.ndarray]] = {}  # each copy's observations
 
