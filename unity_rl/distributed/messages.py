@@ -4,7 +4,6 @@ import contextlib
 import copy
 import dataclasses
 import math
-import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,14 +17,13 @@ from unity_rl.rollout.collector import Controller, Experience
 from unity_rl.settings.parameters import Sampler
 from unity_rl.settings.run import RunSettings
 from unity_rl.types import Spec, Statistic
-from unity_rl.unity.process import MAX_LOG_BYTES, create_log
+from unity_rl.unity.process import LOG_NAME, MAX_LOG_BYTES, create_log
 from unity_rl.unity.side_channels import RemoteRouter
 
 if TYPE_CHECKING:
     from unity_rl.models.policy import Policy
 
 
-_LOG_NAME = re.compile(r"Player-\d+(-failed)?\.(log|out)")
 _MOST_BYTES_AT_ONCE = 1024**2  # of one file, in one report
 _COMPARED_BYTES = 4096
 _NOISE_LEVELS = ("episodes", "epsilon")  # of ContinuousNoise, and of the other kinds
@@ -123,7 +121,7 @@ class LogReader:
 
     def read(self, whole: bool = False) -> list[LogPiece]:
         pieces = []
-        for path in filter(lambda path: _LOG_NAME.fullmatch(path.name), self._folder.glob("*")):
+        for path in filter(lambda path: LOG_NAME.fullmatch(path.name), self._folder.glob("*")):
             with contextlib.suppress(OSError), path.open("rb") as file:
                 offset, last = self._ends.get(path.name, (0, b""))
                 file.seek(offset - len(last))
@@ -140,7 +138,7 @@ class LogReader:
 
 def write_pieces(folder: Path, pieces: Iterable[LogPiece]) -> None:
     for name, offset, content in pieces:
-        if _LOG_NAME.fullmatch(name):
+        if LOG_NAME.fullmatch(name):
             path = folder / name
             with contextlib.suppress(OSError):
                 is_new = not offset or path.is_symlink()

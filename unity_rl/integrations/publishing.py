@@ -30,6 +30,7 @@ from unity_rl.storage.folder import (
     GIVEN_CONFIG,
     SHIPPED,
     SUMMARY,
+    model_path,
 )
 from unity_rl.storage.mlagents import LATEST, STATUS, is_from_mlagents, trained_folders
 from unity_rl.storage.run_settings import read_run_config
@@ -68,7 +69,7 @@ def publish(run: Path, copy: Path, configuration: str) -> dict[str, str]:
 
     files = [run / SUMMARY, run / GIVEN_CONFIG, run / STATUS]
     for folder in folders:
-        files += [folder.with_name(f"{folder.name}.onnx"), *sorted(folder.iterdir())]
+        files += [model_path(folder), *sorted(folder.iterdir())]
     for number, file in enumerate(files):
         name = file.relative_to(run).as_posix()
         if (match := RUN_FILE.fullmatch(name)) and file.is_file() and _is_inside(file, run):

@@ -22,6 +22,7 @@ from unity_rl import windows
 from unity_rl.errors import InputError
 from unity_rl.files import refuse_wrong_file, user_path
 from unity_rl.storage import mlagents
+from unity_rl.unity.process import LOG_NAME
 
 CONFIGURATION = "configuration.yaml"
 SUMMARY = "summary.json"
@@ -46,7 +47,7 @@ LOCK = ".lock"
 _REPLACED = "replaced-files-"
 
 # What a run writes, by its path in the run. Any other name is the user's.
-_LOG_FILE = rf"({LOGS}|{EVALUATION_LOGS})/Player-\d+(-failed)?\.(log|out)"
+_LOG_FILE = rf"({LOGS}|{EVALUATION_LOGS})/{LOG_NAME.pattern}"
 _RESULT_FILE = (
     rf"[^/]+/({CHECKPOINT_NAME.pattern}({DAMAGED})?|{SHIPPED}|{REPLAY}/rows-\d+-\d+\.npz"
     rf"|({INFERENCE}/)?({EPISODES}({DAMAGED})?|{WAITING_EPISODES})"

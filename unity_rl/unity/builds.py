@@ -52,12 +52,10 @@ def find_executable(build: str, platform: str = sys.platform) -> Path:
 def built_files(program: Path) -> dict[str, Path]:
     """What Unity wrote for this program, under names that survive moving or renaming the build."""
     program = program.resolve()
+    data, libraries, parts = data_folder(program), program.parent, []
     if program.parent.name == "MacOS":
-        contents = program.parent.parent
-        data, libraries = contents / "Resources" / "Data", contents / "Frameworks"
-        parts = [contents / "PlugIns"]
-    else:
-        data, libraries, parts = data_folder(program), program.parent, []
+        libraries = program.parent.with_name("Frameworks")
+        parts = [program.parent.with_name("PlugIns")]
     if not data.is_dir():
         return {"program": program}  # such as a script that starts the game
     parts += [path for path in data.iterdir() if _BUILT_DATA.fullmatch(path.name)]
@@ -72,17 +70,16 @@ def built_files(program: Path) -> dict[str, Path]:
 
 def engine_version(program: Path) -> int | None:
     """The first number of the Unity release that built it, such as 2022 or 6000, if it says."""
-    in_bundle = program.parent.parent / "Resources" / "Data"
-    data = in_bundle if program.parent.name == "MacOS" else data_folder(program)
     for name in ("globalgamemanagers", "data.unity3d", "mainData"):
-        with contextlib.suppress(OSError), (data / name).open("rb") as file:
+        with contextlib.suppress(OSError), (data_folder(program) / name).open("rb") as file:
             if match := _ENGINE_VERSION.search(file.read(128)):
                 return int(match[1])
     return None
 
 
 def data_folder(program: Path) -> Path:
-    """Of a build for Windows or Linux."""
+    if program.parent.name == "MacOS":
+        return program.parent.with_name("Resources") / "Data"
     return program.with_name(f"{program.stem}_Data")
 
 

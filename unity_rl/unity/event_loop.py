@@ -27,7 +27,7 @@ _loops: weakref.WeakSet["EventLoop"] = weakref.WeakSet()
 class EventLoop:
     """Calls each socket's handler when it is ready. Hold ``lock`` to use any of the sockets.
 
-    When its owner has been away for a moment, a background thread stands in. A current gRPC client
+    When its owner has been away for a moment, a background thread does it. A current gRPC client
     gives up on a server that has not greeted it in 20 s, and Unity's has no time limit, so an
     Editor that is to be turned away would hang.
     """
@@ -41,7 +41,9 @@ class EventLoop:
         self._was_attended = self._is_inherited = False
         self._is_closed = threading.Event()
         _loops.add(self)
-        threading.Thread(target=self._stand_in, name="unity-rl-sockets", daemon=True).start()
+        threading.Thread(
+            target=self._serve_unattended, name="unity-rl-sockets", daemon=True
+        ).start()
 
     def add(self, sock: socket.socket, handler: Callable[[], None]) -> None:
         """It is watched for reading."""
@@ -102,7 +104,7 @@ class EventLoop:
                 key.data()
         return bool(ready)
 
-    def _stand_in(self) -> None:
+    def _serve_unattended(self) -> None:
         is_busy = False
         while not self._is_closed.wait(_SHORTEST_PAUSE_SECONDS if is_busy else _UNATTENDED_SECONDS):
             is_busy, was_attended, self._was_attended = False, self._was_attended, False

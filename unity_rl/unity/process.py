@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -19,6 +20,7 @@ from unity_rl.unity.watchdog import Watchdog, detached, kill_tree
 
 logger = logging.getLogger(__name__)
 
+LOG_NAME = re.compile(r"Player-\d+(-failed)?\.(log|out)")
 MAX_LOG_BYTES = 5 * 1024**2
 _START_BYTES = 1024**2
 _END_BYTES = 2 * 1024**2  # what is left of the end just after a cut
