@@ -64,8 +64,8 @@ _MOST_FAILURES_IN_A_ROW = 5
 _MOST_PARALLEL = 16  # by default
 _USUAL_LAUNCH_SECONDS = 5.0
 
-# A job, and what takes its result and the seconds that it took.
-_Task = tuple[Job, Callable[[Mapping[str, Any], float], None]]
+_Recorder = Callable[[Mapping[str, Any], float], None]  # of a job's result and its seconds
+_Task = tuple[Job, _Recorder]
 
 logger = logging.getLogger(__name__)
 
@@ -247,7 +247,7 @@ class _Search:
         )
 
         def run_all(tasks: Iterator[_Task]) -> None:
-            running = {}
+            running: dict[int, tuple[_Recorder, float]] = {}
             for number in itertools.count():
                 if len(running) < parallel and (task := next(tasks, None)):
                     job, record = task
