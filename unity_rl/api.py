@@ -28,7 +28,11 @@ from unity_rl.settings.loading import (
     warn_of_unused,
 )
 from unity_rl.settings.mlagents.curricula import parameter_files
-from unity_rl.settings.mlagents.describing import as_mlagents_file, warn_of_edited_description
+from unity_rl.settings.mlagents.describing import (
+    as_mlagents_file,
+    suits_mlagents,
+    warn_of_edited_description,
+)
 from unity_rl.settings.mlagents.lasting import locating_overrides, wording_of_run
 from unity_rl.settings.mlagents.reading import Switches
 from unity_rl.settings.private import remember_launch, without_references
@@ -453,7 +457,9 @@ def check(
     with worded_by(wording_of_run(settings, record_of(given, changes), given, changes)):
         _check_inputs(settings)
     is_theirs = given.mlagents_file and not (translated or PRESET in changes)
-    return as_mlagents_file(settings) if is_theirs else settings.to_dict()
+    if is_theirs and suits_mlagents(settings):
+        return as_mlagents_file(settings)
+    return settings.to_dict()
 
 
 def _check_inputs(settings: RunSettings) -> None:

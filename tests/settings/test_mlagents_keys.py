@@ -141,6 +141,12 @@ def test_a_short_form_passes_over_another_trainer_and_keeps_the_scenes_reward(ca
     assert "'hyperparameters.tau' has no effect on 'A'" in caplog.text
 
 
+def test_check_uses_our_names_for_an_algorithm_that_their_file_cannot_say():
+    overrides = {"per_behavior.New.algorithm.name": "dqn"}
+    printed = unity_rl.check({"behaviors": {"A": {}}}, overrides=overrides, translated=False)
+    assert printed["per_behavior"]["New"]["algorithm"]["name"] == "dqn"
+
+
 def test_a_frozen_behaviour_stays_so_under_a_flag_and_gets_no_warning(caplog):
     ours = with_flags({"per_behavior": {"A": {"max_steps": 0}, "B": {}}}, "max_steps=9000")
     assert [each.is_frozen for each in ours.per_behavior.values()] == [True, False]
