@@ -1,6 +1,7 @@
 """``runs``, the tags and lessons of ``plot``, and ``report`` in a real browser."""
 
 import csv
+import dataclasses
 import json
 import re
 import shutil
@@ -147,3 +148,10 @@ def test_a_run_of_the_editor_gets_a_clip_only_from_a_game_that_is_named():
     path.write_text(re.sub(r"(?m)^env: .*", "env: editor", path.read_text("utf-8")), "utf-8")
     assert "trained in the Editor" in Path(unity_rl.report(run)["report"]).read_text("utf-8")
     assert "<video" in Path(unity_rl.report(run, env=game)["report"]).read_text("utf-8")
+
+
+def test_each_of_many_runs_has_a_colour_of_its_own(results):
+    run = read_run(results / "plain", "steps")
+    runs = [dataclasses.replace(run, path=Path(str(n)), game=str(n)) for n in range(12)]
+    (legend,) = draw(runs, "steps", 0.6).legends
+    assert len({line.get_color() for line in legend.get_lines()}) == 12

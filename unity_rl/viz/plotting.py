@@ -13,8 +13,10 @@ from typing import IO, Any
 
 import matplotlib
 import numpy as np
+from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.backend_bases import FigureCanvasBase
+from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator
@@ -114,6 +116,7 @@ def draw(
             "Train for longer."
         )
     groups = group_seeds(runs)
+    colours = _colours(len(groups))
     names = _names([run.path for seeds in groups for run in seeds])
     _explain_split(groups, names)
     columns = min(len(panels), 2 if against == "episodes" else _COLUMNS)
@@ -129,18 +132,18 @@ def draw(
         elif against == "episodes":
             axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         axes.grid(alpha=0.3)
-        for colour, seeds in enumerate(groups):
+        for colour, seeds in zip(colours, groups, strict=True):
             if logged := [run for run in seeds if tag in run.behaviors.get(behavior, {})]:
-                _draw_group(axes, logged, behavior, tag, f"C{colour}", against, smoothing)
-                _mark_target(axes, logged, behavior, tag, f"C{colour}", names)
-                _mark_lessons(axes, logged, behavior, f"C{colour}")
+                _draw_group(axes, logged, behavior, tag, colour, against, smoothing)
+                _mark_target(axes, logged, behavior, tag, colour, names)
+                _mark_lessons(axes, logged, behavior, colour)
         if axes.get_legend_handles_labels()[0]:
             # Under the axis's label, since a curve may lie anywhere in the panel.
             below = offset_copy(axes.transAxes, figure, y=-_AXIS_POINTS, units="points")
             place = {"bbox_to_anchor": (0.5, 0), "bbox_transform": below}
             axes.legend(loc="upper center", fontsize="small", frameon=False, **place)
     figure.legend(
-        [Line2D([], [], color=f"C{colour}") for colour in range(len(groups))],
+        [Line2D([], [], color=colour) for colour in colours],
         [printable(_label([names[run.path] for run in seeds])) for seeds in groups],
         loc="outside lower center",
         ncols=columns,
@@ -324,6 +327,13 @@ def _tags_like(text: str, known: list[str]) -> list[str]:
     if not found:
         raise InputError(f"No curve has the tag '{text}'. These runs have: {', '.join(known)}.")
     return found
+
+
+def _colours(count: int) -> list[str]:
+    """All different: matplotlib's usual ones start again after ten."""
+    usual = colormaps["tab10"]
+    chosen = usual if count <= usual.N else colormaps["turbo"].resampled(count)
+    return [to_hex(chosen(number)) for number in range(count)]
 
 
 def _mark_lessons(axes: Axes, seeds: list[RunCurves], behavior: str, colour: str) -> None:
