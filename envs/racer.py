@@ -20,7 +20,7 @@ class Racer:
     behavior = Behavior(
         name="Racer?team=0", continuous_actions=2, decision_period=1, max_step=300, parameters=()
     )
-    pay, tick_cost, crash_cost = 0.1, 0.0, 1.0  # the first for each unit driven
+    progress_reward, tick_cost, crash_cost = 0.1, 0.0, 1.0  # the first for each unit driven
     lock = 0.15  # radians for each tick, at full steering
     least_speed = 0.0
 
@@ -58,7 +58,7 @@ class Racer:
         progress = np.angle(moved / self.places) * (INNER + OUTER) / 2
         crashed = (abs(moved) < INNER) | (abs(moved) > OUTER)
         self.places = np.where(crashed, self.places, moved)
-        rewards = self.pay * progress - self.tick_cost - self.crash_cost * crashed
+        rewards = self.progress_reward * progress - self.tick_cost - self.crash_cost * crashed
         return Outcome(rewards, crashed)
 
     def simulate(self) -> np.ndarray:
@@ -66,7 +66,7 @@ class Racer:
 
 
 class NoReward(Racer):
-    pay = crash_cost = 0.0
+    progress_reward = crash_cost = 0.0
 
 
 class Blind(Racer):
@@ -92,7 +92,7 @@ class TimePenalty(Racer):
 
 
 class CrashPenalty(Racer):
-    pay, crash_cost = 0.001, 100.0
+    progress_reward, crash_cost = 0.001, 100.0
 
 
 class DeadSteering(Racer):

@@ -168,7 +168,7 @@ def test_a_game_that_one_action_wins_is_not_warned_of():
 
 def test_a_late_reward_withdraws_the_warning(caplog):
     def pays_late(scene, random, step):
-        scene.pay = 0.1 * (step > 70_000)
+        scene.progress_reward = 0.1 * (step > 70_000)
         return at_random(scene, random, step)
 
     caplog.set_level("INFO")

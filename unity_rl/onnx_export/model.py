@@ -177,6 +177,8 @@ def build_model(
     write_outputs(graph, policy, hidden, spec, stochastic)
 
     model = graph.model()
+    # A folder's name need not be valid Unicode, which protobuf's text must be.
+    metadata = {k: text.encode(errors="backslashreplace").decode() for k, text in metadata.items()}
     onnx.helper.set_model_props(model, {**metadata, **_metadata(spec, stochastic)})
     return model
 

@@ -277,7 +277,7 @@ def _metadata(selection: Selection, run: Path) -> dict[str, str]:
             metadata[key] = json.dumps(checkpoint.curriculum[stored])
     if score := selection.score():
         metadata |= score | {"score": f"{score['score']:.6g}"}
-    return {key: text.encode(errors="backslashreplace").decode() for key, text in metadata.items()}
+    return metadata
 
 
 def spec_with_bounds(checkpoint: Checkpoint, run: Path) -> Spec:

@@ -84,8 +84,7 @@ class MLAgentsFilesCallback(Callback):
             return
         policy = self._policies[trainer.name]
         policy.load_state_dict(weights)
-        facts = {"run": self._run.path.name, "behavior": trainer.name, "step": str(step)}
-        metadata = {k: text.encode(errors="backslashreplace").decode() for k, text in facts.items()}
+        metadata = {"run": self._run.path.name, "behavior": trainer.name, "step": str(step)}
         with contextlib.suppress(InputError):  # the run began by saying that Unity cannot run it
             model = build_model(
                 policy,

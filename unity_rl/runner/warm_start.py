@@ -17,7 +17,7 @@ from unity_rl.runner.context import RunContext
 from unity_rl.runner.resuming import refuse_other_networks, warn_of_starting_values
 from unity_rl.runner.selection import load_source
 from unity_rl.runner.trainer import BehaviorTrainer
-from unity_rl.settings.algorithms import AutoSettings, LearningSettings
+from unity_rl.settings.algorithms import MLAGENTS_TRAINERS, AutoSettings, LearningSettings
 from unity_rl.settings.following import actor_norm_key, chosen_settings, following, normalizes_actor
 from unity_rl.settings.loading import dotted
 from unity_rl.settings.run import AutoChoice, BehaviorSettings, RunSettings
@@ -204,7 +204,7 @@ class WarmStarts:
         algorithm = following(own, start.spec, trained.settings, trained.spec, chosen)
         if algorithm.architecture != trained.settings.architecture:
             fix = "Leave that setting out"
-            if algorithm.name not in ("ppo", "poca", "sac"):
+            if algorithm.name not in MLAGENTS_TRAINERS:
                 fix = f"{algorithm.name.upper()} has no such networks. Use ppo, poca or sac"
             raise InputError(
                 f"Nothing in {start.path} fits: its weights need algorithm.architecture "
