@@ -48,9 +48,23 @@ def test_mistakes_are_named(greedy, caplog):
     assert "'algorithm.gamma' has no effect" in caplog.text
 
 
-def test_a_state_that_could_not_be_loaded_is_not_saved(greedy, build):
-    greedy.state_dict = lambda self: {"baseline": np.float32(2), "table": np.zeros(2)}
+def test_numpys_numbers_and_arrays_are_saved(greedy, build):
+    greedy.state_dict = lambda self: {"baseline": np.float32(2), "reversed": np.zeros(2)[::-1]}
     assert unity_rl.train({"algorithm": {"name": "greedy"}}, env=build, max_steps=20)["models"]
-    greedy.state_dict = lambda self: {"where": Path()}
-    with pytest.raises(InputError, match="Path, which a checkpoint could not load"):
-        unity_rl.train({"algorithm": {"name": "greedy"}}, env=build, run_id="other")
+
+
+@pytest.mark.parametrize(
+    ("value", "kind"),
+    [(Path(), "Path"), (np.array(["a"]), "ndarray"), (np.datetime64("2020-01-01"), "datetime64")],
+)
+def test_a_state_that_could_not_be_loaded_is_not_saved(value, kind, greedy, build):
+    greedy.state_dict = lambda self: {"value": value}
+    with pytest.raises(InputError, match=f"{kind}.*, which a checkpoint could not load"):
+        unity_rl.train({"algorithm": {"name": "greedy"}}, env=build, max_steps=20)
+
+
+def test_a_class_may_gain_a_generator_before_a_resume(greedy, build):
+    config = {"algorithm": {"name": "greedy"}}
+    unity_rl.train(config, env=build, max_steps=20)
+    greedy.random = np.random.default_rng(0)
+    assert unity_rl.train(config, max_steps=40, resume=True)["status"] == "finished"

@@ -1,5 +1,6 @@
 """The algorithms by name, users' own among them, and which actions each can learn."""
 
+import contextlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -21,6 +22,8 @@ from unity_rl.rollout.transitions import Transitions
 from unity_rl.settings.algorithms import CustomSettings
 from unity_rl.settings.resolving import registered_with_options
 from unity_rl.types import Spec
+
+_PLAIN_TYPES = bool, int, float, str, type(None)
 
 
 class TrainablePolicy:
@@ -84,6 +87,9 @@ class Custom(Algorithm):
     def load_weights(self, state: dict[str, Any]) -> None:
         self.policy.load_state_dict(state["policy"])
 
+    def load_random_state(self, state: dict[str, Any]) -> None:
+        super().load_random_state(self.random_state() | state)  # its generator may be new
+
     def follow_reward_units(self, ratio: float) -> None:
         pass  # we hold none of its rewards
 
@@ -94,15 +100,18 @@ def _plain(value: Any) -> Any:
         return {_plain(key): _plain(item) for key, item in value.items()}
     if type(value) in (list, tuple):
         return type(value)(map(_plain, value))
-    if isinstance(value, np.generic):
-        return value.item()
-    if isinstance(value, np.ndarray):
-        return torch.tensor(value)
-    if isinstance(value, Tensor) or type(value) in (bool, int, float, str, type(None)):
+    if isinstance(value, Tensor) or type(value) in _PLAIN_TYPES:
         return value
+    if isinstance(value, np.generic) and type(value.item()) in _PLAIN_TYPES:
+        return value.item()
+    kind = type(value).__name__
+    if isinstance(value, np.ndarray):
+        with contextlib.suppress(TypeError):  # unless it holds no numbers
+            return torch.from_numpy(value.copy())  # torch cannot read a reversed view
+        kind += f" of {value.dtype}"
     raise InputError(
-        f"Your algorithm's state_dict holds a {type(value).__name__}, which a checkpoint could not "
-        "load safely. Use tensors, numbers, text, lists and dictionaries."
+        f"Your algorithm's state_dict holds a {kind}, which a checkpoint could not load safely. "
+        "Use tensors, numbers, text, lists and dictionaries."
     )
 
 
