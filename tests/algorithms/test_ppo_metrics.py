@@ -1,4 +1,4 @@
-"""The clip fraction and the explained variance, against hand calculations."""
+"""The clip fraction, the explained variance and the schedules, against hand calculations."""
 
 import numpy as np
 import pytest
@@ -42,3 +42,12 @@ def test_explained_variance(name, values, returns, explained):
     steps, _ = track(tracker, [(key, 0, each, "terminal") for key, each in enumerate(returns)])
     np.testing.assert_allclose(algorithm.prepare(steps).returns[:, 0], returns, atol=1e-5)
     assert algorithm.metrics().get("Policy/Explained Variance") == pytest.approx(explained)
+
+
+def test_the_schedules_are_reported_where_they_stand_after_a_resume():
+    linear = {"clip_schedule": "linear", "entropy_schedule": "linear", "max_steps": 100}
+    linear |= {"clip": 0.2, "final_clip": 0.1, "entropy_weight": 0.04, "final_entropy_weight": 0}
+    algorithm = make_algorithm("ppo", vector_spec(), **linear)
+    algorithm.load_state_dict(algorithm.state_dict() | {"transitions": 75})
+    metrics = algorithm.metrics()
+    assert [metrics["Policy/Epsilon"], metrics["Policy/Beta"]] == pytest.approx([0.125, 0.01])

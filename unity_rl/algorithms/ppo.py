@@ -132,11 +132,7 @@ class PPO(Algorithm):
         steps, round_ends = self.rollout.transitions(), self.rollout.round_ends
         self.rollout.clear()
         updates_before, was_untrained = self.updates, self._is_untrained
-
-        clip = settings.clip, settings.final_clip, settings.clip_schedule
-        weight = settings.entropy_weight, settings.final_entropy_weight, settings.entropy_schedule
-        self.clip.fill_(scheduled(*clip, self.progress))
-        self.entropy_weight.fill_(scheduled(*weight, self.progress))
+        self.set_clip_and_entropy_weight()
 
         scale = self.reward_scaler.scale
         self.count_rewards(steps)
@@ -159,6 +155,13 @@ class PPO(Algorithm):
             self.run_cloning(self.cloning.updates_per_round or self.updates - updates_before)
         if not was_untrained:  # or ``store`` has counted these
             self._count_observations(steps.observations, round_ends)
+
+    def set_clip_and_entropy_weight(self) -> None:
+        settings = self.settings
+        clip = settings.clip, settings.final_clip, settings.clip_schedule
+        weight = settings.entropy_weight, settings.final_entropy_weight, settings.entropy_schedule
+        self.clip.fill_(scheduled(*clip, self.progress))
+        self.entropy_weight.fill_(scheduled(*weight, self.progress))
 
     def count_rewards(self, steps: Transitions) -> None:
         self.reward_scaler.update(steps.rewards)
@@ -331,6 +334,7 @@ class PPO(Algorithm):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(self._new_heads() | state)
+        self.set_clip_and_entropy_weight()  # they may be reported before the next update
 
     def load_weights(self, state: dict[str, Any]) -> None:
         super().load_weights(self._new_heads() | state)
