@@ -19,7 +19,6 @@ from support import logged_scalars, track, vector_spec
 import unity_rl
 from unity_rl.buffers.rollout import RolloutBatch
 from unity_rl.rewards import mlagents
-from unity_rl.rewards.episodes import EpisodeRewards
 from unity_rl.rewards.streams import reward_streams
 from unity_rl.rollout.tracker import Tracker
 from unity_rl.rollout.transitions import Membership, Transitions
@@ -182,13 +181,19 @@ def test_a_signals_reward_is_logged_as_its_sum_over_an_episode(name):
     assert play((2, 9, "terminal")) == 700
 
 
-def test_pocas_extrinsic_reward_includes_the_teammates():
-    tracker, sums = Tracker(vector_spec()), EpisodeRewards(None, 0.5, torch.device("cpu"))
+@pytest.mark.parametrize(
+    ("name", "settings", "expected"),
+    [("poca", {}, 0.5 * (11 + 11 + 100) / 3), ("sac", {"group_credit": True, "rnd": {}}, None)],
+)
+def test_only_pocas_extrinsic_reward_includes_the_teammates(name, settings, expected):
+    """An algorithm that reports none leaves the tag to the loop, which sums whole episodes."""
+    algorithm = make_algorithm(name, vector_spec(), logs=True, reward_scale=0.5, **settings)
+    tracker = Tracker(vector_spec())
     track(tracker, [(key, 0, 0, None) for key in range(3)])
     steps = track(tracker, [(key, 0, 10**key, "terminal") for key in range(3)])[0]
     groups = Membership(np.array([1, 1, 2]), np.zeros(3, int), np.ones(3, int), steps.rewards)
-    sums.add(Transitions(**steps.to_dict() | {"membership": groups}), is_update_due=False)
-    assert sums.take() == {"Policy/Extrinsic Reward": approx(0.5 * (11 + 11 + 100) / 3)}
+    algorithm.observe(Transitions(**steps.to_dict() | {"membership": groups}))
+    assert algorithm.metrics().get("Policy/Extrinsic Reward") == approx(expected)
 
 
 def cloning_of(**given):

@@ -139,9 +139,7 @@ class Algorithm(ABC):
             )
         self._episode_rewards = None
         if context.mlagents_logs and (self.signals or settings.name == "poca"):
-            self._episode_rewards = EpisodeRewards(
-                self.signals, settings.reward_scale, context.device
-            )
+            self._episode_rewards = EpisodeRewards(self.signals, settings, context.device)
         if isinstance(settings, BuiltInSettings) and settings.cloning:
             self.cloning = Cloning(
                 self.policy, self._recordings["cloning"], settings.cloning, settings, context.tape

@@ -12,25 +12,26 @@ from unity_rl.buffers.sequences import find_teammates
 from unity_rl.rewards.mixing import RewardSignals
 from unity_rl.rewards.streams import SCENE, reward_tag
 from unity_rl.rollout.transitions import Transitions
+from unity_rl.settings.algorithms import LearningSettings
 
 _ROWS_AT_ONCE = 256
 _MOST_OPEN_EPISODES = 100_000  # one that is cut off never ends, so the oldest are forgotten
 
 
 class EpisodeRewards:
-    """Steps are judged soon after they are played. That changes nothing that is learned."""
+    """It rewards steps soon after they are played. That changes nothing that is learned."""
 
     def __init__(
-        self, signals: RewardSignals | None, reward_scale: float, device: torch.device
+        self, signals: RewardSignals | None, settings: LearningSettings, device: torch.device
     ) -> None:
-        self._signals, self._reward_scale, self._device = signals, reward_scale, device
+        self._signals, self._settings, self._device = signals, settings, device
         self._waiting: list[Transitions] = []
         self._rows = 0
         self._open: dict[int, np.ndarray] = {}  # by the number of an episode's latest transition
         self._ended: dict[str, list[float]] = defaultdict(list)
 
     def add(self, transitions: Transitions, is_update_due: bool) -> None:
-        """A rollout's last steps are judged before the signals learn from it."""
+        """A rollout's last steps get their rewards before the signals learn from it."""
         self._waiting.append(transitions)
         self._rows += len(transitions)
         if is_update_due or self._rows >= _ROWS_AT_ONCE:
@@ -51,8 +52,8 @@ class EpisodeRewards:
         if self._signals:
             batch = RolloutBatch.of(steps, self._device, with_next=True)
             rewards = self._signals.compute_rewards(batch, counts=False)
-        if steps.membership:  # POCA's includes the teammates' own rewards
-            rewards[SCENE] = self._reward_scale * find_teammates(steps).rewards
+        if self._settings.name == "poca":  # which learns from the teammates' own rewards too
+            rewards[SCENE] = self._settings.reward_scale * find_teammates(steps).rewards
         rows = np.array(list(rewards.values()), np.float64).T
         links = steps.numbers, steps.previous, steps.terminated | steps.truncated
         for row, number, previous, ends in zip(rows, *(x.tolist() for x in links), strict=True):
