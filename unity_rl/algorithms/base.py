@@ -37,7 +37,6 @@ from unity_rl.types import Spec
 
 logger = logging.getLogger(__name__)
 
-VALUE_TAG = "Policy/Extrinsic Value"
 ENTROPY_TAG = "Policy/Entropy"
 CRITIC_LOSS_TAGS = tuple(f"Losses/{each} Loss" for each in ("Value", "Baseline", "Q1", "Q2"))
 RECORDED_STEPS_AT_ONCE = 256
@@ -119,6 +118,8 @@ class Algorithm(ABC):
         self.averages = Averages()
         self.networks: dict[str, Saved] = {"policy": self.policy}
         self.optimizers: dict[str, Optimizer] = {}
+        # Those networks and optimisers that belong to a signal's head. A checkpoint may lack them.
+        self.signal_parts: dict[str, Saved] = {}
         self.generators: dict[str, np.random.Generator] = {}
         self.transitions = 0
         self.episodes = 0
@@ -300,6 +301,7 @@ class Algorithm(ABC):
         return policy
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        state = self._with_new_heads(state)
         for key, optimizer in self.optimizers.items():
             optimizer.load_state_dict(state[key])
         for key, part in self._optional_parts().items():  # they may have been turned on since
@@ -311,7 +313,7 @@ class Algorithm(ABC):
 
     def load_weights(self, state: dict[str, Any]) -> None:
         """Another run's networks and normalisers, without its optimisers, schedules or counters."""
-        self._load_learned_parts(state, {})
+        self._load_learned_parts(self._with_new_heads(state), {})
         if self.signals:
             self.signals.load_weights(state.get("signals", {}))
 
@@ -355,6 +357,19 @@ class Algorithm(ABC):
         """One that is saved under that key, and follows the learning rate's schedule."""
         self.optimizers[key] = Optimizer(parameters, self.settings, rate, weight_decay)
         return self.optimizers[key]
+
+    def add_head_optimizers(
+        self, key: str, heads: nn.ModuleDict, rate: float, weight_decay: float = 0.0
+    ) -> list[Optimizer]:
+        """One for each signal's head, since an optimiser's averages are stored without names."""
+        added = {
+            f"{name}_{key}": self.add_optimizer(
+                f"{name}_{key}", head.parameters(), rate, weight_decay
+            )
+            for name, head in heads.items()
+        }
+        self.signal_parts |= added
+        return list(added.values())
 
     def run_step(self, learn: Callable[[Inputs], Result], batch: Inputs) -> Result:
         """``learn(batch)``, by the rules of ``FastStep``."""
@@ -430,6 +445,9 @@ class Algorithm(ABC):
     def _optional_parts(self) -> dict[str, Saved]:
         parts: dict[str, Saved | None] = {"signals": self.signals, "cloning": self.cloning}
         return {key: part for key, part in parts.items() if part}
+
+    def _with_new_heads(self, state: dict[str, Any]) -> dict[str, Any]:
+        return {key: part.state_dict() for key, part in self.signal_parts.items()} | state
 
     def _load_learned_parts(self, state: dict[str, Any], last_weights: dict[str, Tensor]) -> None:
         for key, part in self._learned_parts().items():

@@ -7,8 +7,6 @@ The policy's values are the sums over the reward streams, so it acts by itself. 
 has a head beside it, and the scene's part is what remains.
 """
 
-import copy
-
 import torch
 from torch import Tensor, nn
 
@@ -16,7 +14,7 @@ from unity_rl.algorithms.base import Context
 from unity_rl.algorithms.off_policy import OffPolicyAlgorithm
 from unity_rl.buffers.replay import ReplayBatch
 from unity_rl.errors import InputError
-from unity_rl.models.critics import SignalHeads, action_values
+from unity_rl.models.critics import action_values
 from unity_rl.models.optimizers import Target, minimize, regression_loss
 from unity_rl.models.policy import Policy
 from unity_rl.rollout.collector import Controller
@@ -54,13 +52,8 @@ class DQN(OffPolicyAlgorithm):
         self.target_encoder = Target(self.policy.encoder, settings, self.policy.encoder.duplicate())
         self.target_heads = Target(self.policy.actor, settings)
         self.networks |= {"target_encoder": self.target_encoder, "target_heads": self.target_heads}
-        head, rate = self.policy.actor.head, settings.learning_rate
-        self.signal_heads = SignalHeads(self.signal_names, lambda: copy.deepcopy(head))
-        self.target_signal_heads = Target(self.signal_heads, settings)
-        if self.signal_names:
-            self.signal_parts["signal_heads"] = self.signal_heads
-            self.signal_parts["target_signal_heads"] = self.target_signal_heads
-            self.networks |= self.signal_parts
+        self.signal_heads, self.target_signal_heads = self.add_signal_heads()
+        rate = settings.learning_rate
         self.value_optimizers = [
             self.add_optimizer("optimizer", self.policy.parameters(), rate),
             *self.add_head_optimizers("optimizer", self.signal_heads, rate),

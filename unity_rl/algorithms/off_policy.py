@@ -3,6 +3,7 @@
 No learning rule lives here. Each algorithm's ``update`` asks for its batches.
 """
 
+import copy
 import logging
 import math
 from collections.abc import Iterable
@@ -17,7 +18,7 @@ from unity_rl.buffers.capacity import Need, default_capacity, row_bytes
 from unity_rl.buffers.replay import ReplayBatch, ReplayBuffer, SavedRows
 from unity_rl.models.critics import Critics, MLAgentsCritics, Observed, SignalHeads
 from unity_rl.models.normalizers import NORMALIZER_BATCHES
-from unity_rl.models.optimizers import Optimizer, regression_loss
+from unity_rl.models.optimizers import Target, regression_loss
 from unity_rl.models.policy import Policy
 from unity_rl.rollout.collector import Controller
 from unity_rl.rollout.exploration import ContinuousNoise, Warmup
@@ -100,7 +101,6 @@ class OffPolicyAlgorithm(Algorithm):
         self._heeds_endings = self.tensor(np.array([[not s.ignores_endings] for s in streams]))
         self._stream_weights = self.tensor(np.array([s.weight for s in streams], np.float32))
         self.signal_names = [stream.name for stream in streams[1:]]  # of those with a head
-        self.signal_parts: dict[str, Saved] = {}  # saved ones that a checkpoint may lack
         self.group_credit = GroupCredit() if getattr(settings, "group_credit", False) else None
         self._refill = 0  # the transitions that a resumed run needs before it updates
         self._first_new_row = 0  # those before it were loaded
@@ -128,18 +128,15 @@ class OffPolicyAlgorithm(Algorithm):
         sizes = [self.policy.feature_size + actions, *settings.hidden_sizes, outputs]
         return Critics(count, sizes, signals, settings).to(context.device)
 
-    def add_head_optimizers(
-        self, key: str, heads: SignalHeads, rate: float, weight_decay: float = 0.0
-    ) -> list[Optimizer]:
-        """One for each, since an optimiser's averages are stored without names."""
-        added = {
-            f"{name}_{key}": self.add_optimizer(
-                f"{name}_{key}", head.parameters(), rate, weight_decay
-            )
-            for name, head in heads.items()
-        }
-        self.signal_parts |= added
-        return list(added.values())
+    def add_signal_heads(self) -> tuple[SignalHeads, Target[SignalHeads]]:
+        """For a policy that is its own critic: a head like its own for each signal, and targets."""
+        heads = SignalHeads(self.signal_names, lambda: copy.deepcopy(self.policy.actor.head))
+        target = Target(heads, self.settings)
+        if self.signal_names:
+            parts: dict[str, Saved] = {"signal_heads": heads, "target_signal_heads": target}
+            self.networks |= parts
+            self.signal_parts |= parts
+        return heads, target
 
     def sample(self) -> ReplayBatch:
         """A batch whose rewards are scaled. Where signals have heads of their own, the rewards
@@ -236,10 +233,7 @@ class OffPolicyAlgorithm(Algorithm):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.schedule.load_state_dict(state["schedule"])
-        super().load_state_dict(self._with_new_heads(state))
-
-    def load_weights(self, state: dict[str, Any]) -> None:
-        super().load_weights(self._with_new_heads(state))
+        super().load_state_dict(state)
 
     def experience_state(self) -> dict[str, Any]:
         held, priorities = self.replay.held, self.replay.copy_priorities()
@@ -265,9 +259,6 @@ class OffPolicyAlgorithm(Algorithm):
         if not self.reward_scaler.count:
             self.reward_scaler.update(self.replay.rewards)
         return lost
-
-    def _with_new_heads(self, state: dict[str, Any]) -> dict[str, Any]:
-        return {key: part.state_dict() for key, part in self.signal_parts.items()} | state
 
     def _add(self, transitions: Transitions) -> None:
         self.reward_scaler.update(self.rewards_of(transitions))

@@ -101,12 +101,13 @@ class PPO(Algorithm):
         )
         # By stream. A signal's are saved apart and start at 0, so that it can be turned on later.
         self.heads = [nn.ModuleList([self.critic] if self.shared_body else self.critic.heads)]
-        for stream in self.streams[1:]:
-            key, heads = f"{stream.name}_head", _zeroed(copy.deepcopy(self.heads[0]))
-            self.heads.append(heads)
-            self.networks[key] = heads
-            optimizer = self.add_optimizer(f"{key}_optimizer", heads.parameters(), rate)
-            self.critic_optimizers.append(optimizer)
+        signal_heads = {s.name: _zeroed(copy.deepcopy(self.heads[0])) for s in self.streams[1:]}
+        self.heads += signal_heads.values()
+        self.signal_parts |= {f"{name}_head": heads for name, heads in signal_heads.items()}
+        self.networks |= self.signal_parts
+        self.critic_optimizers += self.add_head_optimizers(
+            "head_optimizer", nn.ModuleDict(signal_heads), rate
+        )
         lstm = getattr(self.critic, "memory", None)
         self.unroll = None if lstm is None else Unroller(lstm, lstm.size)
 
@@ -333,11 +334,8 @@ class PPO(Algorithm):
         super().follow_reward_units(ratio)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        super().load_state_dict(self._new_heads() | state)
+        super().load_state_dict(state)
         self.set_clip_and_entropy_weight()  # they may be reported before the next update
-
-    def load_weights(self, state: dict[str, Any]) -> None:
-        super().load_weights(self._new_heads() | state)
 
     def load_mlagents(self, modules: Mapping[str, Any]) -> None:
         """The critic's Adam starts anew, since its gradients are in other units here."""
@@ -407,22 +405,14 @@ class PPO(Algorithm):
     def _is_unscaled(self) -> bool:
         return bool(getattr(self.critic, "is_unscaled", False))
 
-    @torch.no_grad()
     def _scale_loaded_critic(self) -> None:
         """mlagents-learn never scales rewards, and our scale is known only from a first rollout."""
         if not self._is_unscaled:
             return
         self.critic.is_unscaled.fill_(False)
-        for heads in self.heads:
-            for parameter in heads.parameters():
-                parameter.mul_(self.reward_scaler.scale)
+        self.multiply_values(self.reward_scaler.scale)
         if self.shared_body and self.reward_scaler.scale != 1:
             self.actor_optimizer.reset()  # it holds the critic's gradients in the old units
-
-    def _new_heads(self) -> dict[str, Any]:
-        """What stands in for the signals that a checkpoint was saved without."""
-        keys = [f"{s.name}_head{part}" for s in self.streams[1:] for part in ("", "_optimizer")]
-        return {key: (self.networks | self.optimizers)[key].state_dict() for key in keys}
 
     def _value(self, observations: list[Tensor], states: Tensor | None = None) -> Tensor:
         """V(s), as [batch, streams]."""

@@ -51,12 +51,7 @@ class SoftQ(OffPolicyAlgorithm):
         shared = {id(policy.encoder): policy.encoder.duplicate(), id(policy.fast_step): None}
         self.target = Target(policy, settings, copy.deepcopy(policy, shared))
         self.networks["target"] = self.target
-        self.signal_heads = SignalHeads(self.signal_names, lambda: copy.deepcopy(policy.actor.head))
-        self.target_signal_heads = Target(self.signal_heads, settings)
-        if self.signal_names:
-            self.signal_parts["signal_heads"] = self.signal_heads
-            self.signal_parts["target_signal_heads"] = self.target_signal_heads
-            self.networks |= self.signal_parts
+        self.signal_heads, self.target_signal_heads = self.add_signal_heads()
         self.value_optimizers = [
             self.add_optimizer("optimizer", policy.parameters(), rate),
             *self.add_head_optimizers("optimizer", self.signal_heads, rate),
