@@ -21,12 +21,12 @@ from unity_rl import InputError, RunError, limits
 from unity_rl.algorithms.ppo import PPO
 from unity_rl.algorithms.sac import SAC
 from unity_rl.buffers import capacity
+from unity_rl.buffers.lists import filled_slots
 from unity_rl.buffers.replay import ReplayBuffer
 from unity_rl.buffers.rollout import RolloutBuffer
 from unity_rl.limits import MemoryLimit
 from unity_rl.rollout.demonstrations import Recordings
 from unity_rl.rollout.tracker import Tracker
-from unity_rl.rollout.transitions import filled_slots
 from unity_rl.settings.algorithms import RecordingSettings
 from unity_rl.storage import checkpoints
 from unity_rl.storage.checkpoints import Checkpoint, load_checkpoint, serialize
@@ -270,7 +270,7 @@ def test_a_failed_allocation_while_storing_leaves_a_state_that_resumes(name, mon
     for batch in earlier:
         algorithm.observe(batch)
     with monkeypatch.context() as patch, pytest.raises(MemoryError):
-        patch.setattr("unity_rl.rollout.transitions.filled_slots", fail)
+        patch.setattr("unity_rl.buffers.lists.filled_slots", fail)
         patch.setattr(np, "zeros", fail)
         algorithm.observe(last)
     saved = checkpoint_of(algorithm)

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from unity_rl.buffers.capacity import observation_bytes, row_bytes
+from unity_rl.buffers.lists import RaggedLists
 from unity_rl.buffers.sequences import Windows, discounted_sums, pack
-from unity_rl.rollout.transitions import RaggedLists, Transitions
+from unity_rl.rollout.transitions import Transitions
 from unity_rl.types import Spec
 
 _NONE = -1

@@ -9,10 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from unity_rl.buffers.lists import filled_slots, pad_slots
 from unity_rl.buffers.sequences import Windows, pack, run_starts, successor_rows
 from unity_rl.limits import tightest_limit
 from unity_rl.rollout.demonstrations import Recording
-from unity_rl.rollout.transitions import Membership, Transitions, filled_slots, pad_slots
+from unity_rl.rollout.transitions import Membership, Transitions
 from unity_rl.settings.algorithms import MemorySettings
 
 SPARE_SHARE = 1 / 8  # for the last round of decisions, which seldom ends where the rollout does
