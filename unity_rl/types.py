@@ -250,6 +250,15 @@ class Statistic(NamedTuple):
     aggregation: Literal["mean", "latest", "sum", "histogram"]
 
 
+def as_dtype(values: np.ndarray, dtype: str | np.dtype) -> np.ndarray:
+    """A camera sends bytes, in which 255 stands for 1, or floats if its compression is off."""
+    if values.dtype == dtype:
+        return values
+    if values.dtype == np.uint8:
+        return values / np.float32(255)
+    return np.rint(255 * values.clip(0, 1)).astype(np.uint8)
+
+
 def _listed(words: list[str]) -> str:
     *others, last = words
     return f"{', '.join(others)} and {last}" if others else last

@@ -11,7 +11,7 @@ from unity_rl.buffers.capacity import observation_bytes, row_bytes
 from unity_rl.buffers.lists import RaggedLists
 from unity_rl.buffers.sequences import Windows, discounted_sums, pack
 from unity_rl.rollout.transitions import Transitions
-from unity_rl.types import Spec
+from unity_rl.types import Spec, as_dtype
 
 _NONE = -1
 _SMALLEST_ERROR = 1e-4  # keeps every transition within reach of sampling
@@ -233,7 +233,7 @@ class ReplayBuffer:
             wanted = (numbers >= self._first_row) & (numbers < held.stop)
             rows = numbers[wanted] % capacity
             for name, array in self._of_observations().items():
-                array[rows] = _as_type(part[name][wanted], array.dtype)
+                array[rows] = as_dtype(part[name][wanted], array.dtype)
             present[rows] = True
 
             earlier = numbers - part["rows_back"]
@@ -440,10 +440,3 @@ class SumTree:
             targets -= np.where(children > 0, sums[batch, children - 1], 0)
             rows = rows * _FAN + children
         return rows
-
-
-def _as_type(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """A camera sends bytes, in which 255 stands for 1, or floats if its compression is off."""
-    if values.dtype == dtype:
-        return values
-    return np.rint(255 * values.clip(0, 1)) if dtype == np.uint8 else values / np.float32(255)

@@ -14,7 +14,7 @@ from unity_rl.files import user_path
 from unity_rl.rollout.action_table import read_action_table
 from unity_rl.rollout.transitions import Transitions
 from unity_rl.settings.algorithms import RecordingSettings
-from unity_rl.types import Sensor, Spec
+from unity_rl.types import Sensor, Spec, as_dtype
 from unity_rl.unity.demonstrations import Demonstration, find_recordings, read_demonstration
 from unity_rl.unity.images import arrange_floats, choose_order
 
@@ -122,7 +122,7 @@ def _read_sensor(
     values = recording.observations(index, rows)
     if index in recording.unordered_images:
         values = arrange_floats(values, sensor.shape, image_order)
-    return _stored_like(values, sensor)
+    return as_dtype(values, sensor.dtype)
 
 
 def _warn_if_scrambled(path: Path, recording: Demonstration, order: str) -> None:
@@ -222,12 +222,3 @@ def _to_transitions(
         truncated=steps.truncated[rows + 1],
     )
     return transitions, rows, masks
-
-
-def _stored_like(values: np.ndarray, sensor: Sensor) -> np.ndarray:
-    """An image may have been recorded with another compression than the scene's."""
-    if values.dtype == sensor.dtype:
-        return values
-    if sensor.dtype == "uint8":
-        return (values.clip(0, 1) * 255).round().astype(np.uint8)
-    return values * np.float32(1 / 255)
