@@ -75,7 +75,7 @@ def assert_equals_a_plain_loop(rollout):
     assert (found.outcome_rows == np.arange(len(rollout)))[~ended].all()
     assert (found.rows == found.outcome_rows[:, None]).any(axis=1).all()
     following = successor_rows(rollout)[found.outcome_rows]
-    # Time passes on the way to an heir's next step, so no chain can run in a circle.
+    # Time passes on the way to the teammate's next step, so no chain can run in a circle.
     inherited = ended & (following >= 0)
     assert (decided[following] > decided)[inherited].all()
     return found
@@ -112,7 +112,7 @@ def test_teammates_in_unitys_own_traffic():
     assert (rollout.observations[1][leavers, 1] == 2).all()  # its number within its team
 
 
-def test_a_leaver_is_paid_what_its_group_earns_later():
+def test_a_leaver_gets_what_its_group_earns_later():
     batches = [
         [(0, 10, 0, 0, None), (1, 20, 0, 0, None)],
         [(0, 11, -1, 0, END)],
@@ -141,7 +141,7 @@ def test_only_the_survivors_of_a_time_limit_or_an_open_episode_are_valued(ending
 
 
 @pytest.mark.parametrize("order", [1, -1])
-def test_agents_that_take_turns_are_paid_each_reward_once(order):
+def test_agents_that_take_turns_get_each_reward_once(order):
     batches = [
         [(0, 10, 0, 0, None)],
         [(1, 20, 0, 0, None)],
@@ -158,7 +158,7 @@ def test_two_decisions_in_one_message_do_not_lead_to_each_other():
     assert returns(batches, gamma=0.5) == {10: 1 + 1, 11: 2}
 
 
-def test_a_leaver_between_its_teammates_decisions_is_paid_too():
+def test_a_leaver_between_its_teammates_decisions_gets_the_later_reward_too():
     batches = [
         [(1, 20, 0, 0, None)],
         [(0, 10, 0, 0, None)],
@@ -213,12 +213,11 @@ def test_the_order_of_teammates_does_not_matter_but_their_number_does():
     assert not torch.allclose(judged(0, 0)[0], judged(0)[0], atol=1e-3)
 
 
-@pytest.mark.parametrize("architecture", ["unity-rl", "mlagents"])
+@pytest.mark.parametrize("architecture", ["standard", "mlagents"])
 def test_teammates_share_a_batch_and_each_image_is_read_once(architecture):
     torch.manual_seed(0)
     spec = Spec((Sensor("grid", (2, 20, 20)),), 1, ())
-    options = {"architecture": architecture} if architecture == "mlagents" else {}
-    algorithm = make_algorithm("poca", spec, batch_size=6, **options)
+    algorithm = make_algorithm("poca", spec, batch_size=6, architecture=architecture)
     entries = [(key, 0, 0, 0, None) for key in range(6)]
     steps = rollout_of([entries] * 5, group_of=lambda key: 1 + key % 2)
     images = (np.random.default_rng(0).random((24, 2, 20, 20), np.float32),)

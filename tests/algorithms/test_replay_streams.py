@@ -6,6 +6,7 @@ import dataclasses
 import numpy as np
 import pytest
 import torch
+from algorithms.test_losses import reported
 from probes import make_algorithm, set_linear, two_transitions, write_recording
 from pytest import approx
 from support import track, vector_spec
@@ -34,10 +35,6 @@ def set_heads(critics, *values):
     """Each stream's values, one for each critic, whatever the input."""
     for head, value in zip(critics.heads, values, strict=True):
         set_linear(head, [0.0] * head.weight.numel(), value)
-
-
-def reported(algorithm, batch):
-    return {tag.partition("/")[2]: x.item() for tag, x in algorithm.learn(batch)[0].items()}
 
 
 def one_episode(actions, branches):
