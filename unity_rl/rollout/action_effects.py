@@ -6,9 +6,11 @@ e·c·f has the mean 0, and z = Σ e·c·f / √Σ (e·c·f)² is close to a sta
 The factor c finds effects whose sign depends on the state, as a throttle's does on the heading.
 """
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
+from threadpoolctl import ThreadpoolController
 
 from unity_rl.rollout.transitions import Transitions
 from unity_rl.types import Spec
@@ -64,6 +66,11 @@ class ActionEffects:
 
     def add(self, batch: Transitions) -> None:
         """A thousand or more, in order, while it ``is_open``."""
+        # NumPy's threads would spin while they wait for the cores that the players are using.
+        with _thread_pools().limit(limits=1, user_api="blas"):
+            self._test(batch)
+
+    def _test(self, batch: Transitions) -> None:
         count = len(self._spec.sensors)  # which leaves out memory
         seen, later = (
             np.hstack(each[:count], dtype=np.float32)
@@ -114,6 +121,12 @@ class ActionEffects:
             return np.column_stack([value, np.abs(value)])
         choices = np.eye(self._spec.discrete_branches[action.number], dtype=np.float32)
         return choices[batch.discrete_actions[:, action.number]]
+
+
+@functools.cache
+def _thread_pools() -> ThreadpoolController:
+    """Finding them takes milliseconds."""
+    return ThreadpoolController()
 
 
 def row_hashes(rows: np.ndarray) -> np.ndarray:
