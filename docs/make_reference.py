@@ -67,7 +67,7 @@ def sections() -> dict[str, list[str]]:
         "Self-play": [
             "These go under `self_play`. Any of them turns [self-play](self-play.md) on, and so "
             "does `self_play: {}`.",
-            table(a.SelfPlaySettings),
+            table(r.SelfPlaySettings),
         ],
         "Environment parameters": [
             "Each name under `environment_parameters` is a number that the scene can read. Give "

@@ -27,8 +27,7 @@ from support import (
 import unity_rl
 from unity_rl import InputError, RunError, windows
 from unity_rl.runner.trainer import BehaviorTrainer
-from unity_rl.settings.loading import to_yaml
-from unity_rl.settings.yaml_text import parse_yaml
+from unity_rl.settings.yaml_text import parse_yaml, to_yaml
 from unity_rl.storage.folder import write_bytes
 
 on_windows = pytest.mark.skipif(sys.platform != "win32", reason="needs Windows, or Wine")

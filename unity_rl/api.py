@@ -19,14 +19,7 @@ from unity_rl.onnx_export.packages import check_package_version
 from unity_rl.pools.opening import player_program
 from unity_rl.runner.context import RunOptions, load_demonstrations
 from unity_rl.settings.algorithms import CustomSettings
-from unity_rl.settings.loading import (
-    PRESET,
-    Config,
-    dotted,
-    load_settings,
-    read_config,
-    warn_of_unused,
-)
+from unity_rl.settings.loading import PRESET, Config, load_settings, read_config, warn_of_unused
 from unity_rl.settings.mlagents.curricula import parameter_files
 from unity_rl.settings.mlagents.describing import (
     as_mlagents_file,
@@ -47,6 +40,7 @@ from unity_rl.settings.resolving import (
 from unity_rl.settings.resuming import NO_CONFIG, folder_to_resume, record_of
 from unity_rl.settings.run import EnvSettings, RaySettings, RunSettings
 from unity_rl.settings.search import parse_duration
+from unity_rl.settings.yaml_text import dotted
 from unity_rl.storage.folder import CONFIGURATION, existing_run, is_run
 from unity_rl.storage.ranking import ActionChoice
 from unity_rl.storage.run_settings import (

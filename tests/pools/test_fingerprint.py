@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from unity_rl.pools import opening
+from unity_rl.pools import fingerprint
 from unity_rl.settings.run import EnvSettings
 from unity_rl.unity.builds import find_executable
 
@@ -26,7 +26,7 @@ LAYOUTS = {
 
 
 def game(env, **settings):
-    return opening.game_fingerprint(EnvSettings(env=env, **settings))
+    return fingerprint.game_fingerprint(EnvSettings(env=env, **settings))
 
 
 def write(name, content="first"):
@@ -37,7 +37,7 @@ def write(name, content="first"):
 
 @pytest.mark.parametrize("platform", LAYOUTS)
 def test_a_build_is_known_by_what_unity_wrote(platform, monkeypatch):
-    monkeypatch.setattr(opening, "find_executable", lambda env: find_executable(env, platform))
+    monkeypatch.setattr(fingerprint, "find_executable", lambda env: find_executable(env, platform))
     program, data, code, written = LAYOUTS[platform]
     built = [program, code, *(f"{data}/{name}" for name in DATA)]
     for name in built:
@@ -58,7 +58,7 @@ def test_a_build_is_known_by_what_unity_wrote(platform, monkeypatch):
 
 
 def test_a_huge_file_is_only_sampled(build, monkeypatch):
-    monkeypatch.setattr(opening, "_MOST_BYTES_READ", 4000)
+    monkeypatch.setattr(fingerprint, "_MOST_BYTES_READ", 4000)
     level, seen = build.with_name("Game_Data") / "level0", []
     for content in ["a" * 10**6, "a" * 2000 + "b" + "a" * (10**6 - 2001), "a" * (10**6 - 1) + "b"]:
         write(level, content)
@@ -81,7 +81,7 @@ def test_only_settings_that_change_the_game_count():
     ("module", "file"),
     [("mine", "mine.py"), ("ours", "ours/game.py"), ("ours.game", "ours/game.py")],
 )
-def test_a_gymnasium_module_is_read_and_not_run(module, file):
+def test_a_gymnasium_module_is_read_and_not_run(fingerprint, file):
     write("ours/__init__.py", "raise SystemExit")
     write(file, "raise SystemExit(1)")
     first = game(f"gym:{module}:Mine-v0")

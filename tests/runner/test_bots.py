@@ -24,7 +24,7 @@ from unity_rl.runner.scores import SceneStatistics, Score, confidence_interval
 from unity_rl.runner.selection import load_latest, load_policy, select_checkpoints
 from unity_rl.runner.self_play import OpponentPool
 from unity_rl.runner.tournament import ratings
-from unity_rl.settings.algorithms import SelfPlaySettings
+from unity_rl.settings.run import SelfPlaySettings
 from unity_rl.storage.ranking import prune_checkpoints, ranked, step_of
 from unity_rl.types import Statistic
 

@@ -19,7 +19,8 @@ from unity_rl.rollout.collector import Experience, TeamSplitter, opponents_of
 from unity_rl.rollout.transitions import Episode
 from unity_rl.runner.selection import select_checkpoints
 from unity_rl.runner.self_play import OpponentPool, SelfPlay, elo_change
-from unity_rl.settings.algorithms import PPOSettings, SelfPlaySettings
+from unity_rl.settings.algorithms import PPOSettings
+from unity_rl.settings.run import SelfPlaySettings
 from unity_rl.storage.checkpoints import load_checkpoint
 from unity_rl.storage.ranking import ranked
 from unity_rl.types import Actions, agent_keys

@@ -16,11 +16,12 @@ from unity_rl import InputError
 from unity_rl.settings import loading
 from unity_rl.settings.algorithms import SIGNAL_SENSOR_KEYS
 from unity_rl.settings.explaining import setting_paths
-from unity_rl.settings.loading import dotted, load_settings, presets, read_config
+from unity_rl.settings.loading import load_settings, presets, read_config
 from unity_rl.settings.migration import CHANGES, Added, Removed, Renamed, migrate
 from unity_rl.settings.mlagents import translating
 from unity_rl.settings.resuming import changed_keys, log_changes, record_of, resumed_settings
 from unity_rl.settings.run import FORMAT_VERSION, RunSettings
+from unity_rl.settings.yaml_text import dotted
 from unity_rl.storage.checkpoints import load_checkpoint
 from unity_rl.storage.folder import CONFIGURATION, GIVEN_CONFIG
 from unity_rl.storage.run_settings import read_record, read_run_config, settings_files

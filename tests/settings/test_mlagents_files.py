@@ -13,10 +13,10 @@ from shared_files import SHARED, shared_file
 import unity_rl
 from unity_rl import InputError
 from unity_rl.settings.explaining import setting_paths
-from unity_rl.settings.loading import load_settings, read_config, to_yaml
+from unity_rl.settings.loading import load_settings, read_config
 from unity_rl.settings.mlagents import schema
 from unity_rl.settings.resolving import warn_of_unused_in_scene
-from unity_rl.settings.yaml_text import assign, merged
+from unity_rl.settings.yaml_text import assign, merged, to_yaml
 from unity_rl.types import Sensor, Spec
 
 REAL_FILES = sorted(str(path.relative_to(SHARED)) for path in SHARED.glob("unity/configs_*/*"))

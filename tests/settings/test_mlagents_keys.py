@@ -15,18 +15,16 @@ from unity_rl import InputError
 from unity_rl.errors import DivergedError, worded_by
 from unity_rl.settings.explaining import setting_paths
 from unity_rl.settings.loading import (
-    dotted,
     load_settings,
     parse_assignment,
     read_config,
     read_stored_config,
-    to_yaml,
 )
 from unity_rl.settings.mlagents import schema
 from unity_rl.settings.mlagents.lasting import resumed_with_edits
 from unity_rl.settings.mlagents.names import OF_A_BEHAVIOR, OF_THE_RUN, Wording
 from unity_rl.settings.resuming import parse_record
-from unity_rl.settings.yaml_text import assign
+from unity_rl.settings.yaml_text import assign, dotted, to_yaml
 from unity_rl.storage.folder import GIVEN_CONFIG
 
 REAL_FILES = sorted(str(path.relative_to(SHARED)) for path in SHARED.glob("unity/configs_*/*"))

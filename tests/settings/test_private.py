@@ -17,7 +17,7 @@ import unity_rl
 from unity_rl import InputError
 from unity_rl.envs import maze
 from unity_rl.envs.recorder import record
-from unity_rl.pools.opening import game_fingerprint
+from unity_rl.pools.fingerprint import game_fingerprint
 from unity_rl.settings.private import conceal, is_concealed, private_folder, reveal
 from unity_rl.settings.run import EnvSettings
 

@@ -13,9 +13,10 @@ from unity_rl import InputError
 from unity_rl.cli.main import main
 from unity_rl.settings.algorithms import SETTINGS_OF
 from unity_rl.settings.explaining import setting_paths
-from unity_rl.settings.loading import dotted, load_settings, parse_assignment, presets, to_yaml
+from unity_rl.settings.loading import load_settings, parse_assignment, presets
 from unity_rl.settings.resolving import warn_of_unused_in_scene
 from unity_rl.settings.run import RunSettings
+from unity_rl.settings.yaml_text import dotted, to_yaml
 from unity_rl.types import Sensor, Spec
 
 CONFIG = "# réglages\nmax_steps: 1e5\nrun_id: 007\nalgorithm:\n  learning_rate: 3e-4\n"

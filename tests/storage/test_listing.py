@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from unity_rl.settings.loading import load_settings, to_yaml
+from unity_rl.settings.loading import load_settings
+from unity_rl.settings.yaml_text import to_yaml
 from unity_rl.storage.events import RETURN_TAG, EventLog
 from unity_rl.storage.folder import CONFIGURATION, SUMMARY, RunFolder
 from unity_rl.storage.listing import list_runs

@@ -140,7 +140,7 @@ def plot(arguments: Namespace) -> str:
 
 def check(arguments: Namespace) -> str:
     """The verdict is a comment, so that the output remains a config."""
-    from unity_rl.settings.loading import to_yaml
+    from unity_rl.settings.yaml_text import to_yaml
 
     warnings = logging.handlers.BufferingHandler(sys.maxsize)
     warnings.setLevel(logging.WARNING)
@@ -201,7 +201,8 @@ def _shown(result: dict[str, Any], arguments: Namespace, describe: Callable[...,
 
 
 def _overrides(arguments: Namespace) -> dict[str, Any]:
-    from unity_rl.settings.loading import dotted, parse_assignment
+    from unity_rl.settings.loading import parse_assignment
+    from unity_rl.settings.yaml_text import dotted
 
     return dotted(map(parse_assignment, getattr(arguments, "set", None) or []))
 

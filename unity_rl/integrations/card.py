@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from unity_rl.files import printable
-from unity_rl.settings.loading import to_yaml
+from unity_rl.settings.yaml_text import to_yaml
 
 _CARD = """\
 ---

@@ -13,8 +13,8 @@ from typing import Any
 from unity_rl.errors import InputError, install_command
 from unity_rl.runner.metrics import Metrics
 from unity_rl.runner.trainer import BehaviorTrainer, Callback
-from unity_rl.settings.loading import dotted
 from unity_rl.settings.private import conceal
+from unity_rl.settings.yaml_text import dotted
 
 _NO_TELEMETRY = {
     "WANDB_ERROR_REPORTING": "false",

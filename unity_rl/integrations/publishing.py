@@ -16,10 +16,10 @@ import yaml
 
 from unity_rl.errors import InputError
 from unity_rl.files import decode
-from unity_rl.settings.loading import load_settings, to_yaml
+from unity_rl.settings.loading import load_settings
 from unity_rl.settings.mlagents.describing import behaviors_section
 from unity_rl.settings.private import conceal, without_module
-from unity_rl.settings.yaml_text import parse_yaml, read_yaml, section_at
+from unity_rl.settings.yaml_text import parse_yaml, read_yaml, section_at, to_yaml
 from unity_rl.storage.episodes import copy_episodes, episode_files
 from unity_rl.storage.events import copy_curves
 from unity_rl.storage.folder import (

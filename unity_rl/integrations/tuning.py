@@ -14,7 +14,6 @@ import itertools
 import json
 import logging
 import math
-import os
 import re
 import secrets
 import statistics
@@ -37,10 +36,12 @@ from pydantic import BaseModel
 from unity_rl import windows
 from unity_rl.distributed.trials import Job, LocalTrials, RayTrials
 from unity_rl.errors import IS_COMMAND_LINE, InputError, RunError, StoppedError
-from unity_rl.files import absolute_path, decode, user_path
-from unity_rl.pools.opening import game_fingerprint, player_program
+from unity_rl.files import decode, user_path
+from unity_rl.pools.fingerprint import game_fingerprint
+from unity_rl.pools.opening import player_program
 from unity_rl.runner.context import deferred_signals
 from unity_rl.runner.hardware import usable_cores
+from unity_rl.runner.launch import run_by_id
 from unity_rl.settings.loading import (
     PRESET,
     LoadedConfig,
@@ -447,9 +448,7 @@ def _sources_by_path(settings: RunSettings) -> dict[str, str]:
     paths = {}
     for prefix, own in {"": settings, **sections}.items():
         if source := own.initialize_from:
-            by_id = absolute_path(settings.results_dir) / source
-            is_id = Path(source).name == source and os.path.isdir(by_id)  # noqa: PTH112
-            paths[f"{prefix}initialize_from"] = str(by_id) if is_id else source
+            paths[f"{prefix}initialize_from"] = str(run_by_id(settings, source) or source)
     return paths
 
 

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from unity_rl.rollout.transitions import Episode, group_returns, mean_without_outlier
+from unity_rl.rollout.transitions import Episode, mean_without_outlier
 
 Agent = tuple[int, int]  # its worker, and its number there
 # An agent has left once the others have taken this many steps each since its last episode ended,
@@ -101,9 +101,8 @@ class EpisodeScores:
             self._longest = max(self._longest, episode.length)
             counts = explores and is_last_lesson and number >= self._counts_from
             if explores:
-                of_group = next(iter(group_returns([episode])), None)
                 totals = self._unfinished.setdefault(number, EpisodeTotals())
-                totals.add(episode.total_reward, of_group, episode.in_warmup, counts)
+                totals.add(episode.total_reward, episode.group_return, episode.in_warmup, counts)
             numbered.append((number, counts))
         while self.completed + 1 in self._unfinished and not self._awaits_an_agent(step):
             self.completed += 1

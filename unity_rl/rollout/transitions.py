@@ -96,14 +96,22 @@ class Episode:
     ended_with: int | None = None  # the same member's number, for all of a group that end at once
 
     @property
+    def score(self) -> float:
+        return self.total_reward + self.total_group_reward
+
+    @property
+    def group_return(self) -> float | None:
+        """Only a member that stayed to the end knows it."""
+        return self.total_group_reward if self.in_group and not self.left_early else None
+
+    @property
     def game(self) -> tuple[int, int]:
         """Equal for the members of a group that share one result."""
         return self.stream, self.number if self.ended_with is None else self.ended_with
 
 
 def group_returns(episodes: Sequence[Episode]) -> list[float]:
-    """Those of the members that stayed to the end."""
-    return [each.total_group_reward for each in episodes if each.in_group and not each.left_early]
+    return [each.group_return for each in episodes if each.group_return is not None]
 
 
 def mean_without_outlier(returns: Iterable[float]) -> float:

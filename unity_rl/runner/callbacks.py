@@ -18,16 +18,16 @@ from unity_rl.files import printable
 from unity_rl.pools.base import EnvPool, Workers
 from unity_rl.pools.opening import open_pool
 from unity_rl.rollout.collector import Controller
-from unity_rl.rollout.transitions import Episode, group_returns
+from unity_rl.rollout.transitions import Episode
 from unity_rl.runner.context import RunContext
 from unity_rl.runner.curriculum import Curriculum
 from unity_rl.runner.episodes import EpisodeRunner, beside_training, describe, score_of
 from unity_rl.runner.metrics import Metrics, Stopwatch, describe_statistics
 from unity_rl.runner.scores import Score
 from unity_rl.runner.trainer import BehaviorTrainer, Callback
-from unity_rl.settings.loading import to_yaml
 from unity_rl.settings.private import conceal
 from unity_rl.settings.run import evaluation_seed
+from unity_rl.settings.yaml_text import to_yaml
 from unity_rl.storage.episodes import EpisodeLog, Row
 from unity_rl.storage.events import (
     EVALUATION_TAG,
@@ -91,7 +91,7 @@ class EpisodesCallback(Callback):
             Row(
                 *(trainer.steps, seconds, each.worker, each.agent, number),
                 *(each.total_reward, each.length),
-                group_return=next(iter(group_returns([each])), None),
+                group_return=each.group_return,
                 team=teams.get(each.stream, 0),
                 warmup=each.in_warmup,
                 noise_free=each.worker == self._noise_free_worker,

@@ -161,7 +161,7 @@ class _Observer:
             values = np.concatenate([low.ravel(), high.ravel()])
             values = values / (255 if sensor.dtype == "uint8" else 1)
             sensors.append(_spread(values, mean=False) | {"unchanged": int((low == high).sum())})
-        returns = [each.total_reward + each.total_group_reward for each in self._episodes]
+        returns = [each.score for each in self._episodes]
         played = {
             "steps": len(rewards),
             "episodes": len(self._episodes),

@@ -15,7 +15,8 @@ from unity_rl.distributed.actor_group import open_actor_group
 from unity_rl.errors import IS_COMMAND_LINE, InputError, RunError, StoppedError, is_out_of_memory
 from unity_rl.files import absolute_path
 from unity_rl.pools.base import Workers
-from unity_rl.pools.opening import game_fingerprint, open_pool
+from unity_rl.pools.fingerprint import game_fingerprint
+from unity_rl.pools.opening import open_pool
 from unity_rl.rollout.demonstrations import Recordings
 from unity_rl.runner.context import RunContext, RunOptions, deferred_signals, load_demonstrations
 from unity_rl.runner.curriculum import Curriculum
@@ -153,6 +154,12 @@ def _write_summary(summary: dict[str, Any], folder: RunFolder) -> None:
         logger.warning("%s", folder.explain(error, folder.path / SUMMARY))
 
 
+def run_by_id(settings: RunSettings, source: str) -> Path | None:
+    """The folder that a value of ``initialize_from`` means, if that is a run's ID."""
+    folder = absolute_path(settings.results_dir) / source
+    return folder if Path(source).name == source and os.path.isdir(folder) else None  # noqa: PTH112
+
+
 def _made_repeatable(settings: RunSettings) -> RunSettings:
     """Make the stored settings repeat this run, from any working folder."""
     data = settings.to_dict()
@@ -170,9 +177,7 @@ def _made_repeatable(settings: RunSettings) -> RunSettings:
                 *map(str, map(absolute_path, self_play["fixed_opponents"]))
             ]
         if (source := behavior.get("initialize_from")) and not is_concealed(source):
-            by_id = absolute_path(settings.results_dir) / source
-            is_id = Path(source).name == source and os.path.isdir(by_id)  # noqa: PTH112
-            path = by_id if is_id else absolute_path(source)
+            path = run_by_id(settings, source) or absolute_path(source)
             is_bare_file = Path(source).name == source and source.endswith(".pt")
             if name and is_bare_file and data["initialize_from"] and not os.path.exists(path):  # noqa: PTH110
                 path = Path(data["initialize_from"], name, source)  # as mlagents-learn finds it

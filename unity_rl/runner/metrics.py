@@ -79,7 +79,7 @@ class MetricsRecorder:
         for episode in episodes:
             self._samples[RETURN_TAG].append(episode.total_reward)
             self._samples[LENGTH_TAG].append(episode.length - self._is_like_mlagents)
-            earned = episode.total_reward + episode.total_group_reward
+            earned = episode.score
             self._samples["Policy/Extrinsic Reward"].append(self._reward_scale * earned)
         if episodes and (of_groups := group_returns(episodes)):
             self._samples[GROUP_RETURN_TAG] += of_groups

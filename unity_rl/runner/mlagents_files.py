@@ -15,8 +15,8 @@ from unity_rl.errors import InputError
 from unity_rl.models.policy import Policy
 from unity_rl.runner.context import RunContext
 from unity_rl.runner.trainer import BehaviorTrainer, Callback
-from unity_rl.settings.loading import to_yaml
 from unity_rl.settings.mlagents.describing import behaviors_section
+from unity_rl.settings.yaml_text import to_yaml
 from unity_rl.storage.folder import CONFIGURATION, is_our_model, numbered_model_path, write_bytes
 from unity_rl.storage.mlagents import STATUS
 from unity_rl.storage.ranking import step_of

@@ -11,8 +11,8 @@ from unity_rl.runner.context import RunContext
 from unity_rl.runner.curriculum import describe_lessons
 from unity_rl.runner.selection import load_latest, select_checkpoints
 from unity_rl.settings.algorithms import LearningSettings
-from unity_rl.settings.loading import dotted
 from unity_rl.settings.run import RunSettings
+from unity_rl.settings.yaml_text import dotted
 from unity_rl.storage import mlagents
 from unity_rl.storage.checkpoints import Checkpoint
 from unity_rl.storage.folder import model_path, safe_name

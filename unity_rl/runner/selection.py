@@ -14,7 +14,7 @@ from unity_rl.algorithms.registry import algorithm_type
 from unity_rl.errors import DamagedError, InputError
 from unity_rl.files import user_path
 from unity_rl.models.policy import Policy
-from unity_rl.pools.opening import game_fingerprint
+from unity_rl.pools.fingerprint import game_fingerprint
 from unity_rl.runner import converting
 from unity_rl.runner.curriculum import describe_lessons
 from unity_rl.runner.scores import IN_TRAINING, Score, Scores

@@ -16,7 +16,7 @@ from unity_rl.pools.base import Workers
 from unity_rl.rollout.collector import Controller, Experience, TeamSplitter, behavior_of
 from unity_rl.rollout.transitions import Episode
 from unity_rl.runner.fixed_opponents import MixedOpponent
-from unity_rl.settings.algorithms import SelfPlaySettings
+from unity_rl.settings.run import SelfPlaySettings
 from unity_rl.types import Spec
 
 # In a game of turns, the second team is heard from only once the first has moved.

@@ -123,7 +123,7 @@ class Period:
 
 def _score(periods: Sequence[Period]) -> Score:
     episodes = [each for period in periods for each in period.episodes]
-    return Score.of([each.total_reward + each.total_group_reward for each in episodes])
+    return Score.of([each.score for each in episodes])
 
 
 class Trends:

@@ -19,9 +19,8 @@ from unity_rl.runner.selection import load_source
 from unity_rl.runner.trainer import BehaviorTrainer
 from unity_rl.settings.algorithms import MLAGENTS_TRAINERS, AutoSettings, LearningSettings
 from unity_rl.settings.following import actor_norm_key, chosen_settings, following, normalizes_actor
-from unity_rl.settings.loading import dotted
 from unity_rl.settings.run import AutoChoice, BehaviorSettings, RunSettings
-from unity_rl.settings.yaml_text import assign
+from unity_rl.settings.yaml_text import assign, dotted
 from unity_rl.storage import mlagents
 from unity_rl.storage.checkpoints import Checkpoint
 from unity_rl.storage.folder import CONFIGURATION, INITIAL

@@ -10,9 +10,9 @@ from typing import Any
 from pydantic import ValidationError
 
 from unity_rl.settings.algorithms import LearningSettings, OffPolicySettings, OnPolicySettings
-from unity_rl.settings.loading import PRESET, dotted, presets, read_config
+from unity_rl.settings.loading import PRESET, presets, read_config
 from unity_rl.settings.run import BehaviorSettings
-from unity_rl.settings.yaml_text import merged
+from unity_rl.settings.yaml_text import dotted, merged
 from unity_rl.types import Spec
 
 CRITIC_KEYS = ("shared_body", "value_network", "twin_critics")

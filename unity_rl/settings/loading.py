@@ -7,13 +7,12 @@ function, and goes by its dotted key. What depends on the scene comes later, in 
 import difflib
 import logging
 import os
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from importlib import resources
 from pathlib import Path
 from typing import Any, TypeVar
 
-import yaml
 from pydantic import ValidationError
 
 from unity_rl.errors import InputError
@@ -57,6 +56,7 @@ from unity_rl.settings.yaml_text import (
     KeyPath,
     assign,
     copied,
+    dotted,
     parse_yaml,
     read_yaml,
     section_at,
@@ -200,17 +200,6 @@ def presets() -> dict[str, Path]:
     return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
 
 
-def dotted(overrides: Iterable[tuple[str, Any]]) -> dict[str, Any]:
-    """Spell out sections key by key, so that setting one leaves the others in its section."""
-    flat: dict[str, Any] = {}
-    for key, value in overrides:
-        if isinstance(value, Mapping) and value:
-            flat |= dotted((f"{key}.{inner}", item) for inner, item in value.items())
-        else:
-            flat[key] = value
-    return flat
-
-
 def parse_assignment(assignment: str) -> tuple[str, Any]:
     """Split the ``KEY=VALUE`` of ``--set``."""
     key, equals, value = (part.strip() for part in assignment.partition("="))
@@ -231,11 +220,6 @@ def warn_of_unused(settings: EnvSettings) -> None:
         logger.warning("'%s' has no effect: %s.", key, reason)
     if isinstance(settings, RunSettings):
         _warn_if_nothing_is_learned(settings)
-
-
-def to_yaml(settings: Mapping[str, Any], encoding: str = "utf-8") -> str:
-    """For any other encoding it keeps to ASCII, with escapes that YAML reads back."""
-    return yaml.safe_dump(dict(settings), sort_keys=False, allow_unicode=encoding == "utf-8")
 
 
 def newer_format(source: str, version: int, newest: int = FORMAT_VERSION) -> InputError:

@@ -19,7 +19,6 @@ from unity_rl.settings.fields import Section
 from unity_rl.settings.loading import (
     PRESET,
     LoadedConfig,
-    dotted,
     load_settings,
     newer_format,
     read_quietly,
@@ -32,7 +31,7 @@ from unity_rl.settings.mlagents.translating import NOT_FROM_THE_FILE, read_anew
 from unity_rl.settings.parameters import form_of
 from unity_rl.settings.private import LAUNCH_KEYS, is_concealed, reveal, trusted_launch
 from unity_rl.settings.run import OFF_BY_DEFAULT, BehaviorSettings, RunSettings
-from unity_rl.settings.yaml_text import KeyPath, copied, merged, section_at
+from unity_rl.settings.yaml_text import KeyPath, copied, dotted, merged, section_at
 
 # Of the record. Format 1 held the translation of a file of mlagents-learn's, and no flags.
 FORMAT_VERSION = 2

@@ -12,12 +12,12 @@ from unity_rl.settings.algorithms import (
     AutoSettings,
     OffPolicySettings,
     SACSettings,
-    SelfPlaySettings,
     TraceLines,
     algorithm_name,
 )
 from unity_rl.settings.fields import (
     Count,
+    Fraction,
     Integer,
     NonNegative,
     Positive,
@@ -240,6 +240,55 @@ class EnvSettings(Section):
         reason = "it follows --env-args, so it goes to the game. Put it before --env-args"
         misplaced = {flag: reason for flag in _OUR_FLAGS if flag in given}
         return unused_settings(Scope(self, behavior=self, run=self)) | misplaced
+
+
+class SelfPlaySettings(Section):
+    save_steps: PositiveCount = setting(
+        20_000,
+        "The learning team's steps between snapshots, which are the saved policies that serve as "
+        "opponents. Higher values give opponents of a wider range of skill.",
+        usual="10,000 to 100,000",
+    )
+    team_change: PositiveCount | None = setting(
+        None,
+        "The learning team's steps before the next team learns. A change resets the players, so it "
+        "waits until each of the team's agents has seen a game end.",
+        unset="5 × `save_steps`",
+        usual="4 to 10 times `save_steps`",
+    )
+    swap_steps: PositiveCount = setting(
+        2000,
+        "The opponents' steps between changes of their policy. Raise it for steadier learning.",
+        usual="2,000 to 100,000",
+    )
+    window: Annotated[PositiveCount, Field(le=1000)] = setting(
+        10,
+        "How many snapshots are kept. More give more varied opponents, and so a policy that is "
+        "harder to exploit.",
+        usual="5 to 30",
+    )
+    play_against_latest_model_ratio: Fraction = setting(
+        0.5,
+        "The chance that the opponents' next policy is the present one, and not a snapshot. Higher "
+        "values give harder opponents and less steady learning.",
+    )
+    fixed_opponents: tuple[Annotated[str, Field(min_length=1)], ...] = setting(
+        (),
+        "The paths of `.onnx` models that play as opponents too, such as the bot that you shipped "
+        "last. They never change, and must have this behaviour's sensors and actions.",
+    )
+    fixed_opponent_ratio: Fraction = setting(
+        0.25,
+        "The chance that the opponents' next policy is one of those models.",
+        When("there are `fixed_opponents`", lambda s: s.section.fixed_opponents),
+    )
+    initial_elo: float = setting(
+        1200.0, "The Elo rating at which a new run starts. It changes only what is reported."
+    )
+
+    @property
+    def steps_per_turn(self) -> int:
+        return self.team_change or 5 * self.save_steps
 
 
 class EvaluationSettings(Section):

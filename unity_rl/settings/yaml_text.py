@@ -1,4 +1,4 @@
-"""Reading YAML as plain data, with the line of every key.
+"""YAML as plain data: reading it with the line of every key, changing it, and writing it.
 
 Scalars stay text and each setting converts its own. That is why ``1e5`` can be a number in one
 place while ``007`` and ``no`` stay names in another, which YAML's own typing would not allow.
@@ -72,6 +72,22 @@ def merged(shared: Any, own: Any) -> Any:
     if not isinstance(shared, Mapping) or not isinstance(own, Mapping):
         return own
     return {**shared, **{key: merged(shared.get(key), value) for key, value in own.items()}}
+
+
+def dotted(overrides: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """Spell out sections key by key, so that setting one leaves the others in its section."""
+    flat: dict[str, Any] = {}
+    for key, value in overrides:
+        if isinstance(value, Mapping) and value:
+            flat |= dotted((f"{key}.{inner}", item) for inner, item in value.items())
+        else:
+            flat[key] = value
+    return flat
+
+
+def to_yaml(settings: Mapping[str, Any], encoding: str = "utf-8") -> str:
+    """For any other encoding it keeps to ASCII, with escapes that YAML reads back."""
+    return yaml.safe_dump(dict(settings), sort_keys=False, allow_unicode=encoding == "utf-8")
 
 
 def read_yaml(path: Path) -> Document:

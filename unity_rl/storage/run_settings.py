@@ -12,14 +12,21 @@ from typing import TYPE_CHECKING, Any
 
 from unity_rl.errors import InputError
 from unity_rl.files import absolute_path
-from unity_rl.settings.loading import LoadedConfig, load_settings, read_stored_config, to_yaml
+from unity_rl.settings.loading import LoadedConfig, load_settings, read_stored_config
 from unity_rl.settings.mlagents.describing import warn_of_edited_description
 from unity_rl.settings.mlagents.lasting import resumed_with_edits
 from unity_rl.settings.mlagents.reading import read_mlagents_file
 from unity_rl.settings.private import LAUNCH_KEYS, conceal, remember_launch, without_network_paths
 from unity_rl.settings.resuming import NO_RECORD, Record, is_no_config, parse_record
 from unity_rl.settings.run import RunSettings
-from unity_rl.settings.yaml_text import MAX_FILE_BYTES, assign, parse_yaml, read_yaml, section_at
+from unity_rl.settings.yaml_text import (
+    MAX_FILE_BYTES,
+    assign,
+    parse_yaml,
+    read_yaml,
+    section_at,
+    to_yaml,
+)
 from unity_rl.storage import mlagents
 from unity_rl.storage.folder import (
     CHECKPOINT_NAME,

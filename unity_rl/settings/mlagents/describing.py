@@ -6,7 +6,7 @@ from typing import Any
 
 from unity_rl.errors import InputError
 from unity_rl.settings.algorithms import MLAGENTS_TRAINERS
-from unity_rl.settings.loading import LoadedConfig, dotted, load_settings, read_quietly, to_yaml
+from unity_rl.settings.loading import LoadedConfig, load_settings, read_quietly
 from unity_rl.settings.mlagents import schema
 from unity_rl.settings.mlagents.names import (
     FOLLOWERS,
@@ -16,7 +16,7 @@ from unity_rl.settings.mlagents.names import (
     VISUAL_ENCODERS,
 )
 from unity_rl.settings.run import BehaviorSettings, RunSettings
-from unity_rl.settings.yaml_text import KeyPath, assign, parse_yaml, section_at
+from unity_rl.settings.yaml_text import KeyPath, assign, dotted, parse_yaml, section_at, to_yaml
 
 PARTS = ("memory", "curiosity", "rnd", "gail", "behavioral_cloning", "self_play")
 _ENCODERS = {ours: theirs for theirs, ours in VISUAL_ENCODERS.items()}

@@ -11,14 +11,7 @@ from dataclasses import replace
 from typing import Any
 
 from unity_rl.errors import InputError, worded_by
-from unity_rl.settings.loading import (
-    PRESET,
-    LoadedConfig,
-    dotted,
-    load_settings,
-    read_quietly,
-    wording_for,
-)
+from unity_rl.settings.loading import PRESET, LoadedConfig, load_settings, read_quietly, wording_for
 from unity_rl.settings.mlagents.curricula import PARAMETER_FILES
 from unity_rl.settings.mlagents.describing import (
     PARTS,
@@ -45,7 +38,7 @@ from unity_rl.settings.resuming import (
     with_earlier_preset,
 )
 from unity_rl.settings.run import BehaviorSettings, RunSettings
-from unity_rl.settings.yaml_text import KeyPath, assign, section_at
+from unity_rl.settings.yaml_text import KeyPath, assign, dotted, section_at
 
 # A run's folder may be a stranger's, so it never chooses what is launched, or where results go.
 _NEVER_KEPT = ("env_settings.env_path", "env_settings.env_args", "checkpoint_settings")

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, model_validator
 
-from unity_rl.settings.algorithms import Schedule, SelfPlaySettings, StepsPerUpdate, Tau
+from unity_rl.settings.algorithms import Schedule, StepsPerUpdate, Tau
 from unity_rl.settings.fields import (
     Count,
     Fraction,
@@ -16,6 +16,7 @@ from unity_rl.settings.fields import (
     Section,
 )
 from unity_rl.settings.parameters import Parameter
+from unity_rl.settings.run import SelfPlaySettings
 
 Limit = Annotated[Integer, Field(ge=-1)]  # -1 is none
 Text = Annotated[str, Field(coerce_numbers_to_str=True)]
