@@ -81,7 +81,7 @@ def test_only_settings_that_change_the_game_count():
     ("module", "file"),
     [("mine", "mine.py"), ("ours", "ours/game.py"), ("ours.game", "ours/game.py")],
 )
-def test_a_gymnasium_module_is_read_and_not_run(fingerprint, file):
+def test_a_gymnasium_module_is_read_and_not_run(module, file):
     write("ours/__init__.py", "raise SystemExit")
     write(file, "raise SystemExit(1)")
     first = game(f"gym:{module}:Mine-v0")
