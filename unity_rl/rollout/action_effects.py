@@ -72,11 +72,14 @@ class ActionEffects:
 
     def _test(self, batch: Transitions) -> None:
         count = len(self._spec.sensors)  # which leaves out memory
-        seen, later = (
-            np.hstack(each[:count], dtype=np.float32)
-            for each in (batch.observations, batch.next_observations)
-        )
-        changes, ended = later - seen, batch.terminated | batch.truncated
+        # With hundreds of inputs, a new array costs more than the sums on it, so few are made.
+        inputs = np.hstack(batch.observations[:count], dtype=np.float32)
+        outcomes = np.empty((len(batch), 2 * (inputs.shape[1] + 2)), np.float32)
+        signed, roots = np.hsplit(outcomes, 2)
+        results = batch.rewards[:, None], batch.terminated[:, None]
+        np.concatenate([*batch.next_observations[:count], *results], axis=1, out=signed)
+        changes, ended = signed[:, :-2], batch.terminated | batch.truncated
+        changes -= inputs
         if not self.steps:
             distinct = len(np.unique(row_hashes(changes)))
             is_short = ended.mean() * _LEAST_EPISODE_LENGTH > 1
@@ -85,17 +88,18 @@ class ActionEffects:
                 return
         # Most actions show their effect at once, so the first batch gets a cheaper test.
         is_first, self.steps = not self.steps, self.steps + len(batch)
-        inputs, contexts = _standardized(seen), np.ones((len(batch), 1), np.float32)
+        contexts = np.ones((len(batch), 1), np.float32)
         # A root keeps rare jumps, as when a ray meets another wall, from drowning small changes.
-        outcomes = np.column_stack([changes, batch.rewards, batch.terminated])
-        roots = np.sqrt(np.abs(outcomes))
-        outcomes = _standardized(np.hstack([np.copysign(roots, outcomes), roots]))
+        np.sqrt(np.abs(signed, out=roots), out=roots)
+        np.copysign(roots, signed, out=signed)
+        _standardize(inputs)
+        _standardize(outcomes)
         chosen = [self._values(action, batch) for action in self._sums]
         if is_first:
             self._contexts = np.argsort(-np.abs(inputs).mean(axis=0))[:_MOST_CONTEXTS]
-            chosen = _residuals(inputs, chosen)
+            _keep_residuals(inputs, chosen)
         else:
-            outcomes, *chosen = _residuals(inputs, [outcomes, *chosen])
+            _keep_residuals(inputs, [outcomes, *chosen])
             contexts = np.hstack([contexts, inputs[:, self._contexts]])
         squared = outcomes**2
         before = np.searchsorted(batch.numbers, batch.previous).clip(max=len(batch) - 1)
@@ -131,11 +135,11 @@ def _thread_pools() -> ThreadpoolController:
 
 def row_hashes(rows: np.ndarray) -> np.ndarray:
     """One number for each row, by which to count the distinct ones."""
-    return rows @ np.cos(np.arange(rows.shape[1]))
+    return np.einsum("ij,j->i", rows, np.cos(np.arange(rows.shape[1])))  # @ would copy the rows
 
 
-def _residuals(inputs: np.ndarray, targets: list[np.ndarray]) -> list[np.ndarray]:
-    """What a ridge regression on the inputs leaves of each [steps, columns] array.
+def _keep_residuals(inputs: np.ndarray, targets: list[np.ndarray]) -> None:
+    """From each [steps, columns] array, subtract its ridge regression on the inputs.
 
     Neither a policy nor a game is linear, so it also gets a random hidden layer.
     """
@@ -144,14 +148,15 @@ def _residuals(inputs: np.ndarray, targets: list[np.ndarray]) -> list[np.ndarray
     hidden = np.maximum(inputs @ mixing[1:] / width**0.5 + mixing[0], 0)
     basis = np.hstack([inputs, hidden - hidden.mean(axis=0)])
     gram = basis.T @ basis + _RIDGE * count * np.eye(basis.shape[1])
-    values = np.hstack(targets)
+    for values in targets:
+        values -= values.mean(axis=0)
+    solved = np.linalg.solve(gram, np.hstack([basis.T @ values for values in targets]))
+    ends = np.cumsum([values.shape[1] for values in targets[:-1]], dtype=int)
+    for values, weights in zip(targets, np.hsplit(solved.astype(np.float32), ends), strict=True):
+        values -= basis @ weights
+
+
+def _standardize(values: np.ndarray) -> None:
+    values -= values[0].copy()  # exactly 0 where nothing varies
     values -= values.mean(axis=0)
-    values -= basis @ np.linalg.solve(gram, basis.T @ values).astype(np.float32)
-    return np.hsplit(values, np.cumsum([each.shape[1] for each in targets[:-1]], dtype=int))
-
-
-def _standardized(values: np.ndarray) -> np.ndarray:
-    centred = values - values[0]  # exactly 0 where nothing varies
-    centred -= centred.mean(axis=0)
-    centred /= np.maximum(np.sqrt(np.einsum("ij,ij->j", centred, centred) / len(values)), 1e-9)
-    return centred
+    values /= np.maximum(np.sqrt(np.einsum("ij,ij->j", values, values) / len(values)), 1e-9)
