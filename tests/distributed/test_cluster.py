@@ -325,8 +325,21 @@ assert ray.get(ray.put(1)) == 1
     assert (RUN / "run_logs/Player-0.log").read_text().startswith("seed")
 
 
-# Last, since the cluster goes on counting its second node for some seconds.
+@pytest.fixture
+def lost_nodes_noticed(head):
+    """A cluster counts a lost node for some seconds, and would put the next test's actors there."""
+    yield
+    code = f"""
+import time, ray
+ray.init("{ADDRESS}")
+while sum(node["Alive"] for node in ray.nodes()) > 1:
+    time.sleep(0.2)
+"""
+    head.run(sys.executable, "-c", code)
+
+
 @pytest.mark.extended
+@pytest.mark.usefixtures("lost_nodes_noticed")
 def test_a_lost_node_is_replaced_and_the_run_finishes(head, build):
     def join(name, address):
         node = Node(beside=head)
@@ -372,6 +385,7 @@ def test_a_fixed_opponent_plays_in_the_actors(head):
 
 
 @pytest.mark.extended
+@pytest.mark.usefixtures("lost_nodes_noticed")
 def test_tune_runs_trials_on_a_node_that_has_no_copy_of_the_build(head, build):
     config = {"algorithm": SMALL | {"name": "ppo", "rollout_size": 128}, "max_steps": 2000}
     Path("x.yaml").write_text(json.dumps(config | {"ray": {"ship_build": True}}))
