@@ -85,6 +85,14 @@ def test_parameters_that_are_set_after_the_last_save_are_stored_too(scene):
     assert scene.pools[-1].parameters == {"size": 7}
 
 
+def test_parameters_that_are_set_in_the_round_of_a_stop_are_those_of_the_resume(scene):
+    callbacks = [At(200, lambda run: run.set_parameters({"size": 7})), At(200, lambda r: r.stop())]
+    summary = unity_rl.train(config(max_steps=400), callbacks=callbacks)
+    assert summary["status"] == "stopped" and summary["models"]
+    unity_rl.train(config(max_steps=400), resume=True)
+    assert scene.pools[-1].parameters == {"size": 7}
+
+
 def test_what_a_callback_cannot_do_is_refused(scene):
     lessons = curriculum(1, 2, measure="progress", threshold=0.9)
     callback = At(40, lambda run: run.set_parameters({"level": 7}))

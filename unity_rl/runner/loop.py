@@ -209,9 +209,10 @@ class Runner:
                 callback.on_step(trainers)
             if self._curriculum.watched and not self._context.options.inference:
                 self._follow_curriculum()
+            has_new_parameters = self._take_new_parameters()
             if self._control.is_stopping:
                 return []
-            if self._take_new_parameters() and self._pool.set_parameters(self._curriculum.samplers):
+            if has_new_parameters and self._pool.set_parameters(self._curriculum.samplers):
                 self._reset()
 
             present = [trainer for name, trainer in trainers.items() if name in presence]
