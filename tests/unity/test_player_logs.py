@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import functools
 import io
 import sys
 from pathlib import Path
@@ -85,6 +86,29 @@ def test_a_log_that_its_writer_holds_open_takes_little_room(mode):
     assert start == b"".join(lines[: 2**17])
     assert (end[-8:], len(end) >= 2**21, b"\0" in end) == (lines[-1], True, False)
     assert path.stat().st_size <= process.MAX_LOG_BYTES
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only there is a hole made in place")
+@pytest.mark.parametrize("mode", ["wb", "ab"])
+def test_last_words_that_come_just_before_room_is_freed_are_kept(mode, monkeypatch):
+    path = Path("Player-0.log")
+
+    class Interrupted(io.FileIO):
+        def truncate(self, size):
+            write_last_words()
+            return super().truncate(size)
+
+    with path.open(mode, buffering=0) as player:
+        write_last_words = functools.cache(
+            lambda: player.write(b"NullReferenceException: the last words\n")
+        )
+        player.write(b"seed 7\nreset\n" + b"Debug.Log\n" * (process.MAX_LOG_BYTES // 5))
+        with monkeypatch.context() as patch:
+            patch.setattr(type(path), "open", lambda self, mode: Interrupted(self, mode))
+            with contextlib.closing(process.LogTrimmer(path)):
+                wait_until(lambda: 512 * path.stat().st_blocks <= process.MAX_LOG_BYTES)
+                write_last_words()
+    assert_keeps_both_ends(path)
 
 
 def test_a_launcher_is_given_the_logs_path_and_has_it_cut(build):

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import mmap
 import os
 import re
 import signal
@@ -242,8 +243,23 @@ class LogTrimmer:
             return
         while not self._is_closed.wait(_WATCH_SECONDS):
             with contextlib.suppress(OSError):
-                if 512 * self._path.stat().st_blocks > MAX_LOG_BYTES:
+                if 512 * self._path.stat().st_blocks > MAX_LOG_BYTES and not self._punch_hole():
                     self._cut()
+
+    def _punch_hole(self) -> bool:
+        """Free the middle in place, where the system can. Unlike a cut, this leaves the end alone,
+        so nothing that the player writes meanwhile is lost."""
+        if sys.platform == "linux":
+            with contextlib.suppress(OSError, ValueError), self._path.open("r+b") as file:
+                length = file.seek(0, os.SEEK_END) - _START_BYTES - _END_BYTES
+                length -= length % mmap.PAGESIZE
+                if length > 0:
+                    with mmap.mmap(file.fileno(), length, offset=_START_BYTES) as middle:
+                        middle.madvise(mmap.MADV_REMOVE)
+                    file.seek(_START_BYTES)
+                    file.write(_CUT)
+                    return True
+        return False
 
     def _cut(self) -> None:
         with contextlib.suppress(OSError), self._path.open("r+b") as file:
